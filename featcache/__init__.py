@@ -1,0 +1,53 @@
+"""Compute a dataset's training features once, on any number of machines, and serve them to PyTorch."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from featcache.builder.job import Job, Sample, Skip, feature
+from featcache.errors import BuildError, CacheError, CorruptError, Error, StorageError, UsageError
+
+if TYPE_CHECKING:
+    from featcache.builder.build import build
+    from featcache.builder.index import index
+    from featcache.dataset.dataset import Dataset, concat, open
+
+__all__ = [
+    "BuildError",
+    "CacheError",
+    "CorruptError",
+    "Dataset",
+    "Error",
+    "Job",
+    "Sample",
+    "Skip",
+    "StorageError",
+    "UsageError",
+    "build",
+    "concat",
+    "feature",
+    "index",
+    "open",
+]
+
+# Loaded on first use: training never pays for the builder, and the command line can set the thread
+# variables before numpy reads them.
+_LAZY = {
+    "build": "featcache.builder.build",
+    "index": "featcache.builder.index",
+    "Dataset": "featcache.dataset.dataset",
+    "concat": "featcache.dataset.dataset",
+    "open": "featcache.dataset.dataset",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'featcache' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})

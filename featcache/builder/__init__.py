@@ -1,0 +1,1 @@
+"""From a job and its inputs to shards, receipts and a manifest."""

@@ -1,0 +1,125 @@
+"""What users write: a Job, the Samples it names and the features it computes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Callable, Optional, overload
+
+from featcache.errors import UsageError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+@dataclass
+class Sample:
+    """One sample of an input.
+
+    `key` is unique in the cache; by default it is the input's name, plus `/0`, `/1`... from a generator.
+    `data` is what `compute` receives or, in a job without `compute`, the dict of features itself.
+    `tags` are flat scalars that the manifest keeps, to filter and weigh by.
+    """
+
+    key: Optional[str] = None
+    data: Any = None
+    tags: Optional[Mapping[str, Any]] = None
+
+
+class Skip(Exception):
+    """Raise it, with a reason, to leave a sample out on purpose. It is counted, final, and no failure."""
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A function that computes one feature, with what its identity is made of."""
+
+    function: Callable[..., Any]
+    name: Optional[str] = None
+    version: Any = None
+    settings: Optional[tuple[str, ...]] = None
+
+    def __get__(self, job: Any, owner: Any = None) -> Feature:
+        return self if job is None else replace(self, function=MethodType(self.function, job))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+@overload
+def feature(
+    function: Callable[..., Any], *, name: str | None = ..., version: Any = ..., settings: Sequence[str] | None = ...
+) -> Feature: ...
+@overload
+def feature(
+    *, name: str | None = ..., version: Any = ..., settings: Sequence[str] | None = ...
+) -> Callable[[Callable[..., Any]], Feature]: ...
+def feature(
+    function: Callable[..., Any] | None = None,
+    *,
+    name: str | None = None,
+    version: Any = None,
+    settings: Sequence[str] | None = None,
+) -> Any:
+    """Mark a method, or wrap a function for `Job.features`, as one feature with an identity of its own.
+
+    `version` stands in for the code: any value, or an object whose class and attributes define the feature.
+    `settings` names the job's fields that the feature depends on; by default, all compared ones.
+    """
+    if function is not None and not callable(function):
+        raise UsageError(f"fc.feature takes its options by keyword, as in @fc.feature(version=2); got {function!r}.")
+    names = (settings,) if isinstance(settings, str) else None if settings is None else tuple(settings)
+
+    def mark(function: Callable[..., Any]) -> Feature:
+        return Feature(function, name, version, names)
+
+    return mark if function is None else mark(function)
+
+
+class Job:
+    """Base of jobs written as dataclasses, whose fields are the settings. Every method is optional.
+
+    These attributes are read too, where a job has them:
+
+    - `version`: stands in for the code in the features' identity.
+    - `pack`: whether the features from `compute` share one record; by default, when there are more than four.
+    - `batch_size`: how many items `compute_batch` receives at most.
+    - `fetch`: set it to False to receive a remote input as its URL, not as a temporary local copy.
+    """
+
+    def inputs(self) -> Any:
+        """The default for `--inputs`: paths, globs, or any JSON-able values."""
+        return None
+
+    def expand(self, path: str) -> Iterable[Any] | None:
+        """The inputs inside one given file or folder: paths, or `(path, part)` pairs with a JSON-able part.
+
+        None stands for the default: a file is one input, and a folder gives all the files below it.
+        """
+        return None
+
+    def setup(self) -> None:
+        """Runs once in each worker: the place for what will not pickle."""
+
+    def samples(self, item: Any, /) -> Any:
+        """Name the samples of one input: return one, or yield many. Cheap and repeatable where there is a `compute`."""
+        return Sample(data=item)
+
+    def select(self, table: pa.Table, /) -> Any:
+        """A boolean mask over the `key`, `input` and tags of all inputs' samples: the ones to build."""
+        return [True] * len(table)
+
+    def compute(self, data: Any, /) -> Any:
+        """The dict of features for one sample's `data`."""
+        return data
+
+    def compute_batch(self, items: list[Any], /) -> Sequence[Any]:
+        """One dict of features for each of up to `batch_size` samples' `data`."""
+        return [self.compute(data) for data in items]
+
+    def features(self) -> Mapping[str, Callable[[Any], Any]] | Iterable[Callable[[Any], Any]]:
+        """The separately computed features, by name: by default, the methods marked `@fc.feature`."""
+        names = dict.fromkeys(name for cls in reversed(type(self).__mro__) for name in vars(cls))
+        marked = {name: getattr(self, name) for name in names if isinstance(getattr(type(self), name, None), Feature)}
+        return {method.name or name: method for name, method in marked.items()}

@@ -1,0 +1,1 @@
+"""From a manifest to samples: the Dataset and its views."""

@@ -1,0 +1,64 @@
+"""The calls that every kind of storage answers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    """A file or folder in a listing. `name` is relative to the listed folder, with forward slashes."""
+
+    name: str
+    size: int
+    modified: float  # seconds since the epoch
+    mark: str  # changes with the content: the ETag, or else the modification time
+    is_folder: bool
+
+
+class Store(ABC):
+    """A folder. Paths are relative to it, with forward slashes.
+
+    A missing file raises FileNotFoundError, and every other fault StorageError. A store pickles, and may
+    be used from several threads and after a fork.
+    """
+
+    url: str  # absolute, and free of secrets
+    is_local: bool
+
+    def where(self, path: str) -> str:
+        """A file's full name."""
+        return f"{self.url.rstrip('/')}/{path}" if path else self.url
+
+    @abstractmethod
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        """A file's bytes from `start` to `end`, fewer only where the file ends. A negative `start` reads its tail."""
+
+    @abstractmethod
+    def write(self, path: str, data: bytes) -> None:
+        """Create or replace a file, atomically and durably."""
+
+    @abstractmethod
+    def stage(self, path: str, scratch: str) -> str:
+        """A new local folder to fill, which `publish` then makes the folder `path`. It may lie below `scratch`."""
+
+    @abstractmethod
+    def publish(self, staged: str, path: str) -> None:
+        """Make the files of a staged folder durable below `path`, replacing any of the same names."""
+
+    @abstractmethod
+    def copy(self, source: str, path: str) -> None:
+        """Atomically make `path` hold the bytes of the file `source`."""
+
+    @abstractmethod
+    def stat(self, path: str) -> Entry:
+        """One file or folder."""
+
+    @abstractmethod
+    def entries(self, folder: str = "", *, recursive: bool = False) -> list[Entry]:
+        """A folder's files and folders, or all the files below it, by name. A missing folder is empty."""
+
+    @abstractmethod
+    def remove(self, paths: Iterable[str]) -> None:
+        """Delete files, and whole folders. Missing ones are passed over."""
