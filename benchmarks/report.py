@@ -1,0 +1,106 @@
+"""What every benchmark shares: its arguments, its work folder, interleaved timing and Markdown tables."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import shutil
+import statistics
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Callable, NamedTuple, TypeVar
+
+ROOT = Path(__file__).resolve().parent.parent
+Name = TypeVar("Name")
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    """A parser with `--quick`, which every benchmark takes."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--quick", action="store_true", help="a small run that checks the benchmark, not the speed")
+    return parser
+
+
+@contextlib.contextmanager
+def work_folder(topic: str) -> Iterator[Path]:
+    """An empty `benchmarks/work/<topic>/`, removed afterwards."""
+    folder = ROOT / "benchmarks" / "work" / topic
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def folder_bytes(folder: Path) -> int:
+    """The sizes of the files below a folder, summed. Links count for nothing."""
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+
+
+def log(text: str) -> None:
+    """Progress goes to stderr, since stdout becomes the page."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def seconds(action: Callable[[], object]) -> float:
+    """The wall time of one call."""
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def interleave(trials: Mapping[Name, Callable[[], float]], rounds: int) -> dict[Name, float]:
+    """The median of what each trial returns, such as `lambda: seconds(action)`, over rounds in which all take turns.
+
+    Each round starts one trial later, so a drifting machine and the cost of going first fall on all alike.
+    """
+    names = list(trials)
+    results: dict[Name, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            results[name].append(trials[name]())
+    return {name: statistics.median(values) for name, values in results.items()}
+
+
+def number(value: float) -> str:
+    """Three significant digits, or a whole number with separators."""
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+    """Print a Markdown table, under a third-level heading if it has a title. None shows as a dash."""
+
+    def line(cells: Iterable[object]) -> str:
+        texts = ("–" if cell is None else number(cell) if isinstance(cell, float) else str(cell) for cell in cells)
+        return "| " + " | ".join(text.replace("|", "\\|") for text in texts) + " |"
+
+    heading = [f"### {title}", ""] if title else []
+    print(*heading, line(header), "|" + "---|" * len(header), *map(line, rows), "", sep="\n", flush=True)
+
+
+class Target(NamedTuple):
+    """A ratio that should be at least, or at most, some value. `baseline` and `featcache` are shown as they are."""
+
+    measure: str
+    baseline: object
+    featcache: object
+    ratio: float
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def cells(self) -> list[object]:
+        shown = [self.measure, self.baseline, self.featcache, f"{self.ratio:.2f}×"]
+        if self.at_least is not None:
+            return [*shown, f"≥ {self.at_least:g}×", "met" if self.ratio >= self.at_least else "**not met**"]
+        if self.at_most is not None:
+            return [*shown, f"≤ {self.at_most:g}×", "met" if self.ratio <= self.at_most else "**not met**"]
+        return [*shown, None, None]
+
+
+def targets(rows: Iterable[Target], title: str = "") -> None:
+    """Print the table that says which targets are met."""
+    table(["measure", "baseline", "featcache", "ratio", "target", "result"], (row.cells() for row in rows), title)
