@@ -1,0 +1,277 @@
+"""One asynchronous face for all fsspec filesystems, and what S3, GCS and HTTP each need besides."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import os
+import posixpath
+import re
+import uuid
+import weakref
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+from urllib.parse import quote
+
+import fsspec
+import fsspec.asyn
+
+from featcache.errors import UsageError
+from featcache.storage.retry import GaveUp, Retrier, answer_of
+
+CONNECTIONS = 128
+PART = 8 << 20  # bytes of an upload that are in memory together
+PARTS_AT_ONCE = 2
+_UNCACHED = {"skip_instance_cache": True, "use_listings_cache": False}  # a cached listing hides other nodes' files
+
+_alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_inherited: list[Any] = []
+
+
+def _after_fork() -> None:
+    # Collecting a parent's filesystem would wait for its dead event loop, and then close the parent's connections.
+    _inherited.extend(_alive.values())
+    fsspec.asyn.reset_lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class Backend:
+    """Any fsspec filesystem. Its coroutines run on fsspec's event loop, and take full names from `name`."""
+
+    needs: tuple[str, str] | None = None  # a module, and the extra that installs it
+    can_write = can_list = True
+    credentials = "the credentials in the URL or in storage_options"
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self.retry = Retrier()
+        self.fs = self._connect(url, {**options, **_UNCACHED})
+        _alive[id(self.fs)] = self.fs
+        # The asynchronous filesystems are object stores. The others have real folders, and few are safe in threads.
+        self.is_flat = isinstance(self.fs, fsspec.asyn.AsyncFileSystem) and self.fs.async_impl
+        self._thread = ThreadPoolExecutor(1, "featcache-storage")
+
+    def _connect(self, url: str, options: dict[str, Any]) -> Any:
+        filesystem, self._root = fsspec.core.url_to_fs(url, **options)
+        return filesystem
+
+    def name(self, url: str, path: str) -> str:
+        return posixpath.join(self._root, path) if path else str(self._root)
+
+    async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        if self.is_flat:
+            return await getattr(self.fs, f"_{method}")(*args, **kwargs)
+        work = partial(getattr(self.fs, method), *args, **kwargs)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    async def lacks_bucket(self, name: str) -> bool:
+        return False
+
+    async def read(self, name: str, start: int, end: int | None) -> bytes:
+        if start < 0:  # not every filesystem takes a negative start
+            start = max(0, (await self.info(name))["size"] + start)
+        return bytes(await self.call("cat_file", name, start=start, end=end))
+
+    async def info(self, name: str) -> dict[str, Any]:
+        return dict(await self.call("info", name))
+
+    async def listing(self, name: str, recursive: bool) -> list[dict[str, Any]]:
+        if recursive:
+            return list((await self.call("find", name, detail=True)).values())
+        return list(await self.call("ls", name, detail=True))
+
+    async def write(self, name: str, data: bytes) -> None:
+        await self._create(name, lambda target: self.call("pipe_file", target, data))
+
+    async def upload(self, name: str, local: str) -> None:
+        await self._create(name, partial(self.call, "put_file", local))
+
+    async def _create(self, name: str, fill: Any) -> None:
+        if self.is_flat:
+            await fill(name)
+            return
+        folder = posixpath.dirname(name)
+        temporary = posixpath.join(folder, f".{uuid.uuid4().hex}.tmp")
+        await self.call("makedirs", folder, exist_ok=True)
+        await fill(temporary)
+        await self.call("mv", temporary, name)
+
+    async def copy(self, source: str, name: str) -> None:
+        if self.is_flat:
+            await self.call("cp_file", source, name)
+        else:
+            await self.write(name, await self.read(source, 0, None))
+
+
+class _Buckets(Backend):
+    """A store whose filesystem serves any URL, and reads a tail in one request."""
+
+    def name(self, url: str, path: str) -> str:
+        root = url.partition("://")[2].rstrip("/")
+        return f"{root}/{path}" if path else root
+
+    async def read(self, name: str, start: int, end: int | None) -> bytes:
+        return bytes(await self.call("cat_file", name, start=start or (None if end is None else 0), end=end))
+
+    async def lacks_bucket(self, name: str) -> bool:
+        try:
+            await self.retry(partial(self._ask_for_bucket, name.partition("/")[0]))
+        except FileNotFoundError:
+            return True
+        except GaveUp:
+            raise
+        except Exception:  # a right to a bucket's objects need not be a right to ask about the bucket
+            return False
+        return False
+
+    async def _ask_for_bucket(self, bucket: str) -> None:
+        raise NotImplementedError
+
+
+class S3(_Buckets):
+    needs = ("s3fs", "s3")
+    credentials = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or storage_options (anon, for public data)"
+
+    def _connect(self, url: str, options: dict[str, Any]) -> Any:
+        given = {**fsspec.config.conf.get("s3", {}), **options}.get("config_kwargs") or {}
+        config = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}, **given}
+        filesystem = fsspec.filesystem("s3", **{**options, "config_kwargs": config})
+        # Retries in botocore, in s3fs and here would multiply. Ours alone stay, and wrap each request, so that one
+        # failed part does not repeat a whole upload.
+        filesystem.retries = 1
+        send, retry = filesystem._call_s3, self.retry
+        filesystem._call_s3 = lambda *args, **kwargs: retry(partial(send, *args, **kwargs))
+        return filesystem
+
+    async def _ask_for_bucket(self, bucket: str) -> None:
+        await self.call("call_s3", "head_bucket", Bucket=bucket)
+
+    async def read(self, name: str, start: int, end: int | None) -> bytes:
+        # `cat_file` would ask for the size of a whole file first.
+        bucket, key, _ = self.fs.split_path(name)
+        span = {"Range": _range(start, end)} if start or end is not None else {}
+        body = (await self.call("call_s3", "get_object", Bucket=bucket, Key=key, **span, **self.fs.req_kw))["Body"]
+        try:
+            return bytes(await body.read())
+        finally:
+            body.close()
+
+    async def upload(self, name: str, local: str) -> None:
+        part = max(PART, os.path.getsize(local) // 9_999)  # S3 takes 10,000 parts
+        try:
+            await self.call("put_file", local, name, chunksize=part, max_concurrency=PARTS_AT_ONCE)
+        except FileNotFoundError as error:
+            if answer_of(error)[1] == "NoSuchUpload":
+                raise ConnectionError("the reply that completed an upload was lost") from None
+            raise
+
+
+class Gcs(_Buckets):
+    needs = ("gcsfs", "gcs")
+    credentials = "GOOGLE_APPLICATION_CREDENTIALS, `gcloud auth application-default login`, or storage_options"
+
+    def _connect(self, url: str, options: dict[str, Any]) -> Any:
+        if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default"):
+            options.setdefault("token", "anon")  # as Google's own clients do
+        # The class that gcsfs registers also speaks gRPC, which does not survive a fork.
+        return importlib.import_module("gcsfs.core").GCSFileSystem(**options)
+
+    async def _ask_for_bucket(self, bucket: str) -> None:
+        await self.call("call", "GET", "b/{}", bucket)
+
+    async def upload(self, name: str, local: str) -> None:
+        await self.call("put_file", local, name, chunksize=PART)
+
+
+class Http(Backend):
+    """fsspec's session, and our own requests: its reads miss a server that ignores Range, and its `info` hides a 503."""
+
+    needs = ("aiohttp", "http")
+    can_write = can_list = False
+
+    def _connect(self, url: str, options: dict[str, Any]) -> Any:
+        limits = importlib.import_module("aiohttp").ClientTimeout(total=None, sock_connect=10, sock_read=30)
+        options["client_kwargs"] = {"timeout": limits, **options.get("client_kwargs", {})}
+        return fsspec.filesystem(url.partition(":")[0].lower(), **options)
+
+    def name(self, url: str, path: str) -> str:
+        root, mark, query = url.partition("?")
+        return f"{root.rstrip('/')}/{quote(path)}{mark}{query}" if path else url
+
+    async def _get(self, name: str, span: str | None) -> Any:
+        options = dict(self.fs.kwargs)
+        options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
+        if span:
+            options["headers"]["Range"] = span
+        reply = await (await self.fs.set_session()).get(self.fs.encode_url(name), **options)
+        if reply.status in (404, 410):
+            reply.release()
+            raise FileNotFoundError
+        reply.raise_for_status()
+        return reply
+
+    async def read(self, name: str, start: int, end: int | None) -> bytes:
+        try:
+            reply = await self._get(name, _range(start, end) if start or end is not None else None)
+        except Exception as error:
+            if start >= 0 or answer_of(error)[0] not in (400, 416, 501):
+                raise
+            # Some servers know ranges, but not those that count from the end.
+            return await self.read(name, max(0, (await self.info(name))["size"] + start), None)
+        async with reply:
+            if reply.status == 206:
+                return bytes(await reply.read())
+            kept, position = bytearray(), 0  # the whole file is coming: keep what was asked for
+            async for block in reply.content.iter_any():
+                kept += block[max(0, start - position) :]
+                position += len(block)
+                if start < 0:
+                    del kept[:start]
+                elif end is not None and position >= end:
+                    return bytes(kept[: end - start])
+            return bytes(kept)
+
+    async def info(self, name: str) -> dict[str, Any]:
+        try:  # a signed URL is good for GET alone
+            reply = await self._get(name, _range(0, 1))
+        except Exception as error:
+            if answer_of(error)[0] != 416:
+                raise
+            reply = await self._get(name, None)
+        async with reply:
+            total = re.search(r"/(\d+)$", reply.headers.get("Content-Range", ""))
+            size = int(total[1]) if total else reply.content_length
+            if size is None:
+                size = sum([len(block) async for block in reply.content.iter_any()])
+            stamps = {field: reply.headers.get(field) for field in ("ETag", "Last-Modified")}
+            return {"type": "file", "size": size, **stamps}
+
+
+def _range(start: int, end: int | None) -> str:
+    return f"bytes={start}" if start < 0 else f"bytes={start}-{'' if end is None else end - 1}"
+
+
+_KINDS: dict[str, type[Backend]] = {"s3": S3, "s3a": S3, "gs": Gcs, "gcs": Gcs, "http": Http, "https": Http}
+
+
+def kind_of(url: str, shown: str) -> type[Backend]:
+    """The backend for a URL, if its library is installed. `shown` is the URL without its secrets."""
+    protocols = re.findall(r"(?:^|::)([A-Za-z][A-Za-z0-9+.-]*)(?=://|::)", shown)
+    for protocol in protocols:
+        needs = _KINDS.get(protocol, Backend).needs
+        try:
+            importlib.import_module(needs[0]) if needs else fsspec.get_filesystem_class(protocol)
+        except ImportError as error:
+            fix = f'needs {needs[0]}: pip install ".[{needs[1]}]"' if needs else f"needs another library: {error}"
+            raise UsageError(f"{shown} {fix}") from None
+        except ValueError:
+            known = "Use s3://, gs://, http(s)://, another that fsspec knows, or a folder"
+            raise UsageError(f"{shown} has the unknown protocol {protocol!r}. {known}.") from None
+    kind = _KINDS.get(protocols[0], Backend) if len(protocols) == 1 else Backend
+    if issubclass(kind, _Buckets) and (url != shown or not re.match(r"\w+://[^/]", url)):
+        raise UsageError(f"Write {shown} as {protocols[0]}://BUCKET/FOLDER. For credentials, use {kind.credentials}.")
+    return kind

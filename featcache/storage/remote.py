@@ -1,0 +1,301 @@
+"""A folder in an object store, on a web server or behind any other fsspec URL."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from datetime import datetime, timezone
+from email.utils import parsedate_to_datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import fsspec.asyn
+
+from featcache.errors import Error, StorageError, UsageError
+from featcache.storage import retry
+from featcache.storage.backends import CONNECTIONS, PART, Backend, kind_of
+from featcache.storage.secrets import public_url, redact
+from featcache.storage.store import Entry, Store
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_SETTINGS = ("AWS_", "FSSPEC_", "GOOGLE_", "STORAGE_EMULATOR_")
+_TIMES = ("LastModified", "updated", "Last-Modified", "last_modified", "mtime", "modified", "modify", "created")
+# A client takes a tenth of a second to make and holds many sockets, so stores with the same settings share one.
+_shared: dict[str, Backend] = {}
+_SHARED_LIMIT = 8
+
+
+class RemoteStore(Store):
+    is_local = False
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(storage_options or {}, Mapping):
+            raise UsageError(f"storage_options must be a dict, not a {type(storage_options).__name__}.")
+        self._kind = kind_of(url, public_url(url))
+        self.url = re.sub(r"(?<=[^/:])/+$", "", public_url(url))
+        self._secret_url = url
+        self._options = dict(storage_options or {})
+        self._has_bucket = False
+        self._link: tuple[int, Backend] | None = None
+
+    def __repr__(self) -> str:
+        return f"RemoteStore({self.url!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_link": None}
+
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        return self._run("read", path, lambda backend: self._read(backend, path, start, end))
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+        async def one(backend: Backend, span: tuple[str, int, int]) -> bytes:
+            try:
+                return await self._read(backend, *span)
+            except FileNotFoundError:
+                raise self._missing(span[0]) from None
+
+        named = ranges[0][0] if len({path for path, _, _ in ranges}) == 1 else ""
+        return self._run("read", named, lambda backend: _each(partial(one, backend), ranges, CONNECTIONS))
+
+    def write(self, path: str, data: bytes) -> None:
+        self._change(path, lambda backend: backend.retry(partial(backend.write, self._name(backend, path), data)))
+
+    def stage(self, path: str, scratch: str) -> str:
+        self._require_writable()
+        try:
+            os.makedirs(scratch, exist_ok=True)
+            return tempfile.mkdtemp(prefix="staged-", dir=scratch)
+        except OSError as error:
+            raise StorageError(f"Cannot use {scratch} for uploads: {error.strerror}. Set TMPDIR.") from None
+
+    def publish(self, staged: str, path: str) -> None:
+        async def upload(backend: Backend, file: Path) -> None:
+            name = self._name(backend, f"{path}/{file.relative_to(staged).as_posix()}".lstrip("/"))
+            await backend.retry(partial(backend.upload, name, str(file)))
+
+        async def upload_all(backend: Backend) -> None:
+            # Either lane holds at most four parts in memory.
+            lanes = [(large, 2), ([file for file in files if file not in large], 32)]
+            await _each(lambda lane: _each(partial(upload, backend), *lane), lanes, 2)
+
+        files = [file for file in Path(staged).rglob("*") if file.is_file()]
+        large = [file for file in files if file.stat().st_size > PART // 8]
+        try:
+            self._change(path, upload_all)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+    def copy(self, source: str, path: str) -> None:
+        def work(backend: Backend) -> Awaitable[None]:
+            return backend.retry(partial(backend.copy, self._name(backend, source), self._name(backend, path)))
+
+        self._require_writable()
+        self._run("copy", source, work)
+
+    def stat(self, path: str) -> Entry:
+        info = self._run("read", path, lambda backend: backend.retry(partial(backend.info, self._name(backend, path))))
+        return _entry(self.where(path).rpartition("/")[2], info)
+
+    def entries(self, folder: str = "", *, recursive: bool = False) -> list[Entry]:
+        async def work(backend: Backend) -> list[Entry]:
+            name = self._name(backend, folder.rstrip("/"))
+            infos = await backend.retry(partial(backend.listing, name, recursive))
+            if not infos:
+                raise FileNotFoundError  # some stores list a missing bucket as empty
+            prefix = f"{name.strip('/')}/".lstrip("/")
+            found = {}
+            for info in infos:
+                inner = info["name"].lstrip("/")
+                is_marker = inner.endswith("/")  # an empty object that some tools make for a folder
+                if inner.startswith(prefix) and inner != prefix and not (recursive and is_marker):
+                    entry = _entry(
+                        inner[len(prefix) :].rstrip("/"), {**info, "type": "directory"} if is_marker else info
+                    )
+                    found[entry.name, entry.is_folder] = entry
+            return sorted(found.values())
+
+        if not self._kind.can_list:
+            raise UsageError(f"{self.where(folder)} cannot be listed over HTTP. Use its s3:// or gs:// URL, or a copy.")
+        try:
+            return self._run("list", folder, work)
+        except FileNotFoundError:
+            return []
+
+    def remove(self, paths: Iterable[str]) -> None:
+        async def delete(backend: Backend, name: str) -> None:
+            call = partial(backend.call, "rm_file") if backend.is_flat else partial(backend.call, "rm", recursive=True)
+            with contextlib.suppress(FileNotFoundError):
+                await backend.retry(partial(call, name))
+
+        async def one(backend: Backend, path: str) -> None:
+            names = [self._name(backend, path)]
+            if backend.is_flat:  # `rm` would take the name for a glob, and remove an emptied bucket
+                names = [info["name"] for info in await backend.retry(partial(backend.listing, names[0], True))]
+            await _each(partial(delete, backend), names, 8)
+
+        doomed = list(paths)
+        if doomed:
+            self._change("", lambda backend: _each(partial(one, backend), doomed, 16), "delete from")
+
+    async def _read(self, backend: Backend, path: str, start: int, end: int | None) -> bytes:
+        name = self._name(backend, path)
+        wanted = -start if start < 0 else None if end is None else end - start
+
+        async def attempt() -> bytes:
+            try:
+                data = await backend.read(name, start, None if start < 0 else end)
+            except Exception as error:
+                if retry.answer_of(error)[0] != 416:  # the range starts beyond the file's end
+                    raise
+                data = b""
+            if wanted is not None and len(data) > wanted:  # the server ignored the range
+                return data[start:] if start < 0 else data[start:end]
+            short = wanted is not None and len(data) < wanted and start >= 0
+            if short and (await backend.info(name))["size"] > start + len(data):
+                raise ConnectionError("the reply was cut off")
+            return data
+
+        if wanted is not None and wanted <= 0:  # HTTP has no empty range
+            return b""
+        return await backend.retry(attempt)
+
+    def _name(self, backend: Backend, path: str) -> str:
+        return backend.name(self._secret_url, path)
+
+    def _missing(self, path: str) -> FileNotFoundError:
+        return _Missing(errno.ENOENT, os.strerror(errno.ENOENT), self.where(path))
+
+    def _require_writable(self) -> None:
+        if not self._kind.can_write:
+            raise UsageError(f"{self.url} can only be read. Write to a folder, s3:// or gs://, and serve that.")
+
+    async def _require_bucket(self, backend: Backend) -> None:
+        if not self._has_bucket and await backend.lacks_bucket(self._name(backend, "")):
+            bucket = self._name(backend, "").partition("/")[0]
+            raise StorageError(f"The bucket {bucket!r} of {self.url} does not exist. Check its name, or create it.")
+        self._has_bucket = True
+
+    def _change(self, path: str, work: Callable[[Backend], Awaitable[object]], verb: str = "write") -> None:
+        async def checked(backend: Backend) -> None:
+            await self._require_bucket(backend)  # some servers would create it
+            try:
+                await work(backend)
+            except FileNotFoundError as error:
+                raise OSError(retry.describe(error)) from None
+
+        self._require_writable()
+        self._run(verb, path, checked)
+
+    def _backend(self) -> Backend:
+        link = self._link
+        if link is None or link[0] != os.getpid():
+            settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+            scope = self._secret_url if self._kind is Backend else self._kind.__name__
+            key = repr((os.getpid(), scope, self._options, settings))
+            backend = _shared.get(key) or _shared.setdefault(key, self._kind(self._secret_url, self._options))
+            for old in list(_shared)[:-_SHARED_LIMIT]:
+                _shared.pop(old, None)
+            backend.retry.reached |= self._has_bucket
+            link = self._link = (os.getpid(), backend)
+        return link[1]
+
+    def _run(self, verb: str, path: str, work: Callable[[Backend], Awaitable[T]]) -> T:
+        """Run `work` on the event loop, and turn whatever it raises into an error that holds no secret."""
+
+        async def checked(backend: Backend) -> T:
+            try:
+                result = await work(backend)
+            except FileNotFoundError:
+                await self._require_bucket(backend)
+                raise
+            self._has_bucket = True
+            return result
+
+        failure: Exception
+        try:
+            future = asyncio.run_coroutine_threadsafe(checked(self._backend()), fsspec.asyn.get_loop())
+            try:
+                return future.result()
+            finally:
+                future.cancel()  # after Ctrl-C
+        except _Missing as error:
+            failure = FileNotFoundError(error.errno, error.strerror, error.filename)
+        except Error as error:
+            failure = type(error)(*error.args)
+        except Exception as error:
+            if isinstance(error, FileNotFoundError) and self._link:
+                failure = FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.where(path))
+            else:
+                failure = self._explain(error, f"Cannot {verb} {self.where(path)}")
+                self._link = None
+                _shared.clear()  # the next call reads the credentials again, and connects anew
+        raise failure  # out here, no exception of another library is chained to it
+
+    def _explain(self, error: Exception, what: str) -> Error:
+        cause = redact(retry.describe(error), self._secret_url, self._options)[:500]
+        if retry.lacks_credentials(error):
+            return StorageError(f"{what}: no credentials were found ({cause}). Use {self._kind.credentials}.")
+        if retry.is_refusal(error):
+            return StorageError(f"{what}: access was refused ({cause}). Check {self._kind.credentials}.")
+        if isinstance(error, retry.GaveUp):
+            return StorageError(f"{what}: {cause}. Check the endpoint and the network, and try again.")
+        if isinstance(error, TypeError) and self._options:
+            return UsageError(f"{what}: {cause}. Check storage_options.")
+        return StorageError(f"{what}: {cause}.")
+
+
+class _Missing(FileNotFoundError):
+    """Names the one missing file among those of many requests."""
+
+
+async def _each(work: Callable[[U], Awaitable[T]], items: Sequence[U], limit: int) -> list[T]:
+    """`work` on every item, `limit` at a time. The first exception cancels the rest."""
+    results: dict[int, T] = {}
+    queue = enumerate(items)
+
+    async def lane() -> None:
+        for number, item in queue:
+            results[number] = await work(item)
+
+    lanes = [asyncio.ensure_future(lane()) for _ in range(min(limit, len(items)))]
+    try:
+        await asyncio.gather(*lanes)
+    except BaseException:
+        for task in lanes:
+            task.cancel()
+        await asyncio.gather(*lanes, return_exceptions=True)
+        raise
+    return [results[number] for number in range(len(items))]
+
+
+def _entry(name: str, info: Mapping[str, Any]) -> Entry:
+    is_folder = info.get("type") == "directory"
+    modified = next((_seconds(info[field]) for field in _TIMES if info.get(field)), 0.0)
+    # GCS changes an object's ETag with its metadata too; its checksum follows the content alone.
+    tag = next((str(info[field]) for field in ("ETag", "md5Hash", "crc32c", "etag") if info.get(field)), None)
+    size = 0 if is_folder else int(info.get("size") or 0)
+    return Entry(name, size, modified, tag.strip('"') if tag else repr(modified), is_folder)
+
+
+def _seconds(time: Any) -> float:
+    """Seconds since the epoch, from a number, a datetime, or a date as HTTP, FTP or ISO 8601 writes it."""
+    if isinstance(time, str):
+        digits = re.match(r"(\d{4})-?(\d\d)-?(\d\d)[T ]?(\d\d):?(\d\d):?(\d\d)", time)
+        try:
+            time = (
+                datetime.strptime("".join(digits.groups()), "%Y%m%d%H%M%S") if digits else parsedate_to_datetime(time)
+            )
+        except (TypeError, ValueError):
+            return 0.0
+    if isinstance(time, datetime):
+        return time.replace(tzinfo=time.tzinfo or timezone.utc).timestamp()
+    return float(time)
