@@ -1,0 +1,63 @@
+"""A remote input as a local copy, for as long as a worker needs it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from featcache.builder.files import public
+from featcache.errors import StorageError
+from featcache.storage import Store, open_store
+
+_BLOCK = 16 << 20
+
+
+@contextmanager
+def fetched(value: Any, scratch: str, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
+    """The file, folder or `(path, part)` at a URL, copied below `scratch` under its own base name, and removed after."""
+    url = value[0] if isinstance(value, tuple) else value
+    store = open_store(url, storage_options)
+    folder = None
+    try:
+        try:
+            os.makedirs(scratch, exist_ok=True)
+            folder = tempfile.mkdtemp(prefix="input-", dir=scratch)
+            local = _below(folder, public(url).rpartition("/")[2] or "input", url)
+            entry = store.stat("")
+            if entry.is_folder:
+                for child in store.entries(recursive=True):
+                    _download(store, child.name, child.size, _below(local, child.name, url))
+            else:
+                _download(store, "", entry.size, local)
+        except FileNotFoundError:
+            raise StorageError(f"{public(url)} is gone since the inputs were listed. Run the build again.") from None
+        except OSError as error:
+            raise StorageError(
+                f"Could not copy {public(url)} to {scratch}: {error.strerror or error}. Free some space there, or set "
+                "TMPDIR to a folder with room for one input per worker."
+            ) from None
+        yield (local, *value[1:]) if isinstance(value, tuple) else local
+    finally:
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _below(folder: str, name: str, url: str) -> str:
+    """An object's name is data: one with `..` in it must not choose a place outside the scratch folder."""
+    path = os.path.normpath(os.path.join(folder, name))
+    if not path.startswith(os.path.join(os.path.normpath(folder), "")):
+        raise StorageError(f"{public(url)} holds an object named {name!r}, which cannot be a local file. Rename it.")
+    return path
+
+
+def _download(store: Store, name: str, size: int, local: str) -> None:
+    os.makedirs(os.path.dirname(local), exist_ok=True)
+    with open(local, "wb") as file:
+        for start in range(0, size, _BLOCK):
+            file.write(store.read(name, start, min(size, start + _BLOCK)))
+        if file.tell() != size:
+            raise StorageError(f"{store.where(name)} changed while it was being fetched. Run the build again.")

@@ -1,0 +1,238 @@
+"""Finding and stamping input files, on a disk or at a URL. Paths here are absolute, with forward slashes."""
+
+from __future__ import annotations
+
+import fnmatch
+import hashlib
+import os
+import re
+import stat
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from featcache.errors import StorageError
+from featcache.storage import Entry, is_remote, open_store
+from featcache.units import show_text
+
+_MAGIC = re.compile(r"[*?]|\[.+\]")
+_LITTER = frozenset({".DS_Store", "Thumbs.db", "desktop.ini", "__MACOSX"})
+_WORTH_A_LISTING = 32  # files wanted from one remote folder
+
+
+class Stamp(NamedTuple):
+    size: int
+    mark: int
+    is_folder: bool
+
+
+def is_web(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
+def is_pattern(path: str) -> bool:
+    return bool(_MAGIC.search(path)) and not is_web(path)
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file manager left this beside the data."""
+    return name in _LITTER or name.startswith("._")
+
+
+def public(path: str) -> str:
+    """A URL without its password or signature, for names and messages."""
+    if not is_remote(path):
+        return path
+    return re.sub(r"(?<=://)[^/]*@", "", re.sub(r"[?#].*", "", path) if is_web(path) else path)
+
+
+def join(folder: str, name: str) -> str:
+    return folder + name if folder.endswith("/") else f"{folder}/{name}"
+
+
+def parent(path: str) -> str:
+    head = (public(path) if is_web(path) else path).rpartition("/")[0]
+    return head + "/" if not head or head.endswith((":", "/")) else head
+
+
+def absolute(path: str, base: str | None = None) -> str:
+    """`path` from the folder `base`, by default the current one. Links stay, so that names are as the user sees them."""
+    if ":" in path:
+        if is_remote(path):
+            return path if is_web(path) else path.rstrip("/")
+        path = re.sub(r"^(file|local)://", "", path)
+    if path.startswith("~"):
+        path = os.path.expanduser(path)
+    if not os.path.isabs(path):
+        if base and is_remote(base):
+            return join(base, re.sub(r"^(\./)+", "", path)).rstrip("/")
+        path = join(base or os.getcwd(), path)
+    if "/../" in path and os.path.realpath(path) != os.path.realpath(os.path.normpath(path)):
+        head, _, tail = path.rpartition("/../")  # `link/..` is the parent of the link's target
+        path = join(os.path.realpath(head + "/.."), tail)
+    return os.path.normpath(path).replace(os.sep, "/")
+
+
+def _hash(text: str) -> int:
+    digest = hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def _stamp(entry: Entry) -> Stamp:
+    return Stamp(0, 0, True) if entry.is_folder else Stamp(entry.size, _hash(entry.mark), False)
+
+
+class Files:
+    """The file systems as one listing of inputs sees them: without the cache `out`, and asking a server only once."""
+
+    def __init__(self, out: str, storage_options: Mapping[str, Any] | None) -> None:
+        self.options = storage_options
+        self.out = absolute(out)
+        self._cache = (join(self.out, ""),) + (() if is_remote(out) else (join(os.path.realpath(self.out), ""),))
+        self._stamps: dict[str, Stamp | None] = {}
+        self._listings: dict[str, list[str]] = {}
+        self._real: dict[str, str] = {}
+
+    def in_cache(self, path: str) -> bool:
+        if (path + "/").startswith(self._cache):
+            return True
+        if is_remote(path):
+            return False
+        folder, _, name = path.rpartition("/")
+        if folder not in self._real:
+            self._real[folder] = os.path.realpath(folder + "/")
+        return (join(self._real[folder], name) + "/").startswith(self._cache)
+
+    def stamp(self, path: str) -> Stamp | None:
+        """None where nothing exists. A dangling link is an empty file, so that it fails in the build, by name."""
+        if not path.startswith("/") and is_remote(path):
+            if path not in self._stamps:
+                try:
+                    self._stamps[path] = _stamp(open_store(path, self.options).stat(""))
+                except FileNotFoundError:
+                    self._stamps[path] = None
+            return self._stamps[path]
+        try:
+            info = os.stat(path)
+        except PermissionError as error:
+            raise _unreadable(path, error) from None
+        except (OSError, ValueError):
+            return Stamp(0, 0, False) if os.path.islink(path) else None
+        return Stamp(info.st_size, info.st_mtime_ns, stat.S_ISDIR(info.st_mode))
+
+    def folder_stamp(self, folder: str) -> Stamp:
+        """A folder that is one input, by its direct children: a deep walk of a chunked store would take hours."""
+        size, marks = 0, []
+        for name in self.children(folder):
+            path = join(folder, name.rstrip("/"))
+            if not self.in_cache(path) and (stamp := self.stamp(path)):
+                size += 0 if stamp.is_folder else stamp.size
+                marks.append((name, 0 if stamp.is_folder else stamp.size, stamp.mark))
+        return Stamp(size, _hash(ascii(marks)), True)
+
+    def prefetch(self, paths: Sequence[str]) -> None:
+        """Learn many remote stamps at once: by a listing where they share a folder, and else side by side."""
+        folders = defaultdict(list)
+        for path in paths:
+            if not path.startswith("/") and is_remote(path) and path not in self._stamps and not is_pattern(path):
+                folders[parent(path)].append(path)
+        if folders:
+            crowded = [f for f, some in folders.items() if len(some) >= _WORTH_A_LISTING and not is_web(f)]
+            with ThreadPoolExecutor(16) as pool:
+                list(pool.map(self._list_if_allowed, crowded))
+                list(pool.map(self.stamp, [p for some in folders.values() for p in some if p not in self._stamps]))
+
+    def _list_if_allowed(self, folder: str) -> None:
+        try:
+            self.children(folder)
+        except StorageError:  # a bucket may let its objects be read and not listed
+            return
+
+    def children(self, folder: str) -> list[str]:
+        """Sorted names. A folder's ends in a slash, which makes a walk's order that of its sorted paths."""
+        if is_remote(folder):
+            if folder not in self._listings:
+                self._list_remote(folder, recursive=False)
+            return self._listings[folder]
+        names = []
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if entry.is_symlink():
+                        names.append(entry.name + "/" if os.path.isdir(entry.path) else entry.name)
+                    elif entry.is_file():
+                        names.append(entry.name)
+                    elif entry.is_dir():
+                        names.append(entry.name + "/")
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise _unreadable(folder, error) from None
+        return sorted(name for name in names if not is_litter(name.rstrip("/")))
+
+    def _list_remote(self, folder: str, *, recursive: bool) -> None:
+        found: dict[str, set[str]] = defaultdict(set, {folder: set()})
+        for entry in open_store(folder, self.options).entries(recursive=recursive):
+            *folders, name = entry.name.split("/")
+            if name and all(folders):  # consoles make empty objects that end in a slash, to stand for folders
+                here = folder
+                for inner in folders:
+                    found[here].add(inner + "/")
+                    here = join(here, inner)
+                    self._stamps[here] = Stamp(0, 0, True)
+                found[here].add(name + "/" if entry.is_folder else name)
+                self._stamps[join(here, name)] = _stamp(entry)
+        for here, names in found.items():
+            self._listings[here] = sorted(name for name in names if not is_litter(name.rstrip("/")))
+
+    def walk(self, folder: str) -> list[str]:
+        """The files below a folder, sorted, hidden ones aside."""
+        return [path for path in self._match(folder, ["**", "*"]) if not path.endswith("/")]
+
+    def glob(self, pattern: str) -> tuple[str, list[str]]:
+        """A pattern's fixed folder, and its sorted matches. Folders among them end in a slash."""
+        parts = pattern.split("/")
+        fixed = 1
+        # A folder that is really called `take [2]` is no pattern.
+        while fixed < len(parts) - 1 and (not is_pattern(parts[fixed]) or self._is_literal(parts[: fixed + 1])):
+            fixed += 1
+        folder = parent("/".join(parts[: fixed + 1]))
+        rest = parts[fixed:] + (["*"] if parts[-1] == "**" else [])
+        return folder, self._match(folder, rest)
+
+    def _is_literal(self, parts: list[str]) -> bool:
+        return parts[-1].strip("*") != "" and self.stamp("/".join(parts)) is not None
+
+    def _match(self, top: str, parts: list[str]) -> list[str]:
+        if is_remote(top) and "**" in parts[:1] + parts[1:-1] and top not in self._listings:
+            self._list_remote(top, recursive=True)
+        return sorted(set(self._descend(top, parts, ())))
+
+    def _descend(self, folder: str, parts: list[str], above: tuple[str, ...]) -> Iterator[str]:
+        real = folder if is_remote(folder) else os.path.realpath(folder)
+        if real in above or join(real, "").startswith(self._cache):  # a link back up, or the cache
+            return
+        names, prefix, above = self.children(folder), join(folder, ""), (*above, real)
+        while parts[0] == "**":
+            for name in names:
+                if name[-1] == "/" and name[0] != ".":
+                    yield from self._descend(prefix + name[:-1], parts, above)
+            parts = parts[1:]
+        part, matches = parts[0], re.compile(fnmatch.translate(parts[0])).match
+        for name in names:
+            bare = name.rstrip("/")
+            if (name[0] != "." or part[:1] == ".") and (part in ("*", bare) or matches(bare)):
+                if len(parts) > 1:
+                    yield from self._descend(prefix + bare, parts[1:], above) if bare != name else ()
+                elif bare == name or not self._leads_back(prefix + bare, above):
+                    yield prefix + name
+
+    def _leads_back(self, folder: str, above: tuple[str, ...]) -> bool:
+        return not is_remote(folder) and os.path.islink(folder) and os.path.realpath(folder) in above
+
+
+def _unreadable(path: str, error: OSError) -> StorageError:
+    return StorageError(
+        f"Cannot read {show_text(path)}: {error.strerror}. Fix that, or leave it out of --inputs with a narrower glob."
+    )

@@ -1,0 +1,142 @@
+"""Lists of inputs: whether their strings are paths, and the names of the items that are not."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from featcache.builder.files import Files, absolute, is_pattern, is_web, public
+from featcache.errors import StorageError, UsageError
+from featcache.storage import is_remote
+from featcache.units import show_some, show_text
+
+_log = logging.getLogger("featcache")
+_PROBES = 200  # entries that decide for a whole list
+_ANCHORED = re.compile(r"(/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\|file://)\S")
+_DATA_FILE = re.compile(
+    r"[^\s.]\.(arrow|avi|bag|bin|bmp|bz2|csv|dat|db|dcm|feather|flac|gif|gz|h5|hdf5|jpe?g|jsonl?|la[sz]|m4a|mat|mcap|mkv"
+    r"|mov|mp[34]|nc|nii|np[yz]|ogg|opus|parquet|pcd|pdf|pickle|pkl|ply|png|pth?|raw|safetensors|sph|sqlite3?|tar"
+    r"|tfrecords?|tgz|tiff?|tsv|txt|wav|web[mp]|xml|xz|ya?ml|zarr|zip|zst)$",
+    re.IGNORECASE,
+)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (np.generic, np.ndarray)):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    raise TypeError(f"{type(value).__name__} is not JSON-able")
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True, default=_plain).encode
+
+
+def item_name(item: Any) -> str:
+    """A string is its own name, and anything else is named by its compact JSON, with sorted keys."""
+    if type(item) in (str, int) or isinstance(item, str):
+        return str.__str__(item) if isinstance(item, str) else str(item)
+    try:
+        return _encode(item)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"The input {show_text(repr(item)[:80])} cannot be named: {error}. Inputs are paths, text, numbers, or "
+            "lists and dicts of those. Give an id or an index, and load the object in the job."
+        ) from None
+
+
+def names_a_file(text: str) -> bool:
+    """Whether the text ends like the name of a data file."""
+    return bool(_DATA_FILE.search(public(text)))
+
+
+def spellings(text: str) -> Iterator[str]:
+    """Other forms of a missing path, as another system or an editor may have written it."""
+    if is_remote(text):
+        return
+    forms = [text.replace("\\", "/"), re.split(r"\s+#", text)[0]]
+    if not text.isascii():
+        forms += [unicodedata.normalize(form, text) for form in ("NFC", "NFD")]
+        forms.append(text.encode("utf-8", "surrogateescape").decode("cp1252", "replace"))
+    yield from (form for form in dict.fromkeys(forms) if form and form != text)
+
+
+def find_base(entries: Sequence[Any], bases: Sequence[str], files: Files, *, source: str, rooted: bool) -> str | None:
+    """The folder that a list's relative paths start from, or None if it holds items.
+
+    Strings are paths if at least half exist, or most look like paths. With `rooted`, `bases[0]` is --root.
+    """
+    kinds = set(map(type, entries))
+    certain = any(issubclass(kind, os.PathLike) for kind in kinds)
+    if not all(issubclass(kind, (str, os.PathLike)) for kind in kinds):
+        if certain:
+            raise UsageError(f"{source} mixes paths with values of other kinds. Give only paths, or only items.")
+        return None
+    count = min(len(entries), _PROBES)
+    probes = [os.fspath(entries[i * len(entries) // count]) for i in range(count)]
+    certain = certain or rooted or set(probes) <= {".", "..", "./"}
+    if not certain:  # text such as `*`, `/` or `...` matches something everywhere
+        probes = [text for text in probes if re.search(r"\w", text) and len(text) < 4096 and _may_be_path(text)]
+    found = {base: _existing(probes, base, files) for base in dict.fromkeys(bases)}
+    base = max(found, key=lambda base: len(found[base]))
+    here = found[base]
+    shaped = sum(text in here or _looks_like_path(text, bases) for text in probes)
+    if not (certain or 2 * len(here) >= count or 2 * shaped > count):
+        if here:
+            _log.warning(
+                f"{source} is taken as items, not paths: most name no file, though these do: {show_some(list(here))}. "
+                "If they are all paths, say where they are with --root."
+            )
+        return None
+    for other, there in found.items():
+        if len(there) == len(here) and not (rooted and base == bases[0]):
+            for text in there.keys() & here.keys():
+                if os.path.realpath(there[text]) != os.path.realpath(here[text]):
+                    raise UsageError(
+                        f"{source} names {show_text(text)}, which is both in {public(base)} and in {public(other)}. "
+                        "Say which is meant with --root."
+                    )
+    return base
+
+
+def _may_be_path(text: str) -> bool:
+    """False for `std::vector`, `scene://12` and the address of a web page."""
+    if not is_remote(text):
+        return True
+    if is_web(text):
+        return names_a_file(text)
+    import fsspec
+
+    return "://" in text and re.split("://|::", text)[0] in {*fsspec.available_protocols(), *fsspec.registry}
+
+
+def _existing(probes: list[str], base: str, files: Files) -> dict[str, str]:
+    """The local or relative entries that exist from `base`, with their paths."""
+    probes = [text for text in probes if text and "\0" not in text and not is_remote(text)]
+    files.prefetch([absolute(text, base) for text in probes])
+    found = {}
+    for text in probes:
+        for path in (absolute(form, base) for form in (text, *spellings(text))):
+            try:
+                wide = "**" in text and not _looks_like_path(text, [base])  # Markdown's bold must start no deep walk
+                if files.stamp(path) or (is_pattern(text) and not wide and files.glob(path)[1]):
+                    if not files.in_cache(path):
+                        found[text] = path
+                    break
+            except StorageError:  # if the list turns out to hold paths, this is raised again
+                break
+    return found
+
+
+def _looks_like_path(text: str, bases: Sequence[str]) -> bool:
+    if is_remote(text) or _ANCHORED.match(text) or names_a_file(text):
+        return True
+    folder = text.partition("/")[0]
+    return "/" in text and "\0" not in text and any(os.path.isdir(absolute(folder, base)) for base in bases)
