@@ -188,7 +188,7 @@ class Gcs(_Buckets):
 
 
 class Http(Backend):
-    """fsspec's session, and our own requests: its reads miss a server that ignores Range, and its `info` hides a 503."""
+    """Our own requests on fsspec's session: its reads miss a server that ignores Range, and its `info` hides a 503."""
 
     needs = ("aiohttp", "http")
     can_write = can_list = False

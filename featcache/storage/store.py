@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 
@@ -34,6 +34,15 @@ class Store(ABC):
     @abstractmethod
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         """A file's bytes from `start` to `end`, fewer only where the file ends. A negative `start` reads its tail."""
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+        """`read` of each (path, start, end), concurrently. A FileNotFoundError's `filename` is `where(path)`."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        if len(ranges) < 2:
+            return [self.read(*span) for span in ranges]
+        with ThreadPoolExecutor(16) as threads:  # a network mount answers many reads in the time of one
+            return list(threads.map(lambda span: self.read(*span), ranges))
 
     @abstractmethod
     def write(self, path: str, data: bytes) -> None:
