@@ -18,7 +18,7 @@ _BLOCK = 16 << 20
 
 @contextmanager
 def fetched(value: Any, scratch: str, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
-    """The file, folder or `(path, part)` at a URL, copied below `scratch` under its own base name, and removed after."""
+    """The file, folder or `(path, part)` at a URL, copied below `scratch` with its base name, and removed after."""
     url = value[0] if isinstance(value, tuple) else value
     store = open_store(url, storage_options)
     folder = None

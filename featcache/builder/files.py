@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from featcache.errors import StorageError
 from featcache.storage import Entry, is_remote, open_store
+from featcache.storage.secrets import public_url
 from featcache.units import show_text
 
 _MAGIC = re.compile(r"[*?]|\[.+\]")
@@ -42,9 +43,7 @@ def is_litter(name: str) -> bool:
 
 def public(path: str) -> str:
     """A URL without its password or signature, for names and messages."""
-    if not is_remote(path):
-        return path
-    return re.sub(r"(?<=://)[^/]*@", "", re.sub(r"[?#].*", "", path) if is_web(path) else path)
+    return public_url(path) if is_remote(path) else path
 
 
 def join(folder: str, name: str) -> str:
@@ -57,7 +56,7 @@ def parent(path: str) -> str:
 
 
 def absolute(path: str, base: str | None = None) -> str:
-    """`path` from the folder `base`, by default the current one. Links stay, so that names are as the user sees them."""
+    """`path` from the folder `base`, by default the current one. Links stay, so names are as users see them."""
     if ":" in path:
         if is_remote(path):
             return path if is_web(path) else path.rstrip("/")
@@ -130,6 +129,11 @@ class Files:
                 size += 0 if stamp.is_folder else stamp.size
                 marks.append((name, 0 if stamp.is_folder else stamp.size, stamp.mark))
         return Stamp(size, _hash(ascii(marks)), True)
+
+    def joint_mark(self, paths: Sequence[str]) -> int:
+        """One mark for several files or folders, of which some may be missing."""
+        stamps = [self.stamp(path) for path in paths]
+        return _hash(ascii([self.folder_stamp(p) if s and s.is_folder else s for p, s in zip(paths, stamps)]))
 
     def prefetch(self, paths: Sequence[str]) -> None:
         """Learn many remote stamps at once: by a listing where they share a folder, and else side by side."""

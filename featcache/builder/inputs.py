@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,9 +22,12 @@ from featcache.units import show_some, show_text
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+log = logging.getLogger(__name__)
+
 # A part weighs this fraction of its file. The size is in the stamp, so dividing by the true number of parts would
 # make finished parts look changed whenever one is added.
 _PARTS = 16
+_SPREAD = np.int64(0x5851F42D4C957F2D)  # odd, so multiplying loses nothing, and a nanosecond reaches the high bits
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Inputs:
     names: list[str]  # unique, with forward slashes
     values: list[Any]  # what the job receives: an absolute path or URL, a (path, part) pair, or the item itself
     sizes: NDArray[np.int64]  # bytes; 0 for an item
-    marks: NDArray[np.int64]  # changes with the content; 0 for an item
+    marks: NDArray[np.int64]  # changes with the content, the low 32 bits with its companions' too; 0 for an item
     remote: NDArray[np.bool_]  # a file or folder at a URL
 
 
@@ -88,7 +92,7 @@ class _Finder:
 
     def __init__(self, job: Job, root: str | None, files: Files) -> None:
         self.expand = None if getattr(job.expand, "__func__", None) is Job.expand else job.expand
-        self.root, self.files = root, files
+        self.job, self.root, self.files = job, root, files
         self.values: list[Any] = []
         self.sizes, self.marks = array("q"), array("q")
         self.is_file = bytearray()
@@ -98,6 +102,7 @@ class _Finder:
     def add_words(self, words: Sequence[Any]) -> None:
         texts = [os.fspath(word) for word in words]
         self.files.prefetch([text for text in texts if is_remote(text)])
+        empty = []
         for word, text in zip(words, texts):
             self.sources.append(public(text))
             listed = text == "-" or (text.startswith("@") and not os.path.lexists(text))
@@ -114,8 +119,15 @@ class _Finder:
                     f"No inputs matched {show_text(public(text)) or repr(text)}{where}. Give a file, a folder or a "
                     "glob that exists, or a list of paths or items as @FILE."
                 )
-            if len(self.values) == before and len(words) == 1:
-                raise self._nothing()
+            if len(self.values) == before:
+                empty.append(text)
+        # One empty folder beside others may be a disk that is not mounted.
+        if self.values and (folders := [public(text) for text in empty if self._is_hollow(text)]):
+            log.warning(f"No inputs are in {show_some(folders)}.")
+
+    def _is_hollow(self, text: str) -> bool:
+        path = absolute(text)
+        return (is_remote(path) or is_pattern(text) or os.path.isdir(path)) and not self.files.in_cache(path)
 
     def add_list(self, entries: list[Any], source: str, folder: str | None) -> None:
         if not entries:
@@ -210,10 +222,24 @@ class _Finder:
         self.is_file.append(1)
 
     def _nothing(self) -> UsageError:
+        cause = "there are no files"
+        if self.expand:
+            cause = f"there are no files that {type(self.job).__name__} reads (see `featcache build JOB --help`)"
         return UsageError(
-            f"No inputs matched in {show_some(self.sources) or 'the paths given'}: there is nothing that this job "
-            f"reads. Hidden files, and files in the cache {public(self.files.out)}, are not inputs."
+            f"No inputs matched in {show_some(self.sources) or 'the paths given'}: {cause}. Hidden files, and files "
+            f"in the cache {public(self.files.out)}, are not inputs."
         )
+
+    def _marks(self) -> NDArray[np.int64]:
+        marks = np.array(self.marks, np.int64) * _SPREAD
+        companions = getattr(self.job, "companions", None)
+        if companions and getattr(companions, "__func__", None) is not getattr(Job, "companions", ()):
+            paths = {row: _path(value) for row, value in enumerate(self.values) if self.is_file[row]}
+            others = {path: [absolute(os.fspath(p)) for p in companions(path) or ()] for path in set(paths.values())}
+            self.files.prefetch([other for some in others.values() for other in some])
+            joint = {path: self.files.joint_mark(some) & 0xFFFFFFFF if some else 0 for path, some in others.items()}
+            marks[list(paths)] ^= np.array([joint[path] for path in paths.values()], np.int64)
+        return marks
 
     def finish(self) -> Inputs:
         if not self.values:
@@ -227,13 +253,17 @@ class _Finder:
         names = [name if name.isascii() else _printable(name) for name in names]
         remote = np.zeros(len(names), bool)
         if any(map(is_remote, self.anchors)):
-            remote[:] = [f and is_remote(v if isinstance(v, str) else v[0]) for v, f in zip(self.values, self.is_file)]
-        values, sizes, marks = self.values, np.array(self.sizes, np.int64), np.array(self.marks, np.int64)
+            remote[:] = [f and is_remote(_path(v)) for v, f in zip(self.values, self.is_file)]
+        values, sizes, marks = self.values, np.array(self.sizes, np.int64), self._marks()
         if len(set(names)) < len(names):
             rows = _first_rows(names, values)
             names, values = [names[row] for row in rows], [values[row] for row in rows]
             sizes, marks, remote = sizes[rows], marks[rows], remote[rows]
         return Inputs(names, values, sizes, marks, remote)
+
+
+def _path(value: Any) -> str:
+    return str(value[0] if isinstance(value, tuple) else value)
 
 
 def _common_parents(folders: Iterable[str]) -> list[str]:
@@ -242,7 +272,7 @@ def _common_parents(folders: Iterable[str]) -> list[str]:
     for folder in folders:
         parts = public(folder).rstrip("/").split("/")
         groups.setdefault(parts[0], []).append(parts)
-    return ["/".join(os.path.commonprefix(group)) + "/" for group in groups.values()]
+    return ["/".join(os.path.commonprefix(group)) + "/" for group in groups.values()]  # noqa: RUF071
 
 
 def _file_name(value: Any, prefixes: list[str]) -> str:

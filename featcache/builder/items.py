@@ -17,7 +17,7 @@ from featcache.errors import StorageError, UsageError
 from featcache.storage import is_remote
 from featcache.units import show_some, show_text
 
-_log = logging.getLogger("featcache")
+log = logging.getLogger(__name__)
 _PROBES = 200  # entries that decide for a whole list
 _ANCHORED = re.compile(r"(/|~/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\|file://)\S")
 _DATA_FILE = re.compile(
@@ -90,7 +90,7 @@ def find_base(entries: Sequence[Any], bases: Sequence[str], files: Files, *, sou
     shaped = sum(text in here or _looks_like_path(text, bases) for text in probes)
     if not (certain or 2 * len(here) >= count or 2 * shaped > count):
         if here:
-            _log.warning(
+            log.warning(
                 f"{source} is taken as items, not paths: most name no file, though these do: {show_some(list(here))}. "
                 "If they are all paths, say where they are with --root."
             )

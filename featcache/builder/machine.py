@@ -66,7 +66,7 @@ def _granted_memory() -> int:
 
 
 def _held(local_processes: int) -> int:
-    """Private, anonymous bytes of this process tree and of the launcher's other ranks, whose part is set aside anyway."""
+    """Private, anonymous bytes of this process tree and of the launcher's other ranks, which have their own part."""
     me = psutil.Process()
     processes = {me}
     with contextlib.suppress(OSError, psutil.Error):
