@@ -1,0 +1,85 @@
+"""Read the devkit's YAML files without Hydra."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import yaml
+
+import featcache as fc
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves every scalar as text, since YAML's own guess would turn the token 0123456701234567 into a number."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value in _NULLS else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        names = [name.value for name, _ in node.value]
+        for name in names:
+            if names.count(name) > 1:
+                raise yaml.YAMLError(f"{name} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: str | os.PathLike[str], section: str, known: Collection[str]) -> dict[str, Any]:
+    """The options in a devkit config file, or in that `section` of a whole experiment's. Scalars are str or None."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            options = yaml.load(file, _Loader)
+    except OSError as error:
+        raise fc.UsageError(f"Cannot read the {section} file {path}: {error.strerror}.") from None
+    except yaml.reader.ReaderError as error:
+        raise fc.UsageError(f"{path} is not UTF-8 text (at byte {error.position}). Save it as UTF-8.") from None
+    except yaml.YAMLError as error:
+        raise fc.UsageError(f"{path} is not valid YAML: {error}") from None
+    for name in ("scenario_builder", section) if section == "scenario_mapping" else (section,):
+        if isinstance(options, dict):
+            options = options.get(name, options)
+    if not isinstance(options, dict):
+        raise fc.UsageError(f"{path} should hold the devkit's {section} options, one `name: value` a line.")
+    options = {name: value for name, value in options.items() if name not in ("_target_", "_convert_")}
+    for name in options:
+        if name == "defaults":
+            raise fc.UsageError(f"{path}: Hydra's `defaults` list is not followed. Write those options in the file.")
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(known)}."
+            raise fc.UsageError(f"{path}: {name} is no option of a {section}. {hint}")
+    return options
+
+
+@contextmanager
+def reading(path: object, name: str, value: Any, expected: str) -> Iterator[None]:
+    """Turn a failure to convert one option's text into an error that names the file and the option."""
+    if "${" in str(value):
+        raise fc.UsageError(f"{path}: {name} uses a Hydra interpolation, which is not resolved. Write out its value.")
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise fc.UsageError(f"{path}: {name} should be {expected}; got {value!r:.100}.") from None
+
+
+def flag(text: str) -> bool:
+    return _FLAGS[text.lower()]
+
+
+def number(text: str) -> int | float:
+    try:
+        return int(text)
+    except ValueError:
+        return float(text)
+
+
+def names(items: Any) -> list[str]:
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        raise TypeError
+    return items

@@ -1,0 +1,206 @@
+"""One nuPlan log, opened read-only and read into arrays. A frame is a row of `lidar_pc`, numbered in time order."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import featcache as fc
+
+FRAME_SECONDS = 0.05
+OBJECT_TYPES = ("VEHICLE", "PEDESTRIAN", "BICYCLE", "TRAFFIC_CONE", "BARRIER", "CZONE_SIGN", "GENERIC_OBJECT")
+_MOVING_TYPES = 3  # the first ones; the devkit gives the rest no velocity
+_TABLES = {"log", "lidar", "lidar_pc", "ego_pose", "scene", "scenario_tag", "lidar_box", "track", "category"}
+_KEPT_FRAMES = 512  # more than any history, so a pass through the log reads each frame's boxes once
+
+
+class Boxes(NamedTuple):
+    """One frame's boxes by type, and within a type in the table's order."""
+
+    tracks: NDArray[np.intp]  # (N,) each box's track number
+    states: NDArray[np.float64]  # (N, 7) x, y, heading, vx, vy, length, width; in the map's frame
+    bounds: list[int]  # OBJECT_TYPES[i] has the rows bounds[i]:bounds[i + 1]
+
+
+class Log:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.name = log_name(path)
+        self._boxes: OrderedDict[int, Boxes] = OrderedDict()
+        self._indexed: set[tuple[str, str]] = set()
+        self._private = False
+        _check_file(path)
+        # `immutable` also keeps SQLite from locking the file or making journal files beside it.
+        self.db = sqlite3.connect(f"{Path(path).absolute().as_uri()}?mode=ro&immutable=1", uri=True)
+        try:
+            self._read_frames()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.db.close()
+
+    def query(self, sql: str, *parameters: Any) -> list[Any]:
+        try:
+            return self.db.execute(sql, parameters).fetchall()
+        except sqlite3.DatabaseError as error:
+            raise self.damaged(str(error)) from error
+
+    def damaged(self, cause: str) -> fc.Error:
+        return fc.Error(f"{self.name}.db is damaged or no nuPlan log: {cause}. Copy it again, or leave it out.")
+
+    def _read_frames(self) -> None:
+        missing = _TABLES - {name for (name,) in self.query("SELECT name FROM sqlite_master")}
+        if missing:
+            raise self.damaged(f"it lacks the tables {', '.join(sorted(missing))}")
+        lidars = self.query(
+            "SELECT lidar.token, map_version FROM lidar JOIN log ON log.token = log_token"
+            " WHERE channel = 'MergedPointCloud'"
+        )
+        if len(lidars) != 1:
+            raise self.damaged(f"it has {len(lidars)} MergedPointCloud lidars, not one")
+        self._lidar, self.map_name = lidars[0]
+        frames = self.query(
+            "SELECT token, timestamp, scene_token, ego_pose_token FROM lidar_pc WHERE lidar_token = ?"
+            " ORDER BY timestamp",
+            self._lidar,
+        )
+        if not all(type(token) is bytes and len(token) == 8 and type(time) is int for token, time, _, _ in frames):
+            raise self.damaged("a frame lacks an 8-byte token or an integer timestamp")
+        self.tokens: list[str] = [frame[0].hex() for frame in frames]
+        self.timestamps: NDArray[np.int64] = np.array([frame[1] for frame in frames], np.int64)  # Unix microseconds
+        self._scenes = [frame[2] for frame in frames]
+        self._poses = [frame[3] for frame in frames]
+
+    def scenario_frames(self) -> dict[int, bool]:
+        """The frames outside the first two and last two scenes, and for each whether its scene's goal exists."""
+        scenes = self.query(
+            "SELECT scene.token, ego_pose.token IS NOT NULL FROM scene"
+            " LEFT JOIN ego_pose ON ego_pose.token = goal_ego_pose_token ORDER BY name"
+        )
+        has_goal = dict(scenes[2:-2])
+        return {frame: bool(has_goal[scene]) for frame, scene in enumerate(self._scenes) if scene in has_goal}
+
+    def scenario_tags(self) -> Mapping[str, list[str]]:
+        """The scenario types of each tagged frame, by token."""
+        tags: dict[str, list[str]] = {}
+        for token, kind in self.query("SELECT lower(hex(lidar_pc_token)), type FROM scenario_tag WHERE type NOT NULL"):
+            tags.setdefault(token, []).append(kind)
+        return tags
+
+    @cached_property
+    def ego(self) -> NDArray[np.float64]:
+        """(frames, 7): the rear axle's x, y and heading in the map's frame; vx, vy, ax, ay in the car's."""
+        rows = self.query("SELECT token, x, y, qw, qx, qy, qz, vx, vy, acceleration_x, acceleration_y FROM ego_pose")
+        by_token = {row[0]: row[1:] for row in rows}
+        poses = np.array([by_token.get(token, (None,) * 10) for token in self._poses], np.float64).reshape(-1, 10)
+        w, x, y, z = (poses[:, 2:6] / np.linalg.norm(poses[:, 2:6], axis=1, keepdims=True)).T
+        # The usual formula adds x * y. pyquaternion, which the devkit uses, subtracts it.
+        heading = np.arctan2(2 * (w * z - x * y), 1 - 2 * (y * y + z * z))
+        return np.column_stack([poses[:, :2], heading, poses[:, 6:]])
+
+    @cached_property
+    def _tracks(self) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
+        """Each track's rowid, ascending, and its place in OBJECT_TYPES."""
+        rows = self.query(
+            "SELECT track.rowid, upper(name) FROM track LEFT JOIN category ON category.token = category_token"
+            " ORDER BY track.rowid"
+        )
+        unknown = {str(name).lower() for _, name in rows if name not in OBJECT_TYPES}
+        if unknown:
+            raise self.damaged(f"it has tracks of the unknown category {min(unknown)}")
+        kinds = [OBJECT_TYPES.index(name) for _, name in rows]
+        return np.array([rowid for rowid, _ in rows], np.float64), np.array(kinds, np.intp)
+
+    @property
+    def num_tracks(self) -> int:
+        return len(self._tracks[0])
+
+    def boxes(self, frame: int) -> Boxes:
+        """Read when first asked for, so a thinned selection reads little and memory does not grow with the log."""
+        if frame not in self._boxes:
+            if len(self._boxes) >= _KEPT_FRAMES:
+                self._boxes.popitem(last=False)
+            self._boxes[frame] = self._read_boxes(frame)
+        return self._boxes[frame]
+
+    def _read_boxes(self, frame: int) -> Boxes:
+        self.ensure_indexes([("lidar_box", "lidar_pc_token")])
+        rows = self.query(
+            "SELECT track.rowid, x, y, yaw, vx, vy, box.length, box.width FROM lidar_box AS box"
+            " CROSS JOIN track ON track.token = track_token WHERE lidar_pc_token = ? ORDER BY box.rowid",
+            bytes.fromhex(self.tokens[frame]),
+        )
+        table = np.array(rows, np.float64).reshape(-1, 8)
+        rowids, kinds = self._tracks
+        tracks = rowids.searchsorted(table[:, 0])
+        order = kinds[tracks].argsort(kind="stable")
+        tracks, states = tracks[order], table[order, 1:]
+        bounds = kinds[tracks].searchsorted(np.arange(len(OBJECT_TYPES) + 1)).tolist()
+        states[bounds[_MOVING_TYPES] :, 3:5] = 0
+        return Boxes(tracks, states, bounds)
+
+    def ensure_indexes(self, columns: Sequence[tuple[str, str]]) -> None:
+        """Make look-ups by each (table, column) fast. If the log lacks an index, go on with a private copy of it."""
+        for table, column in columns:
+            if (table, column) in self._indexed:
+                continue
+            if not self.query(
+                "SELECT 1 FROM pragma_index_list(?) AS i, pragma_index_info(i.name) AS c"
+                " WHERE c.seqno = 0 AND c.name = ? AND NOT i.partial",
+                table,
+                column,
+            ):
+                self._add_index(table, column)
+            self._indexed.add((table, column))
+
+    def _add_index(self, table: str, column: str) -> None:
+        try:
+            if not self._private:
+                # A nameless temporary file, which the system frees even if this process is killed.
+                copy = sqlite3.connect("", isolation_level=None)
+                self.db.backup(copy)
+                self.db.close()
+                self.db, self._private = copy, True
+            self.db.execute(f"CREATE INDEX featcache_{table}_{column} ON {table} ({column})")
+        except sqlite3.OperationalError as error:
+            raise fc.Error(
+                f"Could not index a temporary copy of {self.name}.db: {error}. "
+                "If the temporary folder is full, point TMPDIR at one with room for a log per worker."
+            ) from error
+        except sqlite3.DatabaseError as error:
+            raise self.damaged(str(error)) from error
+
+
+def log_name(path: str) -> str:
+    return os.path.basename(path).removesuffix(".db")
+
+
+def _check_file(path: str) -> None:
+    name = os.path.basename(path)
+    with open(path, "rb") as file:
+        header = file.read(100)
+        size = os.fstat(file.fileno()).st_size
+    if not b"SQLite format 3\0".startswith(header[:16]):
+        raise fc.Error(f"{name} is no SQLite database, so no nuPlan log. Leave it out of --inputs.")
+    page_size = int.from_bytes(header[16:18], "big")
+    whole = (65536 if page_size == 1 else page_size) * int.from_bytes(header[28:32], "big")
+    if size < max(whole, 100):
+        expected = f" of {whole:,}" if whole else ""
+        raise fc.Error(f"{name} is cut off: it has {size:,}{expected} bytes. Copy or download it again.")
+    if os.path.exists(f"{path}-wal") and os.path.getsize(f"{path}-wal"):
+        raise fc.Error(f"{name} has changes pending in {name}-wal. Close the program that is writing to it.")
+
+
+def frame_step(poses: Any, seconds: Any) -> Any:
+    """How many frames lie between the devkit's `poses` samples over `seconds`. It counts rows, not time."""
+    return (np.int64(seconds / FRAME_SECONDS) + 1) // poses

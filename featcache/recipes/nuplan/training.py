@@ -1,0 +1,128 @@
+"""What replaces the devkit's DataModule: its dataset, its log splits and its sampling weights, over a cache."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import featcache as fc
+from featcache.recipes.nuplan import config
+from featcache.recipes.nuplan.builders import find_builders
+from featcache.recipes.nuplan.devkit import BareScenario, devkit_module
+
+Item = tuple[dict[str, Any], dict[str, Any], list[Any]]
+_NATIVE = {"agents": "Agents", "generic_agents": "GenericAgents", "trajectory": "Trajectory"}
+
+
+class ScenarioDataset:
+    """A map-style dataset of the devkit's `(features, targets, [scenario])`, for its FeatureCollate.
+
+    `builders` is whatever the job's setting of that name takes, such as the model. It says which features to give, of
+    which classes, and which are targets. Without it, the native features become the devkit's classes, with
+    `trajectory` as the target. Each of `augmentors` runs on every item, in order, before arrays become tensors.
+    """
+
+    def __init__(self, dataset: fc.Dataset, builders: Any = None, *, augmentors: Iterable[Any] | None = None) -> None:
+        if not isinstance(dataset, fc.Dataset):
+            raise fc.UsageError(f"ScenarioDataset takes what fc.open returns, or a view of it; got {dataset!r:.100}.")
+        self.dataset = dataset
+        self._augmentors = list(augmentors or ())
+        if builders is None:
+            self._features = _native_classes(dataset.features)
+            self._targets = {name: self._features.pop(name) for name in ["trajectory"] if name in self._features}
+        else:
+            self._features, self._targets = (
+                {name: builder.get_feature_type() for name, builder in some.items()} for some in find_builders(builders)
+            )
+        missing = [name for name in (*self._features, *self._targets) if name not in dataset.features]
+        if missing:
+            raise fc.UsageError(
+                f"The builders need {', '.join(missing)}, but the dataset has {', '.join(dataset.features)}. "
+                "Build the cache again with these builders; only the new features are computed."
+            )
+        cached = devkit_module("nuplan.planning.scenario_builder.cache.cached_scenario")
+        self._scenario = BareScenario if cached is None else cached.CachedScenario
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Item:
+        return self._item(index, self.dataset[index])
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Item]:
+        """A DataLoader reads a batch through this, which from an object store asks for its samples side by side."""
+        return list(map(self._item, indices, self.dataset.__getitems__(indices)))
+
+    def _item(self, index: int, sample: Mapping[str, Any]) -> Item:
+        log, kind = (self.dataset.tag(name)[int(index)].as_py() for name in ("log", "type"))
+        # An old cache can hold one token under two types; the second's key is token/type.
+        scenario = self._scenario(log, self.dataset.key(index).partition("/")[0], kind)
+        features = {name: cls.deserialize(sample[name]) for name, cls in self._features.items()}
+        # A feature that is also a target gets arrays of its own, since augmentors write in place.
+        source = self.dataset[index] if features.keys() & self._targets.keys() else sample
+        targets = {name: cls.deserialize(source[name]) for name, cls in self._targets.items()}
+        for augmentor in self._augmentors:
+            augmentor.validate(features, targets)
+            features, targets = augmentor.augment(features, targets, scenario)
+        return _tensors(features), _tensors(targets), [scenario]
+
+
+def _tensors(features: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: feature.to_feature_tensor() for name, feature in features.items()}
+
+
+def _native_classes(names: Sequence[str]) -> dict[str, Any]:
+    classes = {}
+    for name in names:
+        if name not in _NATIVE:
+            raise fc.UsageError(f"{name} is no native feature, so its class is unknown. Pass the builders or model.")
+        module = devkit_module(f"nuplan.planning.training.preprocessing.features.{name}")
+        if module is None:
+            raise fc.UsageError(
+                "The native features' classes are the nuPlan devkit's, which is not installed. Install it, or "
+                "train on the plain arrays with featcache.torch.loader."
+            )
+        classes[name] = getattr(module, _NATIVE[name])
+    return classes
+
+
+def split_by_log(
+    dataset: fc.Dataset, splits: str | os.PathLike[str] | Mapping[str, Iterable[str]]
+) -> dict[str, fc.Dataset]:
+    """A view for each split (train, val, test) of the devkit's splitter YAML, or of a mapping to log names.
+
+    A split none of whose logs is in the dataset is empty.
+    """
+    if isinstance(splits, Mapping):
+        logs = {name: [some] if isinstance(some, str) else list(some) for name, some in splits.items()}
+    else:
+        listed = config.read_yaml(splits, "splitter", ["log_splits"]).get("log_splits")
+        with config.reading(splits, "log_splits", listed, "a list of log names for each split"):
+            logs = {name: config.names(some or []) for name, some in listed.items()}  # type: ignore[union-attr]
+    present = set(_codes(dataset, "log")[1])
+    found = {name: sorted(present.intersection(some)) for name, some in logs.items()}
+    if present and not any(found.values()):
+        raise fc.UsageError(f"No split names any log of the dataset, such as {min(present)}. Check the splitter file.")
+    return {name: dataset.filter(log=some) if some else dataset.subset([]) for name, some in found.items()}
+
+
+def type_weights(dataset: fc.Dataset, weights: Mapping[str, float]) -> NDArray[np.float64]:
+    """A sampling weight for each sample, by its scenario type. As in the devkit, a type not named weighs 1."""
+    for kind, weight in weights.items():
+        if isinstance(weight, bool) or not isinstance(weight, (int, float, np.number)) or not 0 <= weight < math.inf:
+            raise fc.UsageError(f"weights should map scenario types to numbers from 0 up; got {kind}: {weight!r}.")
+    codes, types = _codes(dataset, "type")
+    return np.array([weights.get(kind, 1.0) for kind in types], np.float64)[codes]
+
+
+def _codes(dataset: fc.Dataset, tag: str) -> tuple[NDArray[Any], list[str]]:
+    """A text tag, as each sample's place in a list of values."""
+    if not len(dataset):
+        return np.zeros(0, np.intp), []
+    column = dataset.tag(tag).combine_chunks()
+    return column.indices.to_numpy(), column.dictionary.to_pylist()
