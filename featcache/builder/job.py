@@ -19,7 +19,8 @@ class Sample:
 
     `key` is unique in the cache; by default it is the input's name, plus `/0`, `/1`... from a generator.
     `data` is what `compute` receives or, in a job without `compute`, the dict of features itself.
-    `tags` are flat scalars that the manifest keeps, to filter and weigh by.
+    `tags` are flat scalars that the manifest keeps, to filter and weigh by; those whose names start with an
+    underscore are for the job's `select` alone, and are not kept.
     """
 
     key: Optional[str] = None
@@ -98,6 +99,10 @@ class Job:
         None stands for the default: a file is one input, and a folder gives all the files below it.
         """
         return None
+
+    def companions(self, path: str) -> Iterable[str]:
+        """Other files or folders that the input at `path` reads. A change to one recomputes the input."""
+        return ()
 
     def setup(self) -> None:
         """Runs once in each worker: the place for what will not pickle."""

@@ -1,0 +1,74 @@
+"""Blosc compression of chunks, and the choice of it from trial samples."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featcache.format.chunk_file import CHECKSUM, Damage
+
+CODECS = ("lz4", "zstd", "none")
+_LEVELS = {"lz4": 5, "zstd": 3}
+_SMALLEST = {"lz4": 1024, "zstd": 256}  # bytes a sample, below which the call costs more than it saves
+_sizes = struct.Struct("<4xI4xI").unpack_from  # of a Blosc frame: its content's, and its own
+
+
+@cache
+def blosc() -> Any:
+    from numcodecs import blosc
+
+    # With threads, Blosc uses one global context, which is safe neither across threads nor across a fork.
+    blosc.use_threads = False
+    return blosc
+
+
+class Codec(NamedTuple):
+    name: str = "none"
+    shuffle: int = 0  # the element size to byte-shuffle by, or 0
+
+    def compress(self, raw: Any) -> Any:
+        if self.name == "none":
+            return raw
+        # Blosc takes the element size from the buffer.
+        data = np.frombuffer(raw, np.uint8)
+        if self.shuffle and not data.size % self.shuffle:
+            data = data.view(f"u{self.shuffle}")
+        return blosc().compress(data, self.name.encode(), _LEVELS[self.name], int(self.shuffle > 0), 0)
+
+    def zarr(self) -> list[dict[str, Any]]:
+        if self.name == "none":
+            return []
+        settings = {"cname": self.name, "clevel": _LEVELS[self.name], "blocksize": 0}
+        shuffle = {"shuffle": "shuffle" if self.shuffle else "noshuffle", "typesize": self.shuffle or 1}
+        return [{"name": "blosc", "configuration": settings | shuffle}]
+
+
+def choose(name: str, trials: Sequence[Any], element: int) -> Codec:
+    """The codec for an array whose first chunks are `trials`: each step must save enough to pay for its time."""
+    raw = sum(memoryview(trial).nbytes for trial in trials)
+    if name == "none" or raw < _SMALLEST[name] * len(trials):
+        return Codec()
+    best, size = Codec(), raw
+    for codec, worth in ((Codec(name), 0.9), (Codec(name, element), 0.8 if name == "lz4" else 0.95)):
+        if codec.shuffle != 1 and (packed := sum(len(codec.compress(trial)) for trial in trials)) < worth * size:
+            best, size = codec, packed
+    return best
+
+
+def decompress(chunk: Any, limit: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
+    """The content of a chunk that still ends in its checksum: at most `limit` bytes, or exactly those of `out`."""
+    try:
+        size, framed = _sizes(chunk)
+        if size > limit or framed != len(chunk) - CHECKSUM or (out is not None and size != out.nbytes):
+            raise Damage("holds a chunk of the wrong size")
+        if out is None:
+            out = np.empty(size, np.uint8)
+        blosc().decompress(chunk, out)
+    except (RuntimeError, ValueError, struct.error) as error:
+        raise Damage("holds a chunk that does not decompress") from error
+    return out

@@ -1,0 +1,85 @@
+"""Where things lie in a cache's folder, and which format it has."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+
+from featcache.errors import CacheError, CorruptError, UsageError
+from featcache.storage import Store
+from featcache.storage.local import TEMPORARY
+from featcache.units import show_some
+
+FORMAT = 1
+MARKER, MANIFEST = "cache.json", "manifest.parquet"
+PLANS, SHARDS, RECEIPTS, MANIFESTS, PROGRESS = "plans", "shards", "receipts", "manifests", "progress"
+ID = re.compile(r"[0-9a-f]{24}")
+
+
+def new_id() -> str:
+    return os.urandom(12).hex()
+
+
+def manifest_path(digest: str) -> str:
+    return f"{MANIFESTS}/{digest}.parquet"
+
+
+def check_format(store: Store, version: int) -> None:
+    if version > FORMAT:
+        raise CacheError(
+            f"{store.url} is a cache of format version {version}, newer than this featcache reads (up to {FORMAT}). "
+            "Upgrade featcache."
+        )
+
+
+def is_cache(store: Store) -> bool:
+    """Whether the folder is marked as a cache. One of a newer format is an error."""
+    try:
+        version = json.loads(store.read(MARKER, 0, 4096))["featcache_format"]
+        check_format(store, version)
+    except FileNotFoundError:
+        return False
+    except (ValueError, LookupError, TypeError):
+        raise CorruptError(
+            f"{store.where(MARKER)} is damaged, or is not featcache's. If {store.url} is a cache, "
+            f"write {json.dumps({'featcache_format': FORMAT})} into that file."
+        ) from None
+    return True
+
+
+def require_cache(store: Store) -> None:
+    if is_cache(store):
+        return
+    try:
+        store.stat("")
+    except FileNotFoundError:
+        problem = "does not exist"
+    else:
+        problem = f"is not a cache: it has no {MARKER}"
+    raise CacheError(f"{store.url} {problem}. Check the path, or make a cache there with `featcache build`.")
+
+
+def check_out(store: Store) -> bool:
+    """Whether a build's `--out` is a cache already. It must be that, or empty."""
+    if store.is_local and os.path.isfile(store.url):
+        raise UsageError(f"--out {store.url} is a file. Give a new or empty folder.")
+    # Listed first, so that a node which makes the cache at this moment is not taken for a stranger.
+    names = [entry.name for entry in store.entries()]
+    others = [name for name in names if not name.startswith((TEMPORARY, "._")) and name not in (".DS_Store", "lost+found")]
+    try:
+        marked = is_cache(store)
+    except CorruptError:
+        if PLANS in names:
+            raise
+        marked = False
+    if others and not marked:
+        raise UsageError(
+            f"--out {store.url} is not a cache, and is not empty: it holds {show_some(others)}. "
+            "Give a new or empty folder. Nothing was changed."
+        )
+    return marked
+
+
+def create(store: Store) -> None:
+    store.write(MARKER, json.dumps({"featcache_format": FORMAT}).encode() + b"\n")

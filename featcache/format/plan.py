@@ -1,0 +1,129 @@
+"""A plan: what the cache should hold."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Optional
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featcache.errors import BuildError, CacheError
+from featcache.format import document
+from featcache.format.document import Texts
+from featcache.format.layout import PLANS
+from featcache.storage import Store
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_NAME = re.compile(r"(\d+)-([0-9a-f]{24})\.plan")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What one producer's results depend on. A producer is a job's `compute`, or one of its named features."""
+
+    name: Optional[str]  # the feature's; None for `compute`, which may return many
+    code: str  # the version, or a digest of the source
+    settings: dict[str, str]
+    defaults: list[str]  # the settings that are at their defaults
+    id: str  # what receipts call its results
+    kept: bool = False  # whether `--keep` took those over from another identity
+
+    @property
+    def label(self) -> str:
+        return "the job" if self.name is None else f"feature {self.name!r}"
+
+
+class Selection(NamedTuple):
+    """The samples that a job's `select` chose, and the listings it chose from."""
+
+    counts: NDArray[np.int64]  # for each input, how many were chosen
+    positions: NDArray[np.uint32]  # their places in their inputs, input after input
+    listings: NDArray[np.int64]  # for each input, the digest of its listing
+
+    @classmethod
+    def checked(cls, columns: dict[str, Any], inputs: int) -> Selection:
+        selection = cls(**columns)
+        if not len(selection.counts) == len(selection.listings) == inputs or selection.counts.sum() != len(selection.positions):
+            raise ValueError("the selection does not fit the inputs")
+        return selection
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: str  # its name, for people
+    producers: list[Identity]
+    texts: Texts  # the inputs' names, in the cache's order
+    sizes: NDArray[np.int64]
+    selection: Optional[Selection]
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @cached_property
+    def names(self) -> pa.LargeStringArray:
+        return document.arrow_texts(self.texts)
+
+    def name(self, place: int) -> str:
+        return str(self.names[int(place)].as_py())
+
+    @cached_property
+    def digest(self) -> str:
+        producers = [asdict(producer) for producer in self.producers]
+        return document.digest(self.job, producers, *self.texts.values(), self.sizes, *(self.selection or ()))
+
+    def write(self, store: Store, number: int) -> None:
+        facts = {"job": self.job, "producers": [asdict(producer) for producer in self.producers]}
+        columns = {"names": self.texts, "sizes": self.sizes, "selection": self.selection and self.selection._asdict()}
+        store.write(f"{PLANS}/{number:06}-{self.digest}.plan", document.dump(facts, columns))
+
+
+def read_plan(store: Store, name: str) -> Plan:
+    path = f"{PLANS}/{name}"
+    with document.parsing(store.where(path), "Delete it and run `featcache build` again; no sample is lost."):
+        facts, columns = document.load(store.read(path))
+        sizes = columns["sizes"]
+        document.check_texts(columns["names"], len(sizes))
+        selection = columns["selection"] and Selection.checked(columns["selection"], len(sizes))
+        return Plan(facts["job"], [Identity(**row) for row in facts["producers"]], columns["names"], sizes, selection)
+
+
+def highest_plans(store: Store) -> tuple[int, list[str]]:
+    """The highest plan's number, 0 if there is none, and its file: several where builds that disagree raced."""
+    found = [match for entry in store.entries(PLANS) if (match := _NAME.fullmatch(entry.name))]
+    number = max((int(match[1]) for match in found), default=0)
+    return number, [match[0] for match in found if int(match[1]) == number]
+
+
+def current_plan(store: Store) -> Plan:
+    number, names = highest_plans(store)
+    if not names:
+        raise CacheError(f"{store.url} has no plan yet. Run `featcache build` first.")
+    if len(names) > 1:
+        raise BuildError(
+            f"{store.url} has {len(names)} different plans with the number {number}: its nodes were given different "
+            "inputs, jobs or settings. Run `featcache build` again with the right ones; finished work is kept."
+        )
+    return read_plan(store, names[0])
+
+
+def _selection_path(basis: str) -> str:
+    return f"{PLANS}/{basis}.selection"
+
+
+def save_selection(store: Store, basis: str, selection: Selection) -> None:
+    """Keep a selection for every node that has the same `basis`: a digest of the job, its settings and its inputs."""
+    store.write(_selection_path(basis), document.dump({}, selection._asdict()))
+
+
+def saved_selection(store: Store, basis: str, inputs: int) -> Selection | None:
+    path = _selection_path(basis)
+    try:
+        with document.parsing(store.where(path), "Run `featcache plan --save` again."):
+            return Selection.checked(document.load(store.read(path))[1], inputs)
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,161 @@
+"""A receipt: what one shard holds, and which inputs finished or failed. It is written after its shard is durable.
+
+The file has two documents. The first is all that planning needs, and does not grow with an input's samples;
+the second has their keys and tags, and only `index` reads it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featcache.format import document, schema
+from featcache.format.chunk_file import ChunkFile, Damage
+from featcache.format.document import Texts
+from featcache.format.layout import ID, RECEIPTS
+from featcache.format.shard import Array
+from featcache.format.shard_writer import Written
+from featcache.format.tags import KEY_HASH, arrow_numbers, arrow_tags, hash_keys, pack_tags
+from featcache.storage import Store
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+SUFFIX = ".receipt"
+LISTING = -1  # in place of a sample's position: the input itself failed
+_FIRST_READ = 1 << 16
+
+
+class Entry(NamedTuple):
+    """What a receipt says of one input. A receipt holds these as the columns of one int64 table."""
+
+    revision: int
+    origin: int  # a digest of the stamp with which the revision began; it tells apart two that share a number
+    size: int  # the stamp: the input's size,
+    mark: int  # and a hash of its modification time or ETag
+    listed: int  # how many samples had been listed,
+    listing: int  # and a digest of those
+    closed: int  # 1 where that is all of them
+
+
+class Outcome(NamedTuple):
+    """A sample that was skipped or failed, or an input that failed."""
+
+    entry: int
+    position: int
+    producer: int  # its place in `Receipt.producers`, or -1 for all
+    failed: int
+    cause: int  # its place in `Receipt.causes`
+
+
+def table(rows: Sequence[Any], width: int) -> NDArray[np.int64]:
+    return np.array(rows, np.int64).reshape(len(rows), width)
+
+
+@dataclass
+class Receipt:
+    id: str  # also its shard's
+    producers: list[str]  # all those of the job that wrote it, whichever this shard holds
+    context: str = ""  # a digest of the settings that are no part of an identity, but may steer a listing
+    names: Texts = field(default_factory=lambda: document.pack_texts([]))  # of the entries' inputs
+    entries: NDArray[np.int64] = field(default_factory=lambda: table([], len(Entry._fields)))
+    spans: NDArray[np.int64] = field(default_factory=lambda: table([], 3))  # the shard's rows: entry, position, count
+    arrays: list[Written] = field(default_factory=list)
+    tags: dict[str, str] = field(default_factory=dict)  # their types
+    outcomes: NDArray[np.int64] = field(default_factory=lambda: table([], len(Outcome._fields)))
+    causes: list[tuple[str, str]] = field(default_factory=list)  # a line, and a traceback
+    failed_keys: list[str] = field(default_factory=list)  # for each outcome that is a failure
+    voids: list[tuple[str, str, int, int]] = field(default_factory=list)  # shard, producer, first row, end row
+
+    @property
+    def rows(self) -> int:
+        return int(self.spans[:, 2].sum())
+
+    def files(self) -> Iterator[tuple[Array, ChunkFile]]:
+        rows = self.rows
+        return ((written.array, written.array.file(self.id, written.size, rows)) for written in self.arrays)
+
+    def write(self, store: Store, keys: Sequence[str] = (), tags: Sequence[Mapping[str, Any]] = ()) -> None:
+        self.tags, tag_columns = pack_tags(tags)
+        facts = {name: getattr(self, name) for name in ("producers", "context", "tags", "causes", "failed_keys", "voids")}
+        facts["arrays"] = [written._replace(schema=schema.to_json(written.schema)) for written in self.arrays]  # type: ignore[arg-type]
+        head = document.dump(facts, {name: getattr(self, name) for name in ("names", "entries", "spans", "outcomes")})
+        body = document.dump({}, {"keys": document.pack_texts(keys), "hashes": hash_keys(keys), "tags": tag_columns})
+        store.write(path_of(self.id), len(head).to_bytes(8, "little") + head + body)
+
+
+def path_of(receipt: str) -> str:
+    return f"{RECEIPTS}/{receipt}{SUFFIX}"
+
+
+def _parsing(store: Store, receipt: str) -> AbstractContextManager[None]:
+    fix = f"Run `featcache verify {store.url} --repair`, then build again to recompute what it listed."
+    return document.parsing(store.where(path_of(receipt)), fix)
+
+
+def read_receipt(store: Store, receipt: str) -> Receipt:
+    with _parsing(store, receipt):
+        data = store.read(path_of(receipt), 0, _FIRST_READ)
+        end = 8 + int.from_bytes(data[:8], "little")
+        if len(data) == _FIRST_READ < end < 1 << 32:
+            data += store.read(path_of(receipt), len(data), end)
+        facts, columns = document.load(data[8:end])
+        facts["arrays"] = [
+            Written(Array.from_json(array), int(size), schema.from_json(leaves), sizes)
+            for array, size, leaves, sizes in facts["arrays"]
+        ]
+        found = Receipt(receipt, **facts, **columns)
+        _check(found)
+        return found
+
+
+def _check(receipt: Receipt) -> None:
+    document.check_texts(receipt.names, len(receipt.entries))
+    listed = Entry(*receipt.entries.T).listed
+    entry, position, count = receipt.spans.T
+    outcomes: Any = Outcome(*receipt.outcomes.T)
+    if (
+        ((count < 1) | (position < 0) | (position + count > listed[entry])).any()  # type: ignore[index]
+        or (outcomes.position >= listed[outcomes.entry]).any()  # type: ignore[index]
+        or (outcomes.cause >= len(receipt.causes)).any()
+        or (outcomes.producer >= len(receipt.producers)).any()
+        or np.count_nonzero(outcomes.failed) != len(receipt.failed_keys)
+    ):
+        raise Damage("contradicts itself")
+
+
+def list_receipts(store: Store) -> list[str]:
+    names = (entry.name for entry in store.entries(RECEIPTS))
+    return [name[: -len(SUFFIX)] for name in names if name.endswith(SUFFIX) and ID.fullmatch(name[: -len(SUFFIX)])]
+
+
+def read_receipts(store: Store, known: Sequence[Receipt] = ()) -> list[Receipt]:
+    """All receipts, by id. Those that are `known` are not read again."""
+    have = {receipt.id: receipt for receipt in known}
+
+    def read(receipt: str) -> Receipt | None:
+        try:
+            return have.get(receipt) or read_receipt(store, receipt)
+        except FileNotFoundError:  # `clean` removed it just now
+            return None
+
+    with ThreadPoolExecutor(2 if store.is_local else 32) as threads:
+        return [receipt for receipt in threads.map(read, list_receipts(store)) if receipt]
+
+
+def read_rows(store: Store, receipt: Receipt, tags: Mapping[str, str]) -> pa.Table:
+    """The key, the key's hash and the given tags of each row of a receipt's shard."""
+    import pyarrow as pa
+
+    with _parsing(store, receipt.id):
+        data = store.read(path_of(receipt.id))
+        _, columns = document.load(data[8 + int.from_bytes(data[:8], "little") :])
+        document.check_texts(columns["keys"], receipt.rows)
+        keys = {"key": document.arrow_texts(columns["keys"]).cast(pa.string()), KEY_HASH: arrow_numbers(columns["hashes"])}
+        return pa.table(keys | arrow_tags(columns["tags"], receipt.rows, tags))

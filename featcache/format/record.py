@@ -1,0 +1,101 @@
+"""A ragged or nested value as one safetensors record.
+
+The header's metadata holds the structure and, as fixed-width hex, the shapes. So the reader parses JSON once
+for each structure, not once for each sample; the rest of the header is for other safetensors readers.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+from binascii import unhexlify
+from functools import lru_cache
+from typing import Any, Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featcache.format.chunk_file import Damage
+from featcache.format.values import DTYPES, MAX_BYTES, Structure, assembler, converter, leaves, too_large
+
+PREFIX = 16  # bytes before the JSON header: vlen-bytes' item count and length, then safetensors' header length
+_prefix = struct.Struct("<IIQ")
+_START, _SHAPES = b'{"__metadata__":{"structure":', b',"shapes":"'
+_CODES = {"bool": "BOOL", "bfloat16": "BF16"}
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError, struct.error)
+
+
+def _widest_first(nodes: list[Structure]) -> list[int]:
+    """The order of the arrays in a record. safetensors allows no gaps, and this order aligns each without any."""
+    return sorted(range(len(nodes)), key=lambda place: -DTYPES[nodes[place][1]].itemsize)
+
+
+@lru_cache(maxsize=256)
+def _template(structure: Structure) -> tuple[bytes, bytes, list[int]]:
+    found = leaves(structure)
+    order = _widest_first([node for _, node in found])
+    entries, taken = [], {"__metadata__"}
+    for place in order:
+        path, (_, dtype, rank) = found[place]
+        name = ".".join(str(step[0] if isinstance(step, tuple) else step) for step in path)
+        name = name.encode("utf-8", "backslashreplace").decode()
+        while name in taken:
+            name += f"#{place}"
+        taken.add(name)
+        code = _CODES.get(dtype) or dtype[0].upper() + str(DTYPES[dtype].itemsize * 8)
+        name, shape = json.dumps(name).replace("%", "%%"), ",".join(["%d"] * rank)
+        entries.append(f',{name}:{{"dtype":"{code}","shape":[{shape}],"data_offsets":[%d,%d]}}')
+    start = _START + json.dumps(json.dumps(structure, separators=(",", ":"))).encode() + _SHAPES
+    return start, ('"}' + "".join(entries) + "}").encode(), order
+
+
+def encode(structure: Structure, arrays: list[NDArray[Any]]) -> bytes:
+    """The record, framed as a Zarr vlen-bytes chunk of one item."""
+    start, entries, order = _template(structure)
+    arrays = [arrays[place] for place in order]
+    shapes: list[int] = []
+    numbers: list[int] = []
+    size = 0
+    for array in arrays:
+        shapes += array.shape
+        numbers += (*array.shape, size, size := size + array.nbytes)
+    header = start + struct.pack(f">{len(shapes)}I", *shapes).hex().encode() + entries % tuple(numbers)
+    header += b" " * (-len(header) % 8)
+    if size + len(header) > MAX_BYTES:
+        raise too_large(size + len(header))
+    return b"".join([_prefix.pack(1, 8 + len(header) + size, len(header)), header, *arrays])
+
+
+@lru_cache(maxsize=256)
+def _parser(start: bytes, tensors: bool) -> Callable[[bytes, int, Any, int], Any]:
+    structure = json.loads(json.loads(start[len(_START) :]))
+    nodes = [node for _, node in leaves(structure)]
+    steps, rank = [], 0
+    for place in _widest_first(nodes):
+        steps.append((place, slice(rank, rank := rank + nodes[place][2]), DTYPES[nodes[place][1]]))
+    converts = [(place, converter(kind, dtype, tensors)) for place, (kind, dtype, _) in enumerate(nodes)]
+    needed = [(place, convert) for place, convert in converts if convert]
+    unpack, assemble, count, view = struct.Struct(f">{rank}I").unpack, assembler(structure), len(nodes), np.ndarray
+
+    def parse(header: bytes, at: int, buffer: Any, offset: int) -> Any:
+        shapes = unpack(unhexlify(header[at : at + 8 * rank]))
+        values: list[Any] = [None] * count
+        for place, axes, dtype in steps:
+            values[place] = array = view(shapes[axes], dtype, buffer, offset)
+            offset += array.nbytes
+        for place, convert in needed:
+            values[place] = convert(values[place])
+        return assemble(iter(values))
+
+    return parse
+
+
+def decode(buffer: Any, tensors: bool = False) -> Any:
+    """The value in a framed record. Its arrays are views of `buffer`, so no size in it can cause an allocation."""
+    try:
+        end = PREFIX + _prefix.unpack_from(buffer)[2]
+        header = bytes(buffer[PREFIX:end])
+        split = header.index(_SHAPES)
+        return _parser(header[:split], tensors)(header, split + len(_SHAPES), buffer, end)
+    except MALFORMED as error:
+        raise Damage("holds a malformed record") from error

@@ -1,0 +1,98 @@
+"""What a cache's values look like: for each leaf, its kind, its dtype and its range of shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Optional
+
+import numpy as np
+
+from featcache.format.values import DTYPES, Path, Structure, walk
+
+MAX_LEAVES = 4096  # dict keys may be data, such as track ids; the leaves past this many go undescribed
+_KINDS = {"numbers": "list", "bigint": "int"}
+
+
+class Leaf(NamedTuple):
+    """One place in the samples' trees. `low == high` where its shape is fixed; both are None where its rank varies."""
+
+    kind: str
+    dtype: str
+    low: Optional[tuple[int, ...]]
+    high: Optional[tuple[int, ...]]
+
+    @property
+    def stacks(self) -> bool:
+        """Whether its values all fit one numpy array as they are stored."""
+        numeric = self.kind in ("array", "scalar") or (self.kind in ("bool", "int", "float") and self.low == ())
+        return numeric and self.low is not None and self.low == self.high and self.dtype not in ("mixed", "bfloat16")
+
+    def join(self, other: Leaf) -> Leaf:
+        kind = self.kind if self.kind == other.kind else "mixed"
+        dtypes = {self.dtype, other.dtype} - {""}
+        dtype = "mixed" if len(dtypes) > 1 else "".join(dtypes)
+        if not (self.low and self.high and other.low and other.high and len(self.low) == len(other.low)):
+            shape = () if self.low == other.low == () else None
+            return Leaf(kind, dtype, shape, shape)
+        return Leaf(kind, dtype, tuple(map(min, self.low, other.low)), tuple(map(max, self.high, other.high)))
+
+
+Schema = dict[Path, Leaf]
+_EMPTY_LIST = Leaf("list", "", (0,), (0,))
+
+
+def merge(schema: Schema, found: Iterable[tuple[Path, Leaf]]) -> None:
+    for path, leaf in found:
+        known = schema.get(path)
+        if known is None:
+            if len(schema) < MAX_LEAVES or len(path) == 1:
+                schema[path] = leaf
+        elif known != leaf:
+            schema[path] = known.join(leaf)
+
+
+def settle(schema: Schema) -> Schema:
+    """Resolve the places that are a leaf in some samples and a container in others."""
+    parents = {path[:length] for path in schema for length in range(1, len(path))}
+    return {
+        path: leaf._replace(kind="mixed") if path in parents else leaf
+        for path, leaf in schema.items()
+        if not (leaf == _EMPTY_LIST and (*path, None) in parents | schema.keys())
+    }
+
+
+def to_json(schema: Schema) -> list[Any]:
+    return [[path, *leaf] for path, leaf in schema.items()]
+
+
+def from_json(rows: list[Any]) -> Schema:
+    def shape(axes: Any) -> tuple[int, ...] | None:
+        return None if axes is None else tuple(axes)
+
+    return {tuple(path): Leaf(kind, dtype, shape(low), shape(high)) for path, kind, dtype, low, high in rows}
+
+
+class Survey:
+    """Gathers the schema of the values written to one array, and each feature's uncompressed bytes."""
+
+    def __init__(self) -> None:
+        self.schema: Schema = {}
+        self.sizes: dict[str, int] = {}
+
+    def add(self, structure: Structure, shapes: list[list[int]]) -> None:
+        """Take in values of one structure, a dict of features: for each, its arrays' shapes end to end."""
+        axes = np.array(shapes, np.int64).reshape(len(shapes), len(shapes[0]))
+        low, high, at = axes.min(0).tolist(), axes.max(0).tolist(), 0
+        for steps, node in walk(structure):
+            if not steps:
+                continue
+            path = tuple(None if isinstance(step, tuple) else step for step in steps)
+            if node[0] in ("dict", "list", "tuple", "none"):
+                leaf = {"none": Leaf("none", "", (), ()), "list": _EMPTY_LIST}.get(node[0])
+                merge(self.schema, [(path, leaf or Leaf("mixed", "", None, None))])
+                continue
+            kind, dtype, rank = node
+            own = slice(at, at := at + rank)
+            merge(self.schema, [(path, Leaf(_KINDS.get(kind, kind), dtype, tuple(low[own]), tuple(high[own])))])
+            size = int(axes[:, own].prod(1).sum()) * DTYPES[dtype].itemsize
+            self.sizes[path[0]] = self.sizes.get(path[0], 0) + size

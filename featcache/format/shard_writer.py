@@ -1,0 +1,177 @@
+"""Writes one shard into a local folder, a sample at a time."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Optional
+
+from featcache.format import record
+from featcache.format.chunk_file import CHECKSUM, ENTRY, checksum, make_index
+from featcache.format.codec import Codec, choose
+from featcache.format.schema import Schema, Survey
+from featcache.format.shard import GROUP, SAFE_NAME, Array
+from featcache.format.values import DTYPES, Flat, Structure
+
+Features = dict[str, Flat]  # one producer's part of a sample
+
+TRIAL_SAMPLES, TRIAL_BYTES = 32, 4 << 20
+PACK_ABOVE = 4  # features; each array costs a read, and from a cold disk or an object store that is what counts
+_TYPED_KINDS = ("array", "scalar", "bool", "int", "float")
+_MAX_TYPED_RANK = 30  # numpy 1 and tensorstore stop at 32 axes, and the samples are one
+_DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d")  # no folder has these names on Windows
+
+
+class Habits:
+    """What one producer's features have turned out to be like. It outlives a shard, so a misfit is met only once."""
+
+    def __init__(self, producer: str, pack: bool | None) -> None:
+        self.producer, self.pack = producer, pack
+        self.ragged: set[str] = set()
+        self._first: dict[str, Any] | None = None
+
+    def learn(self, features: Features) -> None:
+        forms = {name: (structure, arrays and arrays[0].shape) for name, (structure, arrays) in features.items()}
+        if self._first is None:
+            self._first = forms
+            self.pack = len(forms) > PACK_ABOVE if self.pack is None else self.pack
+        if forms.keys() != self._first.keys() or not forms:
+            self.pack = True
+        for name, (structure, shape) in forms.items():
+            typed = structure[0] in _TYPED_KINDS and 0 not in shape and len(shape) <= _MAX_TYPED_RANK
+            if not typed or self._first.get(name) != (structure, shape):
+                self.ragged.add(name)
+
+
+class Written(NamedTuple):
+    """A finished array."""
+
+    array: Array
+    size: int
+    schema: Schema
+    raw_sizes: dict[str, int]
+
+
+class _ArrayWriter:
+    def __init__(self, folder: str, name: str, habits: Habits, feature: Optional[str], codec: str, trials: list[Features]):
+        self.feature = feature
+        self._survey = Survey()
+        self._shapes: dict[Structure, list[list[int]]] = {}
+        self._lengths: list[int] = []
+        self._folder = folder
+        self.form: tuple[Structure, tuple[int, ...]] | None = None
+        self.array = Array(name, habits.producer, feature, "record", "", (), Codec())
+        element = 4
+        if feature is not None and feature not in habits.ragged:
+            structure, (first,) = trials[0][feature]
+            self.form, element = (structure, first.shape), DTYPES[structure[1]].itemsize
+            self.array = self.array._replace(kind=structure[0], dtype=structure[1], shape=first.shape)
+        self.array = self.array._replace(codec=choose(codec, [self._raw(trial, False) for trial in trials[:8]], element))
+        self._compress = self.array.codec.compress
+        os.mkdir(os.path.join(folder, name))
+        self._file = open(os.path.join(folder, self.array.file_name), "wb", buffering=1 << 18)  # noqa: SIM115
+
+    def _raw(self, features: Features, survey: bool = True) -> Any:
+        if self.feature is not None:
+            if self.form:
+                return features[self.feature][1][0]
+            features = {self.feature: features[self.feature]}
+        structure = ("dict", tuple(features), tuple([flat[0] for flat in features.values()]))
+        arrays = [array for flat in features.values() for array in flat[1]]
+        if survey:
+            self._shapes.setdefault(structure, []).append([axis for array in arrays for axis in array.shape])
+        return record.encode(structure, arrays)
+
+    def add(self, features: Features) -> int:
+        chunk = self._compress(self._raw(features))
+        length = self._file.write(chunk) + self._file.write(checksum(chunk))
+        self._lengths.append(length)
+        if self._shapes and not len(self._lengths) % 256:
+            self._fold_shapes()
+        return length + ENTRY
+
+    def _fold_shapes(self) -> None:
+        for structure, shapes in self._shapes.items():
+            self._survey.add(structure, shapes)
+        self._shapes.clear()
+
+    def close(self) -> Written:
+        rows = len(self._lengths)
+        with self._file:
+            self._file.write(make_index(self._lengths))
+        with open(os.path.join(self._folder, self.array.name, "zarr.json"), "wb") as file:
+            file.write(self.array.metadata(rows))
+        if self.form:
+            self._shapes[("dict", (self.feature,), (self.form[0],))] = [list(self.form[1])] * rows
+        self._fold_shapes()
+        size = sum(self._lengths) + rows * ENTRY + CHECKSUM
+        return Written(self.array, size, self._survey.schema, self._survey.sizes)
+
+
+class ShardWriter:
+    """Holds the first samples back, decides the arrays and their codecs from them, and then streams to disk."""
+
+    def __init__(self, folder: str, habits: Sequence[Habits], codec: str) -> None:
+        self.folder = folder
+        self.size = 0  # bytes so far
+        self._habits, self._codec = habits, codec
+        self._held: list[list[Features]] = []
+        self._writers: list[list[_ArrayWriter]] = []  # for each producer
+
+    def fits(self, sample: Sequence[Features]) -> bool:
+        """Whether the arrays can take this sample. If not, it belongs in the next shard."""
+        for writers, features in zip(self._writers, sample):
+            if writers[0].feature is not None and len(features) != len(writers):
+                return False
+            for writer in writers:
+                if writer.feature is not None:
+                    flat = features.get(writer.feature)
+                    if not flat or (writer.form and writer.form != (flat[0], flat[1] and flat[1][0].shape)):
+                        return False
+        return True
+
+    def add(self, sample: Sequence[Features]) -> None:
+        """Append a sample that fits: the features of each producer, in order."""
+        if self._writers:
+            for writers, features in zip(self._writers, sample):
+                for writer in writers:
+                    self.size += writer.add(features)
+            return
+        for habits, features in zip(self._habits, sample):
+            habits.learn(features)
+        self.size += sum(array.nbytes for part in sample for _, arrays in part.values() for array in arrays) + ENTRY
+        if len(self._held) + 1 >= TRIAL_SAMPLES or self.size >= TRIAL_BYTES:
+            self._held.append(list(sample))
+            self._start()
+        else:  # copied, because the job may fill the same buffers again
+            self._held.append([{n: (s, [a.copy() for a in arrays]) for n, (s, arrays) in p.items()} for p in sample])
+
+    def _start(self) -> None:
+        taken: set[str] = set()
+        for place, habits in enumerate(self._habits):
+            trials = [sample[place] for sample in self._held]
+            features: list[Optional[str]] = [None] if habits.pack else list(trials[0])
+            self._writers.append(
+                [_ArrayWriter(self.folder, _folder_name(f, taken), habits, f, self._codec, trials) for f in features]
+            )
+        held, self._held, self.size = self._held, [], 0
+        for sample in held:
+            self.add(sample)
+
+    def close(self) -> list[Written]:
+        if not self._writers:
+            self._start()
+        with open(os.path.join(self.folder, "zarr.json"), "wb") as file:
+            file.write(GROUP)
+        return [writer.close() for writers in self._writers for writer in writers]
+
+
+def _folder_name(feature: str | None, taken: set[str]) -> str:
+    """A feature's name where that is a safe folder name on every system, and else a number. Names are data."""
+    name = "packed" if feature is None else feature
+    number = len(taken)
+    while not SAFE_NAME.fullmatch(name) or name.lower() in taken or _DEVICE.fullmatch(name.lower()):
+        name, number = f"_{number}", number + 1
+    taken.add(name.lower())
+    return name

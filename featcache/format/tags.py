@@ -1,0 +1,139 @@
+"""Keys and tags: what they may be, and their columns in receipts and in the manifest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featcache.errors import Error
+from featcache.format.document import arrow_texts, check_texts, pack_texts, utf8
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+MAX_KEY = 16_384  # characters
+MAX_TAG = 1 << 20  # characters
+KEY_HASH = "__key_hash"
+TYPES = ("bool", "int", "float", "str")  # each can hold the ones before it
+_DTYPES = {"bool": np.bool_, "int": np.int64, "float": np.float64}
+
+
+def check_key(key: Any) -> str:
+    if not isinstance(key, str):
+        raise Error(f"A key must be a str, not {type(key).__name__}. Write fc.Sample(key=str(...)).")
+    if len(key) > MAX_KEY:
+        raise Error(f"A key has {len(key):,} characters, over the limit of {MAX_KEY:,}. Give fc.Sample a shorter key.")
+    return key
+
+
+def check_tags(tags: Any) -> dict[str, Any]:
+    """A copy of a sample's tags, as plain Python scalars."""
+    if type(tags) is not dict and not isinstance(tags, Mapping):
+        raise Error(f"Tags must be a dict, not {type(tags).__name__}.")
+    plain = {}
+    for name, value in tags.items():
+        if not isinstance(name, str) or name in ("key", "input"):
+            raise Error(f"A tag cannot be named {name!r}. Use a str other than 'key' and 'input'.")
+        kind = type(value)
+        if not (kind is str or kind is int or kind is float or kind is bool or value is None):
+            value = _plain(name, value)
+            kind = type(value)
+        if (kind is int and not -(1 << 63) <= value < 1 << 63) or (kind is str and len(value) > MAX_TAG):
+            raise Error(f"The tag {name!r} is past 64 bits or {MAX_TAG:,} characters. Store it as a feature.")
+        plain[name] = value
+    return plain
+
+
+def _plain(name: str, value: Any) -> Any:
+    if getattr(value, "ndim", None) == 0 and value.dtype not in ("M8[ns]", "m8[ns]"):
+        value = value.item()
+    for kind in (bool, int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    if isinstance(value, str):
+        return "".join(value)
+    raise Error(f"The tag {name!r} is a {type(value).__name__}. Tags are str, int, float, bool or None.")
+
+
+def hash_keys(keys: Iterable[str]) -> NDArray[np.uint64]:
+    return np.frombuffer(b"".join([blake2b(utf8(key), digest_size=8).digest() for key in keys]), "<u8")
+
+
+def pack_tags(rows: Sequence[Mapping[str, Any]]) -> tuple[dict[str, str], dict[str, Any]]:
+    """Each tag's type and its column. A tag that is None in every row has neither."""
+    types, columns = {}, {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name) for row in rows]
+        kinds = {kind.__name__ for kind in set(map(type, values))}
+        column: dict[str, Any] = {}
+        if kinds == {"NoneType"}:
+            continue
+        if "NoneType" in kinds:
+            column["valid"] = np.array([value is not None for value in values])
+            values = [False if value is None else value for value in values]
+        types[name] = kind = widest(kinds - {"NoneType"})
+        if kind == "str":
+            codes: dict[str, int] = {}
+            column["values"] = np.array([codes.setdefault(str(value), len(codes)) for value in values], np.int32)
+            column["texts"] = pack_texts(list(codes))
+        else:
+            column["values"] = np.array(values, _DTYPES[kind])
+        columns[name] = column
+    return types, columns
+
+
+def widest(types: Iterable[str]) -> str:
+    return max(types, key=TYPES.index)
+
+
+def merge_types(tables: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    merged: dict[str, str] = {}
+    for types in tables:
+        for name, kind in types.items():
+            merged[name] = widest([kind, merged.get(name, kind)])
+    return merged
+
+
+def arrow_numbers(values: NDArray[Any], valid: NDArray[np.bool_] | None = None) -> pa.Array:
+    """Like pyarrow.array, which takes a third of a second to import pandas wherever that is installed."""
+    import pyarrow as pa
+
+    data = np.packbits(values, bitorder="little") if values.dtype == bool else np.ascontiguousarray(values)
+    mask = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [mask, pa.py_buffer(data)])
+
+
+def numpy_numbers(column: pa.Array | pa.ChunkedArray, dtype: Any) -> NDArray[Any]:
+    """A column of numbers without nulls, as numpy; also without pandas."""
+    size = np.dtype(dtype).itemsize
+    chunks = [chunk for chunk in getattr(column, "chunks", [column]) if len(chunk)]
+    parts = [np.frombuffer(chunk.buffers()[1], dtype, len(chunk), chunk.offset * size) for chunk in chunks]
+    return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, dtype), *parts])
+
+
+def arrow_type(kind: str) -> pa.DataType:
+    import pyarrow as pa
+
+    return pa.string() if kind == "str" else pa.from_numpy_dtype(_DTYPES[kind])
+
+
+def arrow_tags(columns: Mapping[str, Any], rows: int, types: Mapping[str, str]) -> dict[str, pa.Array]:
+    """The columns named in `types`, widened to those types; null where `columns` lacks one."""
+    import pyarrow as pa
+
+    arrays = {}
+    for name, kind in types.items():
+        column = columns.get(name)
+        if column is None:
+            arrays[name] = pa.nulls(rows, arrow_type(kind))
+            continue
+        array = arrow_numbers(column["values"].reshape(rows), column.get("valid"))
+        if "texts" in column:
+            check_texts(column["texts"], len(column["texts"]["lengths"]))
+            array = arrow_texts(column["texts"]).take(array)
+        arrays[name] = array.cast(arrow_type(kind), safe=False)
+    return arrays

@@ -1,0 +1,233 @@
+"""A value as a structure and a list of arrays, and back.
+
+A structure is a nested tuple: `("dict", keys, children)`, `("list", children)`, `("tuple", children)`,
+`("none",)`, or a leaf `(kind, dtype, rank)` that stands for the next array in the list.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Callable, Optional
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featcache.errors import Error
+from featcache.units import show_size
+
+Structure = tuple[Any, ...]
+Path = tuple[Any, ...]
+Flat = tuple[Structure, list[NDArray[Any]]]
+Convert = Optional[Callable[[NDArray[Any]], Any]]
+
+MAX_DEPTH = 64
+MAX_NODES = 200_000
+MAX_BYTES = 2000 << 20  # Blosc, and a single read, stop at 2 GiB
+
+_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()  # noqa: SIM905
+DTYPES = {name: np.dtype(name) for name in _NAMES} | {"bfloat16": np.dtype("uint16")}
+_NAME_OF = {np.dtype(name): name for name in _NAMES}
+_PYTHON = {bool: "bool", int: "int64", float: "float64"}
+_NONE = ("none",)
+
+
+class Unstorable(Error):
+    """A value that no cache can hold. `path` grows as the error leaves each container."""
+
+    def __init__(self, what: str, fix: str) -> None:
+        super().__init__(what, fix)
+        self.path: list[Any] = []
+
+    def __str__(self) -> str:
+        shown = "".join(f".{step}" if isinstance(step, str) else f"[{step}]" for step in self.path[:12])
+        return f"Cannot store {shown.removeprefix('.')}: {self.args[0]}. {self.args[1]}"
+
+
+def flatten(value: Any, name: str) -> Flat:
+    """A value's structure and its C-ordered arrays, which may share memory with it. Errors call it `name`."""
+    if type(value) is np.ndarray and value.flags.c_contiguous and 0 < value.nbytes <= MAX_BYTES:
+        dtype = _NAME_OF.get(value.dtype)
+        if dtype:
+            return ("array", dtype, value.ndim), [value]
+    walk = _Walk()
+    try:
+        return walk.visit(value, 0), walk.arrays
+    except Unstorable as error:
+        error.path.insert(0, name)
+        raise
+
+
+def too_large(size: int) -> Unstorable:
+    return Unstorable(f"{show_size(size)}, over the limit of {MAX_BYTES >> 20:,} MB", "Split it into several samples.")
+
+
+class _Walk:
+    __slots__ = ("arrays", "nodes", "size")
+
+    def __init__(self) -> None:
+        self.arrays: list[NDArray[Any]] = []
+        self.nodes = self.size = 0
+
+    def visit(self, value: Any, depth: int) -> Structure:
+        kind = type(value)
+        if kind is np.ndarray:
+            return self.leaf("array", value)
+        if kind in _PYTHON:
+            try:
+                self.arrays.append(np.array(value, _PYTHON[kind]))
+            except OverflowError:
+                return self.text("bigint", hex(value).encode())
+            return kind.__name__, _PYTHON[kind], 0
+        if value is None:
+            return _NONE
+        if isinstance(value, str):
+            return self.text("str", value.encode("utf-8", "surrogatepass"))
+        if isinstance(value, (bytes, bytearray)):
+            return self.text("bytes", value)
+        if isinstance(value, (list, tuple)):
+            numbers = self.numbers(value) if isinstance(value, list) and value else None
+            return numbers or (
+                "list" if isinstance(value, list) else "tuple",
+                self.children(range(len(value)), value, depth),
+            )
+        if isinstance(value, Mapping):
+            keys = tuple(key if type(key) is str else _plain_key(key) for key in value)
+            return "dict", keys, self.children(keys, value.values(), depth)
+        return self.rare(value, depth)
+
+    def rare(self, value: Any, depth: int) -> Structure:
+        if isinstance(value, np.generic):
+            return self.leaf("scalar", np.asarray(value))
+        if isinstance(value, np.ndarray):
+            if hasattr(value, "mask"):
+                raise Unstorable("a masked array", "Return its data and its mask as two arrays.")
+            return self.leaf("array", np.asarray(value))
+        if isinstance(value, (int, float)):
+            return self.visit(int(value) if isinstance(value, int) else float(value), depth)
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.Tensor):
+            tensor = value.detach().cpu()
+            if tensor.dtype == torch.bfloat16 and tensor.layout == torch.strided:
+                return self.leaf("array", tensor.view(torch.int16).numpy().view("uint16"), "bfloat16")
+            try:
+                return self.leaf("array", tensor.numpy())
+            except (TypeError, RuntimeError):
+                raise Unstorable(f"a {tensor.layout} tensor of {tensor.dtype}", "Make it dense and real.") from None
+        fix = "Return arrays, tensors, numbers, str, bytes or None, or lists, tuples and dicts of them."
+        raise Unstorable(type(value).__name__, fix)
+
+    def children(self, steps: Sequence[Any], values: Any, depth: int) -> tuple[Structure, ...]:
+        self.nodes += len(steps)
+        if depth >= MAX_DEPTH:
+            raise Unstorable(f"nested more than {MAX_DEPTH} deep", "Does it contain itself?")
+        if self.nodes > MAX_NODES:
+            raise Unstorable(f"more than {MAX_NODES:,} separate values", "Stack them into arrays.")
+        found: list[Structure] = []
+        try:
+            for value in values:
+                found.append(self.visit(value, depth + 1))
+        except Unstorable as error:
+            error.path.insert(0, steps[len(found)])
+            raise
+        return tuple(found)
+
+    def numbers(self, values: list[Any]) -> Structure | None:
+        """A list of Python numbers of one type, such as token ids, is one array."""
+        kind = type(values[0])
+        if kind not in _PYTHON or len(set(map(type, values))) > 1:
+            return None
+        try:
+            return self.leaf("numbers", np.array(values, _PYTHON[kind]))
+        except OverflowError:
+            return None
+
+    def text(self, kind: str, data: Any) -> Structure:
+        return self.leaf(kind, np.frombuffer(data, np.uint8))
+
+    def leaf(self, kind: str, array: NDArray[Any], dtype: str | None = None) -> Structure:
+        self.size += array.nbytes
+        if self.size > MAX_BYTES or (not array.size and max(array.shape) >= 1 << 32):
+            raise too_large(max(self.size, *array.shape, 0))
+        dtype = dtype or _NAME_OF.get(array.dtype)
+        if dtype is None:
+            dtype = array.dtype.name
+            if dtype not in DTYPES:
+                fix = "Arrays hold bool, int, uint or float up to 64 bits; for text, use a list of str."
+                raise Unstorable(f"{'an array of' if kind == 'array' else 'numpy'} {array.dtype}", fix)
+            array = array.view("uint16") if dtype == "bfloat16" else array.astype(dtype)
+        self.arrays.append(array if array.flags.c_contiguous else np.ascontiguousarray(array))
+        return kind, dtype, array.ndim
+
+
+def _plain_key(key: Any) -> Any:
+    if isinstance(key, str):
+        return "".join(key)
+    if isinstance(key, (int, np.integer)) and not isinstance(key, bool):
+        return int(key)
+    raise Unstorable(f"a dict key of type {type(key).__name__}", "Use str or int keys.")
+
+
+def walk(structure: Structure, path: Path = ()) -> Iterator[tuple[Path, Structure]]:
+    """Each childless node with its path, in the order of the arrays. A list position `i` is the step `(i,)`."""
+    kind = structure[0]
+    if kind in ("dict", "list", "tuple") and structure[-1]:
+        steps = structure[1] if kind == "dict" else [(place,) for place in range(len(structure[1]))]
+        for step, child in zip(steps, structure[-1]):
+            yield from walk(child, (*path, step))
+    else:
+        yield path, structure
+
+
+def leaves(structure: Structure) -> list[tuple[Path, Structure]]:
+    """The nodes that stand for an array."""
+    return [(path, node) for path, node in walk(structure) if node[0] not in ("dict", "list", "tuple", "none")]
+
+
+def converter(kind: str, dtype: str, tensors: bool) -> Convert:
+    """What turns a leaf's stored array into its value, or None where it is the value."""
+    if kind == "array" and tensors:
+        import torch
+
+        if dtype == "bfloat16":
+            return lambda array: torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+        return torch.from_numpy
+    if dtype == "bfloat16":
+        return _widen if kind == "array" else lambda array: _widen(array)[()]
+    return _CONVERTERS[kind]
+
+
+def _widen(array: NDArray[Any]) -> NDArray[np.float32]:
+    wide = array.astype(np.uint32)
+    wide <<= np.uint32(16)
+    return wide.view(np.float32)
+
+
+_CONVERTERS: dict[str, Convert] = {
+    "array": None,
+    "scalar": lambda array: array[()],
+    "bool": np.ndarray.item,
+    "int": np.ndarray.item,
+    "float": np.ndarray.item,
+    "numbers": np.ndarray.tolist,
+    "bytes": np.ndarray.tobytes,
+    "str": lambda array: array.tobytes().decode("utf-8", "surrogatepass"),
+    "bigint": lambda array: int(array.tobytes(), 16),
+}
+
+
+def assembler(structure: Structure) -> Callable[[Iterator[Any]], Any]:
+    """What builds the value from an iterator over its leaves' values."""
+    kind = structure[0]
+    if kind == "none":
+        return lambda values: None
+    if kind not in ("dict", "list", "tuple"):
+        return next
+    parts = [assembler(child) for child in structure[-1]]
+    if kind == "dict":
+        keys = structure[1]
+        if all(part is next for part in parts):
+            return lambda values: dict(zip(keys, values))  # zip stops at the last key without taking a value
+        return lambda values: {key: part(values) for key, part in zip(keys, parts)}
+    container = list if kind == "list" else tuple
+    return lambda values: container([part(values) for part in parts])
