@@ -1,0 +1,96 @@
+"""Which samples a filter or a split takes, from their tags."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from featcache.errors import UsageError
+from featcache.format.tags import arrow_numbers, hash_keys, numpy_numbers
+
+_BLOCK = 1 << 20  # rows that an expression sees at once, which bounds the memory for their text
+_ROW = "__row"
+
+
+def _map(column: pa.ChunkedArray, function: Callable[[pa.Array], NDArray[Any]]) -> NDArray[Any]:
+    """`function` of every row, computed only once for each entry of a dictionary."""
+    parts = []
+    for chunk in column.chunks or [pa.nulls(0, column.type)]:
+        if not pa.types.is_dictionary(chunk.type):
+            parts.append(function(chunk))
+            continue
+        values = chunk.dictionary
+        codes = chunk.indices.fill_null(len(values)) if chunk.null_count else chunk.indices
+        parts.append(function(pa.concat_arrays([values, pa.nulls(1, values.type)]))[numpy_numbers(codes, np.int32)])
+    return np.concatenate(parts)
+
+
+def matching(column: pa.ChunkedArray, name: str, wanted: Any) -> NDArray[np.bool_]:
+    """Where a tag has the wanted value, or one of the wanted values."""
+    many = isinstance(wanted, Iterable) and not isinstance(wanted, (str, bytes))
+    values = [getattr(value, "as_py", lambda v=value: v)() for value in (wanted if many else [wanted])]
+    kind = getattr(column.type, "value_type", column.type)
+    is_text = kind in (pa.string(), pa.large_string())
+    for value in values:
+        if value is not None and not isinstance(value, str if is_text else (int, float, np.number, np.bool_)):
+            raise UsageError(
+                f"The tag {name!r} holds {'text' if is_text else 'numbers'}, so it is never {value!r}. "
+                "Give a value, a list of values, or a pyarrow expression such as pc.field('speed') > 5."
+            )
+    if not is_text:
+        numbers = [value for value in values if value is not None]
+        return _map(
+            column,
+            lambda chunk: np.where(
+                chunk.is_null().to_numpy(zero_copy_only=False),
+                None in values,
+                np.isin(chunk.fill_null(pa.scalar(False).cast(kind)).to_numpy(zero_copy_only=False), numbers),
+            ),
+        )
+    texts = pa.array(values, kind)
+    return _map(column, lambda chunk: pc.is_in(chunk, texts).to_numpy(zero_copy_only=False))
+
+
+def satisfying(columns: Mapping[str, pa.ChunkedArray], rows: int, expression: Any) -> NDArray[np.bool_]:
+    mask = np.zeros(rows, bool)
+    for start in range(0, max(rows, 1), _BLOCK):
+        block = {name: column[start : start + _BLOCK] for name, column in columns.items()}
+        block = {name: column.cast(getattr(column.type, "value_type", column.type)) for name, column in block.items()}
+        table = pa.table({**block, _ROW: arrow_numbers(np.arange(start, min(rows, start + _BLOCK), dtype=np.int64))})
+        mask[numpy_numbers(table.filter(expression)[_ROW], np.int64)] = True
+    return mask
+
+
+def _hash_values(values: pa.Array) -> NDArray[np.uint64]:
+    if values.type == pa.uint64():  # the keys' hashes
+        return numpy_numbers(values, np.uint64)
+    unique = values.dictionary_encode(null_encoding="encode")
+    # 3 and 3.0 are one value, because a tag's type widens when the cache gains its first fraction.
+    plain = [int(v) if isinstance(v, (bool, float)) and float(v).is_integer() else v for v in unique.dictionary.to_pylist()]
+    hashes: NDArray[np.uint64] = hash_keys(map(str, plain))[numpy_numbers(unique.indices, np.int32)]
+    return hashes
+
+
+def parts(column: pa.ChunkedArray, fractions: Mapping[str, float], seed: int) -> dict[str, NDArray[np.bool_]]:
+    """For each part of a split, its rows. A value's part depends on the value and the seed alone."""
+    shares = list(fractions.values()) if isinstance(fractions, Mapping) else []
+    if not all(isinstance(share, (int, float)) and share >= 0 for share in shares) or not math.isclose(sum(shares), 1, abs_tol=1e-6):
+        raise UsageError(f"split takes fractions that add up to 1, such as {{'train': 0.9, 'val': 0.1}}; got {fractions!r}.")
+    names = sorted(fractions, key=str)
+    edges = np.cumsum([fractions[name] for name in names])[:-1] / sum(shares)
+    salt = hash_keys([f"seed {seed}"])
+
+    def part(values: pa.Array) -> NDArray[np.int16]:
+        mixed = _hash_values(values) ^ salt
+        for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # SplitMix64's
+            mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(factor)
+        return np.searchsorted(edges, (mixed >> np.uint64(11)) / 2.0**53, "right").astype(np.int16)
+
+    numbers = _map(column, part)
+    return {name: numbers == names.index(name) for name in fractions}

@@ -1,0 +1,349 @@
+"""The map-style Dataset. A view is one too: the same caches, with other rows."""
+
+from __future__ import annotations
+
+import operator
+import os
+import warnings
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Callable, NamedTuple, Optional, overload
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from featcache.dataset import rows as view_rows
+from featcache.dataset.reader import Reader
+from featcache.dataset.rows import Rows
+from featcache.dataset.shared import Shared, spawning
+from featcache.dataset.source import open_newest, take
+from featcache.errors import UsageError
+from featcache.format import document, schema, tags
+from featcache.format.schema import Schema
+from featcache.storage import open_store
+from featcache.units import parse_size, show_count, show_some
+
+Transform = Callable[[dict[str, Any]], Any]
+
+
+class _Cache(NamedTuple):
+    reader: Reader
+    transform: Optional[Transform]
+
+
+class Batch(list[Any]):
+    """The samples of `__getitems__`, with what `collate` must know of the samples that are not among them."""
+
+    schema: Schema
+    transformed: bool
+
+
+def open(
+    path: str | os.PathLike[str],
+    *,
+    features: str | Iterable[str] | None = None,
+    transform: Transform | None = None,
+    tensors: bool = False,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: str | int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Open an indexed cache, at a path or an fsspec URL. It reads one file's footer and lists nothing.
+
+    `features` names the ones to read; `transform` is applied to each sample; `tensors` gives torch tensors in place
+    of numpy arrays. `cache_dir` keeps what is read on a local disk, up to `cache_size` (such as "200G").
+    """
+    if transform is not None and not callable(transform):
+        raise UsageError(f"transform must be a function of one sample; got {transform!r}.")
+    if cache_dir is None and cache_size is not None:
+        raise UsageError("cache_size needs cache_dir, the local folder that it bounds.")
+    folder = None if cache_dir is None else os.path.abspath(os.path.expanduser(cache_dir))
+    size = None if cache_size is None else parse_size(cache_size, "cache_size")
+    source = open_newest(open_store(path, storage_options), (folder, size))
+    if source.footer.unfinished:
+        warnings.warn(
+            f"{source.store.url} is partial: it was indexed with --allow-partial while "
+            f"{show_count(source.footer.unfinished, 'input')} had failed or not finished. Finish the build and index again.",
+            stacklevel=2,
+        )
+    names = None if features is None else [features] if isinstance(features, str) else list(dict.fromkeys(features))
+    return Dataset([_Cache(Reader(source, names, tensors), transform)], range(source.footer.rows))
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """Datasets or views with the same features, end to end, as one view."""
+    parts = [datasets] if isinstance(datasets, Dataset) else list(datasets)
+    if not parts or not all(isinstance(part, Dataset) for part in parts):
+        raise UsageError("fc.concat takes a list of one or more Datasets from fc.open.")
+    for part in parts:
+        if len(part) and len(parts[0]) and set(part.features) != set(parts[0].features):
+            raise UsageError(
+                f"fc.concat needs the same features in all, but got {parts[0].features} and {part.features}. "
+                "Choose the common ones with fc.open(..., features=[...])."
+            )
+    starts = [0, *accumulate(part._bounds[-1] for part in parts)]
+    rows: Rows = range(starts[-1])
+    if not all(part._is_whole for part in parts):
+        rows = view_rows.compact(np.concatenate([view_rows.as_array(p._rows) + start for p, start in zip(parts, starts)]))
+    return Dataset([cache for part in parts for cache in part._caches], rows, (concat, (parts,)))
+
+
+class Dataset:
+    """The samples of a cache, by index or by key. `fc.open` makes one."""
+
+    def __init__(self, caches: list[_Cache], rows: Rows | bytes, recipe: tuple[Any, ...] | None = None) -> None:
+        self._caches = caches
+        self._bounds = [0, *accumulate(cache.reader.source.footer.rows for cache in caches)]
+        self._rows = view_rows.load(rows)  # among those of all the caches, end to end
+        self._row = (self._rows if isinstance(self._rows, range) else self._rows.data).__getitem__
+        self._is_whole = isinstance(self._rows, range) and self._rows == range(self._bounds[-1])
+        self._recipe = recipe  # how to make this view again, where that is shorter than its rows
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if spawning():
+            return Dataset, (self._caches, self._shared_rows)
+        return self._recipe or (Dataset, (self._caches, view_rows.dump(self._rows)))
+
+    @cached_property
+    def _shared_rows(self) -> range | Shared:
+        return self._rows if isinstance(self._rows, range) else Shared(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        places = show_some(list(dict.fromkeys(cache.reader.source.store.url for cache in self._caches)))
+        size = show_count(len(self), "sample") if self._is_whole else f"{len(self):,} of {self._bounds[-1]:,} samples"
+        named = {"features": self.features, "tags": list(self._tag_types)}
+        lists = "".join(f"; {title}: {show_some(names, limit=12)}" for title, names in named.items() if names)
+        return f"<featcache.Dataset {places}: {size}{lists}>"
+
+    @overload
+    def __getitem__(self, index: slice) -> Dataset: ...
+    @overload
+    def __getitem__(self, index: int | str) -> Any: ...
+    def __getitem__(self, index: Any) -> Any:
+        try:
+            row = self._row(index)
+        except IndexError:
+            raise view_rows.out_of_range(index, len(self)) from None
+        except TypeError:
+            if not isinstance(index, str):
+                raise TypeError(
+                    f"A Dataset is indexed by an int, a key or a slice, not by {type(index).__name__}. "
+                    "For several samples, use ds.subset(...)."
+                ) from None
+            row = int(self._find([index])[0])
+        if type(row) is not int:
+            return self._view(self._rows[index], operator.getitem, index)
+        number = bisect_right(self._bounds, row) - 1
+        reader, transform = self._caches[number]
+        sample = reader.read(row - self._bounds[number])
+        return sample if transform is None else transform(sample)
+
+    def __getitems__(self, indices: Sequence[int] | Sequence[str]) -> Batch:
+        """The samples of one batch. From an object store, their requests run at once."""
+        batch = Batch([None] * len(indices))
+        batch.schema, batch.transformed = self.schema, self.transform is not None
+        for (reader, transform), places, rows in self._by_cache(self._resolve(indices)):
+            for place, sample in zip(places.tolist(), reader.read_many(rows.tolist())):
+                batch[place] = sample if transform is None else transform(sample)
+        return batch
+
+    def __iter__(self) -> Iterator[Any]:
+        step = 1 if all(cache.reader.source.is_direct for cache in self._caches) else 32
+        for start in range(0, len(self), step):
+            yield from [self[start]] if step == 1 else self.__getitems__(range(start, min(start + step, len(self))))
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and self._search([key])[0] >= 0
+
+    def key(self, index: int) -> str:
+        (cache, _, rows), *_ = self._by_cache(view_rows.pick(self._rows, [index]))
+        return cache.reader.source.key(int(rows[0]))
+
+    @property
+    def features(self) -> list[str]:
+        return list(dict.fromkeys(name for cache in self._caches for name in cache.reader.features))
+
+    @property
+    def transform(self) -> Transform | None:
+        return next((cache.transform for cache in self._caches if cache.transform is not None), None)
+
+    @cached_property
+    def schema(self) -> Schema:
+        """For each leaf's path, its kind, dtype and least and greatest shape over the whole cache."""
+        merged: Schema = {}
+        for reader, _ in self._caches:
+            schema.merge(merged, (item for item in reader.source.footer.schema.items() if item[0][0] in reader.features))
+        return schema.settle(merged)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for two Datasets that have the same samples of the same manifests in the same order."""
+        rows = self._rows
+        spelled = [rows.start, rows.step, len(rows)] if isinstance(rows, range) else np.ascontiguousarray(rows)
+        return document.digest([cache.reader.source.footer.digest for cache in self._caches], spelled)
+
+    @cached_property
+    def tags(self) -> pa.Table:
+        """A row for each sample: its `key`, its `input` and its tags."""
+        return pa.table({name: self._column(name, dictionary=False) for name in ("key", "input", *self._tag_types)})
+
+    def tag(self, name: str) -> pa.ChunkedArray:
+        """One column of `tags`, with text dictionary-encoded. It reads no other."""
+        if name not in ("key", "input", *self._tag_types):
+            raise UsageError(f"There is no tag {name!r}. There are: {show_some(['key', 'input', *self._tag_types], limit=50)}.")
+        return self._column(name, dictionary=True)
+
+    def columns(self, indices: Sequence[int], *, empty: Callable[..., Any] = np.empty) -> dict[str, Any]:
+        """A batch by feature, without the transform.
+
+        A feature of one fixed shape is decoded straight into one `empty((n, *shape), dtype)`. Any other is a list.
+        """
+        count = len(indices)
+        stacks = {name: empty((count, *shape), dtype) for name, (shape, dtype) in self._fixed.items()}
+        columns = {name: stacks[name] if name in stacks else [None] * count for name in self.features}
+        for (reader, _), places, rows in self._by_cache(self._resolve(indices)):
+            numbers = places.tolist()
+            samples = reader.read_into(rows.tolist(), stacks, numbers)
+            for name, column in columns.items():
+                for place, sample in zip(numbers, samples):
+                    if name not in sample:
+                        raise UsageError(f"Sample {indices[place]!r} has no {name!r}. Leave it out with features=[...].")
+                    if sample[name] is not ...:
+                        column[place] = sample[name]
+        return columns
+
+    def locate(self, indices: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """For each sample, the number of its cache in a `concat`, and that of its shard among all of theirs."""
+        rows = view_rows.pick(self._rows, indices)
+        caches, shards, before = np.searchsorted(self._bounds, rows, "right") - 1, np.zeros(len(rows), np.int64), 0
+        for number, cache in enumerate(self._caches):
+            footer, own = cache.reader.source.footer, caches == number
+            for runs in footer.runs[:1]:
+                shards[own] = runs.shards[np.searchsorted(runs.starts, rows[own] - self._bounds[number], "right") - 1]
+            shards[own] += before
+            before += len(footer.shard_ids)
+        return caches, shards
+
+    def filter(self, expression: Any = None, /, **wanted: Any) -> Dataset:
+        """The samples whose tags satisfy a pyarrow expression and have the given values, or one from a list."""
+        from featcache.dataset import choosing
+
+        mask = np.ones(len(self), bool)
+        wanted = {name: list(value) if isinstance(value, Iterator) else value for name, value in wanted.items()}
+        for name, value in wanted.items():
+            mask &= choosing.matching(self.tag(name), name, value)
+        if expression is not None:
+            if not isinstance(expression, pa.compute.Expression):
+                raise UsageError("filter takes tag=value, or a pyarrow expression such as pc.field('speed') > 5.")
+            # An expression cannot be asked for its fields, but its text names them all.
+            names = ["key", "input", *self._tag_types]
+            try:
+                mask &= choosing.satisfying({n: self.tag(n) for n in names if n in str(expression)}, len(self), expression)
+            except pa.ArrowException as error:
+                problem = str(error).splitlines()[0].split(" in ")[0]
+                raise UsageError(f"Cannot filter by {expression}: {problem}. The tags are: {show_some(names, limit=50)}.") from None
+        return self._view(self._masked(mask), _filter, expression, wanted)
+
+    def subset(self, samples: Iterable[int] | Iterable[str]) -> Dataset:
+        """The samples at these indices, with these keys, or under this boolean mask; in the order given."""
+        if isinstance(samples, range) and (not samples or 0 <= min(samples[0], samples[-1]) <= max(samples[0], samples[-1]) < len(self)):
+            return self[samples.start :: samples.step][: len(samples)]
+        chosen: Any = np.asarray(samples) if hasattr(samples, "__array__") else [samples] if isinstance(samples, str) else list(samples)
+        if len(chosen) and isinstance(chosen[0], (bool, np.bool_)):
+            if len(chosen) != len(self):
+                raise UsageError(f"A mask needs one value for each of the {len(self):,} samples; got {len(chosen):,}.")
+            return Dataset(self._caches, self._masked(np.asarray(chosen, bool)))
+        return Dataset(self._caches, view_rows.compact(self._resolve(chosen)))
+
+    def split(self, fractions: Mapping[str, float], *, by: str = "key", seed: int = 0) -> dict[str, Dataset]:
+        """Disjoint views, by name. Samples that share a value of the tag `by` stay together.
+
+        A value's part depends on it and the seed alone, so nothing changes sides when the cache grows. The fractions
+        hold for the number of values, approximately.
+        """
+        from featcache.dataset import choosing
+
+        column = self._column(tags.KEY_HASH, dictionary=False) if by == "key" else self.tag(by)
+        views = {
+            name: self._view(self._masked(mask), _split, dict(fractions), by, seed, name)
+            for name, mask in choosing.parts(column, fractions, seed).items()
+        }
+        for name, view in views.items():
+            if fractions[name] and len(self) and not len(view):
+                warnings.warn(f"The split {name!r} is empty: {by!r} has too few values. Try another seed.", stacklevel=2)
+        return views
+
+    def _view(self, rows: Rows, function: Callable[..., Dataset], *arguments: Any) -> Dataset:
+        return Dataset(self._caches, rows, (function, (self, *arguments)))
+
+    def _masked(self, mask: NDArray[np.bool_]) -> Rows:
+        places = np.flatnonzero(mask)
+        return view_rows.compact(places if self._is_whole else view_rows.pick(self._rows, places))
+
+    def _resolve(self, samples: Any) -> NDArray[np.int64]:
+        """The rows of some indices, or of some keys."""
+        return self._find(samples) if len(samples) and isinstance(samples[0], str) else view_rows.pick(self._rows, samples)
+
+    def _by_cache(self, rows: NDArray[np.int64]) -> list[tuple[_Cache, NDArray[np.int64], NDArray[np.int64]]]:
+        """For each cache that holds some of these rows: their places in `rows`, and their numbers in that cache."""
+        if len(self._caches) == 1:
+            return [(self._caches[0], np.arange(len(rows)), rows)]
+        numbers = np.searchsorted(self._bounds, rows, "right") - 1
+        found = [(number, np.flatnonzero(numbers == number)) for number in np.flatnonzero(np.bincount(numbers))]
+        return [(self._caches[number], places, rows[places] - self._bounds[number]) for number, places in found]
+
+    def _find(self, keys: Sequence[str]) -> NDArray[np.int64]:
+        rows = self._search(keys)
+        if (rows < 0).any():
+            raise KeyError(f"No sample has the key {str(keys[int(rows.argmin())])!r} in {self!r}")
+        return rows
+
+    def _search(self, keys: Sequence[str]) -> NDArray[np.int64]:
+        """Each key's row in the first cache where this view has it, or -1."""
+        rows = np.full(len(keys), -1, np.int64)
+        for cache, start in zip(self._caches, self._bounds):
+            found = cache.reader.source.find(keys)
+            new = np.flatnonzero((rows < 0) & (found >= 0))
+            new = new if self._is_whole else new[self._members[found[new] + start]]
+            rows[new] = found[new] + start
+        return rows
+
+    @cached_property
+    def _members(self) -> NDArray[np.bool_]:
+        members = np.zeros(self._bounds[-1], bool)
+        members[view_rows.as_array(self._rows)] = True
+        return members
+
+    @cached_property
+    def _tag_types(self) -> dict[str, str]:
+        return tags.merge_types(cache.reader.source.footer.tags for cache in self._caches)
+
+    @cached_property
+    def _fixed(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        return {path[0]: (leaf.low, leaf.dtype) for path, leaf in self.schema.items() if len(path) == 1 and leaf.low is not None and leaf.stacks}
+
+    def _column(self, name: str, *, dictionary: bool) -> pa.ChunkedArray:
+        groups: list[Any] = [(cache, None, None) for cache in self._caches]
+        if not self._is_whole:
+            groups = self._by_cache(view_rows.as_array(self._rows)) or [(self._caches[0], *[np.zeros(0, np.int64)] * 2)]
+        kind = self._tag_types.get(name)
+        parts = [cache.reader.source.column(name, rows, kind, dictionary=dictionary) for cache, _, rows in groups]
+        if len(parts) == 1:
+            return parts[0]
+        widest = next((part.type for part in parts if part.type == pa.large_string()), parts[0].type)
+        column = pa.chunked_array([chunk for part in parts for chunk in part.cast(widest).chunks], widest)
+        return column if self._is_whole else take(column, np.argsort(np.concatenate([group[1] for group in groups])))
+
+
+def _filter(parent: Dataset, expression: Any, wanted: dict[str, Any]) -> Dataset:
+    return parent.filter(expression, **wanted)
+
+
+def _split(parent: Dataset, fractions: dict[str, float], by: str, seed: int, name: str) -> Dataset:
+    return parent.split(fractions, by=by, seed=seed)[name]

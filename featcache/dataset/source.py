@@ -1,0 +1,162 @@
+"""One cache as one manifest pins it: its footer, and its keys and tags as they are asked for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Optional
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from featcache.dataset.shared import Shared, spawning
+from featcache.errors import CacheError
+from featcache.format import layout, manifest
+from featcache.format.manifest import ROW_GROUP, Footer, Runs
+from featcache.format.tags import KEY_HASH, arrow_type, hash_keys, numpy_numbers
+from featcache.storage import Store
+
+if TYPE_CHECKING:
+    from featcache.dataset.remote_chunks import RemoteChunks
+
+DiskCache = tuple[Optional[str], Optional[int]]  # cache_dir and cache_size
+_SCANS = 8  # key lookups that scan the hashes, before sorting them starts to pay
+_KEY_GROUPS = 4  # row groups of keys kept in memory
+
+
+def open_newest(store: Store, disk_cache: DiskCache) -> Source:
+    try:
+        footer, metadata = manifest.read_footer(store, layout.MANIFEST)
+    except FileNotFoundError:
+        layout.require_cache(store)
+        raise CacheError(
+            f"{store.url} is not indexed: it has no {layout.MANIFEST}. "
+            f"When every node's build has finished, run `featcache index {store.url}`."
+        ) from None
+    if store.is_local and _marked_since_index(store):
+        layout.is_cache(store)
+    source = Source(store, disk_cache, footer)
+    source.metadata = metadata
+    return source
+
+
+def _marked_since_index(store: Store) -> bool:
+    """The footer has the format version too, so the marker is worth reading only if it was written later."""
+    try:
+        return store.stat(layout.MARKER).modified >= store.stat(layout.MANIFEST).modified
+    except FileNotFoundError:
+        return False
+
+
+def _open_pinned(store: Store, disk_cache: DiskCache, digest: str) -> Source:
+    try:
+        footer, metadata = manifest.read_footer(store, layout.manifest_path(digest))
+    except FileNotFoundError:
+        raise CacheError(
+            f"This Dataset was opened on {store.where(layout.manifest_path(digest))}, which is gone: the cache was "
+            "moved, rebuilt or cleaned since. Open it again with fc.open."
+        ) from None
+    source = Source(store, disk_cache, footer)
+    source.metadata = metadata
+    return source
+
+
+class Source:
+    def __init__(self, store: Store, disk_cache: DiskCache, footer: Footer) -> None:
+        self.store, self.disk_cache, self.footer = store, disk_cache, footer
+        self.is_direct = store.is_local and disk_cache[0] is None
+        self._path = layout.manifest_path(footer.digest)
+        self._keys: dict[int, pa.ChunkedArray] = {}
+        self._lookups = 0
+        self._remote: tuple[int, RemoteChunks] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if spawning():
+            return Source, (self.store, self.disk_cache, self._shared_footer)
+        return _open_pinned, (self.store, self.disk_cache, self.footer.digest)
+
+    @cached_property
+    def _shared_footer(self) -> Footer:
+        runs = [Runs(runs.producers, *map(Shared, runs[1:])) for runs in self.footer.runs]  # type: ignore[arg-type]
+        return replace(self.footer, runs=runs)
+
+    @cached_property
+    def metadata(self) -> Any:
+        return _open_pinned(self.store, self.disk_cache, self.footer.digest).metadata
+
+    @property
+    def remote(self) -> RemoteChunks:
+        if self._remote is None or self._remote[0] != os.getpid():
+            from featcache.dataset.remote_chunks import RemoteChunks
+
+            self._remote = os.getpid(), RemoteChunks(self.store, *self.disk_cache)
+        return self._remote[1]
+
+    def _groups(self, name: str, groups: Sequence[int], dictionary: bool = False) -> list[pa.Array]:
+        read = partial(self.store.read if self.is_direct else self.remote.read_range, self._path)
+        read_group = partial(manifest.read_group, read, self.metadata, names=[name], dictionary=dictionary)
+        with manifest.parsing(self.store, self._path), ThreadPoolExecutor(4 if self.store.is_local else 16) as threads:
+            tables = (threads.map if len(groups) > 1 else map)(read_group, groups)
+            return [chunk for table in tables for chunk in table.column(0).chunks]
+
+    def column(self, name: str, rows: NDArray[np.int64] | None, kind: str | None, *, dictionary: bool) -> pa.ChunkedArray:
+        """A column of the manifest at some rows, or at all. Only the row groups that hold them are read.
+
+        `kind` is a tag's type, which other caches of a `concat` may widen; here the tag may even be absent.
+        """
+        plain = arrow_type(kind) if kind else pa.uint64() if name == KEY_HASH else pa.string()
+        dictionary = dictionary and plain == pa.string() and name != "key"
+        wanted = pa.dictionary(pa.int32(), plain) if dictionary else plain
+        if kind and name not in self.footer.tags:
+            return pa.chunked_array([pa.nulls(self.footer.rows if rows is None else len(rows), wanted)])
+        needed = np.full(self.metadata.num_row_groups, rows is None)
+        if rows is not None:
+            needed[rows // ROW_GROUP] = True
+        widened = self.footer.tags.get(name) != kind
+        chunks = self._groups(name, np.flatnonzero(needed).tolist(), dictionary and not widened)
+        if widened:
+            chunks = [chunk.cast(plain, safe=False).cast(wanted) for chunk in chunks]
+        column = pa.chunked_array(chunks, wanted)
+        return column if rows is None else take(column, rows - np.cumsum(~needed)[rows // ROW_GROUP] * ROW_GROUP)
+
+    def key(self, row: int) -> str:
+        group, place = divmod(row, ROW_GROUP)
+        keys = self._keys.get(group)
+        if keys is None:
+            keys = pa.chunked_array(self._groups("key", [group]))
+            self._keys = {**dict(list(self._keys.items())[1 - _KEY_GROUPS :]), group: keys}
+        return str(keys[place].as_py())
+
+    @cached_property
+    def _hashes(self) -> NDArray[np.uint64]:
+        return numpy_numbers(self.column(KEY_HASH, None, None, dictionary=False), np.uint64)
+
+    @cached_property
+    def _hash_order(self) -> NDArray[np.intp]:
+        return np.argsort(self._hashes)
+
+    def find(self, keys: Sequence[str]) -> NDArray[np.int64]:
+        """Each key's row, or -1. The hashes have 64 bits, so strings are compared only where two rows share one."""
+        hashes, wanted = self._hashes, hash_keys(keys)
+        self._lookups += len(keys)
+        if self._lookups <= _SCANS or not len(hashes):
+            return np.array([self._among(np.flatnonzero(hashes == h), key) for h, key in zip(wanted, keys)], np.int64)
+        order = self._hash_order
+        first, end = hashes.searchsorted(wanted, "left", order), hashes.searchsorted(wanted, "right", order)
+        rows = np.where(end > first, order.take(first, mode="clip"), -1)
+        for place in np.flatnonzero(end - first > 1):
+            rows[place] = self._among(order[first[place] : end[place]], keys[place])
+        return rows
+
+    def _among(self, rows: NDArray[np.intp], key: str) -> int:
+        return next((row for row in rows.tolist() if len(rows) == 1 or self.key(row) == key), -1)
+
+
+def take(column: pa.ChunkedArray, rows: NDArray[np.int64]) -> pa.ChunkedArray:
+    if column.type == pa.string() and column.nbytes >= 1 << 30:  # `take` joins the chunks, and offsets have 32 bits
+        column = column.cast(pa.large_string())
+    return column.take(rows) if len(rows) else column[:0]
