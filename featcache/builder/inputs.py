@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -72,6 +73,16 @@ def _is_list_word(entry: Any) -> bool:
     return isinstance(entry, str) and entry.startswith("@") and os.path.isfile(os.path.expanduser(entry[1:]))
 
 
+def _as_a_glob_sorts(words: Sequence[Any]) -> Sequence[Any]:
+    """Undo the locale's part in the order of a glob that the shell expanded, so that quoting it changes nothing."""
+    if len(words) > 1 and all(isinstance(word, str) and os.path.lexists(word) for word in words):
+        plain = [word.casefold() for word in words]
+        orders = [words, *([re.sub(r"[\W_]", mark, word) for word in plain] for mark in (" ", ""))]
+        if any(list(order) == sorted(order) for order in orders):
+            return sorted(words, key=lambda word: join(word, "") if os.path.isdir(word) else word)
+    return words
+
+
 def _entries(given: Any) -> list[Any]:
     if hasattr(given, "to_pylist"):  # pyarrow
         return list(given.to_pylist())
@@ -100,6 +111,7 @@ class _Finder:
         self.sources: list[str] = []
 
     def add_words(self, words: Sequence[Any]) -> None:
+        words = _as_a_glob_sorts(words)
         texts = [os.fspath(word) for word in words]
         self.files.prefetch([text for text in texts if is_remote(text)])
         empty = []

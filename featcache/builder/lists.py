@@ -29,6 +29,7 @@ _BLANK = " \t\xa0\u200b\u3000\ufeff\x1a\x0c"
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
 _GAP = re.compile(r"(?:\s+|\ufeff|(?:#|//).*)*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.([0-9]*[1-9]|0))?")
+_NOT_YAML = re.compile(r"^(?![\s#]|- |---|[\w-]+:(\s*$| \d)|$)", re.M)  # a line that no YAML list has
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -37,8 +38,11 @@ def read_list(location: str, source: str, storage_options: Mapping[str, Any] | N
     data = _read(location, source, storage_options)
     text = _decode(data, source)
     suffix = os.path.splitext(public(location).lower().removesuffix(".gz"))[1]
-    if "\0" in text:  # from find -print0
+    if text.endswith("\0"):  # from find -print0
         entries: list[Any] = [entry for entry in text.split("\0") if entry.strip()]
+    elif "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UsageError(f"{source}, line {line}: a NUL character stands in the text. Remove it.")
     else:
         entries = _parse(text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n"), suffix, source)
     # A file's name may be any bytes. Other text in an unknown encoding would reach the job garbled.
@@ -95,6 +99,8 @@ def _decode(data: bytes, source: str) -> str:
 
 
 def _parse(text: str, suffix: str, source: str) -> list[Any]:
+    if fenced := re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.S):  # pasted from Markdown
+        text = fenced[1]
     if suffix in (".json", ".jsonl", ".ndjson"):
         return _json(text, source, lines=suffix != ".json")
     if suffix in (".yaml", ".yml"):
@@ -112,7 +118,7 @@ def _parse(text: str, suffix: str, source: str) -> list[Any]:
         except UsageError:
             if re.match(r'[\[{]\s*("|\{|$)', lines[0]):  # else it is text, such as `[music] hello`
                 raise
-    elif lines[0] == "---" or all(line.startswith("- ") for line in lines[:1] + lines[-1:]):
+    elif suffix != ".txt" and re.match(r"---$|- |[\w-]+:$", lines[0]) and not _NOT_YAML.search(text):
         return _yaml(text, source)
     return _text(lines)
 
@@ -134,7 +140,8 @@ def _unquote(line: str) -> str:
 def _json(text: str, source: str, *, lines: bool) -> list[Any]:
     """One document or many, with comment lines between them."""
     text = re.sub(r"(?m)^[ \t]*(#|//).*", "", text)  # no JSON string spans lines, so these are never inside one
-    decode, documents, position = json.JSONDecoder().raw_decode, [], 0
+    decode, position = json.JSONDecoder().raw_decode, 0
+    documents: list[Any] = []
     try:
         while (gap := _GAP.match(text, position)) and gap.end() < len(text):
             if documents and not re.search(r"\s", gap[0]) and text[gap.end()] not in "[{":
@@ -147,7 +154,8 @@ def _json(text: str, source: str, *, lines: bool) -> list[Any]:
         ) from None
     except (RecursionError, ValueError):
         raise UsageError(f"{source} is nested too deeply, or holds a number too long, to be a list.") from None
-    return _unwrap(documents[0], source) if len(documents) == 1 and not lines else documents
+    whole = len(documents) == 1 and (not lines or isinstance(documents[0], list))
+    return _unwrap(documents[0], source) if whole else documents
 
 
 def _yaml(text: str, source: str) -> list[Any]:

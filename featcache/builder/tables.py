@@ -33,9 +33,15 @@ def is_table(lines: list[str]) -> bool:
             if len(names) > 1 and all(re.fullmatch(r"[^\W\d]\w*", name) for name in names):
                 rows = list(csv.reader((line[:10_000] for line in lines[start + 1 : _HEAD]), delimiter=delimiter))
                 prose = delimiter + " " in line and not any(_is_data(cell.strip()) for row in rows for cell in row)
-                if rows and not prose and all(len(row) == len(names) for row in rows):
+                if rows and not prose and _fill(rows, len(names), stripped=delimiter == "\t"):
                     return True
     return False
+
+
+def _fill(rows: list[list[str]], width: int, *, stripped: bool) -> bool:
+    """Whether rows have a table's width. Stripping a line takes the tabs of its last, empty cells with it."""
+    widths = set(map(len, rows))
+    return max(widths) == width and (stripped or len(widths) == 1)
 
 
 def read_table(text: str, source: str, *, tabs: bool) -> list[dict[str, str]] | None:
@@ -46,7 +52,8 @@ def read_table(text: str, source: str, *, tabs: bool) -> list[dict[str, str]] | 
         delimiter = max("\t" * tabs + _DELIMITERS, key=lambda delimiter: _fit(text, delimiter))
         if not _fit(text, delimiter)[0]:
             delimiter = "\t" if tabs else ","
-    head = list(islice(_rows(text, delimiter, source), _HEAD))
+    quoted = delimiter != "\t" or _has_quoting(text)
+    head = list(islice(_rows(text, delimiter, source, quoted), _HEAD))
     if not head:
         return []
     header = _header(head)
@@ -62,8 +69,8 @@ def read_table(text: str, source: str, *, tabs: bool) -> list[dict[str, str]] | 
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise UsageError(f"{source}, line {header.line}: two columns are named {repeated[0]!r}. Rename one.")
     full = all(row.width >= len(names) for row in below[:-1])  # else the writer drops empty cells at a row's end
-    table = []
-    for row in _rows(text, delimiter, source):
+    table, last = [], header
+    for row in _rows(text, delimiter, source, quoted):
         if row.line > header.line and row.cells != names:  # joined files repeat their header
             if len(row.cells) > len(names) or (full and row.width < len(names)):
                 raise UsageError(
@@ -74,10 +81,24 @@ def read_table(text: str, source: str, *, tabs: bool) -> list[dict[str, str]] | 
             if cells.pop("", "") and (names[0] or names.count("") > 1):  # a nameless first column is pandas' index
                 raise UsageError(f"{source}, line {row.line}: a value stands in a column without a name. Name it.")
             table.append(cells)
+            last = row
+    if len(table) > 2 and all(_is_data(row.cells[0]) for row in below[1:-1]):
+        if not below[0].cells[0] and not re.search(r"\d", "".join(below[0].cells)):
+            raise UsageError(
+                f"{source}, line {below[0].line}: this looks like a row of units, not an input. Remove it."
+            )
+        if re.fullmatch(r"(grand )?(total|sum)s?:?", last.cells[0], re.IGNORECASE):
+            raise UsageError(f"{source}, line {last.line}: this looks like a row of totals, not an input. Remove it.")
     return table
 
 
-def _rows(text: str, delimiter: str, source: str) -> Iterator[_Row]:
+def _has_quoting(text: str) -> bool:
+    """Spreadsheets quote a TSV's cells as in CSV. Most other programs never do, and a quote is then plain text."""
+    cells = re.finditer(r'(?m)(?:^|\t) *"(?:((?:[^"]|"")*)" *(?=\t|$))?', text)
+    return '"' in text and all(cell[1] is not None for cell in cells)
+
+
+def _rows(text: str, delimiter: str, source: str, quoted: bool) -> Iterator[_Row]:
     """The rows that hold something. `#1,a` is a row, but `# note` and `#note` are comments."""
     start = 0  # the line on which the row being read began
     comment = re.compile(rf"\s*#(\s|#|[^{re.escape(delimiter)}]*$)")
@@ -92,7 +113,7 @@ def _rows(text: str, delimiter: str, source: str) -> Iterator[_Row]:
             raise csv.Error("a quote is never closed")
 
     try:
-        for raw in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True):
+        for raw in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, quotechar='"' if quoted else None):
             cells = [cell.strip(_BLANK) for cell in raw]
             while cells and not cells[-1]:
                 cells.pop()
@@ -106,8 +127,9 @@ def _rows(text: str, delimiter: str, source: str) -> Iterator[_Row]:
 def _fit(text: str, delimiter: str) -> tuple[int, int]:
     """How many of the first rows agree on a width above one, and that width."""
     widths: Counter[int] = Counter()
+    text = text[:200_000]
     try:
-        for row in islice(_rows(text[:200_000], delimiter, ""), _HEAD):
+        for row in islice(_rows(text, delimiter, "", delimiter != "\t" or _has_quoting(text)), _HEAD):
             widths[row.width] += 1
     except UsageError:
         pass  # the rows before the fault still tell
@@ -130,7 +152,7 @@ def _header(rows: list[_Row]) -> _Row:
             all(column < len(other.cells) and _is_data(other.cells[column]) for other in rest[2:] or rest)
             for column in range(len(following.cells) if rest else 0)
         )
-        if not ((set_apart or worded) and named and above_data):
+        if not (named and set_apart + worded + above_data >= 2):
             return row
     return rows[0]
 
