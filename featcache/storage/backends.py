@@ -7,10 +7,10 @@ import importlib
 import os
 import posixpath
 import re
-import uuid
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from urllib.parse import quote
@@ -19,10 +19,11 @@ import fsspec
 import fsspec.asyn
 
 from featcache.errors import UsageError
+from featcache.storage.local import TEMPORARY
 from featcache.storage.retry import GaveUp, Retrier, answer_of
 
 CONNECTIONS = 128
-PART = 8 << 20  # bytes of an upload that are in memory together
+PART = 5 << 20  # bytes of an upload that are sent together; S3 takes no less
 PARTS_AT_ONCE = 2
 _UNCACHED = {"skip_instance_cache": True, "use_listings_cache": False}  # a cached listing hides other nodes' files
 
@@ -91,14 +92,22 @@ class Backend:
         await self._create(name, partial(self.call, "put_file", local))
 
     async def _create(self, name: str, fill: Any) -> None:
-        if self.is_flat:
+        folder, base = posixpath.split(name)
+        if not self.is_flat:
+            await self.call("makedirs", folder, exist_ok=True)
+        if self.is_flat or type(self.fs).mv is fsspec.AbstractFileSystem.mv:  # that one copies, and renames nothing
             await fill(name)
-            return
-        folder = posixpath.dirname(name)
-        temporary = posixpath.join(folder, f".{uuid.uuid4().hex}.tmp")
-        await self.call("makedirs", folder, exist_ok=True)
-        await fill(temporary)
-        await self.call("mv", temporary, name)
+        else:
+            temporary = posixpath.join(folder, f"{TEMPORARY}{base}-{os.urandom(6).hex()}")
+            await fill(temporary)
+            await self.call("mv", temporary, name)
+
+    async def remove_folders(self, name: str) -> None:
+        """What is left of `name` once its files are gone."""
+        if not self.is_flat:
+            for folder in sorted({name, *await self.call("find", name, withdirs=True)}, reverse=True):
+                with suppress(OSError):
+                    await self.call("rmdir", folder)
 
     async def copy(self, source: str, name: str) -> None:
         if self.is_flat:

@@ -132,15 +132,15 @@ class RemoteStore(Store):
 
     def remove(self, paths: Iterable[str]) -> None:
         async def delete(backend: Backend, name: str) -> None:
-            call = partial(backend.call, "rm_file") if backend.is_flat else partial(backend.call, "rm", recursive=True)
             with contextlib.suppress(FileNotFoundError):
-                await backend.retry(partial(call, name))
+                await backend.retry(partial(backend.call, "rm_file", name))
 
         async def one(backend: Backend, path: str) -> None:
-            names = [self._name(backend, path)]
-            if backend.is_flat:  # `rm` would take the name for a glob, and remove an emptied bucket
-                names = [info["name"] for info in await backend.retry(partial(backend.listing, names[0], True))]
-            await _each(partial(delete, backend), names, 8)
+            # fsspec's `rm` would take the name for a glob, and remove an emptied bucket.
+            name = self._name(backend, path)
+            files = await backend.retry(partial(backend.listing, name, True))
+            await _each(partial(delete, backend), [info["name"] for info in files], 8)
+            await backend.remove_folders(name)
 
         doomed = list(paths)
         if doomed:

@@ -8,9 +8,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-# A password may hold a slash or an @; `host:8080/a@b` holds none. Over HTTP a lone user name is often a token.
 _LOGIN = re.compile(
-    r"(?<=://)[^/:@\s\[]*:(?!\d*/|:)(?:(?!://)[^@\s])*(?:@[^/@\s]*)*@|(?:(?<=http://)|(?<=https://))[^/\s?]*@"
+    r"""
+    (?: (?<=s3://) | (?<=gs://) | (?<=://) (?! [^/:@]*:\d*/ ) )     # `host:8080/a@b` holds no password
+    [^/:@\s\[]* : (?!:) (?: (?!://) [^@\s] )* (?: @[^/@\s]* )* @    # a password may hold a slash or an @
+    | (?: (?<=http://) | (?<=https://) ) [^/\s?]* @                 # here a lone user name is often a token
+    """,
+    re.VERBOSE,
 )
 # Elsewhere a `?` without a `=` is a glob's.
 _QUERY = re.compile(r"(https?://[^\s?]*)\?(\S*)|(://[^\s?]*)\?([^\s/=]*=\S*)")

@@ -1,0 +1,92 @@
+import contextlib
+import tempfile
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.storage import servers
+from tests.storage.proxy import Proxy
+
+
+class Place(NamedTuple):
+    """An empty folder on a server, reached through a proxy."""
+
+    url: str
+    proxy: Proxy
+    direct: str = ""  # the server's own URL
+    folder: Path = Path()  # where a web server's files lie
+
+    def objects(self):
+        """An S3 folder's names and sizes, as botocore lists them."""
+        prefix = self.url.split("/", 3)[3] + "/"
+        pages = servers.s3_client(self.direct).get_paginator("list_objects_v2").paginate(Bucket="bucket", Prefix=prefix)
+        return {item["Key"][len(prefix) :]: item["Size"] for page in pages for item in page.get("Contents", [])}
+
+
+@contextlib.contextmanager
+def proxied(server, folder, **options):
+    with server(folder, **options) as url, contextlib.closing(Proxy(url)) as proxy:
+        yield url, proxy, folder
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    pytest.importorskip("s3fs")
+    with proxied(servers.s3_server, tmp_path_factory.mktemp("s3")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def gcs_server(tmp_path_factory):
+    pytest.importorskip("gcp_storage_emulator")
+    with proxied(servers.gcs_server, tmp_path_factory.mktemp("gcs")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def web_server(tmp_path_factory):
+    pytest.importorskip("aiohttp")
+    with proxied(servers.web_server, tmp_path_factory.mktemp("web")) as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def own_temporary_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("temporary")
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    direct, proxy, _ = s3_server
+    proxy.set()
+    for name, value in servers.s3_variables(proxy.url).items():
+        monkeypatch.setenv(name, value)
+    return Place(f"s3://bucket/{uuid.uuid4().hex}", proxy, direct)
+
+
+@pytest.fixture
+def gcs(gcs_server, monkeypatch):
+    direct, proxy, _ = gcs_server
+    proxy.set()
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", proxy.url)
+    return Place(f"gs://bucket/{uuid.uuid4().hex}", proxy, direct)
+
+
+@pytest.fixture
+def web(web_server):
+    direct, proxy, root = web_server
+    proxy.set()
+    folder = root / uuid.uuid4().hex
+    folder.mkdir()
+    return Place(f"{proxy.url}/{folder.name}", proxy, direct, folder)
+
+
+@pytest.fixture
+def short_pauses(monkeypatch):
+    """For tests that wait until the retries run out."""
+    monkeypatch.setattr("featcache.storage.retry.LONGEST_PAUSE", 0.001)
