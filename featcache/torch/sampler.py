@@ -1,0 +1,154 @@
+"""The Sampler: which sample stands at each position of an epoch."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any, Literal, Union
+
+import numpy as np
+
+from featcache.errors import UsageError
+from featcache.torch.epoch import EpochSampler, whole
+from featcache.torch.groups import Groups, by_cache, by_shard, by_tag
+from featcache.torch.shuffle import Ints, key, permute, subkeys
+from featcache.units import show_some
+
+Weights = Union[Literal["balanced"], Mapping[Any, float], Sequence[float]]
+
+
+class Sampler(EpochSampler):
+    """This rank's indices, as a pure function of the seed, the epoch and the position.
+
+    With `shuffle`, for training, all ranks get the same count: fewer than `num_replicas` samples are repeated or, with
+    `drop_last`, left out. Without it, for validation, every sample comes exactly once over all ranks.
+
+    - `repeats`: each drawn sample comes this many times, on different ranks. The epoch keeps its length, as in DeiT.
+    - `weights`: the share of an epoch for each value of the tag `by`, as a dict; for each cache of a concat, as a
+      list; or "balanced", for equal shares. A group's samples repeat only when it has run out.
+    - `window`: each rank reads from this many shards at a time, not from all.
+    - `num_samples`: the length of an epoch over all ranks, if not `len(dataset)`.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        repeats: int = 1,
+        weights: Weights | None = None,
+        by: str | None = None,
+        window: int | None = None,
+        num_samples: int | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+    ) -> None:
+        super().__init__(dataset, shuffle, seed, drop_last, rank, num_replicas)
+        self._repeats = whole(repeats, "repeats", 1)
+        self._window = None if window is None else whole(window, "window", 1)
+        self._length = self._size if num_samples is None else whole(num_samples, "num_samples", 1)
+        if not shuffle and (repeats > 1 or any(option is not None for option in (weights, window, num_samples))):
+            raise UsageError(
+                "shuffle=False gives every sample once, in order. repeats, weights, window and num_samples need "
+                "shuffle=True."
+            )
+        if by is not None and weights is None:
+            raise UsageError(f'by={by!r} needs weights: "balanced", or a dict from the tag\'s values to their shares.')
+        if window is not None and weights is not None:
+            raise UsageError("Weighted draws come from all shards at once. Give either window or weights.")
+        if not self._size and (num_samples is not None or weights is not None):
+            raise UsageError("The dataset is empty, so there is nothing to draw. Check its filter.")
+        self._shares: Any = None
+        if weights is not None:
+            self._groups, self._shares = _weigh(dataset, weights, by)
+        elif window is not None:
+            self._groups = by_shard(dataset)
+        shares = None if weights is None else hashlib.sha256(self._shares.tobytes()).hexdigest()[:16]
+        self._settings.update(repeats=self._repeats, weights=shares, by=by, window=self._window, length=self._length)
+
+    def _total(self, ranks: int) -> int:
+        return self._length
+
+    def _items(self, positions: Ints, epoch: int, ranks: int) -> list[Any]:
+        # Neighbouring positions belong to different ranks, so a sample's repeats do too.
+        draws = positions // self._repeats
+        if not self.shuffle:
+            indices = positions
+        elif self._shares is not None:
+            indices = self._weighted(draws, epoch)
+        else:
+            # An epoch that is longer than the dataset goes through it several times, each in an order of its own.
+            laps, draws = np.divmod(draws, self._size)
+            indices = np.empty_like(draws)
+            for lap in np.unique(laps).tolist():
+                now = laps == lap
+                if self._window is None:
+                    indices[now] = permute(draws[now], self._size, key(self.seed, epoch, lap))
+                else:
+                    indices[now] = self._by_shard(draws[now], self._window * ranks, (self.seed, epoch, lap))
+        return list(indices.tolist())
+
+    def _weighted(self, draws: Ints, epoch: int) -> Ints:
+        """Line the epoch's draws up by group, each with its share of them, and shuffle the line."""
+        count = -(-self._length // self._repeats)
+        # Rounding at a random offset gives even a share of less than one draw its due, over the epochs.
+        offset = int(key(self.seed, epoch, "offset")[0]) % 2**20 / 2**20
+        ends = np.cumsum(self._shares)
+        edges = np.append(0, np.floor(ends / ends[-1] * count + offset).astype(np.int64).clip(max=count))
+        slots = permute(draws, count, key(self.seed, epoch, "slots"))
+        groups = np.searchsorted(edges, slots, side="right") - 1
+        return self._members(groups, slots - edges[groups], (self.seed, epoch))
+
+    def _by_shard(self, draws: Ints, lanes: int, seed: tuple[int, ...]) -> Ints:
+        """Line the shards up at random, cut the line into equal lanes, and take from each lane in turn."""
+        sizes = self._groups.sizes
+        order = permute(np.arange(len(sizes)), len(sizes), key(*seed, "shards"))
+        edges = np.append(0, np.cumsum(sizes[order]))
+        steps, lane = np.divmod(draws, lanes)
+        length, longer = divmod(self._size, lanes)
+        slots = lane * length + np.minimum(lane, longer) + steps
+        turn = np.searchsorted(edges, slots, side="right") - 1
+        return self._members(order[turn], slots - edges[turn], seed)
+
+    def _members(self, groups: Ints, places: Ints, seed: tuple[int, ...]) -> Ints:
+        sizes = self._groups.sizes[groups]
+        return self._groups.member(groups, permute(places % sizes, sizes, subkeys(key(*seed, "members"), groups)))
+
+
+def _weigh(dataset: Any, weights: Any, by: str | None) -> tuple[Groups, Any]:
+    """The groups, and each one's share of an epoch."""
+    balanced = isinstance(weights, str) and weights == "balanced"
+    listed = hasattr(weights, "__len__") and not isinstance(weights, (str, Mapping))
+    if not (balanced or (listed if by is None else isinstance(weights, Mapping))):
+        raise UsageError(
+            'weights must be "balanced"; a list, with a share for each cache of a concat; or, with by="TAG", a dict '
+            "with a share for each value of that tag."
+        )
+    if by is None:
+        groups = by_cache(dataset)
+        if not balanced and len(weights) != len(groups.sizes):
+            raise UsageError(
+                f"There are {len(weights):,} weights, but the samples are from {len(groups.sizes)} caches. Give one "
+                'for each cache of the concat, or weigh by a tag with by="TAG".'
+            )
+    else:
+        groups, values = by_tag(dataset, by)
+        if not balanced:
+            if missing := [repr(value) for value in values if value not in weights]:
+                raise UsageError(f"weights has no share for {by} = {show_some(missing)}. Give 0 to leave a value out.")
+            if absent := [repr(value) for value in weights if weights[value] and value not in values]:
+                raise UsageError(f"No sample has {by} = {show_some(absent)}. Take it out of weights.")
+            weights = [weights[value] for value in values]
+    try:
+        shares = np.array(groups.sizes > 0 if balanced else weights, np.float64)
+    except (TypeError, ValueError):
+        shares = np.array([np.nan])
+    if shares.ndim != 1 or not (np.isfinite(shares).all() and shares.min() >= 0 and shares.max() > 0):
+        raise UsageError(
+            f"weights must be finite numbers, none below 0 and some above; got {show_some(list(weights))}."
+        )
+    if len(empty := np.flatnonzero((shares > 0) & (groups.sizes == 0))):
+        raise UsageError(f"Cache {empty[0]} of the concat has no samples in this view. Give it the weight 0.")
+    return groups, shares / shares.sum()

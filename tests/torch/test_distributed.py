@@ -1,0 +1,106 @@
+"""Real training on two CPU processes, which meet on the loopback interface."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import featcache as fc
+
+torch = pytest.importorskip("torch")
+
+from featcache.torch import Sampler  # noqa: E402
+
+ROOT = Path(__file__).parents[2]
+SCRIPT = ROOT / "jobs" / "train_ddp.py"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def python(*args, cwd):
+    loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    env = {**os.environ, **loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_torchrun_stopped_and_resumed_ends_where_one_process_does(tmp_path, cli):
+    cli("build", f"{SCRIPT}:toy", "--out", tmp_path / "cache", "--inputs", SCRIPT, "--workers", 1)
+
+    def train(processes, checkpoint, *options):
+        launch = ["--nproc-per-node", processes, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+        options = ["--checkpoint", checkpoint, "--batch-size", 64 // processes, "--epochs", 2, *options]
+        return python("-m", "torch.distributed.run", *launch, SCRIPT, "cache", *options, cwd=tmp_path)
+
+    output = train(2, "a.pt", "--stop-after", 13) + train(2, "a.pt")
+    assert "stopped at step 13\nresumed at step 13\n" in output
+    (first, count), (second, _) = re.findall(r"loss (\S+) on (\d+) samples", output)
+    assert float(second) < float(first) / 3
+    assert int(count) == len(fc.open(tmp_path / "cache").split({"train": 0.9, "val": 0.1}, by="log", seed=0)["val"])
+
+    # Two ranks' batches together are one rank's of twice the size, so one repeated or lost batch would show here.
+    train(1, "b.pt", "--workers", 0)
+    resumed, straight = (torch.load(tmp_path / name) for name in ("a.pt", "b.pt"))
+    assert resumed["step"] == straight["step"]
+    torch.testing.assert_close(resumed["model"], straight["model"], rtol=0, atol=1e-5)
+
+
+def rows(folder, rank, **wanted):
+    found = map(json.loads, (folder / f"{rank}.jsonl").read_text().splitlines())
+    return [row for row in found if wanted.items() <= row.items()]
+
+
+def ids(folder, rank, **wanted):
+    return [number for row in rows(folder, rank, **wanted) for number in row["ids"]]
+
+
+def expected(ds, epoch, **place):
+    sampler = Sampler(ds, **place)
+    sampler.set_epoch(epoch)
+    return list(sampler)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_lightning_shards_once_and_resumes_in_mid_epoch(tmp_path, cache, ds, strategy):
+    pytest.importorskip("lightning")
+    python(Path(__file__).with_name("lightning_run.py"), cache, tmp_path, strategy, cwd=tmp_path)
+    for rank in (0, 1):
+        stopped, resumed = (ids(tmp_path, rank, stage="train", run=run) for run in ("stopped", "resumed"))
+        assert len(stopped) == 102 + 5 * 8
+        assert stopped + resumed == [n for epoch in range(3) for n in expected(ds, epoch, rank=rank, num_replicas=2)]
+        assert ids(tmp_path, rank, stage="val", epoch=2) == list(range(rank, 203, 2))
+    losses = [row["loss"] for row in rows(tmp_path, 0, stage="train") if row["run"] != "budget"]
+    assert sum(losses[-5:]) < sum(losses[:5]) / 10
+    if strategy == "ddp":
+        assert sorted(ids(tmp_path, 0, stage="predict") + ids(tmp_path, 1, stage="predict")) == list(range(203))
+        epochs = [[n for rank in (0, 1) for n in ids(tmp_path, rank, run="budget", epoch=epoch)] for epoch in (0, 1)]
+        assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(203))
+        assert epochs[0] != epochs[1]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("saved", ["in the last step", "after the epoch", "after max_steps"])
+def test_lightning_resumes_from_any_checkpoint(tmp_path, ds, saved):
+    pytest.importorskip("lightning")
+    from tests.torch.lightning_run import Model, loaders, trainer
+
+    view = ds[:40]
+    limit = {"max_steps": 7} if saved == "after max_steps" else {"max_epochs": 1}
+    stopped = trainer(tmp_path, "stopped", "auto", **limit)
+    stopped.fit(Model(tmp_path, "stopped"), *loaders(view))
+    checkpoint = tmp_path / "stopped" / "step=5.ckpt"
+    if saved != "in the last step":
+        stopped.save_checkpoint(checkpoint)
+    resumed = trainer(tmp_path, "resumed", "auto", max_steps=10)
+    resumed.fit(Model(tmp_path, "resumed"), *loaders(view), ckpt_path=checkpoint)
+    assert ids(tmp_path, 0, stage="train") == expected(view, 0) + expected(view, 1)
