@@ -111,7 +111,7 @@ def _tracks(data: bytes) -> dict[str, Any]:
     }
 
 
-def _shapes(archive: dict[str, Any]) -> dict[str, Array]:
+def _shapes(archive: dict[str, Any]) -> dict[str, Any]:
     lanes = list(archive["lane_segments"].values())
     # As in the av2 library, a centreline is the mean of the two boundaries, and a map may lack crossings.
     centres = [(_resample(lane["left_lane_boundary"]) + _resample(lane["right_lane_boundary"])) / 2 for lane in lanes]

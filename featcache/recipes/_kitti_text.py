@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -14,6 +14,8 @@ from featcache.recipes._geometry import Array
 
 LABEL = "type truncated occluded alpha left top right bottom height width length x y z rotation_y"
 NUMBERS = len(LABEL.split()) - 1
+# Separators become spaces; quotes and invisible marks go; a typeset minus becomes a plain one.
+PLAIN = {":": " ", ";": " ", '"': "", "'": "", "\ufeff": "", "\u200b": "", "\x1a": "", "\u2212": "-"}
 
 
 def parse_labels(data: bytes, path: str) -> tuple[list[str], Array]:
@@ -52,8 +54,9 @@ def parse_calibration(data: bytes, path: str, columns: Mapping[str, int], needed
                 "off, and keep each matrix on one line."
             )
         matrix = np.array(_numbers(fields, where)).reshape(3, -1)
-        if not np.array_equal(found.setdefault(name, matrix), matrix):
+        if name in found and not np.array_equal(found[name], matrix):
             raise fc.Error(f"{where} gives {name} a second, different value. Remove one of the two lines.")
+        found[name] = matrix
     missing = [name for name in needed if name not in found]
     if missing:
         raise fc.Error(
@@ -65,14 +68,15 @@ def parse_calibration(data: bytes, path: str, columns: Mapping[str, int], needed
 
 def _lines(data: bytes, path: str) -> Iterator[tuple[str, list[str]]]:
     """The place and the fields of each line that is not blank or a comment."""
-    for number, line in enumerate(_decode(data, path).splitlines(), 1):
-        line = re.sub("[\ufeff\u200b\x1a\"']", "", line.partition("#")[0]).replace("\u2212", "-")
-        # Where something else parts the numbers, a comma within one is a decimal comma.
-        spaced = re.split(r"[\s;:]+", line)
-        if len(spaced) > 3 and not any(field.count(",") > 1 or field.endswith(",") for field in spaced):
-            fields = [field.replace(",", ".") for field in spaced if field]
-        else:
-            fields = [field for field in re.split(r"[\s;:,]+", line) if field]
+    text = _decode(data, path)
+    for old, new in PLAIN.items():
+        text = text.replace(old, new)
+    for number, line in enumerate(text.splitlines(), 1):
+        fields = line.partition("#")[0].split()
+        if "," in line:
+            # Where something else parts the numbers, a comma within one is a decimal comma.
+            decimal = len(fields) > 3 and not any(field.count(",") > 1 or field.endswith(",") for field in fields)
+            fields = " ".join(fields).replace(",", "." if decimal else " ").split()
         if fields:
             yield f"{path}, line {number}", fields
 
@@ -100,7 +104,9 @@ def _is_number(field: str) -> bool:
 
 
 def _numbers(fields: list[str], where: str) -> list[float]:
-    for field in fields:
-        if not _is_number(field):
-            raise fc.Error(f"{where}: {field[:40]!r} is not a finite number. Correct it, or restore the file.")
-    return [float(field) for field in fields]
+    with contextlib.suppress(ValueError):
+        numbers = list(map(float, fields))
+        if all(map(math.isfinite, numbers)):
+            return numbers
+    wrong = next(field for field in fields if not _is_number(field))
+    raise fc.Error(f"{where}: {wrong[:40]!r} is not a finite number. Correct it, or restore the file.")

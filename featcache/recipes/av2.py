@@ -94,7 +94,7 @@ class Av2(fc.Job):
         }
 
     def _kept(self, scenario: Scenario) -> Array:
-        return scenario.valid[:, NOW] if self.agents == "present" else scenario.valid.any(axis=1)
+        return scenario.valid[:, NOW] if self.agents == "present" else np.ones(len(scenario.valid), bool)
 
     def _near(self, shapes: Array) -> Array:
         """Which of `shapes` (N, points, 2) have a point within the radius of the origin."""

@@ -1,0 +1,103 @@
+"""Turns a tree of per-sample files, the usual home-made cache, into a cache."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+import featcache as fc
+from featcache.recipes._reading import find, open_bytes, require
+
+SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
+
+
+@dataclass
+class Files(fc.Job):
+    """One sample from each .npz, .npy, .safetensors or .pt file. Its names become the features; a lone value, `data`."""
+
+    trust: bool = field(
+        default=False,
+        compare=False,
+        metadata={"help": "Load pickled objects too. That runs whatever code the files hold."},
+    )
+
+    version = 1
+    fetch = False  # the tag needs the original's folder
+
+    def expand(self, path: str) -> list[str]:
+        return find(path, SUFFIXES)
+
+    def samples(self, path: str) -> fc.Sample:
+        return fc.Sample(data=path, tags={"folder": os.path.basename(os.path.dirname(path))})
+
+    def compute(self, path: str) -> dict[str, Any]:
+        suffix = os.path.splitext(path)[1].lower()
+        if suffix not in SUFFIXES:
+            raise fc.Error(f"{path} does not end in one of {', '.join(SUFFIXES)}. Leave it out of --inputs.")
+        with open_bytes(path) as file:
+            data = file.read()
+        try:
+            if suffix == ".safetensors":
+                value = _load_safetensors(data)
+            else:
+                value = (_load_numpy if suffix in (".npz", ".npy") else _load_torch)(data, self.trust)
+        except (fc.Error, MemoryError):
+            raise
+        except Exception as error:  # each library has its own, and several, for a damaged file
+            if not self.trust and (isinstance(error, pickle.UnpicklingError) or "allow_pickle" in str(error)):
+                raise fc.Error(
+                    f"{path} holds pickled Python objects, or is no {suffix} file. Loading a pickle can run any code: "
+                    "if you trust these files, add --set trust=true."
+                ) from None
+            if isinstance(error, (ImportError, AttributeError)):
+                raise fc.Error(f"{path} holds an object whose class cannot be imported here: {error}") from None
+            raise fc.Error(f"{path} is cut off, damaged or no {suffix} file: {error or repr(error)}") from None
+        value = _plain(value)
+        return {str(name): part for name, part in value.items()} if isinstance(value, dict) else {"data": value}
+
+
+def _load_numpy(data: bytes, trust: bool) -> Any:
+    loaded = np.load(io.BytesIO(data), allow_pickle=trust)
+    return dict(loaded) if isinstance(loaded, Mapping) else loaded
+
+
+def _load_torch(data: bytes, trust: bool) -> Any:
+    require("torch", "torch")
+    import torch
+
+    if not trust and torch.__version__ < "2.6":
+        raise fc.Error("Before 2.6, torch cannot load .pt files safely. Upgrade it, or add --set trust=true.")
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not trust)
+
+
+def _load_safetensors(data: bytes) -> Any:
+    require("files", "safetensors")
+    import safetensors.numpy
+
+    try:
+        return dict(sorted(safetensors.numpy.load(data).items()))
+    except KeyError:  # a type that numpy lacks, such as bfloat16
+        require("torch", "torch")
+        import safetensors.torch
+
+        return dict(sorted(safetensors.torch.load(data).items()))
+
+
+def _plain(value: Any) -> Any:
+    """Arrays of text or objects become lists, and structured arrays dicts of columns: what a cache can hold."""
+    if isinstance(value, Mapping):
+        return {name: _plain(part) for name, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        parts = [_plain(part) for part in value]
+        return parts if isinstance(value, list) else tuple(parts)
+    if isinstance(value, np.ndarray) and value.dtype.names:
+        return {name: _plain(value[name]) for name in value.dtype.names}
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "OSU":
+        return _plain(value.tolist())
+    return value
