@@ -1,0 +1,36 @@
+"""`featcache export`: the fixed-shape features, keys and tags as one ordinary Zarr group."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from featcache.cli.options import cache_argument
+from featcache.errors import UsageError
+from featcache.units import show_count, show_text
+
+
+@click.command()
+@cache_argument
+@click.argument("out", metavar="OUT.zarr")
+def export(cache: str, storage_options: dict[str, Any] | None, out: str) -> None:
+    """Write the fixed-shape features, keys and tags as one Zarr group, which xarray opens.
+
+    OUT.zarr is a folder or a URL where nothing is yet.
+    """
+    try:
+        import zarr
+    except ImportError:
+        zarr = None  # type: ignore[assignment]
+    if zarr is None or zarr.__version__.startswith("2."):
+        raise UsageError(
+            'export needs zarr 3, which needs Python 3.11 or newer. Run it there, after pip install "zarr>=3.1": '
+            "any Python reads the same cache."
+        )
+    from featcache.cli.zarr_group import write_group
+
+    samples, arrays, left_out = write_group(cache, out, storage_options)
+    click.echo(f"Exported {show_count(samples, 'sample')}: {', '.join(map(show_text, arrays))}")
+    for name, reason in left_out.items():
+        click.echo(f"Left out {show_text(name)}: {reason}")

@@ -1,0 +1,132 @@
+"""`featcache show`: one sample, as a tree and as a picture."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from featcache.cli.options import cache_argument
+from featcache.errors import Error, UsageError
+from featcache.units import show_count, show_text
+
+CHILDREN = 40  # shown of a dict; of a list, a fifth as many
+VALUES = 8  # an array up to this size is shown whole
+CHARACTERS = 200
+
+
+@click.command()
+@cache_argument
+@click.argument("key", required=False)
+@click.option("--index", type=int, metavar="N", help="The sample's place in the cache, in place of KEY; -1 is the last.")
+@click.option("--png", metavar="FILE", help="Also draw the sample into this file.")
+def show(
+    cache: str, storage_options: dict[str, Any] | None, key: str | None, index: int | None, png: str | None
+) -> None:
+    """Print a sample as a tree, and draw it. Without KEY or --index, it is the first."""
+    import featcache as fc
+
+    if key is not None and index is not None:
+        raise UsageError("Give a KEY or --index, not both.")
+    dataset = fc.open(cache, storage_options=storage_options)
+    if not len(dataset):
+        raise Error("The cache holds no samples. `featcache info` says what its build did.")
+    if key is None:
+        index = index or 0
+        if not -len(dataset) <= index < len(dataset):
+            raise UsageError(f"--index is {index}, but the samples are numbered from 0 to {len(dataset) - 1}.")
+        view = dataset.subset([index % len(dataset)])
+    else:
+        try:
+            view = dataset.subset([key])
+        except KeyError:
+            hint = f"For a place in the cache, write --index {key}." if key.isdigit() else "Or give --index N."
+            example = show_text(dataset.key(0))
+            raise Error(f"No sample has the key {show_text(key)}. Keys look like {example}. {hint}") from None
+    sample, tags = view[0], view.tags.to_pylist()[0]
+    key, source = tags.pop("key"), tags.pop("input")
+    tags = {name: value for name, value in tags.items() if value is not None}
+
+    click.echo(f"key    {show_text(key)}\ninput  {show_text(source)}")
+    if tags:
+        click.echo("tags   " + ", ".join(f"{show_text(name)}={_short(value)}" for name, value in tags.items()))
+    # A bfloat16 array is read as float32, so only the schema knows.
+    halves = {path for path, leaf in dataset.schema.items() if leaf.dtype == "bfloat16"}
+    rows = list(_tree(sample, "", (), halves))
+    width = min(max((len(name) for name, _ in rows), default=0), 48)
+    for name, summary in rows:
+        click.echo(f"{name:<{width}}  {summary}".rstrip())
+    if png is not None:
+        _draw(sample, str(key), tags, png)
+
+
+def _draw(sample: dict[str, Any], key: str, tags: dict[str, Any], path: str) -> None:
+    try:
+        from featcache.cli.draw import draw
+    except ModuleNotFoundError as error:
+        raise UsageError(f'--png needs {error.name}. In featcache\'s folder, run: pip install ".[plot]"') from None
+    picture = draw(sample, key, tags)
+    try:
+        with open(path, "wb") as file:
+            file.write(picture)
+    except OSError as error:
+        raise Error(f"Cannot write {show_text(path)}: {error.strerror}. Give --png a file in a folder that exists.") from None
+    click.echo(f"Drew {show_text(path)}", err=True)
+
+
+def _tree(node: Any, indent: str, path: tuple[Any, ...], halves: set[Any]) -> Iterator[tuple[str, str]]:
+    """A row for each descendant: its branch and name, and what it holds."""
+    is_dict = isinstance(node, dict)
+    limit = len(node) if not path else CHILDREN if is_dict else CHILDREN // 5
+    for place, (step, child) in enumerate(itertools.islice(node.items() if is_dict else enumerate(node), limit)):
+        last = place == len(node) - 1
+        name = indent + ("└─ " if last else "├─ ") + (show_text(step) if is_dict else f"[{step}]")
+        below = (*path, step if is_dict else None)
+        if not isinstance(child, (dict, list, tuple)):
+            yield name, _describe(child, below in halves)
+        elif isinstance(child, dict) or any(hasattr(part, "shape") or _is_container(part) for part in child):
+            yield name, "" if child and isinstance(child, dict) else f"{type(child).__name__} of {len(child):,}"
+            yield from _tree(child, indent + ("   " if last else "│  "), below, halves)
+        else:
+            parts = [_short(part, 40) for part in child[:VALUES]] + ["…"] * (len(child) > VALUES)
+            yield name, f"{type(child).__name__} of {len(child):,}  {', '.join(parts)}"
+    if len(node) > limit:
+        yield f"{indent}└─ …", f"{len(node) - limit:,} more"
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, (dict, list, tuple))
+
+
+def _describe(value: Any, is_bfloat16: bool) -> str:
+    import numpy as np
+
+    if not isinstance(value, (np.ndarray, np.generic)):
+        return "None" if value is None else f"{type(value).__name__}  {_short(value)}"
+    array = np.asarray(value)
+    head = ("bfloat16" if is_bfloat16 else array.dtype.name) + (f" {array.shape}" if array.ndim else "")
+    if array.size <= VALUES:
+        return f"{head}  {', '.join(map(_short, array.ravel().tolist()))}"
+    if array.dtype == bool:
+        return f"{head}  {np.count_nonzero(array):,} of {array.size:,} true"
+    finite = array[np.isfinite(array)]
+    facts = []
+    if finite.size:
+        with np.errstate(over="ignore"):
+            mean = finite.mean(dtype=np.float64)
+        facts = [f"{_short(finite.min().item())} to {_short(finite.max().item())}", f"mean {mean:.4g}"]
+    for count, name in ((np.isnan(array).sum(), "NaN"), (np.isinf(array).sum(), "inf")):
+        facts += [f"{count:,} {name}"] * bool(count)
+    return f"{head}  {', '.join(facts)}"
+
+
+def _short(value: Any, limit: int = CHARACTERS) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    if isinstance(value, (str, bytes)) and len(value) > limit:
+        return f"{value[:limit]!r}… ({show_count(len(value), 'character' if isinstance(value, str) else 'byte')})"
+    if isinstance(value, int) and value.bit_length() > 4 * limit:  # Python refuses to print very long ones
+        return f"a number of {value.bit_length():,} bits"
+    return repr(value)  # which escapes control characters
