@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _NAME = re.compile(r"(\d+)-([0-9a-f]{24})\.plan")
+UNLISTED = -1  # in place of a listing's digest: the input failed while the selection was made
 
 
 @dataclass(frozen=True)

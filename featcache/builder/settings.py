@@ -1,0 +1,174 @@
+"""A job's settings: which it has, and their values from text."""
+
+from __future__ import annotations
+
+import collections.abc
+import dataclasses
+import difflib
+import enum
+import inspect
+import json
+import sys
+import types
+import typing
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any, Literal, NamedTuple, Union
+
+from featcache.errors import UsageError
+
+REQUIRED: Any = inspect.Parameter.empty
+_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+_UNIONS = (Union, getattr(types, "UnionType", Union))
+_LISTS = (list, tuple, set, frozenset, collections.abc.Sequence, collections.abc.Iterable, collections.abc.Collection)
+
+
+class Setting(NamedTuple):
+    kind: Any  # its annotation, evaluated
+    default: Any
+    help: str = ""
+    compared: bool = True
+    settable: bool = True
+
+
+def settings_of(source: Any) -> dict[str, Setting]:
+    """A dataclass's fields, or a function's parameters after the input."""
+    if dataclasses.is_dataclass(source):
+        cls = source if isinstance(source, type) else type(source)
+        return {field.name: _from_field(cls, field) for field in dataclasses.fields(cls)}
+    if isinstance(source, type) or not callable(source):
+        return {}
+    try:
+        parameters = list(inspect.signature(source).parameters.values())[1:]
+    except (TypeError, ValueError):
+        return {}
+    scope = getattr(source, "__globals__", {})
+    return {
+        parameter.name: Setting(_evaluate(parameter.annotation, scope, parameter.default), parameter.default)
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    }
+
+
+def _from_field(cls: type, field: dataclasses.Field[Any]) -> Setting:
+    default = REQUIRED if field.default is dataclasses.MISSING else field.default
+    if field.default_factory is not dataclasses.MISSING:
+        default = field.default_factory()
+    owner = next((base for base in cls.__mro__ if field.name in vars(base).get("__annotations__", ())), cls)
+    scope = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+    kind = _evaluate(field.type, scope, default)
+    return Setting(kind, default, field.metadata.get("help", ""), field.compare, field.init)
+
+
+def _evaluate(annotation: Any, scope: dict[str, Any], default: Any) -> Any:
+    if isinstance(annotation, str):
+        # Python 3.9 cannot evaluate `int | None`.
+        for text in (annotation, f"Union[{annotation.replace('|', ',')}]"):
+            try:
+                return eval(text, {**vars(typing), **scope})
+            except Exception:
+                continue
+    elif annotation is not REQUIRED:
+        return annotation
+    return Any if default is None or default is REQUIRED else type(default)
+
+
+def show_kind(kind: Any) -> str:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in _UNIONS:
+        return " or ".join(map(show_kind, arguments))
+    if origin is Literal or (isinstance(kind, enum.EnumMeta) and (arguments := tuple(kind.__members__))):
+        return "one of " + ", ".join(map(str, arguments))
+    if (origin or kind) in _LISTS:
+        if origin is tuple and arguments and ... not in arguments:
+            return f"list ({', '.join(map(show_kind, arguments))})"
+        return f"list of {show_kind(arguments[0])}" if arguments else "list"
+    names = {Any: "text", str: "text", type(None): "none", bool: "true or false"}
+    return str(names.get(kind) or getattr(origin or kind, "__name__", kind))
+
+
+def read_settings(job: str, known: Mapping[str, Setting], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The given values, with text read by each setting's type."""
+    names = [name for name, setting in known.items() if setting.settable]
+    values = {}
+    for spelled, value in given.items():
+        name = spelled.strip().replace("-", "_")
+        if name not in names:
+            close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, names, 1))
+            have = f"It has: {', '.join(names)}." if names else "It has none; they are the fields of a @dataclass."
+            raise UsageError(f"{job} has no setting {spelled!r}.{close} {have}")
+        try:
+            values[name] = _read(value, known[name].kind) if isinstance(value, str) else value
+        except (ValueError, TypeError, LookupError):
+            raise UsageError(f"--set {name}={value} does not fit: {name} takes {show_kind(known[name].kind)}.") from None
+    return values
+
+
+def _read(value: Any, kind: Any) -> Any:
+    """`value` is text as typed, or a part of some JSON."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    text = value if isinstance(value, str) else json.dumps(value)
+    word = text.strip().lower()
+    if origin in _UNIONS:
+        if type(None) in arguments and word in ("none", "null", ""):
+            return None
+        for option in sorted(arguments, key=lambda option: option is str):  # text fits anything, so it comes last
+            try:
+                return int(text) if option is int and float in arguments else _read(value, option)
+            except (ValueError, TypeError, LookupError):
+                continue
+        raise ValueError(text)
+    if origin is Literal:
+        return {str(option): option for option in arguments}[text.strip()]
+    if isinstance(kind, enum.EnumMeta):
+        members: dict[str, Any] = dict(kind.__members__)
+        return ({str(member.value): member for member in members.values()} | members)[text.strip()]
+    if (origin or kind) in _LISTS:
+        return _read_list(value, origin or kind, arguments)
+    if (origin or kind) in (dict, collections.abc.Mapping):
+        return _read_dict(json.loads(text), arguments or (Any, Any))
+    if kind is bool:
+        return (dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False))[word]
+    if kind is int:
+        return int(float(word)) if "e" in word and float(word).is_integer() else int(word)
+    if kind is float or kind is str or (isinstance(kind, type) and issubclass(kind, PurePath)):
+        return kind(text)
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type):
+        fields = settings_of(kind)
+        return kind(**{name: _read(part, fields[name].kind) for name, part in dict(json.loads(text)).items()})
+    if kind is Any or kind is object:
+        return value
+    raise TypeError(kind)
+
+
+def _read_dict(found: Any, kinds: tuple[Any, ...]) -> dict[Any, Any]:
+    if not isinstance(found, dict):
+        raise ValueError(found)
+    return {_read(key, kinds[0]): _read(part, kinds[1]) for key, part in found.items()}
+
+
+def _read_list(value: Any, container: Any, kinds: tuple[Any, ...]) -> Any:
+    if isinstance(value, str):
+        try:
+            parts = json.loads(value)
+        except ValueError:
+            parts = None
+        if not isinstance(parts, list):
+            inner = value.strip()
+            inner = inner[1:-1] if inner[:1] + inner[-1:] in ("[]", "()") else inner
+            parts = [part.strip().strip("'\"") for part in inner.split(",") if part.strip()]
+            parts = parts if kinds else list(map(_guess, parts))
+    else:
+        parts = list(value)
+    if container is not tuple or not kinds or ... in kinds:
+        kinds = (kinds[:1] or (Any,)) * len(parts)
+    if len(kinds) != len(parts):
+        raise ValueError(value)
+    return (container if container in (tuple, set, frozenset) else list)(map(_read, parts, kinds))
+
+
+def _guess(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

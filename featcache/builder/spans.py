@@ -1,0 +1,73 @@
+"""Sets of integers as sorted, disjoint ranges, so that their cost follows the ranges and not the samples."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+_END = 1 << 62
+
+
+def joined(parts: list[Any], width: int | None = None) -> Ints:
+    """`np.concatenate` for a list that may be empty."""
+    return np.concatenate([np.zeros((0,) if width is None else (0, width), np.int64), *parts])
+
+
+def offsets(lengths: Any) -> Ints:
+    """Where each of some lengths starts when they lie end to end, and then their sum."""
+    return joined([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def unrolled(starts: Ints, lengths: Ints) -> Ints:
+    """The integers of some ranges, one after another."""
+    bounds = offsets(lengths)
+    return np.arange(bounds[-1], dtype=np.int64) + np.repeat(starts - bounds[:-1], lengths)
+
+
+class Spans(NamedTuple):
+    starts: Ints
+    ends: Ints
+
+    @classmethod
+    def of(cls, starts: Ints, ends: Ints) -> Spans:
+        """The union of any ranges."""
+        order = np.flatnonzero(starts < ends)
+        order = order[np.argsort(starts[order], kind="stable")]
+        starts, reach = starts[order], np.maximum.accumulate(ends[order])
+        gaps = np.flatnonzero(starts[1:] > reach[:-1])
+        return cls(joined([starts[:1], starts[gaps + 1]]), joined([reach[gaps], reach[-1:]]))
+
+    def clip(self, starts: Ints, ends: Ints) -> tuple[Ints, Ints, Ints]:
+        """The parts of some ranges that lie in this set: which range each is from, its start and its end."""
+        first = self.ends.searchsorted(starts, "right")
+        counts = np.where(starts < ends, self.starts.searchsorted(ends, "left") - first, 0)
+        source, own = np.repeat(np.arange(len(starts)), counts), unrolled(first, counts)
+        return source, np.maximum(starts[source], self.starts[own]), np.minimum(ends[source], self.ends[own])
+
+    def __and__(self, other: Spans) -> Spans:
+        return Spans(*other.clip(*self)[1:])
+
+    def __or__(self, other: Spans) -> Spans:
+        return Spans.of(joined([self.starts, other.starts]), joined([self.ends, other.ends]))
+
+    def __invert__(self) -> Spans:
+        return Spans(joined([[-1], self.ends]), joined([self.starts, [_END]]))
+
+    def holds(self, points: Ints) -> NDArray[np.bool_]:
+        return np.greater(self.starts.searchsorted(points, "right"), self.ends.searchsorted(points, "right"))
+
+    def below(self, points: Ints) -> Ints:
+        """How many of the set's integers are less than each point."""
+        whole = self.ends.searchsorted(points, "right")
+        part = np.maximum(0, points - joined([self.starts, [_END]])[whole])
+        counts: Ints = offsets(self.ends - self.starts)[whole] + part
+        return counts
+
+    def bounds(self, start: int, end: int) -> list[int]:
+        """Start, end, start, end... of the ranges that lie between two points, counted from the first."""
+        first, last = self.starts.searchsorted((start, end))
+        ranges = zip(self.starts[first:last].tolist(), self.ends[first:last].tolist())
+        return [bound - start for pair in ranges for bound in pair]
