@@ -1,11 +1,11 @@
-"""A remote input as a local copy, for as long as a worker needs it."""
+"""Remote inputs for a job: as a local copy for as long as a worker needs it, or through fsspec."""
 
 from __future__ import annotations
 
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,24 @@ from featcache.errors import StorageError
 from featcache.storage import Store, open_store
 
 _BLOCK = 16 << 20
+
+
+@contextmanager
+def fsspec_defaults(storage_options: Mapping[str, Any] | None, urls: Iterable[str]) -> Iterator[None]:
+    """Lets a job's own `fsspec.open(url)` use the build's options, for the protocols of these URLs."""
+    protocols = {url.partition("://")[0] for url in urls} if storage_options else set()
+    if not protocols:
+        yield
+        return
+    from fsspec.config import conf
+
+    before = dict(conf)
+    conf.update({protocol: {**conf.get(protocol, {}), **(storage_options or {})} for protocol in protocols})
+    try:
+        yield
+    finally:
+        conf.clear()
+        conf.update(before)
 
 
 @contextmanager

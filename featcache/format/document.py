@@ -15,7 +15,7 @@ from featcache.errors import CorruptError
 from featcache.format import record
 from featcache.format.chunk_file import Damage, checksum, intact
 from featcache.format.codec import Codec, decompress
-from featcache.format.values import MAX_BYTES, flatten
+from featcache.format.values import MAX_RECORD, flatten
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -33,7 +33,7 @@ def dump(facts: Mapping[str, Any], columns: Mapping[str, Any]) -> bytes:
 def load(data: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
     if not intact(data):
         raise Damage("fails its checksum")
-    value = record.decode(decompress(data, MAX_BYTES + 2 * record.PREFIX))
+    value = record.decode(decompress(data, MAX_RECORD + 2 * record.PREFIX))
     return json.loads(value["facts"]), value["columns"]
 
 

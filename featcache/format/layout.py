@@ -15,10 +15,11 @@ FORMAT = 1
 MARKER, MANIFEST = "cache.json", "manifest.parquet"
 PLANS, SHARDS, RECEIPTS, MANIFESTS, PROGRESS = "plans", "shards", "receipts", "manifests", "progress"
 ID = re.compile(r"[0-9a-f]{24}")
+RUN = 8  # an id's first characters, which tell the run that made it
 
 
-def new_id() -> str:
-    return os.urandom(12).hex()
+def new_id(run: str = "") -> str:
+    return run + os.urandom(12).hex()[len(run) :]
 
 
 def manifest_path(digest: str) -> str:

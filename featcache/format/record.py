@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featcache.format.chunk_file import Damage
-from featcache.format.values import DTYPES, MAX_BYTES, Structure, assembler, converter, leaves, too_large
+from featcache.format.values import DTYPES, MAX_RECORD, Structure, assembler, converter, leaves, too_large
 
 PREFIX = 16  # bytes before the JSON header: vlen-bytes' item count and length, then safetensors' header length
 _prefix = struct.Struct("<IIQ")
@@ -61,7 +61,7 @@ def encode(structure: Structure, arrays: list[NDArray[Any]]) -> bytes:
         numbers += (*array.shape, size, size := size + array.nbytes)
     header = start + struct.pack(f">{len(shapes)}I", *shapes).hex().encode() + entries % tuple(numbers)
     header += b" " * (-len(header) % 8)
-    if size + len(header) > MAX_BYTES:
+    if size + len(header) > MAX_RECORD:
         raise too_large(size + len(header))
     return b"".join([_prefix.pack(1, 8 + len(header) + size, len(header)), header, *arrays])
 

@@ -13,7 +13,7 @@ from featcache.format import record
 from featcache.format.chunk_file import CHECKSUM, ChunkFile, Damage
 from featcache.format.codec import Codec, decompress
 from featcache.format.layout import SHARDS
-from featcache.format.values import DTYPES, MAX_BYTES, converter
+from featcache.format.values import DTYPES, MAX_RECORD, converter
 
 SAFE_NAME = re.compile(r"(?!__)[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
 GROUP = json.dumps({"zarr_format": 3, "node_type": "group", "attributes": {}}).encode()
@@ -34,7 +34,7 @@ class Array(NamedTuple):
     def from_json(cls, row: list[Any]) -> Array:
         name, producer, feature, kind, dtype, shape, codec = row
         array = cls(name, producer, feature, kind, dtype, tuple(shape), Codec(*codec))
-        if not SAFE_NAME.fullmatch(name) or not 0 < array.chunk_limit <= MAX_BYTES + record.PREFIX:
+        if not SAFE_NAME.fullmatch(name) or not 0 < array.chunk_limit <= MAX_RECORD + record.PREFIX:
             raise ValueError(f"impossible array {name!r}")
         return array
 
@@ -42,7 +42,7 @@ class Array(NamedTuple):
     def chunk_limit(self) -> int:
         """The most bytes that one sample's chunk decompresses to."""
         if self.kind == "record":
-            return MAX_BYTES + record.PREFIX
+            return MAX_RECORD + record.PREFIX
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
     @property

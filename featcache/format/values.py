@@ -23,7 +23,8 @@ Convert = Optional[Callable[[NDArray[Any]], Any]]
 
 MAX_DEPTH = 64
 MAX_NODES = 200_000
-MAX_BYTES = 2000 << 20  # Blosc, and a single read, stop at 2 GiB
+MAX_BYTES = 2000 << 20
+MAX_RECORD = 2040 << 20  # with its header. Blosc, and a single read, stop at 2 GiB.
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()  # noqa: SIM905
 DTYPES = {name: np.dtype(name) for name in _NAMES} | {"bfloat16": np.dtype("uint16")}

@@ -1,0 +1,107 @@
+"""How many workers fit under the cap, and which must go. It sees numbers only, and touches no process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Optional
+
+# Parts of the cap. Between the first two, nothing changes, so the pool does not flap.
+_ADMIT, _RETIRE, _HOLD = 0.85, 0.9, 0.95
+_PRIOR = 1 << 30  # bytes that a worker is taken to need until one has shown what it does
+_EARLY = 3  # samples, in which a worker shows its need and has not yet leaked
+_SLOW = 30.0  # seconds after which it has shown its need without finishing any
+_MEMORY = 600.0  # seconds for which one outlier holds the number of workers down
+_SLACK = 16 << 20
+
+
+@dataclass(eq=False)
+class Use:
+    """One worker's memory over its life."""
+
+    born: float
+    size: int = 0
+    peak: int = 0
+    early: int = 0  # the peak during its first samples
+    samples: int = 0
+    setup: Optional[float] = None  # seconds that it took to get ready
+    leaving: bool = False
+
+    def observe(self, size: int, samples: int) -> None:
+        self.size, self.peak = size, max(self.peak, size)
+        if self.samples < _EARLY:
+            self.early = self.peak
+        self.samples = samples
+
+    @property
+    def grows(self) -> bool:
+        return self.size > self.early * 1.2 + _SLACK and self.size > 0.9 * self.peak
+
+
+@dataclass
+class Verdict:
+    room: int = 0  # for this many more workers
+    retire: list[Use] = field(default_factory=list)  # each commits and exits, when it has finished its sample
+    kill: list[Use] = field(default_factory=list)
+    hold: bool = False  # the others wait for those that are leaving
+
+
+class Policy:
+    def __init__(self, cap: int) -> None:
+        self.cap = cap
+        self._needs: list[tuple[float, int]] = []  # when each was seen, falling in size
+
+    @property
+    def need(self) -> int:
+        """What one worker needs, or 0 while that is unknown."""
+        return self._needs[0][1] if self._needs else 0
+
+    def _learn(self, now: float, size: int) -> None:
+        self._needs = [(at, known) for at, known in self._needs if known > size and now - at < _MEMORY] + [(now, size)]
+
+    def decide(self, now: float, base: int, uses: Sequence[Use]) -> Verdict:
+        proven = [use for use in uses if use.samples or (use.setup is not None and now - use.born > use.setup + _SLOW)]
+        for use in proven:
+            # Memory that came back is what a sample takes. Memory that only grows may be a leak, and is not planned for.
+            self._learn(now, use.early)
+            if use.size < 0.75 * use.peak:
+                self._learn(now, use.peak)
+                use.peak = use.size
+            use.early = min(use.early, use.peak) if use.samples >= _EARLY else use.early
+        verdict, total = Verdict(), base + sum(use.size for use in uses)
+
+        alive = sorted(uses, key=lambda use: use.size)
+        while total > self.cap and alive:
+            use = alive.pop()
+            verdict.kill.append(use)
+            self._learn(now, use.size)
+            total -= use.size
+
+        staying = [use for use in alive if not use.leaving]
+        while staying and self._planned(base, staying) > _RETIRE * self.cap:
+            use = max(staying, key=lambda use: (use.grows, use.size if use.grows else use.born))
+            if len(staying) == 1 and not use.grows:
+                break
+            staying.remove(use)
+            verdict.retire.append(use)
+            if use.grows and now - use.born < max(10.0, 20 * (use.setup or 0)):
+                self._learn(now, use.size)  # to replace it this often would cost more than to run fewer
+        verdict.hold = total > _HOLD * self.cap and len(staying) < len(alive)
+        if not verdict.kill and not verdict.retire:
+            verdict.room = self._room(base, uses, len(proven))
+        return verdict
+
+    def _planned(self, base: int, uses: Sequence[Use]) -> int:
+        return base + sum(max(use.size, self.need) for use in uses)
+
+    def _room(self, base: int, uses: Sequence[Use], proven: int) -> int:
+        free = _ADMIT * self.cap - self._planned(base, uses)
+        unproven = len(uses) - proven
+        # At most double, because the first inputs may be the small ones; and be bold only where even the prior fits.
+        room = int(free // max(self.need, _PRIOR)) - unproven
+        if self.need:
+            room = max(room, min(int(free // self.need), max(proven, 1) - unproven))
+        return max(room, 0 if uses else 1)
+
+    def fitting(self, base: int) -> int:
+        return max(1, int((_ADMIT * self.cap - base) // max(self.need, 1)))
