@@ -11,7 +11,9 @@ import inspect
 import os
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable
@@ -35,6 +37,7 @@ RECIPES = {
     "nuplan-cache": "featcache.recipes.nuplan:NuPlanCache",
     "waymo": "featcache.recipes.waymo:Waymo",
 }
+_importing = ContextVar("importing", default=False)
 
 
 class FunctionJob(Job):
@@ -53,8 +56,19 @@ def name_of(source: Any) -> str:
     return str(getattr(source, "__name__", type(source).__name__))
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    token = _importing.set(True)
+    try:
+        yield
+    finally:
+        _importing.reset(token)
+
+
 def make_job(source: Any, settings: Mapping[str, Any] | None) -> Job:
     """`source` is a function, a Job, a Job's class, or the name of one of these."""
+    if _importing.get():  # each new process would start another
+        raise UsageError('fc.build ran while its job was imported. Put the call under `if __name__ == "__main__":`.')
     source = find_job(source) if isinstance(source, str) else source
     name, known = name_of(source), settings_of(source)
     is_class = isinstance(source, type) and issubclass(source, Job)
@@ -90,7 +104,8 @@ def find_job(spec: str) -> Any:
             f"{', '.join(RECIPES)}."
         )
     try:
-        module = _import_file(Path(where).expanduser()) if where.endswith(".py") else _import(where)
+        with importing():
+            module = _import_file(Path(where).expanduser()) if where.endswith(".py") else _import(where)
     except Error:
         raise
     except (Exception, SystemExit) as error:
@@ -163,5 +178,6 @@ def _importable(module: ModuleType) -> bool:
 def load_job(data: bytes) -> Job:
     folders, pickled = pickle.loads(data)
     sys.path[:0] = [folder for folder in folders if folder not in sys.path]
-    job: Job = pickle.loads(pickled)
+    with importing():
+        job: Job = pickle.loads(pickled)
     return job

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Optional
 
 # Parts of the cap. Between the first two, nothing changes, so the pool does not flap.
-_ADMIT, _RETIRE, _HOLD = 0.85, 0.9, 0.95
+_ADMIT, _RETIRE, _HOLD, _GRACE = 0.85, 0.9, 0.95, 1.04
 _PRIOR = 1 << 30  # bytes that a worker is taken to need until one has shown what it does
 _EARLY = 3  # samples, in which a worker shows its need and has not yet leaked
 _SLOW = 30.0  # seconds after which it has shown its need without finishing any
 _MEMORY = 600.0  # seconds for which one outlier holds the number of workers down
+_LEAD = 0.05  # seconds that a worker takes to commit and leave
 _SLACK = 16 << 20
 
 
@@ -26,9 +27,13 @@ class Use:
     samples: int = 0
     setup: Optional[float] = None  # seconds that it took to get ready
     leaving: bool = False
+    seen: float = 0.0
+    soon: int = 0  # its size by the time it could be gone, if it keeps growing
 
-    def observe(self, size: int, samples: int) -> None:
-        self.size, self.peak = size, max(self.peak, size)
+    def observe(self, now: float, size: int, samples: int) -> None:
+        gain = (size - self.size) * _LEAD / max(now - self.seen, 0.005)
+        self.size, self.peak, self.seen = size, max(self.peak, size), now
+        self.soon = size + int(min(gain, size / 4)) if self.grows else size
         if self.samples < _EARLY:
             self.early = self.peak
         self.samples = samples
@@ -71,7 +76,7 @@ class Policy:
         verdict, total = Verdict(), base + sum(use.size for use in uses)
 
         alive = sorted(uses, key=lambda use: use.size)
-        while total > self.cap and alive:
+        while alive and total > self.cap * (_GRACE if any(use.leaving for use in alive) else 1):
             use = alive.pop()
             verdict.kill.append(use)
             self._learn(now, use.size)
@@ -92,7 +97,7 @@ class Policy:
         return verdict
 
     def _planned(self, base: int, uses: Sequence[Use]) -> int:
-        return base + sum(max(use.size, self.need) for use in uses)
+        return base + sum(max(use.size, use.soon, self.need) for use in uses)
 
     def _room(self, base: int, uses: Sequence[Use], proven: int) -> int:
         free = _ADMIT * self.cap - self._planned(base, uses)

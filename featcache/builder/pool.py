@@ -87,7 +87,7 @@ class Pool:
 
     def __init__(self, stages: Stages, *, clean: bool) -> None:
         self.events: queue.SimpleQueue[tuple[Process | None, tuple[Any, ...]]] = queue.SimpleQueue()
-        self.host_pid = 0
+        self.host_pid, self.clean = 0, clean
         self._stages, self._serials = stages, itertools.count()
         self._running: dict[int, Process] = {}
         self._control: socket.socket | None = None
@@ -106,6 +106,9 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for process in list(self._running.values()):
             process.kill()
         if (control := self._control) and self._watcher:

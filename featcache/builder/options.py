@@ -1,0 +1,67 @@
+"""A build's options, checked before any work."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Optional, Union
+
+from featcache.errors import UsageError
+from featcache.format.codec import CODECS
+from featcache.units import parse_percent, parse_size
+
+
+class Budget(NamedTuple):
+    """How many failures a complete cache may have."""
+
+    count: int
+    share: float
+
+    @classmethod
+    def parse(cls, value: object) -> Budget:
+        share = parse_percent(value)
+        if share is None and not str(value).strip().isdecimal():
+            raise UsageError(f"--max-failures is {value!r}. Give a count such as 10, or a share such as 0.1%.")
+        return cls(int(str(value)), 0) if share is None else cls(0, share)
+
+    def allows(self, failures: int, attempts: int) -> bool:
+        return failures <= max(self.count, self.share * attempts + 1e-9)
+
+
+@dataclass(frozen=True)
+class Options:
+    """As `fc.build` takes them. `typed` marks the command line's own process, whose inputs are words."""
+
+    out: Union[str, os.PathLike[str]]
+    inputs: Any = None
+    root: Union[str, os.PathLike[str], None] = None
+    workers: Optional[int] = None
+    max_memory: Union[str, int, None] = None
+    node_rank: Optional[int] = None
+    num_nodes: Optional[int] = None
+    timeout: Optional[float] = None
+    max_failures: Union[str, int] = 0
+    keep: bool = False
+    rebuild: bool = False
+    prune: bool = False
+    shard_size: Union[str, int] = "256M"
+    codec: str = "lz4"
+    storage_options: Optional[Mapping[str, Any]] = None
+    typed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and not (isinstance(self.workers, numbers.Integral) and self.workers >= 1):
+            raise UsageError(f"--workers is {self.workers!r}. Give a whole number, 1 or more.")
+        if self.timeout is not None and not (isinstance(self.timeout, numbers.Real) and 0 < self.timeout <= math.inf):
+            raise UsageError(f"--timeout is {self.timeout!r}. Give a number of seconds above 0.")
+        if self.keep and self.rebuild:
+            raise UsageError("--keep lets old results stand and --rebuild computes them again. Pass one of the two.")
+        if self.codec not in CODECS:
+            raise UsageError(f"--codec is {self.codec!r}. Give one of: {', '.join(CODECS)}.")
+        if self.max_memory is not None:
+            parse_size(self.max_memory, "--max-memory", 1 << 40)
+        parse_size(self.shard_size, "--shard-size")
+        Budget.parse(self.max_failures)

@@ -1,0 +1,77 @@
+"""Progress on standard error: a bar on a terminal or in a notebook, and a plain line now and then in a log."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+from featcache.units import show_duration, show_size
+
+_LINE_SECONDS = (2, 60)  # between lines in a log: at first, and at most
+_WINDOW = 30.0  # seconds over which the rate is taken
+_bars: list[Any] = []
+
+
+class Status(NamedTuple):
+    computed: int
+    skipped: int
+    failed: int
+    fraction: float  # of this run's work
+    workers: int
+    memory: int
+
+
+def say(text: str) -> None:
+    try:
+        if _bars:
+            _bars[-1].write(text, file=sys.stderr)
+        else:
+            print(text, file=sys.stderr, flush=True)
+    except OSError:  # a closed pipe or a full log must not end a build
+        pass
+
+
+class Progress:
+    def __init__(self, title: str) -> None:
+        self._title, self._started = title, time.monotonic()
+        self._due, self._pause = self._started + _LINE_SECONDS[0], float(_LINE_SECONDS[0])
+        self._history = deque([(self._started, 0)])
+        self._bar: Any = None
+        if sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+            from tqdm import tqdm
+
+            tqdm.monitor_interval = 0
+            shape = "{percentage:3.0f}%|{bar}| {desc}"
+            self._bar, self._due = tqdm(total=1.0, bar_format=shape, dynamic_ncols=True, leave=False), 0
+            _bars.append(self._bar)
+
+    def __enter__(self) -> Progress:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            _bars[:] = [bar for bar in _bars if bar is not self._bar]
+            self._bar.close()
+
+    def show(self, status: Status) -> None:
+        now, history = time.monotonic(), self._history
+        if now > history[-1][0] + 1:
+            history.append((now, status.computed))
+        while len(history) > 2 and history[1][0] < now - _WINDOW:
+            history.popleft()
+        if now < self._due:
+            return
+        rate = (status.computed - history[0][1]) / max(now - history[0][0], 1e-3)
+        left = show_duration((now - self._started) * (1 / status.fraction - 1)) if status.fraction > 1e-9 else "?"
+        parts = [f"{status.computed:,} samples", f"{rate:,.{0 if rate >= 10 else 2}f} samples/s", f"ETA {left}"]
+        parts += [f"{status.workers} workers", show_size(status.memory)] if status.workers else []
+        parts += [f"{count:,} {word}" for count, word in ((status.skipped, "skipped"), (status.failed, "failed")) if count]
+        if self._bar is None:
+            say(f"{self._title} {status.fraction:.0%}: {', '.join(parts)}")
+            self._pause = min(2 * self._pause, _LINE_SECONDS[1])
+            self._due = now + self._pause
+        else:
+            self._bar.n, self._due = min(status.fraction, 1), now + 0.2
+            self._bar.set_description_str(", ".join(parts))

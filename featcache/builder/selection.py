@@ -1,0 +1,82 @@
+"""A job's `select`: list every input, show it the table of all samples, and keep what it chose."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featcache.builder.causes import cause_of
+from featcache.builder.job import Job
+from featcache.builder.listing import Part
+from featcache.builder.spans import Ints, joined
+from featcache.errors import BuildError, Error, UsageError
+from featcache.format import document
+from featcache.format.plan import UNLISTED, Selection
+from featcache.format.tags import arrow_numbers, arrow_tags, merge_types, numpy_numbers
+
+
+class Listings:
+    """Gathers what the workers list, in any order."""
+
+    def __init__(self, names: document.Texts) -> None:
+        self._names = document.arrow_texts(names)
+        self._parts: list[Part] = []
+        self.digests = np.full(len(self._names), UNLISTED, np.int64)
+
+    def add(self, parts: list[Part], digests: dict[int, int]) -> None:
+        if not (self.digests[list(digests)] != UNLISTED).any():  # a worker may die between sending and confirming
+            self._parts += parts
+            self.digests[list(digests)] = list(digests.values())
+
+    def table(self) -> tuple[pa.Table, Ints, Ints]:
+        """The samples in the cache's order, with each one's input and position."""
+        parts, self._parts = self._parts, []
+        types = merge_types(part.types for part in parts)
+        places, positions = joined([part.places for part in parts]), joined([part.positions for part in parts])
+        order = np.lexsort((positions, places))
+        order = order[self.digests[places[order]] != UNLISTED]
+        rows = arrow_numbers(order.astype(np.int64))
+        columns = {
+            "key": document.arrow_texts(*(part.keys for part in parts)).take(rows),
+            "input": self._names.take(arrow_numbers(places[order])),
+        }
+        for name, kind in types.items():  # one at a time, which halves the peak
+            chunks = [arrow_tags(part.tags, len(part.places), {name: kind})[name] for part in parts]
+            column = pa.chunked_array(chunks)
+            columns[name] = (column.cast(pa.large_string()) if kind == "str" else column).take(rows)
+        return pa.table({name: _narrow(column) for name, column in columns.items()}), places[order], positions[order]
+
+    def select(self, job: Job) -> tuple[Selection, pa.Table]:
+        """What the job chooses, and those samples' rows. Without a `select` it is all of them."""
+        table, places, positions = self.table()
+        mask = _mask(job, table) if len(table) and job.select is not None else np.ones(len(table), bool)
+        counts = np.bincount(places[mask], minlength=len(self.digests)).astype(np.int64)
+        return Selection(counts, positions[mask].astype(np.uint32), self.digests), table.filter(arrow_numbers(mask))
+
+
+def _narrow(column: Any) -> Any:
+    return column.cast(pa.string()) if column.type == pa.large_string() and column.nbytes < 1 << 31 else column
+
+
+def _mask(job: Job, table: pa.Table) -> Any:
+    try:
+        mask = job.select(table)
+        if isinstance(mask, pc.Expression):
+            numbered = table.append_column("__row", arrow_numbers(np.arange(len(table), dtype=np.int64)))
+            return np.isin(np.arange(len(table)), numpy_numbers(numbered.filter(mask)["__row"], np.int64))
+    except Error:
+        raise
+    except Exception as error:
+        raise BuildError(f"The job's select failed.\n{cause_of(error).text}") from None
+    if isinstance(mask, (pa.Array, pa.ChunkedArray)) and mask.type == pa.bool_():
+        mask = numpy_numbers(pc.and_kleene(mask, mask.is_valid()).cast("uint8"), np.bool_)
+    mask = np.asarray(mask)
+    if mask.dtype != bool or mask.shape != (len(table),):
+        raise UsageError(
+            f"The job's select must return one bool for each of the table's {len(table):,} rows; "
+            f"it returned {mask.dtype} of shape {mask.shape}."
+        )
+    return mask

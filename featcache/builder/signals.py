@@ -1,0 +1,35 @@
+"""Ctrl-C and SIGTERM during a build."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Callable
+
+
+def interruption(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+@contextmanager
+def deferred(tell: Callable[[int], None]) -> Iterator[None]:
+    """Calls `tell` for a signal, in place of raising. A second Ctrl-C raises at once."""
+    first: list[float] = []
+
+    def handle(number: int, _: Any) -> None:
+        # Launchers pass a signal on to processes that already have it, so an echo is no second one.
+        if first and number == signal.SIGINT and time.monotonic() > first[0] + 0.02:
+            raise KeyboardInterrupt
+        first.append(time.monotonic())
+        tell(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
