@@ -80,7 +80,10 @@ def measure(folder: Path, quick: bool) -> Iterator[tuple[Run, Target | None]]:
         for count in ((10_000, 100_000) if quick else (100_000, 10_000_000))
     )
     yield few, None
-    yield many, Target(f"peak MB: {many.name}, against {few.name}", few.peak, many.peak, many.peak / few.peak, None, 1.5)
+    yield (
+        many,
+        Target(f"peak MB: {many.name}, against {few.name}", few.peak, many.peak, many.peak / few.peak, None, 1.5),
+    )
 
     count = 10_000 if quick else 1_000_000
     yield build(f"{count:,} inputs of one sample, 2 workers", folder, "--workers", 2, count=count), None

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from featcache.errors import UsageError
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])i?)?b?")
+_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(d|days?|h|hours?|m|min|minutes?|s|sec|seconds?)?")
 _PERCENT = re.compile(r"(\d+\.?\d*|\.\d+)\s*%")
 
 
@@ -30,6 +31,14 @@ def parse_size(value: str | float, option: str, whole: int | None = None) -> int
         return size
     forms = "40G, 512MB or 0.5 GiB" + (", or a share such as 80%" if whole else "")
     raise UsageError(f"{option} is {value!r}, which is no size. Give one such as {forms}.")
+
+
+def parse_duration(value: str, option: str) -> float:
+    """Seconds from `7d`, `12h`, `30m`, `10s` or `0`."""
+    match = _DURATION.fullmatch(value.strip().lower())
+    if not match or (float(match[1]) and not match[2]):
+        raise UsageError(f"{option} is {value!r}, which is no duration. Give one such as 7d, 12h, 30m or 0.")
+    return float(match[1]) * {"d": 86400, "h": 3600, "m": 60, "s": 1}[(match[2] or "s")[0]]
 
 
 def show_size(size: float) -> str:

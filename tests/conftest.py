@@ -20,7 +20,9 @@ os.environ.update(
 for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "NODE_RANK", "NUM_NODES"):
     os.environ.pop(name, None)
 
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 
 ROOT = Path(__file__).parent.parent

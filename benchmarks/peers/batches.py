@@ -26,7 +26,10 @@ def _pad(values: list[np.ndarray], dtype: str, ragged: list[int]) -> tuple[torch
     if ragged == [0]:
         lengths = list(map(len, values))
         longest = max(lengths)
-        batch, mask = _empty((len(values), longest, *values[0].shape[1:]), dtype), _empty((len(values), longest), "bool")
+        batch, mask = (
+            _empty((len(values), longest, *values[0].shape[1:]), dtype),
+            _empty((len(values), longest), "bool"),
+        )
         np.less(np.arange(longest), np.array(lengths)[:, None], out=mask.numpy())
         for row, value, length in zip(batch.numpy(), values, lengths):
             row[:length] = value

@@ -25,7 +25,9 @@ def _reading(adapter: Adapter) -> str:
         return "**wrong values, no error**"
     if found["error"]:
         return f"raises `{found['error']}`"
-    return f"all {INPUTS} samples" if found["right"] == INPUTS else f"**{found['right']} of {INPUTS} samples, no error**"
+    return (
+        f"all {INPUTS} samples" if found["right"] == INPUTS else f"**{found['right']} of {INPUTS} samples, no error**"
+    )
 
 
 def _building(adapter: Adapter) -> tuple[str, int]:
@@ -64,7 +66,10 @@ def report(folder: Path, builders: Sequence[type[Adapter]], readers: dict[type[A
     rows = []
     for library in builders:
         log(f"faults in a build: {library.name}")
-        faulty = (library(replace(workload, fault=(how, CULPRIT)), folder / how / library.__name__) for how in ("kill", "raise"))
+        faulty = (
+            library(replace(workload, fault=(how, CULPRIT)), folder / how / library.__name__)
+            for how in ("kill", "raise")
+        )
         row = [library.name]
         for adapter in faulty:
             adapter.folder.parent.mkdir(exist_ok=True)

@@ -48,7 +48,9 @@ def from_row(workload: Workload, table: Any) -> Sample:
     values = [column[0].as_py() for column in table.columns]
     if not workload.fixed:
         return decode(values[0])
-    return {name: np.ndarray(shape, dtype, data) for (name, (dtype, shape)), data in zip(workload.fields.items(), values)}
+    return {
+        name: np.ndarray(shape, dtype, data) for (name, (dtype, shape)), data in zip(workload.fields.items(), values)
+    }
 
 
 def from_table(workload: Workload, table: Any) -> list[Sample] | dict[str, list[np.ndarray]]:

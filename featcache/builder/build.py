@@ -15,17 +15,15 @@ from featcache.builder.launcher import find_placement
 from featcache.builder.ledger import Ledger
 from featcache.builder.loading import dump_job, load_job, make_job
 from featcache.builder.options import Budget, Options
-from featcache.builder.planning import Planning, users_code
-from featcache.builder.pool import Pool
+from featcache.builder.planning import Planning, start
 from featcache.builder.progress import Progress, say
 from featcache.builder.report import Report, too_many_failures
 from featcache.builder.runs import Heartbeat, Run
-from featcache.builder.stages import Stages
 from featcache.builder.supervisor import Supervisor
 from featcache.errors import BuildError, UsageError
 from featcache.format import layout
 from featcache.format.receipt import read_receipts
-from featcache.storage import Store, is_remote, open_store
+from featcache.storage import Store, is_remote
 from featcache.units import show_count, show_size, show_some
 
 _HOPELESS = (16, 256)  # failures without a success: over several inputs, and even within one
@@ -72,11 +70,9 @@ def build_node(job: Job, options: Options, *, judge: bool = True) -> Report:
     """Without `judge`, failures and indexing are left to the caller."""
     placement = find_placement(options.node_rank, options.num_nodes)
     say(f"Node {placement.rank} of {placement.num_nodes} ({placement.source})")
-    with users_code("naming its features"):
-        stages = Stages(job)
-    with Pool(stages, clean=options.typed) as pool:
-        store = open_store(options.out, options.storage_options)
-        planning = Planning(stages, options, placement, store, pool)
+    with start(job, options, placement) as planning:
+        store = planning.store
+        assert store
         planning.settle(planning.find_selection())
         opening = planning.claim(planning.owners == placement.rank)
         if not planning.exists:
@@ -87,7 +83,7 @@ def build_node(job: Job, options: Options, *, judge: bool = True) -> Report:
             if opening:
                 opening.write(store)
             _compute(planning, store, heart)
-            pool.close()
+            planning.pool.close()
             return _conclude(planning, store, judge=judge)
 
 

@@ -146,7 +146,8 @@ def _is_written(value: Any) -> bool:
     if not isinstance(value, types.FunctionType):
         return False
     return value.__name__ in ("__call__", "__post_init__") or (
-        value.__name__ in ("__init__", "__getitem__", "__iter__", "__len__") and value.__code__.co_filename != "<string>"
+        value.__name__ in ("__init__", "__getitem__", "__iter__", "__len__")
+        and value.__code__.co_filename != "<string>"
     )
 
 

@@ -126,7 +126,9 @@ def differences(old: Identity, new: Identity) -> list[str]:
     return found
 
 
-def reconcile(old: Sequence[Identity], new: Sequence[Identity], *, keep: bool, rebuild: bool, prune: bool) -> list[Identity]:
+def reconcile(
+    old: Sequence[Identity], new: Sequence[Identity], *, keep: bool, rebuild: bool, prune: bool
+) -> list[Identity]:
     """The new identities, each with the id of the results that it may use."""
     before = {identity.name: identity for identity in old}
     settled, changes = [], []
@@ -147,5 +149,7 @@ def reconcile(old: Sequence[Identity], new: Sequence[Identity], *, keep: bool, r
     if before and not (rebuild or (prune and len(before) < len(old))):
         gone = ", ".join("the features of `compute`" if name is None else repr(name) for name in before)
         flags = "--prune" if len(before) < len(old) else "--rebuild"
-        raise BuildError(f"it holds {gone}, which this job does not compute. Pass {flags} to drop that, or another --out.")
+        raise BuildError(
+            f"it holds {gone}, which this job does not compute. Pass {flags} to drop that, or another --out."
+        )
     return settled

@@ -78,4 +78,6 @@ class Part(NamedTuple):
     @classmethod
     def of(cls, rows: Sequence[tuple[int, int, str, Tags]]) -> Part:
         places, positions, keys, tags = zip(*rows)
-        return cls(np.array(places, np.int64), np.array(positions, np.uint32), document.pack_texts(keys), *pack_tags(tags))
+        return cls(
+            np.array(places, np.int64), np.array(positions, np.uint32), document.pack_texts(keys), *pack_tags(tags)
+        )

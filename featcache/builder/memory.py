@@ -108,5 +108,5 @@ class Policy:
             room = max(room, min(int(free // self.need), max(proven, 1) - unproven))
         return max(room, 0 if uses else 1)
 
-    def fitting(self, base: int) -> int:
-        return max(1, int((_ADMIT * self.cap - base) // max(self.need, 1)))
+    def fitting(self, base: int, need: int) -> int:
+        return max(1, int((_ADMIT * self.cap - base) // max(need, 1)))

@@ -111,7 +111,9 @@ def _runs(ids: list[str], by_producer: list[Pieces], numbers: NDArray[np.uint32]
         new = np.ones(len(starts), bool)
         new[1:] = (receipts[1:] != receipts[:-1]) | (rows[1:] != rows[:-1] + lengths[:-1])
         bounds = offsets(lengths)
-        runs = Runs([producer], joined([bounds[:-1][new], bounds[-1:]]), numbers[receipts[new]], rows[new].astype(np.uint32))
+        runs = Runs(
+            [producer], joined([bounds[:-1][new], bounds[-1:]]), numbers[receipts[new]], rows[new].astype(np.uint32)
+        )
         twin = next((known for known in found if all(map(np.array_equal, known[1:], runs[1:]))), None)
         if twin:
             twin.producers.append(producer)

@@ -63,21 +63,34 @@ class Outbox:
     """One commit runs beside the computing, so an upload overlaps it. Any thread may ask for one."""
 
     def __init__(
-        self, store: Store, terms: Terms, stages: Stages, scratch: str, slot: memoryview, channel: Channel,
+        self,
+        store: Store,
+        terms: Terms,
+        stages: Stages,
+        scratch: str,
+        slot: memoryview,
+        channel: Channel,
         abort: Callable[[BaseException], Any],
     ) -> None:
         self._store, self._terms, self._scratch = store, terms, scratch
         self._slot, self._channel, self._abort = slot, channel, abort
         pack = getattr(stages.job, "pack", None)
         self._habits = [
-            Habits(producer, pack if name is None else False) for name, producer in zip(stages.producers, terms.producers)
+            Habits(producer, pack if name is None else False)
+            for name, producer in zip(stages.producers, terms.producers)
         ]
         self._load = _Load()
         self._committing: threading.Thread | None = None
         self.lock = threading.RLock()
 
     def add(
-        self, work: Work, position: int, listing: int, key: str, tags: Tags, producers: tuple[int, ...],
+        self,
+        work: Work,
+        position: int,
+        listing: int,
+        key: str,
+        tags: Tags,
+        producers: tuple[int, ...],
         sample: Sequence[Features],
     ) -> None:
         with self.lock:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -14,6 +16,7 @@ from featcache.builder.backlog import Backlog
 from featcache.builder.causes import cause_of
 from featcache.builder.fetch import fsspec_defaults
 from featcache.builder.inputs import Inputs, find_inputs
+from featcache.builder.job import Job
 from featcache.builder.launcher import Placement
 from featcache.builder.ledger import Ledger, Mask, places_in
 from featcache.builder.options import Options
@@ -27,7 +30,7 @@ from featcache.errors import BuildError, Error, UsageError
 from featcache.format import document, layout
 from featcache.format.plan import Identity, Plan, Selection, highest_plans, read_plan, saved_selection
 from featcache.format.receipt import Receipt, read_receipts
-from featcache.storage import Store, is_remote
+from featcache.storage import Store, is_remote, open_store
 from featcache.units import parse_size, show_count, show_some
 
 if TYPE_CHECKING:
@@ -47,6 +50,16 @@ def users_code(doing: str) -> Iterator[None]:
         raise BuildError(f"The job failed while {doing}.\n{cause_of(error).text}") from None
 
 
+@contextmanager
+def start(job: Job, options: Options, placement: Placement) -> Iterator[Planning]:
+    """The pool comes first, while this process has no threads, connections or inputs for workers to inherit."""
+    with users_code("naming its features"):
+        stages = Stages(job)
+    with Pool(stages, clean=options.typed) as pool:
+        store = None if options.typed and options.out is None else open_store(options.out, options.storage_options)
+        yield Planning(stages, options, placement, store, pool)
+
+
 class Planning:
     def __init__(self, stages: Stages, options: Options, placement: Placement, store: Store | None, pool: Pool) -> None:
         self.stages, self.options, self.placement, self.store, self.pool = stages, options, placement, store, pool
@@ -58,7 +71,8 @@ class Planning:
         self.number, names = highest_plans(store) if store and self.exists else (0, [])
         self._earlier = [read_plan(store, name) for name in names if store]
         self.producers = self._check_against_earlier()
-        self.chosen: pa.Table | None = None  # the rows that `select` chose, where it ran here
+        self.listed: Selection | None = None  # where the inputs were listed here: the samples to build,
+        self.chosen: pa.Table | None = None  # and their keys and tags
 
     def _find_inputs(self) -> Inputs:
         options, out = self.options, self.store.url if self.store else self.pool.scratch
@@ -110,27 +124,37 @@ class Planning:
     @cached_property
     def basis(self) -> str:
         """Nodes that share it would make the same selection."""
-        return document.digest(identity.choice_of(self.stages), *self.texts.values(), self.inputs.sizes, self.inputs.marks)
+        return document.digest(
+            identity.choice_of(self.stages), *self.texts.values(), self.inputs.sizes, self.inputs.marks
+        )
 
-    def select(self, places: Ints | None = None) -> Selection:
-        """List these inputs, or all, and let the job choose."""
+    def select(self, patience: float = math.inf) -> Selection | None:
+        """List all inputs, and let the job choose. None where that would take more than `patience` seconds."""
         from featcache.builder.selection import Listings
 
         listings, weights = Listings(self.texts), self.inputs.sizes + 1.0
-        backlog = Backlog(np.arange(len(weights)) if places is None else places, weights, self.fresh_work)
-        with Progress("Listing") as progress:
-            watch = lambda supervisor: progress.show(supervisor.status)  # noqa: E731
-            Supervisor(self.pool, self.terms(None), backlog, self.limits, watch, listings.add).run()
-        selection, self.chosen = listings.select(self.stages.job)
-        return selection
+        backlog = Backlog(np.arange(len(weights)), weights, self.fresh_work)
+        started = time.monotonic()
 
-    def find_selection(self, *, dry: bool = False) -> Selection | None:
+        def watch(supervisor: Supervisor) -> None:
+            status, spent = supervisor.status, time.monotonic() - started
+            progress.show(status)
+            if spent > patience * max(status.fraction, 0.25):
+                supervisor.stop()
+
+        with Progress("Listing") as progress:
+            Supervisor(self.pool, self.terms(None), backlog, self.limits, watch, listings.add).run()
+        if not backlog:
+            self.listed, self.chosen = listings.select(self.stages.job if self.stages.selects else None)
+        return self.listed
+
+    def find_selection(self) -> Selection | None:
         if not self.stages.selects:
             return None
         if self.store and self.exists and (saved := saved_selection(self.store, self.basis, len(self.inputs.sizes))):
             say("Using the selection that `featcache plan --save` made.")
             return saved
-        if self.placement.num_nodes > 1 and self.inputs.remote.any() and not dry:
+        if self.placement.num_nodes > 1 and self.inputs.remote.any():
             raise UsageError(
                 "This job selects among the samples of all inputs, so every node would download every input. First run "
                 "`featcache plan --save` once, with the same job, --set, --inputs and --out; then start the nodes."
@@ -169,10 +193,8 @@ class Planning:
         known = (ledger.revision >= 0) & (self.inputs.marks != 0)
         touched = known & ~ledger.stale & ~ledger.has_mark(self.inputs.marks, 32)
         most = all(2 * (touched & part).sum() > (known & part).sum() for part in (share, known))
-        if not most or touched.sum() < 2 or self.options.rebuild:
+        if not most or touched.sum() < 2 or self.options.rebuild or self.options.keep:
             return touched & (most and self.options.keep)
-        if self.options.keep:
-            return touched
         names = [self.inputs.names[place] for place in np.flatnonzero(touched)[:3]]
         raise BuildError(
             f"{touched.sum():,} of {show_count(int(known.sum()), 'input')} have new modification times but their old "
@@ -209,9 +231,11 @@ class Planning:
             held=[held.bounds(*stretch) for held in ledger.held],
         )
 
+    @property
+    def splits(self) -> bool:
+        """Whether several workers may share an input. Each then lists all of it."""
+        return self.stages.lists_cheaply and overrides(self.stages.job, "samples") and not self._fetches.any()
+
     def backlog(self) -> Backlog:
-        places, stages = np.flatnonzero(self.share & ~self.ledger.done), self.stages
-        # Each stripe lists its whole input, so this pays only where listing is cheap and workers would stand idle.
-        splits = stages.lists_cheaply and overrides(stages.job, "samples") and not self._fetches[places].any()
-        workers = self.limits.workers
-        return Backlog(places, self.weights, self.work, workers if splits and 0 < len(places) < workers else 1)
+        places, workers = np.flatnonzero(self.share & ~self.ledger.done), self.limits.workers
+        return Backlog(places, self.weights, self.work, workers if self.splits and 0 < len(places) < workers else 1)

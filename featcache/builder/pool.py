@@ -187,7 +187,9 @@ class Pool:
         return Process(host.over_socket(ours, dumps=cloudpickle.dumps), slot, scratch, self.events)
 
     def _spawn(self, serial: int, slot: memoryview, scratch: str) -> Process:
-        child = self._launch("worker", os.getpid(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        child = self._launch(
+            "worker", os.getpid(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
         assert child.stdin and child.stdout
         process = Process(Channel(child.stdout, child.stdin, cloudpickle.dumps), slot, scratch, self.events)
         process.started(child.pid)

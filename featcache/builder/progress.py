@@ -67,7 +67,9 @@ class Progress:
         left = show_duration((now - self._started) * (1 / status.fraction - 1)) if status.fraction > 1e-9 else "?"
         parts = [f"{status.computed:,} samples", f"{rate:,.{0 if rate >= 10 else 2}f} samples/s", f"ETA {left}"]
         parts += [f"{status.workers} workers", show_size(status.memory)] if status.workers else []
-        parts += [f"{count:,} {word}" for count, word in ((status.skipped, "skipped"), (status.failed, "failed")) if count]
+        parts += [
+            f"{count:,} {word}" for count, word in ((status.skipped, "skipped"), (status.failed, "failed")) if count
+        ]
         if self._bar is None:
             say(f"{self._title} {status.fraction:.0%}: {', '.join(parts)}")
             self._pause = min(2 * self._pause, _LINE_SECONDS[1])

@@ -53,7 +53,10 @@ def show_trace(text: str, indent: str) -> list[str]:
 def show_groups(groups: list[Group], *, limit: int = 5, trace: bool = False) -> list[str]:
     lines = []
     for group in groups[:limit]:
-        lines += [f"  {group.count:,} × {show_text(group.cause.line)}", f"      {show_some(group.examples, group.count)}"]
+        lines += [
+            f"  {group.count:,} × {show_text(group.cause.line)}",
+            f"      {show_some(group.examples, group.count)}",
+        ]
         lines += show_trace(group.cause.trace, "      ") if trace and group is groups[0] else []
     return lines + ([f"  and {len(groups) - limit:,} other causes"] if len(groups) > limit else [])
 

@@ -49,10 +49,10 @@ class Listings:
             columns[name] = (column.cast(pa.large_string()) if kind == "str" else column).take(rows)
         return pa.table({name: _narrow(column) for name, column in columns.items()}), places[order], positions[order]
 
-    def select(self, job: Job) -> tuple[Selection, pa.Table]:
-        """What the job chooses, and those samples' rows. Without a `select` it is all of them."""
+    def select(self, job: Job | None) -> tuple[Selection, pa.Table]:
+        """What the job chooses, and those samples' rows. Without a job it is all of them."""
         table, places, positions = self.table()
-        mask = _mask(job, table) if len(table) and job.select is not None else np.ones(len(table), bool)
+        mask = _mask(job, table) if job and len(table) else np.ones(len(table), bool)
         counts = np.bincount(places[mask], minlength=len(self.digests)).astype(np.int64)
         return Selection(counts, positions[mask].astype(np.uint32), self.digests), table.filter(arrow_numbers(mask))
 

@@ -100,7 +100,9 @@ def read_settings(job: str, known: Mapping[str, Setting], given: Mapping[str, An
         try:
             values[name] = _read(value, known[name].kind) if isinstance(value, str) else value
         except (ValueError, TypeError, LookupError):
-            raise UsageError(f"--set {name}={value} does not fit: {name} takes {show_kind(known[name].kind)}.") from None
+            raise UsageError(
+                f"--set {name}={value} does not fit: {name} takes {show_kind(known[name].kind)}."
+            ) from None
     return values
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,13 @@ def unrolled(starts: Ints, lengths: Ints) -> Ints:
     """The integers of some ranges, one after another."""
     bounds = offsets(lengths)
     return np.arange(bounds[-1], dtype=np.int64) + np.repeat(starts - bounds[:-1], lengths)
+
+
+def groups_of(numbers: NDArray[Any]) -> Iterator[tuple[int, Ints]]:
+    """Each different number, with the places that have it."""
+    order = np.argsort(numbers, kind="stable")
+    values, bounds = np.unique(numbers[order], return_index=True)
+    return zip(values.tolist(), np.split(order, bounds[1:]))
 
 
 class Spans(NamedTuple):

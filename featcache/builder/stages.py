@@ -31,7 +31,9 @@ class Stages:
         if self.batch_size and self.features:
             raise UsageError(f"{self.name} has both compute_batch and separate features. Keep one of the two.")
         if not (computes or self.features or overrides(job, "samples")):
-            raise UsageError(f"{self.name} computes nothing. Give it a `compute`, a `samples` or an @fc.feature method.")
+            raise UsageError(
+                f"{self.name} computes nothing. Give it a `compute`, a `samples` or an @fc.feature method."
+            )
         # Each is computed, and is found done, on its own. None stands for `compute`.
         self.producers: list[Optional[str]] = [*([None] if computes or not self.features else []), *self.features]
         self.lists_cheaply = computes or bool(self.features)
@@ -56,7 +58,9 @@ class Stages:
             return False
         if found is None:
             source = self.name if isinstance(self.job, FunctionJob) else "samples"
-            raise Error(f"{source} returned None. Return a sample, yield many, or raise fc.Skip to leave the input out.")
+            raise Error(
+                f"{source} returned None. Return a sample, yield many, or raise fc.Skip to leave the input out."
+            )
         if self.lists_cheaply:
             return isinstance(found, Iterable) and not isinstance(found, (Mapping, str, bytes, os.PathLike))
         if isinstance(found, (list, tuple)):

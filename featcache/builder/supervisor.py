@@ -58,7 +58,12 @@ class Supervisor:
     """`watch` is called often, and may call `stop`. `listed` receives the results of workers that only list."""
 
     def __init__(
-        self, pool: Pool, terms: Terms, backlog: Backlog, limits: Limits, watch: Callable[[Supervisor], None],
+        self,
+        pool: Pool,
+        terms: Terms,
+        backlog: Backlog,
+        limits: Limits,
+        watch: Callable[[Supervisor], None],
         listed: Callable[..., None] | None = None,
     ) -> None:
         self._pool, self._terms, self._backlog, self._limits = pool, terms, backlog, limits
@@ -71,6 +76,7 @@ class Supervisor:
         self.failed_inputs: set[str] = set()
         self.first_failure: Cause | None = None
         self.setup_seconds: float | None = None
+        self.seconds = [0.0, 0.0]  # that workers which are gone spent on listing, and on computing
         self._past = [0, 0, 0]  # samples computed, skipped and failed by workers that are gone
         self._bad_setups = self._fruitless = self._oversized = self._told = 0  # each but the last, in a row
         self._said: dict[str, tuple[Any, float]] = {}
@@ -104,9 +110,13 @@ class Supervisor:
     @property
     def status(self) -> Status:
         crew, backlog = self._crew.values(), self._backlog
-        counts = [past + sum(w.process.slot[at] for w in crew) for past, at in zip(self._past, (COMPUTED, SKIPPED, FAILED))]
+        counts = [
+            past + sum(w.process.slot[at] for w in crew) for past, at in zip(self._past, (COMPUTED, SKIPPED, FAILED))
+        ]
         left = backlog.left + sum(worker.task[2] for worker in crew if not worker.idle)
-        return Status(counts[0], counts[1], counts[2], max(0.0, 1 - left / (backlog.total or 1)), len(crew), self.memory)
+        return Status(
+            counts[0], counts[1], counts[2], max(0.0, 1 - left / (backlog.total or 1)), len(crew), self.memory
+        )
 
     def _feed(self) -> None:
         for worker in self._crew.values():
@@ -168,6 +178,8 @@ class Supervisor:
         del self._crew[worker.process]
         shutil.rmtree(worker.process.scratch, ignore_errors=True)
         self._past = [past + slot[at] for past, at in zip(self._past, (COMPUTED, SKIPPED, FAILED))]
+        self.seconds[0] += max(0, slot[slots.BUSY] - slot[slots.COMPUTING]) / 1e9
+        self.seconds[1] += slot[slots.COMPUTING] / 1e9
         self._next_tick = 0
         retired = worker.use.leaving and status == 0 and slot[STAGE] in (slots.IDLE, slots.WRITE)
         if self._stopped_at is None and not retired and worker.fault != "":
@@ -218,11 +230,19 @@ class Supervisor:
         for use in verdict.retire:
             use.leaving = True
             if use.grows:
-                self._say("leak", 0, f"Replacing workers that keep growing: one went from {show_size(use.early)} to {show_size(use.size)}.")
+                self._say(
+                    "leak",
+                    0,
+                    f"Replacing workers that keep growing: one went from {show_size(use.early)} to {show_size(use.size)}.",
+                )
         for worker in living.values():
-            worker.process.slot[ORDER] = slots.RETIRE if worker.use.leaving else slots.HOLD if verdict.hold else slots.GO
+            worker.process.slot[ORDER] = (
+                slots.RETIRE if worker.use.leaving else slots.HOLD if verdict.hold else slots.GO
+            )
             self._check_time(worker, now)
-        lacking = 0 if self._stopped_at is not None else self._hire(verdict.room if len(living) == len(self._crew) else 0)
+        lacking = (
+            0 if self._stopped_at is not None else self._hire(verdict.room if len(living) == len(self._crew) else 0)
+        )
         self._watch(self)
         headroom = self._limits.memory - self.memory
         pause = headroom / (_GROWTH * max(1, len(self._crew)))
@@ -250,7 +270,7 @@ class Supervisor:
             number, now = next(n for n in itertools.count() if n not in taken), time.monotonic()
             process = self._pool.start(self._terms, number)
             self._crew[process] = _Worker(process, number, Use(now), now)
-        fitting = self.policy.fitting(self.base)
+        fitting = self.policy.fitting(self.base, self.policy.need)
         if lacking > room and self.policy.need and fitting <= len(staying) == len(self._crew):
             need, cap = show_size(self.policy.need), show_size(self._limits.memory)
             text = f"running {len(staying)} of {self._limits.workers} workers: each needs {need}, and the cap is {cap}"
@@ -267,7 +287,9 @@ class Supervisor:
         cap, size = self._limits.memory, worker.use.size
         if self.base + size <= cap:
             self._kill(worker, "")
-            self._say("kill", 0, f"Memory: ended a worker at {show_size(size)} to stay under the cap. Its work is retried.")
+            self._say(
+                "kill", 0, f"Memory: ended a worker at {show_size(size)} to stay under the cap. Its work is retried."
+            )
             return
         self._oversized += 1
         if self._oversized >= 4 or (worker.process.slot[STAGE] <= slots.IDLE and not worker.task[0]):

@@ -47,8 +47,9 @@ class Work(NamedTuple):
 
 
 # A slot is a few integers in shared memory. It costs a worker almost nothing to keep, and outlives its crash.
-STAGE, STEP, UNIT, POSITION, COMPUTED, SKIPPED, FAILED, COMMITTING, ORDER = range(9)
+STAGE, STEP, UNIT, POSITION, COMPUTED, SKIPPED, FAILED, COMMITTING, BUSY, COMPUTING, ORDER = range(11)
 STARTING, SETUP, IDLE, FETCH, LIST, COMPUTE, BATCH, WRITE = range(8)  # values of STAGE
+# BUSY counts the nanoseconds spent on inputs, and COMPUTING those of them spent on samples that were already listed.
 GO, HOLD, RETIRE = range(3)  # of ORDER, which the supervisor writes
 
 

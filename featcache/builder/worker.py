@@ -19,7 +19,7 @@ from featcache.builder.job import Skip
 from featcache.builder.listing import InputFailed, Listed, Part, Relisted, Skipped, listed, public_tags
 from featcache.builder.outbox import Outbox
 from featcache.builder.stages import Stages
-from featcache.builder.work import COMPUTED, ORDER, STAGE, STEP, UNIT, WRITE, Channel, Terms, Work, open_slot
+from featcache.builder.work import COMPUTED, COMPUTING, ORDER, STAGE, STEP, UNIT, WRITE, Channel, Terms, Work, open_slot
 from featcache.errors import BuildError, Error, StorageError, UsageError
 from featcache.format.plan import UNLISTED
 from featcache.format.receipt import LISTING
@@ -51,7 +51,7 @@ class Worker:
         self._everything = tuple(range(len(stages.producers)))
         self._batch: list[tuple[int, Work, Listed]] = []
         self._waiting: list[tuple[Callable[..., None], tuple[Any, ...]] | None] = []  # None: the batch's next sample
-        self._units = self._status = 0
+        self._units = self._status = self._since = 0
         self._box = terms.store and Outbox(terms.store, terms, stages, scratch, self._slot, channel, self.abort)
         os.environ["FEATCACHE_WORKER"] = str(number)
 
@@ -72,7 +72,9 @@ class Worker:
                 task = self._tasks.get()
                 if task is None:
                     self._stop()
+                self._since = time.perf_counter_ns()
                 (self._build if self._box else self._list)(task)
+                self._clock_out()
 
     def _set_up(self) -> None:
         self._slot[STAGE] = slots.SETUP
@@ -105,7 +107,13 @@ class Worker:
         self._slot[ORDER] = slots.RETIRE
         self._tasks.put(None)
 
+    def _clock_out(self) -> None:
+        if self._since:
+            self._slot[slots.BUSY] += time.perf_counter_ns() - self._since
+        self._since = 0
+
     def _stop(self) -> NoReturn:
+        self._clock_out()
         if self._box:
             self._box.lock.acquire()  # for good
             self._box.commit(wait=True)
@@ -198,11 +206,13 @@ class Worker:
 
     def _walk(self, work: Work, value: Any) -> None:
         slot, is_plain = self._slot, not (work.held or work.cursor) and work.chosen is None and work.stripe[1] == 1
-        position, digest, producers = -1, 0, self._everything
+        position, digest, producers, clock = -1, 0, self._everything, time.perf_counter_ns
         for sample in listed(self._stages, work, value, slot):
             position, digest = sample[0], sample[1]
             if is_plain or (producers := self._lacking(work, position)):
+                started = clock()
                 self._take(work, sample, producers)
+                slot[COMPUTING] += clock() - started
                 if slot[ORDER]:
                     # Where listing is the work, whoever went on from here would have to do it all again.
                     self._obey(may_leave=self._stages.lists_cheaply)

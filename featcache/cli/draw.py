@@ -46,7 +46,9 @@ def draw(sample: dict[str, Any], key: str, tags: dict[str, Any]) -> bytes:
             _spectrogram(figure, fbank.reshape(-1, *fbank.shape[-2:])[:8], tags.get("duration"), sample.get("text"))
         else:
             _panels(figure, sample)
-        facts = [f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}" for name, value in tags.items()]
+        facts = [
+            f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}" for name, value in tags.items()
+        ]
         width = int(figure.get_figwidth() * 11)
         title = "\n".join(_cut(line, width) for line in (key, "  ".join(facts)) if line)
         figure.suptitle(title, x=0.012, ha="left", fontsize=10)

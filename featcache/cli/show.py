@@ -20,7 +20,9 @@ CHARACTERS = 200
 @click.command()
 @cache_argument
 @click.argument("key", required=False)
-@click.option("--index", type=int, metavar="N", help="The sample's place in the cache, in place of KEY; -1 is the last.")
+@click.option(
+    "--index", type=int, metavar="N", help="The sample's place in the cache, in place of KEY; -1 is the last."
+)
 @click.option("--png", metavar="FILE", help="Also draw the sample into this file.")
 def show(
     cache: str, storage_options: dict[str, Any] | None, key: str | None, index: int | None, png: str | None
@@ -72,7 +74,9 @@ def _draw(sample: dict[str, Any], key: str, tags: dict[str, Any], path: str) -> 
         with open(path, "wb") as file:
             file.write(picture)
     except OSError as error:
-        raise Error(f"Cannot write {show_text(path)}: {error.strerror}. Give --png a file in a folder that exists.") from None
+        raise Error(
+            f"Cannot write {show_text(path)}: {error.strerror}. Give --png a file in a folder that exists."
+        ) from None
     click.echo(f"Drew {show_text(path)}", err=True)
 
 

@@ -72,7 +72,9 @@ def _hash_values(values: pa.Array) -> NDArray[np.uint64]:
         return numpy_numbers(values, np.uint64)
     unique = values.dictionary_encode(null_encoding="encode")
     # 3 and 3.0 are one value, because a tag's type widens when the cache gains its first fraction.
-    plain = [int(v) if isinstance(v, (bool, float)) and float(v).is_integer() else v for v in unique.dictionary.to_pylist()]
+    plain = [
+        int(v) if isinstance(v, (bool, float)) and float(v).is_integer() else v for v in unique.dictionary.to_pylist()
+    ]
     hashes: NDArray[np.uint64] = hash_keys(map(str, plain))[numpy_numbers(unique.indices, np.int32)]
     return hashes
 
@@ -80,8 +82,12 @@ def _hash_values(values: pa.Array) -> NDArray[np.uint64]:
 def parts(column: pa.ChunkedArray, fractions: Mapping[str, float], seed: int) -> dict[str, NDArray[np.bool_]]:
     """For each part of a split, its rows. A value's part depends on the value and the seed alone."""
     shares = list(fractions.values()) if isinstance(fractions, Mapping) else []
-    if not all(isinstance(share, (int, float)) and share >= 0 for share in shares) or not math.isclose(sum(shares), 1, abs_tol=1e-6):
-        raise UsageError(f"split takes fractions that add up to 1, such as {{'train': 0.9, 'val': 0.1}}; got {fractions!r}.")
+    if not all(isinstance(share, (int, float)) and share >= 0 for share in shares) or not math.isclose(
+        sum(shares), 1, abs_tol=1e-6
+    ):
+        raise UsageError(
+            f"split takes fractions that add up to 1, such as {{'train': 0.9, 'val': 0.1}}; got {fractions!r}."
+        )
     names = sorted(fractions, key=str)
     edges = np.cumsum([fractions[name] for name in names])[:-1] / sum(shares)
     salt = hash_keys([f"seed {seed}"])

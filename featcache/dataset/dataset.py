@@ -87,7 +87,9 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     starts = [0, *accumulate(part._bounds[-1] for part in parts)]
     rows: Rows = range(starts[-1])
     if not all(part._is_whole for part in parts):
-        rows = view_rows.compact(np.concatenate([view_rows.as_array(p._rows) + start for p, start in zip(parts, starts)]))
+        rows = view_rows.compact(
+            np.concatenate([view_rows.as_array(p._rows) + start for p, start in zip(parts, starts)])
+        )
     return Dataset([cache for part in parts for cache in part._caches], rows, (concat, (parts,)))
 
 
@@ -178,7 +180,9 @@ class Dataset:
         """For each leaf's path, its kind, dtype and least and greatest shape over the whole cache."""
         merged: Schema = {}
         for reader, _ in self._caches:
-            schema.merge(merged, (item for item in reader.source.footer.schema.items() if item[0][0] in reader.features))
+            schema.merge(
+                merged, (item for item in reader.source.footer.schema.items() if item[0][0] in reader.features)
+            )
         return schema.settle(merged)
 
     @cached_property
@@ -196,7 +200,9 @@ class Dataset:
     def tag(self, name: str) -> pa.ChunkedArray:
         """One column of `tags`, with text dictionary-encoded. It reads no other."""
         if name not in ("key", "input", *self._tag_types):
-            raise UsageError(f"There is no tag {name!r}. There are: {show_some(['key', 'input', *self._tag_types], limit=50)}.")
+            raise UsageError(
+                f"There is no tag {name!r}. There are: {show_some(['key', 'input', *self._tag_types], limit=50)}."
+            )
         return self._column(name, dictionary=True)
 
     def columns(self, indices: Sequence[int], *, empty: Callable[..., Any] = np.empty) -> dict[str, Any]:
@@ -213,7 +219,9 @@ class Dataset:
             for name, column in columns.items():
                 for place, sample in zip(numbers, samples):
                     if name not in sample:
-                        raise UsageError(f"Sample {indices[place]!r} has no {name!r}. Leave it out with features=[...].")
+                        raise UsageError(
+                            f"Sample {indices[place]!r} has no {name!r}. Leave it out with features=[...]."
+                        )
                     if sample[name] is not ...:
                         column[place] = sample[name]
         return columns
@@ -244,17 +252,29 @@ class Dataset:
             # An expression cannot be asked for its fields, but its text names them all.
             names = ["key", "input", *self._tag_types]
             try:
-                mask &= choosing.satisfying({n: self.tag(n) for n in names if n in str(expression)}, len(self), expression)
+                mask &= choosing.satisfying(
+                    {n: self.tag(n) for n in names if n in str(expression)}, len(self), expression
+                )
             except pa.ArrowException as error:
                 problem = str(error).splitlines()[0].split(" in ")[0]
-                raise UsageError(f"Cannot filter by {expression}: {problem}. The tags are: {show_some(names, limit=50)}.") from None
+                raise UsageError(
+                    f"Cannot filter by {expression}: {problem}. The tags are: {show_some(names, limit=50)}."
+                ) from None
         return self._view(self._masked(mask), _filter, expression, wanted)
 
     def subset(self, samples: Iterable[int] | Iterable[str]) -> Dataset:
         """The samples at these indices, with these keys, or under this boolean mask; in the order given."""
-        if isinstance(samples, range) and (not samples or 0 <= min(samples[0], samples[-1]) <= max(samples[0], samples[-1]) < len(self)):
+        if isinstance(samples, range) and (
+            not samples or 0 <= min(samples[0], samples[-1]) <= max(samples[0], samples[-1]) < len(self)
+        ):
             return self[samples.start :: samples.step][: len(samples)]
-        chosen: Any = np.asarray(samples) if hasattr(samples, "__array__") else [samples] if isinstance(samples, str) else list(samples)
+        chosen: Any = (
+            np.asarray(samples)
+            if hasattr(samples, "__array__")
+            else [samples]
+            if isinstance(samples, str)
+            else list(samples)
+        )
         if len(chosen) and isinstance(chosen[0], (bool, np.bool_)):
             if len(chosen) != len(self):
                 raise UsageError(f"A mask needs one value for each of the {len(self):,} samples; got {len(chosen):,}.")
@@ -276,7 +296,9 @@ class Dataset:
         }
         for name, view in views.items():
             if fractions[name] and len(self) and not len(view):
-                warnings.warn(f"The split {name!r} is empty: {by!r} has too few values. Try another seed.", stacklevel=2)
+                warnings.warn(
+                    f"The split {name!r} is empty: {by!r} has too few values. Try another seed.", stacklevel=2
+                )
         return views
 
     def _view(self, rows: Rows, function: Callable[..., Dataset], *arguments: Any) -> Dataset:
@@ -288,7 +310,9 @@ class Dataset:
 
     def _resolve(self, samples: Any) -> NDArray[np.int64]:
         """The rows of some indices, or of some keys."""
-        return self._find(samples) if len(samples) and isinstance(samples[0], str) else view_rows.pick(self._rows, samples)
+        return (
+            self._find(samples) if len(samples) and isinstance(samples[0], str) else view_rows.pick(self._rows, samples)
+        )
 
     def _by_cache(self, rows: NDArray[np.int64]) -> list[tuple[_Cache, NDArray[np.int64], NDArray[np.int64]]]:
         """For each cache that holds some of these rows: their places in `rows`, and their numbers in that cache."""
@@ -326,7 +350,11 @@ class Dataset:
 
     @cached_property
     def _fixed(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        return {path[0]: (leaf.low, leaf.dtype) for path, leaf in self.schema.items() if len(path) == 1 and leaf.low is not None and leaf.stacks}
+        return {
+            path[0]: (leaf.low, leaf.dtype)
+            for path, leaf in self.schema.items()
+            if len(path) == 1 and leaf.low is not None and leaf.stacks
+        }
 
     def _column(self, name: str, *, dictionary: bool) -> pa.ChunkedArray:
         groups: list[Any] = [(cache, None, None) for cache in self._caches]

@@ -111,7 +111,9 @@ class Reader:
             number, stored, _ = next(w for w in wanted if w[1].file == damage.file and damage.row in (None, w[2]))
             raise self._corrupt(rows[number], stored.file, damage) from None
         samples: list[Sample] = [{} for _ in rows]
-        flat = {name: (stack.data.cast("B"), stack.nbytes // len(stack)) for name, stack in stacks.items() if stack.size}
+        flat = {
+            name: (stack.data.cast("B"), stack.nbytes // len(stack)) for name, stack in stacks.items() if stack.size
+        }
         for number, (read, decode, array, file), at in wanted:
             try:
                 chunk = next(chunks) if chunks else read(at)

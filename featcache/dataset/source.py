@@ -103,7 +103,9 @@ class Source:
             tables = (threads.map if len(groups) > 1 else map)(read_group, groups)
             return [chunk for table in tables for chunk in table.column(0).chunks]
 
-    def column(self, name: str, rows: NDArray[np.int64] | None, kind: str | None, *, dictionary: bool) -> pa.ChunkedArray:
+    def column(
+        self, name: str, rows: NDArray[np.int64] | None, kind: str | None, *, dictionary: bool
+    ) -> pa.ChunkedArray:
         """A column of the manifest at some rows, or at all. Only the row groups that hold them are read.
 
         `kind` is a tag's type, which other caches of a `concat` may widen; here the tag may even be absent.

@@ -43,7 +43,9 @@ def parsing(file: str, fix: str) -> Iterator[None]:
     try:
         yield
     except (Damage, *record.MALFORMED) as error:
-        raise CorruptError(f"{file} is damaged: it {error if isinstance(error, Damage) else 'is malformed'}. {fix}") from error
+        raise CorruptError(
+            f"{file} is damaged: it {error if isinstance(error, Damage) else 'is malformed'}. {fix}"
+        ) from error
 
 
 def digest(*parts: Any) -> str:
@@ -64,7 +66,10 @@ def utf8(text: str) -> bytes:
 def pack_texts(texts: Sequence[str]) -> Texts:
     joined = "".join(texts)
     parts: Any = texts if joined.isascii() else map(utf8, texts)
-    return {"utf8": np.frombuffer(utf8(joined), np.uint8), "lengths": np.fromiter(map(len, parts), np.uint32, len(texts))}
+    return {
+        "utf8": np.frombuffer(utf8(joined), np.uint8),
+        "lengths": np.fromiter(map(len, parts), np.uint32, len(texts)),
+    }
 
 
 def check_texts(texts: Texts, count: int) -> None:

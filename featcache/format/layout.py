@@ -67,7 +67,9 @@ def check_out(store: Store) -> bool:
         raise UsageError(f"--out {store.url} is a file. Give a new or empty folder.")
     # Listed first, so that a node which makes the cache at this moment is not taken for a stranger.
     names = [entry.name for entry in store.entries()]
-    others = [name for name in names if not name.startswith((TEMPORARY, "._")) and name not in (".DS_Store", "lost+found")]
+    others = [
+        name for name in names if not name.startswith((TEMPORARY, "._")) and name not in (".DS_Store", "lost+found")
+    ]
     try:
         marked = is_cache(store)
     except CorruptError:

@@ -85,7 +85,11 @@ class Footer:
             own = table[table[:, 1] == number]
             if (own[:, 2 : 2 + len(layout)] <= own[:, :1] * ENTRY).any():
                 raise Damage("contradicts itself")
-        if not ID.fullmatch(facts["digest"]) or len(columns["shard_ids"]) != len(table) or (table[:, 1] >= len(layouts)).any():
+        if (
+            not ID.fullmatch(facts["digest"])
+            or len(columns["shard_ids"]) != len(table)
+            or (table[:, 1] >= len(layouts)).any()
+        ):
             raise Damage("contradicts itself")
         described = dict(facts["features"]), schema.from_json(facts["schema"]), dict(facts["tags"]), facts["unfinished"]
         return cls(facts["rows"], *described, layouts, columns["shard_ids"], table, all_runs, facts["digest"])
@@ -132,7 +136,10 @@ def read_footer(store: Store, path: str) -> tuple[Footer, pq.FileMetaData]:
             raise Damage("has an unreadable footer") from error
         check_format(store, int(metadata.metadata[_VERSION]))
         footer = Footer.load(base64.b64decode(metadata.metadata[_FOOTER]))
-        if metadata.num_row_groups != -(-footer.rows // ROW_GROUP) or metadata.schema.names != arrow_schema(footer.tags).names:
+        if (
+            metadata.num_row_groups != -(-footer.rows // ROW_GROUP)
+            or metadata.schema.names != arrow_schema(footer.tags).names
+        ):
             raise Damage("has other rows or columns than its footer lists")
         return footer, metadata
 
@@ -154,12 +161,20 @@ class _Ranges(io.RawIOBase):
 
 
 def read_group(
-    read: Callable[[int, int], bytes], metadata: pq.FileMetaData, group: int, names: list[str], *, dictionary: bool = False
+    read: Callable[[int, int], bytes],
+    metadata: pq.FileMetaData,
+    group: int,
+    names: list[str],
+    *,
+    dictionary: bool = False,
 ) -> pa.Table:
     """Some columns of one row group, verified, from a file whose byte ranges `read` gives."""
     try:
         file = pq.ParquetFile(
-            _Ranges(read), metadata=metadata, read_dictionary=names if dictionary else None, page_checksum_verification=True
+            _Ranges(read),
+            metadata=metadata,
+            read_dictionary=names if dictionary else None,
+            page_checksum_verification=True,
         )
         # By number, because pyarrow takes a dot in a name for nesting.
         numbers = [metadata.schema.names.index(name) for name in names]

@@ -49,7 +49,9 @@ class Selection(NamedTuple):
     @classmethod
     def checked(cls, columns: dict[str, Any], inputs: int) -> Selection:
         selection = cls(**columns)
-        if not len(selection.counts) == len(selection.listings) == inputs or selection.counts.sum() != len(selection.positions):
+        if not len(selection.counts) == len(selection.listings) == inputs or selection.counts.sum() != len(
+            selection.positions
+        ):
             raise ValueError("the selection does not fit the inputs")
         return selection
 

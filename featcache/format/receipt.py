@@ -83,7 +83,9 @@ class Receipt:
 
     def write(self, store: Store, keys: Sequence[str] = (), tags: Sequence[Mapping[str, Any]] = ()) -> None:
         self.tags, tag_columns = pack_tags(tags)
-        facts = {name: getattr(self, name) for name in ("producers", "context", "tags", "causes", "failed_keys", "voids")}
+        facts = {
+            name: getattr(self, name) for name in ("producers", "context", "tags", "causes", "failed_keys", "voids")
+        }
         facts["arrays"] = [written._replace(schema=schema.to_json(written.schema)) for written in self.arrays]  # type: ignore[arg-type]
         head = document.dump(facts, {name: getattr(self, name) for name in ("names", "entries", "spans", "outcomes")})
         body = document.dump({}, {"keys": document.pack_texts(keys), "hashes": hash_keys(keys), "tags": tag_columns})
@@ -157,5 +159,8 @@ def read_rows(store: Store, receipt: Receipt, tags: Mapping[str, str]) -> pa.Tab
         data = store.read(path_of(receipt.id))
         _, columns = document.load(data[8 + int.from_bytes(data[:8], "little") :])
         document.check_texts(columns["keys"], receipt.rows)
-        keys = {"key": document.arrow_texts(columns["keys"]).cast(pa.string()), KEY_HASH: arrow_numbers(columns["hashes"])}
+        keys = {
+            "key": document.arrow_texts(columns["keys"]).cast(pa.string()),
+            KEY_HASH: arrow_numbers(columns["hashes"]),
+        }
         return pa.table(keys | arrow_tags(columns["tags"], receipt.rows, tags))

@@ -54,7 +54,9 @@ class Written(NamedTuple):
 
 
 class _ArrayWriter:
-    def __init__(self, folder: str, name: str, habits: Habits, feature: Optional[str], codec: str, trials: list[Features]):
+    def __init__(
+        self, folder: str, name: str, habits: Habits, feature: Optional[str], codec: str, trials: list[Features]
+    ):
         self.feature = feature
         self._survey = Survey()
         self._shapes: dict[Structure, list[list[int]]] = {}
@@ -67,7 +69,9 @@ class _ArrayWriter:
             structure, (first,) = trials[0][feature]
             self.form, element = (structure, first.shape), DTYPES[structure[1]].itemsize
             self.array = self.array._replace(kind=structure[0], dtype=structure[1], shape=first.shape)
-        self.array = self.array._replace(codec=choose(codec, [self._raw(trial, False) for trial in trials[:8]], element))
+        self.array = self.array._replace(
+            codec=choose(codec, [self._raw(trial, False) for trial in trials[:8]], element)
+        )
         self._compress = self.array.codec.compress
         os.mkdir(os.path.join(folder, name))
         self._file = open(os.path.join(folder, self.array.file_name), "wb", buffering=1 << 18)  # noqa: SIM115

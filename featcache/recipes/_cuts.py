@@ -52,7 +52,9 @@ def file_cut(path: str) -> Cut:
     with open_sound(path) as sound:
         source = {"type": "file", "channels": list(range(sound.channels)), "source": path}
         if sound.frames > 1 << 60:
-            raise fc.Error(f"{path} does not say how long it is: it is cut off, or was written to a pipe. Encode it again.")
+            raise fc.Error(
+                f"{path} does not say how long it is: it is cut off, or was written to a pipe. Encode it again."
+            )
         duration, rate = sound.frames / sound.samplerate, sound.samplerate
     return as_cut({"id": path, "sources": [source], "sampling_rate": rate, "duration": duration})
 

@@ -50,7 +50,9 @@ def parse(entry: Any, where: str) -> dict[str, Any]:
         except json.JSONDecodeError as error:
             raise fc.Error(f"{where} is not JSON ({error.msg}: column {error.colno}). Is it cut off?") from None
     if not isinstance(entry, dict) or "id" not in entry:
-        raise fc.Error(f"{where} has no `id`, so it is no lhotse cut or recording. Give lhotse manifests or sound files.")
+        raise fc.Error(
+            f"{where} has no `id`, so it is no lhotse cut or recording. Give lhotse manifests or sound files."
+        )
     return entry
 
 

@@ -23,7 +23,9 @@ def require(extra: str, *modules: str) -> None:
     """Refuse to start without an optional library, rather than fail in every worker."""
     missing = [module for module in modules if importlib.util.find_spec(module) is None]
     if missing:
-        raise fc.UsageError(f'This needs {" and ".join(missing)}. In featcache\'s folder, run: pip install ".[{extra}]"')
+        raise fc.UsageError(
+            f'This needs {" and ".join(missing)}. In featcache\'s folder, run: pip install ".[{extra}]"'
+        )
 
 
 def is_url(path: str) -> bool:

@@ -65,7 +65,9 @@ class Embed(fc.Job):
     def expand(self, path: str) -> Iterator[Any]:
         for file in find(path, IMAGES, TEXTS):
             if file.lower().endswith(TABLES):
-                raise fc.UsageError(f"{file} is a table. Write the column to embed to a text file, a line for each row.")
+                raise fc.UsageError(
+                    f"{file} is a table. Write the column to embed to a text file, a line for each row."
+                )
             yield from [file] if _is_image(file) else Parts(_lines, PART).inputs(file)
 
     def setup(self) -> None:

@@ -1,0 +1,51 @@
+"""The command line: arguments in, text out. Each command imports what it needs when it runs, so `--help` is quick."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from featcache.builder.threads import thread_defaults
+from featcache.cli.build import build, index
+from featcache.cli.export import export
+from featcache.cli.info import info
+from featcache.cli.plan import plan
+from featcache.cli.show import show
+from featcache.cli.upkeep import clean, verify
+from featcache.errors import Error, UsageError
+
+
+@click.group(
+    commands=[build, plan, index, info, show, verify, clean, export],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+@click.version_option(package_name="featcache")
+def featcache() -> None:
+    """Compute a dataset's training features once, on any number of machines, and serve them to PyTorch."""
+
+
+def _terminate(number: int, _: Any) -> NoReturn:
+    sys.exit(128 + number)
+
+
+def main() -> NoReturn:
+    # Workers fork from this process, so its libraries must load with their thread counts.
+    os.environ.update(thread_defaults(os.environ))
+    signal.signal(signal.SIGTERM, _terminate)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(featcache.main(prog_name="featcache", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except Error as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(128 + signal.SIGINT)

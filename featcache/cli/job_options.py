@@ -1,0 +1,127 @@
+"""The arguments that `build` and `plan` share."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from featcache.cli.options import Command, max_failures, storage_options
+from featcache.errors import UsageError
+
+if TYPE_CHECKING:
+    from featcache.builder.job import Job
+    from featcache.builder.options import Options
+
+_MANY = ("--inputs", "--set")
+_OPTIONS = [
+    click.argument("job"),
+    click.option(
+        "--inputs",
+        metavar="GLOB|DIR|@LIST ...",
+        multiple=True,
+        help="Files, folders, globs, URLs, lists as @FILE, or - for standard input.",
+    ),
+    click.option("--root", metavar="DIR", help="What inputs are named relative to.  [default: their common parent]"),
+    click.option("--set", "settings", metavar="NAME=VALUE ...", multiple=True, help="The job's settings."),
+    click.option(
+        "--workers",
+        "--threads-per-node",
+        type=int,
+        metavar="N",
+        help="The most worker processes.  [default: the usable cores]",
+    ),
+    click.option(
+        "--max-memory", metavar="40G|80%", help="A cap for all processes together.  [default: 85% of what is usable]"
+    ),
+    click.option(
+        "--node-rank", type=int, metavar="R", help="This node, from 0.  [default: NODE_RANK, or the launcher's]"
+    ),
+    click.option(
+        "--num-nodes", type=int, metavar="N", help="How many there are.  [default: NUM_NODES, or the launcher's]"
+    ),
+    click.option(
+        "--timeout", type=float, metavar="SECONDS", help="Replace a worker that takes longer over one sample."
+    ),
+    max_failures,
+    click.option("--keep", is_flag=True, help="Old results stand, though the job or the inputs' times changed."),
+    click.option("--rebuild", is_flag=True, help="Compute again what a changed job or changed times outdate."),
+    click.option("--prune", is_flag=True, help="Drop the inputs and features that are no longer given."),
+    click.option(
+        "--shard-size", metavar="SIZE", default="256M", show_default=True, help="Where a worker ends a shard."
+    ),
+    click.option(
+        "--codec", metavar="lz4|zstd|none", default="lz4", show_default=True, help="The compression, where it pays."
+    ),
+    storage_options,
+]
+
+
+def job_options(command: Command) -> Command:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+class JobCommand(click.Command):
+    """Lets `--inputs` and `--set` take many words, as from a glob that the shell expanded, and helps with a job."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        valued = {name for param in self.params if not getattr(param, "is_flag", True) for name in param.opts}
+        rest: list[str] = []
+        loose: list[str] = []
+        many: dict[str, list[str]] = {name: [] for name in _MANY}
+        words, taking = iter(args), None
+        for word in words:
+            name, equals, value = word.partition("=")
+            if name in many:
+                taking = name
+                many[name].append(value if equals else next(words, "--"))
+                if many[name][-1].startswith("--"):
+                    raise click.UsageError(f"{name} needs a value.", ctx)
+            elif word.startswith("-") and word != "-":
+                rest, taking = [*rest, word, *([next(words, "")] if word in valued else [])], None
+            else:
+                (many[taking] if taking == "--inputs" or (taking and equals) else loose).append(word)
+        if not loose and len(many["--inputs"]) > 1:  # the job came last
+            loose.append(many["--inputs"].pop())
+        ctx.meta["job"] = loose[0] if loose else None
+        left = super().parse_args(ctx, rest + loose)
+        ctx.params.update(inputs=many["--inputs"], settings=many["--set"])  # click is quadratic in the number of words
+        return left
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from featcache.builder.loading import RECIPES, find_job
+        from featcache.builder.settings import REQUIRED, settings_of, show_kind
+
+        formatter.write_paragraph()
+        if not ctx.meta.get("job"):
+            formatter.write_text(
+                f"Recipes: {', '.join(RECIPES)}. `{ctx.command_path} JOB --help` lists a job's settings."
+            )
+            return
+        job = find_job(ctx.meta["job"])
+        formatter.write_text(f"{ctx.meta['job']}: {inspect.cleandoc(job.__doc__ or '')}")
+        rows = []
+        for name, setting in settings_of(job).items():
+            default = (
+                ",".join(map(str, setting.default)) if isinstance(setting.default, (list, tuple)) else setting.default
+            )
+            default = "required" if default is REQUIRED else f"default: {default}"
+            rows += (
+                [(name, f"{setting.help}  [{show_kind(setting.kind)}; {default}]".strip())] if setting.settable else []
+            )
+        if rows:
+            with formatter.section("Settings, for --set NAME=VALUE"):
+                formatter.write_dl(rows)
+
+
+def read_job(job: str, inputs: list[str], settings: list[str], **flags: Any) -> tuple[Job, Options]:
+    from featcache.builder.loading import make_job
+    from featcache.builder.options import Options
+
+    options = Options(inputs=inputs or None, typed=True, **flags)
+    if loose := [word for word in settings if "=" not in word]:
+        raise UsageError(f"--set takes NAME=VALUE, with no spaces round the =; got {loose[0]!r}.")
+    return make_job(job, dict(word.split("=", 1) for word in settings)), options

@@ -1,0 +1,84 @@
+"""`featcache verify` and `featcache clean`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from featcache.cli.options import cache_argument
+from featcache.errors import CorruptError
+from featcache.storage import open_store
+from featcache.units import parse_duration, show_count, show_size, show_some, show_text
+
+
+@click.command()
+@cache_argument
+@click.option("--repair", is_flag=True, help="Give up what is damaged, so that the next build computes it again.")
+def verify(cache: str, storage_options: dict[str, Any] | None, repair: bool) -> None:
+    """Check every checksum, and name the damaged samples."""
+    from tqdm import tqdm
+
+    from featcache.builder.verify import Verification
+
+    store = open_store(cache, storage_options)
+    verification = Verification(store)
+    with tqdm(
+        total=verification.findings.size, unit="B", unit_scale=True, unit_divisor=1024, disable=None, leave=False
+    ) as bar:
+        found = verification.run(bar.update)
+    for wound in found.wounds:
+        click.echo(f"{store.where(wound.target.file.path)} {wound.problem}:")
+        click.echo("\n".join(f"  {show_text(key)}" for key in wound.keys))
+    for problem in dict(found.others):
+        click.echo(problem)
+    keys = {key for wound in found.wounds for key in wound.keys}
+    parts = [
+        show_count(count, noun)
+        for count, noun in ((len(keys), "sample"), (len(dict(found.others)), "other file"))
+        if count
+    ]
+    if not parts:
+        click.echo(f"Intact: {show_count(found.files, 'data file')}, {show_size(found.size)}.")
+    elif repair:
+        verification.repair()
+        click.echo(
+            f"Dealt with {' and '.join(parts)}. Run the build again: it computes only what was lost, and then indexes."
+        )
+    else:
+        raise CorruptError(
+            f"Damaged: {' and '.join(parts)}. Restore the files, or run `featcache verify {store.url} --repair` and "
+            "build again to recompute what was lost."
+        )
+
+
+@click.command()
+@cache_argument
+@click.option(
+    "--older-than",
+    metavar="7d",
+    default="7d",
+    help="Keep what manifests replaced within this time need.  [default: 7d]",
+)
+@click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
+def clean(cache: str, storage_options: dict[str, Any] | None, older_than: str, dry_run: bool) -> None:
+    """Remove what nothing refers to: outdated results, and the leavings of killed runs."""
+    from featcache.builder.clean import find_litter
+
+    store = open_store(cache, storage_options)
+    litter = find_litter(store, parse_duration(older_than, "--older-than"))
+    paths = [*litter.receipts, *litter.paths]
+    if dry_run:
+        click.echo("".join(f"{show_text(path)}\n" for path in paths), nl=False)
+    else:
+        litter.remove(store)
+    click.echo(
+        f"{'Would remove' if dry_run else 'Removed'} {len(paths):,} files and folders, {show_size(litter.size)}."
+    )
+    if litter.spared:
+        click.echo(
+            f"Kept what {show_count(litter.spared, 'replaced manifest')} may still serve; --older-than 0 removes that too."
+        )
+    if litter.live:
+        ranks = show_some(sorted({run.rank for run in litter.live}))
+        click.echo(f"A build is running (rank {ranks}), so outdated results stay until it ends.")
