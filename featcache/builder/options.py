@@ -17,7 +17,7 @@ from featcache.units import parse_percent, parse_size
 class Budget(NamedTuple):
     """How many failures a complete cache may have."""
 
-    count: int
+    most: int
     share: float
 
     @classmethod
@@ -28,7 +28,7 @@ class Budget(NamedTuple):
         return cls(int(str(value)), 0) if share is None else cls(0, share)
 
     def allows(self, failures: int, attempts: int) -> bool:
-        return failures <= max(self.count, self.share * attempts + 1e-9)
+        return failures <= max(self.most, self.share * attempts + 1e-9)
 
 
 @dataclass(frozen=True)

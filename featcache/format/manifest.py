@@ -150,6 +150,9 @@ class _Ranges(io.RawIOBase):
     def __init__(self, read: Callable[[int, int], bytes]) -> None:
         self._read, self._at = read, 0
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._at = offset + (0, self._at, 1 << 60)[whence]
         return self._at
