@@ -1,0 +1,54 @@
+# Each target makes the environment it needs. PYTHON picks the interpreter, OLD_PYTHON the 3.9 for `test-oldest`.
+PYTHON ?= python3
+OLD_PYTHON ?= python3.9
+BIN := .venv/bin
+TORCH := $(shell grep '^torch==' requirements-dev.txt)
+PYTEST := -m pytest -q -n 2 --dist worksteal
+CORE_TESTS := tests/builder tests/dataset tests/format tests/recipes/test_nuplan*.py tests/test_surface.py tests/test_units.py
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+.PHONY: demo test lint test-oldest test-wheel bench
+
+demo: .venv/core
+	$(BIN)/python jobs/demo.py
+
+test: .venv/dev
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+# The core on the oldest Python, with every dependency at its declared lower bound.
+test-oldest: .venv-py39/oldest
+	.venv-py39/bin/python $(PYTEST) $(CORE_TESTS) $(ARGS)
+
+test-wheel: .venv/dev
+	sh tests/check_wheel.sh $(BIN)/python
+
+bench: .venv-peers/peers
+	.venv-peers/bin/python -m benchmarks $(ARGS)
+
+.venv/core: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -e . $(TORCH)
+	touch $@
+
+.venv/dev: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -e '.[all]' -r requirements-dev.txt
+	touch .venv/core $@
+
+.venv-py39/oldest: pyproject.toml
+	$(OLD_PYTHON) -m venv .venv-py39
+	sed -n '/^dependencies/,/^]/s/ *"\([a-z0-9]*\)>=\([0-9.]*\)",/\1==\2/p' pyproject.toml > .venv-py39/bounds.txt
+	.venv-py39/bin/python -m pip install -q -e . -r .venv-py39/bounds.txt hypothesis pytest pytest-timeout pytest-xdist safetensors
+	touch $@
+
+.venv-peers/peers: benchmarks/requirements.txt benchmarks/requirements-no-deps.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install -q -r benchmarks/requirements.txt
+	.venv-peers/bin/python -m pip install -q --no-deps -r benchmarks/requirements-no-deps.txt
+	touch $@
