@@ -130,11 +130,11 @@ def _track(scene: Scene, past: Sequence[Array], future: Sequence[Array], colour:
 
 def _av2(scene: Scene, sample: dict[str, Any]) -> None:
     history = _get(sample, "history", None, None, 5)
-    seen = None if history is None else _get(sample, "history_mask", *history.shape[:2])
+    seen = None if history is None else _get(sample, "history_valid", *history.shape[:2])
     if history is not None and seen is not None and seen.size:
         agents = len(history)
         future, types = _get(sample, "future", agents, None, 5), _get(sample, "types", agents)
-        known = None if future is None else _get(sample, "future_mask", *future.shape[:2])
+        known = None if future is None else _get(sample, "future_valid", *future.shape[:2])
         for agent in range(agents):
             name, colour, size = AV2_TYPES.get(0 if types is None else types[agent], ("other", OTHER, (1, 1)))
             name, colour = (name, colour) if agent else ("target", EGO)

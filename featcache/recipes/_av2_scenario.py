@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import featcache as fc
-from featcache.recipes._driving_files import read
 from featcache.recipes._geometry import Array
+from featcache.recipes._reading import read
 
 HISTORY, STEPS = 50, 110  # at 10 Hz
 SCORED = 2  # categories: fragment, unscored, scored, focal

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ import numpy as np
 
 import featcache as fc
 from featcache.recipes._geometry import Array
+from featcache.recipes._reading import encoding_of
 
 LABEL = "type truncated occluded alpha left top right bottom height width length x y z rotation_y"
 NUMBERS = len(LABEL.split()) - 1
@@ -82,15 +82,11 @@ def _lines(data: bytes, path: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _decode(data: bytes, path: str) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    elif b"\0" in data[:2]:  # UTF-16 without its mark
-        text = data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
-    else:
-        try:
-            text = data.decode()
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
+    encoding = encoding_of(data[:4])
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252" if encoding == "utf-8-sig" else encoding, "replace")
     if "\0" in text:
         raise fc.Error(f"{path} is not text. Restore it from the dataset.")
     return text

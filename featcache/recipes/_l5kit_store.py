@@ -9,8 +9,8 @@ import numpy as np
 from numcodecs.compat import ensure_contiguous_ndarray
 
 import featcache as fc
-from featcache.recipes._driving_files import read
 from featcache.recipes._geometry import Array
+from featcache.recipes._reading import read
 
 FIELDS = {
     "scenes": ("frame_index_interval",),

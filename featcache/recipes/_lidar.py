@@ -12,10 +12,10 @@ from typing import Any, ClassVar, Optional
 import numpy as np
 
 import featcache as fc
-from featcache.recipes._driving_files import files_below, read, read_if_there
 from featcache.recipes._geometry import Array
 from featcache.recipes._kitti_text import parse_calibration, parse_labels
 from featcache.recipes._points import in_range, make_pillars, points_in_boxes
+from featcache.recipes._reading import files_below, read, read_if_there
 
 HELP = {
     "objects": "Build the object database, one sample per box, in place of frames.",

@@ -1,4 +1,4 @@
-"""What `audio`, `embed` and `files` share: finding files, reading text, and cutting long files into parts."""
+"""What the recipes share: finding and reading files, on disk or at a URL, and cutting long ones into parts."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import os
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import IO, Any, Callable, Generic, TypeVar, cast
 
 import featcache as fc
-from featcache.recipes._driving_files import _filesystem, files_below
 
 Entry = TypeVar("Entry")
 
@@ -32,20 +32,77 @@ def is_url(path: str) -> bool:
     return "://" in path
 
 
-def open_bytes(path: str) -> IO[bytes]:
-    """A local file or a URL, to read."""
-    return cast(IO[bytes], _filesystem(path).open(path, "rb")) if is_url(path) else open(path, "rb")
+def filesystem(url: str) -> Any:
+    return _connect(url.partition("://")[0], os.getpid())
+
+
+@cache
+def _connect(protocol: str, process: int) -> Any:
+    """One filesystem for each process, since a connection does not survive a fork."""
+    import fsspec
+
+    return fsspec.filesystem(protocol, skip_instance_cache=True, use_listings_cache=False)
+
+
+def files_below(path: str) -> list[str]:
+    """The file `path`, or all the files below the folder `path`, sorted. Hidden folders and `._*` are left out."""
+    if is_url(path):
+        remote = filesystem(path)
+        found = [remote.unstrip_protocol(name) for name in remote.find(path)]
+        found = [name for name in found if "/." not in os.path.dirname(name)[len(path.rstrip("/")) :]]
+    else:
+        found = list(_walk(path, set())) if os.path.isdir(path) else [path]
+    return sorted(name for name in found if not os.path.basename(name).startswith("._"))
+
+
+def _walk(folder: str, seen: set[str]) -> Iterator[str]:
+    # Datasets are often put together from links to folders, so follow them, each once.
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    for entry in entries:
+        if not entry.is_dir():
+            yield entry.path
+        elif not entry.name.startswith("."):
+            if entry.is_symlink():
+                target = os.path.realpath(entry.path)
+                if target in seen or os.path.join(os.path.realpath(folder), "").startswith(os.path.join(target, "")):
+                    continue
+                seen.add(target)
+            yield from _walk(entry.path, seen)
 
 
 def find(path: str, *choices: tuple[str, ...]) -> list[str]:
     """A file itself; or, below a folder, the files that end in the first choice of suffixes that any file has."""
-    if _filesystem(path).isfile(path) if is_url(path) else not os.path.isdir(path):
+    if filesystem(path).isfile(path) if is_url(path) else not os.path.isdir(path):
         return [path]
-    files = files_below(path)
+    files = [file for file in files_below(path) if not os.path.basename(file).startswith(".")]
     for suffixes in choices:
-        if found := [file for file in files if file.lower().endswith(suffixes) and "/." not in file[len(path) :]]:
+        if found := [file for file in files if file.lower().endswith(suffixes)]:
             return found
     return []
+
+
+def open_bytes(path: str) -> IO[bytes]:
+    """A local file or a URL, to read."""
+    return cast(IO[bytes], filesystem(path).open(path, "rb")) if is_url(path) else open(path, "rb")
+
+
+def read_if_there(path: str) -> bytes | None:
+    try:
+        if is_url(path):
+            return bytes(filesystem(path).cat_file(path))
+        with open(path, "rb") as file:
+            return file.read()
+    except FileNotFoundError:
+        return None
+
+
+def read(path: str, what: str) -> bytes:
+    """A file's bytes. `what` says what the file is, for the error if it is missing."""
+    data = read_if_there(path)
+    if data is None:
+        raise fc.Error(f"{path} is missing: it is {what}. Copy or unpack the dataset again.")
+    return data
 
 
 @contextmanager
@@ -57,7 +114,7 @@ def open_text(path: str) -> Iterator[IO[str]]:
     try:
         with open_bytes(path) as raw:
             data: Any = gzip.GzipFile(fileobj=raw) if _peek(raw).startswith(b"\x1f\x8b") else raw
-            with io.TextIOWrapper(data, _encoding(_peek(data)), "surrogateescape") as text:
+            with io.TextIOWrapper(data, encoding_of(_peek(data)), "surrogateescape") as text:
                 yield text
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeDecodeError) as error:
         raise fc.Error(f"{path} is cut off or damaged ({error}). Copy it again.") from None
@@ -69,7 +126,8 @@ def _peek(file: IO[bytes]) -> bytes:
     return head
 
 
-def _encoding(head: bytes) -> str:
+def encoding_of(head: bytes) -> str:
+    """The Unicode encoding that a text's first four bytes show, with a mark or without."""
     if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
         return "utf-32"
     if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):

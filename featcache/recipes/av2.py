@@ -11,8 +11,8 @@ import numpy as np
 
 import featcache as fc
 from featcache.recipes._av2_scenario import HISTORY, SCORED, Scenario, map_path, read_scenario
-from featcache.recipes._driving_files import files_below
 from featcache.recipes._geometry import Array, into_axes, wrap
+from featcache.recipes._reading import files_below
 
 NOW = HISTORY - 1
 

@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 import featcache as fc
-from featcache.recipes._driving_files import files_below
 from featcache.recipes._geometry import Array, into_axes, wrap
 from featcache.recipes._l5kit_store import FIELDS, Table
+from featcache.recipes._reading import files_below
 
 IN_A_TABLE = re.compile(r"(.*)[/\\](?:scenes|frames|agents)[/\\](?:\.zarray|\d+)")
 SCENES_PER_INPUT = 10
