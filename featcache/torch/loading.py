@@ -113,7 +113,7 @@ class Loader(DataLoader):  # type: ignore[type-arg]
         return {**vars(self), "_engine": None}
 
     def _load(self, batches: Iterable[list[int]]) -> Iterator[Any]:
-        engine = self._engine or self._new_engine()
+        engine = self._new_engine() if self._engine is None else self._engine
         # Without workers it is the slabs that are worth keeping.
         self._engine = engine if self.persistent_workers or not self.num_workers else None
         if not self.num_workers and not self.pin_memory:
