@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, Callable
 
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from featcache.errors import UsageError
+from featcache.format.document import arrow_texts, pack_texts
 from featcache.format.tags import arrow_numbers, hash_keys, numpy_numbers
 
 _BLOCK = 1 << 20  # rows that an expression sees at once, which bounds the memory for their text
@@ -31,30 +33,39 @@ def _map(column: pa.ChunkedArray, function: Callable[[pa.Array], NDArray[Any]]) 
     return np.concatenate(parts)
 
 
-def matching(column: pa.ChunkedArray, name: str, wanted: Any) -> NDArray[np.bool_]:
-    """Where a tag has the wanted value, or one of the wanted values."""
-    many = isinstance(wanted, Iterable) and not isinstance(wanted, (str, bytes))
-    values = [getattr(value, "as_py", lambda v=value: v)() for value in (wanted if many else [wanted])]
+def listed(wanted: Any) -> list[Any]:
+    """A filter's value or values, in a list of its own: the view pickles as this, whatever becomes of `wanted`."""
+    many = isinstance(wanted, Iterable) and not isinstance(wanted, (str, bytes)) and getattr(wanted, "ndim", 1)
+    scalars = (value.as_py() if isinstance(value, pa.Scalar) else value for value in (wanted if many else [wanted]))
+    return [value.item() if getattr(value, "ndim", None) == 0 else value for value in scalars]
+
+
+def matching(column: pa.ChunkedArray, name: str, values: list[Any]) -> NDArray[np.bool_]:
+    """Where a tag has one of these values."""
     kind = getattr(column.type, "value_type", column.type)
     is_text = kind in (pa.string(), pa.large_string())
     for value in values:
-        if value is not None and not isinstance(value, str if is_text else (int, float, np.number, np.bool_)):
+        if value is not None and not isinstance(value, str if is_text else (int, float)):
             raise UsageError(
                 f"The tag {name!r} holds {'text' if is_text else 'numbers'}, so it is never {value!r}. "
                 "Give a value, a list of values, or a pyarrow expression such as pc.field('speed') > 5."
             )
-    if not is_text:
-        numbers = [value for value in values if value is not None]
-        return _map(
-            column,
-            lambda chunk: np.where(
-                chunk.is_null().to_numpy(zero_copy_only=False),
-                None in values,
-                np.isin(chunk.fill_null(pa.scalar(False).cast(kind)).to_numpy(zero_copy_only=False), numbers),
-            ),
-        )
-    texts = pa.array(values, kind)
-    return _map(column, lambda chunk: pc.is_in(chunk, texts).to_numpy(zero_copy_only=False))
+    present = [value for value in values if value is not None]
+    texts = arrow_texts(pack_texts(present)).cast(kind) if is_text else None
+
+    def match(chunk: pa.Array) -> NDArray[np.bool_]:
+        if is_text:
+            found = _flags(pc.is_in(chunk, texts))
+        else:
+            stored = np.float64 if kind == pa.float64() else np.int64
+            found = np.isin(numpy_numbers(chunk.cast(pa.from_numpy_dtype(stored)), stored), present)
+        return np.where(_flags(chunk.is_null()), None in values, found) if chunk.null_count else found
+
+    return _map(column, match)
+
+
+def _flags(array: pa.Array) -> NDArray[np.bool_]:
+    return numpy_numbers(array.cast(pa.uint8()), np.bool_)
 
 
 def satisfying(columns: Mapping[str, pa.ChunkedArray], rows: int, expression: Any) -> NDArray[np.bool_]:
@@ -82,9 +93,8 @@ def _hash_values(values: pa.Array) -> NDArray[np.uint64]:
 def parts(column: pa.ChunkedArray, fractions: Mapping[str, float], seed: int) -> dict[str, NDArray[np.bool_]]:
     """For each part of a split, its rows. A value's part depends on the value and the seed alone."""
     shares = list(fractions.values()) if isinstance(fractions, Mapping) else []
-    if not all(isinstance(share, (int, float)) and share >= 0 for share in shares) or not math.isclose(
-        sum(shares), 1, abs_tol=1e-6
-    ):
+    are_shares = all(isinstance(share, numbers.Real) and float(share) >= 0 for share in shares)
+    if not are_shares or not math.isclose(sum(shares), 1, abs_tol=1e-6):
         raise UsageError(
             f"split takes fractions that add up to 1, such as {{'train': 0.9, 'val': 0.1}}; got {fractions!r}."
         )
@@ -98,5 +108,5 @@ def parts(column: pa.ChunkedArray, fractions: Mapping[str, float], seed: int) ->
             mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(factor)
         return np.searchsorted(edges, (mixed >> np.uint64(11)) / 2.0**53, "right").astype(np.int16)
 
-    numbers = _map(column, part)
-    return {name: numbers == names.index(name) for name in fractions}
+    chosen = _map(column, part)
+    return {name: chosen == names.index(name) for name in fractions}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import operator
 import os
 import warnings
@@ -58,15 +59,18 @@ def open(
     """
     if transform is not None and not callable(transform):
         raise UsageError(f"transform must be a function of one sample; got {transform!r}.")
+    if tensors and importlib.util.find_spec("torch") is None:
+        raise UsageError("tensors=True needs PyTorch. Run: pip install 'featcache[torch]'")
     if cache_dir is None and cache_size is not None:
         raise UsageError("cache_size needs cache_dir, the local folder that it bounds.")
     folder = None if cache_dir is None else os.path.abspath(os.path.expanduser(cache_dir))
     size = None if cache_size is None else parse_size(cache_size, "cache_size")
     source = open_newest(open_store(path, storage_options), (folder, size))
     if source.footer.unfinished:
+        inputs = show_count(source.footer.unfinished, "input")
         warnings.warn(
-            f"{source.store.url} is partial: it was indexed with --allow-partial while "
-            f"{show_count(source.footer.unfinished, 'input')} had failed or not finished. Finish the build and index again.",
+            f"{source.store.url} is partial: it was indexed with --allow-partial while {inputs} had failed or not "
+            "finished. Finish the build and index again.",
             stacklevel=2,
         )
     names = None if features is None else [features] if isinstance(features, str) else list(dict.fromkeys(features))
@@ -102,7 +106,8 @@ class Dataset:
         self._rows = view_rows.load(rows)  # among those of all the caches, end to end
         self._row = (self._rows if isinstance(self._rows, range) else self._rows.data).__getitem__
         self._is_whole = isinstance(self._rows, range) and self._rows == range(self._bounds[-1])
-        self._recipe = recipe  # how to make this view again, where that is shorter than its rows
+        # How to make this view again, where that is shorter than its rows.
+        self._recipe = None if isinstance(self._rows, range) else recipe
 
     def __reduce__(self) -> tuple[Any, ...]:
         if spawning():
@@ -187,7 +192,7 @@ class Dataset:
 
     @cached_property
     def digest(self) -> str:
-        """Equal for two Datasets that have the same samples of the same manifests in the same order."""
+        """Names these samples of these manifests in this order. The same view has the same one in any process."""
         rows = self._rows
         spelled = [rows.start, rows.step, len(rows)] if isinstance(rows, range) else np.ascontiguousarray(rows)
         return document.digest([cache.reader.source.footer.digest for cache in self._caches], spelled)
@@ -243,7 +248,7 @@ class Dataset:
         from featcache.dataset import choosing
 
         mask = np.ones(len(self), bool)
-        wanted = {name: list(value) if isinstance(value, Iterator) else value for name, value in wanted.items()}
+        wanted = {name: choosing.listed(value) for name, value in wanted.items()}
         for name, value in wanted.items():
             mask &= choosing.matching(self.tag(name), name, value)
         if expression is not None:
@@ -268,13 +273,8 @@ class Dataset:
             not samples or 0 <= min(samples[0], samples[-1]) <= max(samples[0], samples[-1]) < len(self)
         ):
             return self[samples.start :: samples.step][: len(samples)]
-        chosen: Any = (
-            np.asarray(samples)
-            if hasattr(samples, "__array__")
-            else [samples]
-            if isinstance(samples, str)
-            else list(samples)
-        )
+        chosen: Any = [samples] if isinstance(samples, str) else samples
+        chosen = np.asarray(chosen) if hasattr(chosen, "__array__") else list(chosen)
         if len(chosen) and isinstance(chosen[0], (bool, np.bool_)):
             if len(chosen) != len(self):
                 raise UsageError(f"A mask needs one value for each of the {len(self):,} samples; got {len(chosen):,}.")
@@ -310,9 +310,11 @@ class Dataset:
 
     def _resolve(self, samples: Any) -> NDArray[np.int64]:
         """The rows of some indices, or of some keys."""
-        return (
-            self._find(samples) if len(samples) and isinstance(samples[0], str) else view_rows.pick(self._rows, samples)
-        )
+        if not len(samples) or not isinstance(samples[0], str):
+            return view_rows.pick(self._rows, samples)
+        if not all(isinstance(sample, str) for sample in samples):
+            raise UsageError("Give indices or keys, not some of each.")
+        return self._find(samples)
 
     def _by_cache(self, rows: NDArray[np.int64]) -> list[tuple[_Cache, NDArray[np.int64], NDArray[np.int64]]]:
         """For each cache that holds some of these rows: their places in `rows`, and their numbers in that cache."""

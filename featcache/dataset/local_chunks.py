@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import struct
 
 import numpy as np
@@ -49,7 +50,7 @@ class LocalFile(Holder):
             problem = str(damage)
         except struct.error:
             problem = "is cut off"
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             problem = "is missing"
         except OSError as error:
             self.descriptor = None
@@ -60,6 +61,8 @@ class LocalFile(Holder):
     def _open(self) -> Descriptor:
         descriptor = Descriptor(self._path)
         if self._stride is None:
+            if os.fstat(descriptor.number).st_size < self.file.size:
+                raise Damage("is cut off")
             tail = read_at(descriptor.number, self.file.size - self._index_start, self._index_start)
             offsets, lengths = parse_index(self.file, tail).T
             even = (lengths == lengths[0]).all() and (offsets == np.arange(len(offsets)) * lengths[0]).all()

@@ -57,9 +57,8 @@ class Reader:
         footer = source.footer
         unknown = [name for name in features or () if name not in footer.features]
         if unknown:
-            raise UsageError(
-                f"{source.store.url} has no feature {unknown[0]!r}. It has: {show_some(list(footer.features), limit=50)}."
-            )
+            known = show_some(list(footer.features), limit=50)
+            raise UsageError(f"{source.store.url} has no feature {unknown[0]!r}. It has: {known}.")
         self.source = source
         self.features = list(footer.features) if features is None else features
         self._arguments = source, features, tensors
@@ -67,7 +66,7 @@ class Reader:
         self._trim = features is not None or len(footer.runs) > 1
         wanted = {footer.features[name] for name in self.features}
         self._tables = [
-            (*(column.data for column in runs[1:]), _Shards(source, producers, self.features, tensors))
+            (runs.starts.data, runs.shards.data, runs.offsets.data, _Shards(source, producers, self.features, tensors))
             for runs in footer.runs
             if (producers := wanted.intersection(runs.producers))
         ]
@@ -116,7 +115,7 @@ class Reader:
         }
         for number, (read, decode, array, file), at in wanted:
             try:
-                chunk = next(chunks) if chunks else read(at)
+                chunk: Any = next(chunks) if chunks else read(at)
                 if array.feature not in flat or array.kind == "record":
                     decode(chunk, samples[number])
                     continue

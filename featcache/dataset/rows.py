@@ -15,7 +15,7 @@ Rows = Union[range, NDArray[Any]]
 
 def as_array(rows: Rows) -> NDArray[np.int64]:
     if isinstance(rows, range):
-        return np.arange(rows.start, rows.stop, rows.step, np.int64)
+        return np.arange(rows.start, rows.stop, rows.step, dtype=np.int64)
     return rows.astype(np.int64, copy=False)
 
 
@@ -49,4 +49,4 @@ def dump(rows: Rows) -> Union[range, bytes]:
 
 
 def load(data: Union[Rows, bytes]) -> Rows:
-    return compact(np.cumsum(document.load(data)[1]["steps"])) if isinstance(data, bytes) else data
+    return compact(np.cumsum(document.load(data, {}, dict)[1]["steps"])) if isinstance(data, bytes) else data

@@ -14,10 +14,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from featcache.dataset.shared import Shared, spawning
-from featcache.errors import CacheError
+from featcache.errors import CacheError, CorruptError
 from featcache.format import layout, manifest
 from featcache.format.manifest import ROW_GROUP, Footer, Runs
-from featcache.format.tags import KEY_HASH, arrow_type, hash_keys, numpy_numbers
+from featcache.format.tags import KEY_HASH, arrow_numbers, arrow_type, hash_keys, numpy_numbers, widen
 from featcache.storage import Store
 
 if TYPE_CHECKING:
@@ -37,6 +37,9 @@ def open_newest(store: Store, disk_cache: DiskCache) -> Source:
             f"{store.url} is not indexed: it has no {layout.MANIFEST}. "
             f"When every node's build has finished, run `featcache index {store.url}`."
         ) from None
+    except CorruptError:
+        layout.is_cache(store)  # a newer format may look like damage
+        raise
     if store.is_local and _marked_since_index(store):
         layout.is_cache(store)
     source = Source(store, disk_cache, footer)
@@ -120,8 +123,8 @@ class Source:
             needed[rows // ROW_GROUP] = True
         widened = self.footer.tags.get(name) != kind
         chunks = self._groups(name, np.flatnonzero(needed).tolist(), dictionary and not widened)
-        if widened:
-            chunks = [chunk.cast(plain, safe=False).cast(wanted) for chunk in chunks]
+        if kind and widened:
+            chunks = [widen(chunk, kind).cast(wanted) for chunk in chunks]
         column = pa.chunked_array(chunks, wanted)
         return column if rows is None else take(column, rows - np.cumsum(~needed)[rows // ROW_GROUP] * ROW_GROUP)
 
@@ -150,7 +153,7 @@ class Source:
         order = self._hash_order
         first, end = hashes.searchsorted(wanted, "left", order), hashes.searchsorted(wanted, "right", order)
         rows = np.where(end > first, order.take(first, mode="clip"), -1)
-        for place in np.flatnonzero(end - first > 1):
+        for place in np.flatnonzero(end - first > 1).tolist():
             rows[place] = self._among(order[first[place] : end[place]], keys[place])
         return rows
 
@@ -161,4 +164,4 @@ class Source:
 def take(column: pa.ChunkedArray, rows: NDArray[np.int64]) -> pa.ChunkedArray:
     if column.type == pa.string() and column.nbytes >= 1 << 30:  # `take` joins the chunks, and offsets have 32 bits
         column = column.cast(pa.large_string())
-    return column.take(rows) if len(rows) else column[:0]
+    return column.take(arrow_numbers(rows)) if len(rows) else column[:0]

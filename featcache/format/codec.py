@@ -16,6 +16,9 @@ CODECS = ("lz4", "zstd", "none")
 _LEVELS = {"lz4": 5, "zstd": 3}
 _SMALLEST = {"lz4": 1024, "zstd": 256}  # bytes a sample, below which the call costs more than it saves
 _sizes = struct.Struct("<4xI4xI").unpack_from  # of a Blosc frame: its content's, and its own
+_blocks = struct.Struct("<2xB5xI4xI").unpack_from  # its flags, its block size, and where its first block starts
+_FRAME_HEADER, _STORED = 16, 2  # bytes; and the flag of a frame whose content did not compress
+_TRUSTED = 4 << 20  # bytes that are allocated on the word of one field. No block is longer.
 
 
 @cache
@@ -67,8 +70,18 @@ def decompress(chunk: Any, limit: int, out: NDArray[Any] | None = None) -> NDArr
         if size > limit or framed != len(chunk) - CHECKSUM or (out is not None and size != out.nbytes):
             raise Damage("holds a chunk of the wrong size")
         if out is None:
+            if size > _TRUSTED and not _has_room(chunk, size):
+                raise Damage("holds a chunk of the wrong size")
             out = np.empty(size, np.uint8)
         blosc().decompress(chunk, out)
     except (RuntimeError, ValueError, struct.error) as error:
         raise Damage("holds a chunk that does not decompress") from error
     return out
+
+
+def _has_room(chunk: Any, size: int) -> bool:
+    """Whether a frame lists as many blocks as `size` bytes need."""
+    flags, block, first = _blocks(chunk)
+    if flags & _STORED:
+        return size < len(chunk)
+    return bool(0 < block <= _TRUSTED and first == _FRAME_HEADER + 4 * -(-size // block) < len(chunk))

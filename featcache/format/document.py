@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featcache.errors import CorruptError
-from featcache.format import record
+from featcache.format import forms, record
 from featcache.format.chunk_file import Damage, checksum, intact
 from featcache.format.codec import Codec, decompress
 from featcache.format.values import MAX_RECORD, flatten
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 Texts = dict[str, NDArray[Any]]  # many strings as two arrays: their UTF-8 end to end, and their lengths
+TEXTS = {"utf8": forms.column("uint8"), "lengths": forms.column("uint32")}
 
 
 def dump(facts: Mapping[str, Any], columns: Mapping[str, Any]) -> bytes:
@@ -30,11 +31,14 @@ def dump(facts: Mapping[str, Any], columns: Mapping[str, Any]) -> bytes:
     return packed + checksum(packed)
 
 
-def load(data: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
+def load(data: bytes, facts_form: Any, columns_form: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A document's facts and columns, which have these `forms`."""
     if not intact(data):
         raise Damage("fails its checksum")
     value = record.decode(decompress(data, MAX_RECORD + 2 * record.PREFIX))
-    return json.loads(value["facts"]), value["columns"]
+    facts, columns = json.loads(value["facts"]), value["columns"]
+    forms.expect([facts, columns], (facts_form, columns_form))
+    return facts, columns
 
 
 @contextmanager
@@ -52,9 +56,9 @@ def digest(*parts: Any) -> str:
     """A name for some content: JSON-able values and contiguous arrays."""
     hasher = hashlib.sha256()
     for part in parts:
-        data = part if isinstance(part, np.ndarray) else json.dumps(part, sort_keys=True).encode()
-        hasher.update(b"%d:" % memoryview(data).nbytes)  # type: ignore[arg-type]
-        hasher.update(data)  # type: ignore[arg-type]
+        data: Any = part if isinstance(part, np.ndarray) else json.dumps(part, sort_keys=True).encode()
+        hasher.update(b"%d:" % memoryview(data).nbytes)
+        hasher.update(data)
     return hasher.hexdigest()[:24]
 
 
@@ -75,6 +79,8 @@ def pack_texts(texts: Sequence[str]) -> Texts:
 def check_texts(texts: Texts, count: int) -> None:
     if len(texts["lengths"]) != count or texts["lengths"].sum(dtype=np.int64) != texts["utf8"].nbytes:
         raise Damage("holds the wrong number of names")
+    if texts["utf8"].max(initial=0) > 127:
+        arrow_texts(texts).validate(full=True)
 
 
 def unpack_texts(texts: Texts) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Callable, NamedTuple
@@ -12,19 +13,38 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from crc32c import crc32c
 from numpy.typing import NDArray
 
-from featcache.format import document, schema
+from featcache.format import document, forms, schema
 from featcache.format.chunk_file import ENTRY, ChunkFile, Damage
 from featcache.format.layout import FORMAT, ID, check_format
 from featcache.format.schema import Schema
-from featcache.format.shard import Array
-from featcache.format.tags import KEY_HASH, arrow_type
+from featcache.format.shard import ARRAY_FORM, Array
+from featcache.format.tags import KEY_HASH, TYPES, arrow_type
 from featcache.storage import Store
 
 ROW_GROUP = 65_536  # rows; one group of keys is what `ds.key(i)` reads
 _FIRST_READ = 1 << 18
-_FOOTER, _VERSION = b"featcache", b"featcache.format"
+_FOOTER, _VERSION, _CHECKSUMS = b"featcache", b"featcache.format", b"featcache.checksums"
+# Parquet's own checksums leave out its footer and its page headers, where a flipped bit can change values or crash
+# the reader. So after this mark come ours, in hex: one for the whole footer, then one for each column of each group.
+_MARK, _DIGITS = b"crc32c:", 8
+_FACTS = {
+    "rows": forms.count,
+    "features": [(str, str)],
+    "schema": schema.FORM,
+    "tags": [(str, frozenset(TYPES))],
+    "unfinished": forms.count,
+    "layouts": [[ARRAY_FORM]],
+    "runs": [[str]],
+    "digest": ID.fullmatch,
+}
+_COLUMNS = {
+    "shard_ids": forms.column("uint8", None, 12),
+    "shard_table": forms.column("int64", None, None),
+    "runs": [forms.column("uint32", 3, None)],
+}
 
 
 class Runs(NamedTuple):
@@ -72,23 +92,25 @@ class Footer:
 
     @classmethod
     def load(cls, data: bytes) -> Footer:
-        facts, columns = document.load(data)
+        facts, columns = document.load(data, _FACTS, _COLUMNS)
         table, all_runs = columns["shard_table"], []
         layouts = [[Array.from_json(array) for array in layout] for layout in facts["layouts"]]
         for producers, (lengths, shards, offsets) in zip(facts["runs"], columns["runs"]):
             starts = np.zeros(len(lengths) + 1, np.int64)
             np.cumsum(lengths, out=starts[1:])
-            if starts[-1] != facts["rows"] or (offsets + lengths > table[:, 0].astype(np.uint32)[shards]).any():
+            if starts[-1] != facts["rows"] or (lengths > table[:, 0][shards] - offsets).any():
                 raise Damage("contradicts itself")
             all_runs.append(Runs(producers, starts, shards, offsets))
         for number, layout in enumerate(layouts):
             own = table[table[:, 1] == number]
-            if (own[:, 2 : 2 + len(layout)] <= own[:, :1] * ENTRY).any():
+            sizes = own[:, 2 : 2 + len(layout)]
+            if sizes.shape[1] < len(layout) or (sizes // ENTRY < own[:, :1]).any():
                 raise Damage("contradicts itself")
         if (
-            not ID.fullmatch(facts["digest"])
-            or len(columns["shard_ids"]) != len(table)
+            len(columns["shard_ids"]) != len(table)
+            or table.min(initial=0) < 0
             or (table[:, 1] >= len(layouts)).any()
+            or {producer for _, producer in facts["features"]} - {name for runs in all_runs for name in runs.producers}
         ):
             raise Damage("contradicts itself")
         described = dict(facts["features"]), schema.from_json(facts["schema"]), dict(facts["tags"]), facts["unfinished"]
@@ -102,9 +124,10 @@ def arrow_schema(tags: dict[str, str]) -> pa.Schema:
 
 def write_manifest(file: str, footer: bytes, tags: dict[str, str], groups: Iterable[pa.Table]) -> None:
     """Write a local file from tables of `ROW_GROUP` rows."""
+    columns, count = arrow_schema(tags), 0
     with pq.ParquetWriter(
         file,
-        arrow_schema(tags),
+        columns,
         compression="zstd",
         use_dictionary=["input", *(name for name, kind in tags.items() if kind == "str")],
         write_statistics=False,
@@ -113,10 +136,44 @@ def write_manifest(file: str, footer: bytes, tags: dict[str, str], groups: Itera
     ) as writer:
         for group in groups:
             writer.write_table(group, row_group_size=ROW_GROUP)
-        writer.add_key_value_metadata({_VERSION: str(FORMAT), _FOOTER: base64.b64encode(footer)})
+            count += len(columns) * -(-len(group) // ROW_GROUP)
+        blank = _MARK + b"0" * _DIGITS * (1 + count)
+        writer.add_key_value_metadata({_VERSION: str(FORMAT), _FOOTER: base64.b64encode(footer), _CHECKSUMS: blank})
+    _fill_checksums(file)
 
 
-def parsing(store: Store, path: str) -> Any:
+def _fill_checksums(path: str) -> None:
+    with open(path, "r+b") as file:
+        metadata, checksums = pq.read_metadata(path), bytearray()
+        for group in range(metadata.num_row_groups):
+            for number in range(metadata.num_columns):
+                start, end = _span(metadata, group, number)
+                file.seek(start)
+                checksums += _hex_checksum(file.read(end - start))
+        start = file.seek(-8 - metadata.serialized_size, io.SEEK_END)
+        tail = bytearray(file.read())
+        at = tail.rindex(_MARK) + len(_MARK)
+        tail[at + _DIGITS : at + _DIGITS + len(checksums)] = checksums
+        tail[at : at + _DIGITS] = _hex_checksum(tail[:at], tail[at + _DIGITS :])
+        file.seek(start)
+        file.write(tail)
+
+
+def _hex_checksum(*parts: Any) -> bytes:
+    value = 0
+    for part in parts:
+        value = crc32c(part, value)
+    return b"%08x" % value
+
+
+def _span(metadata: pq.FileMetaData, group: int, number: int) -> tuple[int, int]:
+    """The bytes of one column of one row group."""
+    column = metadata.row_group(group).column(number)
+    start = column.dictionary_page_offset or column.data_page_offset
+    return start, start + column.total_compressed_size
+
+
+def parsing(store: Store, path: str) -> AbstractContextManager[None]:
     return document.parsing(store.where(path), f"Run `featcache index {store.url}` to write it again.")
 
 
@@ -130,14 +187,20 @@ def read_footer(store: Store, path: str) -> tuple[Footer, pq.FileMetaData]:
             if tail[-4:] != b"PAR1" or length > len(tail) < wanted:
                 raise Damage("is cut off, or is no Parquet file")
             wanted = length
+        tail = tail[-wanted:]
+        at = tail.rfind(_MARK) + len(_MARK)
+        if tail[at : at + _DIGITS] != _hex_checksum(tail[:at], tail[at + _DIGITS :]):
+            raise Damage("fails its checksum")
         try:
-            metadata = pq.read_metadata(pa.BufferReader(tail[-wanted:]))
+            metadata = pq.read_metadata(pa.BufferReader(tail))
         except (OSError, pa.ArrowException) as error:
             raise Damage("has an unreadable footer") from error
-        check_format(store, int(metadata.metadata[_VERSION]))
-        footer = Footer.load(base64.b64decode(metadata.metadata[_FOOTER]))
+        notes = metadata.metadata
+        check_format(store, int(notes[_VERSION]))
+        footer = Footer.load(base64.b64decode(notes[_FOOTER]))
         if (
-            metadata.num_row_groups != -(-footer.rows // ROW_GROUP)
+            metadata.num_rows != footer.rows
+            or metadata.num_row_groups != -(-footer.rows // ROW_GROUP)
             or metadata.schema.names != arrow_schema(footer.tags).names
         ):
             raise Damage("has other rows or columns than its footer lists")
@@ -145,10 +208,10 @@ def read_footer(store: Store, path: str) -> tuple[Footer, pq.FileMetaData]:
 
 
 class _Ranges(io.RawIOBase):
-    """A file for pyarrow to seek in. With the footer in hand it never needs the true length."""
+    """Some ranges of a file, by their starts, for pyarrow to seek in. With the footer in hand it needs no more."""
 
-    def __init__(self, read: Callable[[int, int], bytes]) -> None:
-        self._read, self._at = read, 0
+    def __init__(self, ranges: dict[int, bytes]) -> None:
+        self._ranges, self._at = ranges, 0
 
     def readable(self) -> bool:
         return True
@@ -158,7 +221,7 @@ class _Ranges(io.RawIOBase):
         return self._at
 
     def read(self, size: int = -1) -> bytes:
-        data = self._read(self._at, self._at + size)
+        data = self._ranges.get(self._at, b"")[:size]
         self._at += len(data)
         return data
 
@@ -172,15 +235,18 @@ def read_group(
     dictionary: bool = False,
 ) -> pa.Table:
     """Some columns of one row group, verified, from a file whose byte ranges `read` gives."""
+    # By number, because pyarrow takes a dot in a name for nesting.
+    numbers, ranges = [metadata.schema.names.index(name) for name in names], {}
+    checksums = metadata.metadata[_CHECKSUMS][len(_MARK) + _DIGITS * (1 + group * metadata.num_columns) :]
     try:
+        for number in numbers:
+            start, end = _span(metadata, group, number)
+            ranges[start] = read(start, end)
+            if not checksums.startswith(_hex_checksum(ranges[start]), _DIGITS * number):
+                raise Damage("has a damaged column")
         file = pq.ParquetFile(
-            _Ranges(read),
-            metadata=metadata,
-            read_dictionary=names if dictionary else None,
-            page_checksum_verification=True,
+            _Ranges(ranges), metadata=metadata, read_dictionary=numbers if dictionary else None, pre_buffer=False
         )
-        # By number, because pyarrow takes a dot in a name for nesting.
-        numbers = [metadata.schema.names.index(name) for name in names]
         table = file.reader.read_row_group(group, column_indices=numbers, use_threads=False)
     except FileNotFoundError:
         raise Damage("is missing") from None

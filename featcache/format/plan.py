@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featcache.errors import BuildError, CacheError
-from featcache.format import document
-from featcache.format.document import Texts
+from featcache.format import document, forms
+from featcache.format.chunk_file import Damage
+from featcache.format.document import TEXTS, Texts
 from featcache.format.layout import PLANS
 from featcache.storage import Store
 
@@ -21,6 +22,17 @@ if TYPE_CHECKING:
 
 _NAME = re.compile(r"(\d+)-([0-9a-f]{24})\.plan")
 UNLISTED = -1  # in place of a listing's digest: the input failed while the selection was made
+_IDENTITY = {
+    "name": forms.maybe(str),
+    "code": str,
+    "settings": forms.mapping(str),
+    "defaults": [str],
+    "id": str,
+    "kept": bool,
+}
+_FACTS = {"job": str, "producers": [_IDENTITY]}
+_SELECTION = {"counts": forms.column("int64"), "positions": forms.column("uint32"), "listings": forms.column("int64")}
+_COLUMNS = {"names": TEXTS, "sizes": forms.column("int64"), "selection": forms.maybe(_SELECTION)}
 
 
 @dataclass(frozen=True)
@@ -49,10 +61,9 @@ class Selection(NamedTuple):
     @classmethod
     def checked(cls, columns: dict[str, Any], inputs: int) -> Selection:
         selection = cls(**columns)
-        if not len(selection.counts) == len(selection.listings) == inputs or selection.counts.sum() != len(
-            selection.positions
-        ):
-            raise ValueError("the selection does not fit the inputs")
+        counts, positions, listings = selection
+        if not len(counts) == len(listings) == inputs or counts.min(initial=0) < 0 or counts.sum() != len(positions):
+            raise Damage("contradicts itself")
         return selection
 
 
@@ -88,11 +99,14 @@ class Plan:
 def read_plan(store: Store, name: str) -> Plan:
     path = f"{PLANS}/{name}"
     with document.parsing(store.where(path), "Delete it and run `featcache build` again; no sample is lost."):
-        facts, columns = document.load(store.read(path))
+        facts, columns = document.load(store.read(path), _FACTS, _COLUMNS)
         sizes = columns["sizes"]
         document.check_texts(columns["names"], len(sizes))
         selection = columns["selection"] and Selection.checked(columns["selection"], len(sizes))
-        return Plan(facts["job"], [Identity(**row) for row in facts["producers"]], columns["names"], sizes, selection)
+        plan = Plan(facts["job"], [Identity(**row) for row in facts["producers"]], columns["names"], sizes, selection)
+        if plan.digest not in name:
+            raise Damage("is not the plan that its name stands for")
+        return plan
 
 
 def highest_plans(store: Store) -> tuple[int, list[str]]:
@@ -127,6 +141,6 @@ def saved_selection(store: Store, basis: str, inputs: int) -> Selection | None:
     path = _selection_path(basis)
     try:
         with document.parsing(store.where(path), "Run `featcache plan --save` again."):
-            return Selection.checked(document.load(store.read(path))[1], inputs)
+            return Selection.checked(document.load(store.read(path), {}, _SELECTION)[1], inputs)
     except FileNotFoundError:
         return None

@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.format import document, schema
-from featcache.format.chunk_file import ChunkFile, Damage
-from featcache.format.document import Texts
+from featcache.format import document, forms, schema
+from featcache.format.chunk_file import ENTRY, ChunkFile, Damage
+from featcache.format.document import TEXTS, Texts
 from featcache.format.layout import ID, RECEIPTS
-from featcache.format.shard import Array
+from featcache.format.shard import ARRAY_FORM, Array
 from featcache.format.shard_writer import Written
-from featcache.format.tags import KEY_HASH, arrow_numbers, arrow_tags, hash_keys, pack_tags
+from featcache.format.tags import KEY_HASH, TYPES, arrow_numbers, arrow_tags, hash_keys, pack_tags
 from featcache.storage import Store
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 SUFFIX = ".receipt"
 LISTING = -1  # in place of a sample's position: the input itself failed
 _FIRST_READ = 1 << 16
+_MAX_LISTED = 1 << 40
 
 
 class Entry(NamedTuple):
@@ -52,6 +53,23 @@ class Outcome(NamedTuple):
     producer: int  # its place in `Receipt.producers`, or -1 for all
     failed: int
     cause: int  # its place in `Receipt.causes`
+
+
+_FACTS = {
+    "producers": [str],
+    "context": str,
+    "tags": forms.mapping(frozenset(TYPES)),
+    "causes": [(str, str)],
+    "failed_keys": [str],
+    "voids": [(str, str, forms.count, forms.count)],
+    "arrays": [(ARRAY_FORM, forms.count, schema.FORM, forms.mapping(forms.count))],
+}
+_COLUMNS = {
+    "names": TEXTS,
+    "entries": forms.column("int64", None, len(Entry._fields)),
+    "spans": forms.column("int64", None, 3),
+    "outcomes": forms.column("int64", None, len(Outcome._fields)),
+}
 
 
 def table(rows: Sequence[Any], width: int) -> NDArray[np.int64]:
@@ -83,11 +101,9 @@ class Receipt:
 
     def write(self, store: Store, keys: Sequence[str] = (), tags: Sequence[Mapping[str, Any]] = ()) -> None:
         self.tags, tag_columns = pack_tags(tags)
-        facts = {
-            name: getattr(self, name) for name in ("producers", "context", "tags", "causes", "failed_keys", "voids")
-        }
-        facts["arrays"] = [written._replace(schema=schema.to_json(written.schema)) for written in self.arrays]  # type: ignore[arg-type]
-        head = document.dump(facts, {name: getattr(self, name) for name in ("names", "entries", "spans", "outcomes")})
+        facts = {name: getattr(self, name) for name in _FACTS}
+        facts["arrays"] = [(array, size, schema.to_json(leaves), sizes) for array, size, leaves, sizes in self.arrays]
+        head = document.dump(facts, {name: getattr(self, name) for name in _COLUMNS})
         body = document.dump({}, {"keys": document.pack_texts(keys), "hashes": hash_keys(keys), "tags": tag_columns})
         store.write(path_of(self.id), len(head).to_bytes(8, "little") + head + body)
 
@@ -107,9 +123,9 @@ def read_receipt(store: Store, receipt: str) -> Receipt:
         end = 8 + int.from_bytes(data[:8], "little")
         if len(data) == _FIRST_READ < end < 1 << 32:
             data += store.read(path_of(receipt), len(data), end)
-        facts, columns = document.load(data[8:end])
+        facts, columns = document.load(data[8:end], _FACTS, _COLUMNS)
         facts["arrays"] = [
-            Written(Array.from_json(array), int(size), schema.from_json(leaves), sizes)
+            Written(Array.from_json(array), size, schema.from_json(leaves), sizes)
             for array, size, leaves, sizes in facts["arrays"]
         ]
         found = Receipt(receipt, **facts, **columns)
@@ -119,15 +135,27 @@ def read_receipt(store: Store, receipt: str) -> Receipt:
 
 def _check(receipt: Receipt) -> None:
     document.check_texts(receipt.names, len(receipt.entries))
-    listed = Entry(*receipt.entries.T).listed
-    entry, position, count = receipt.spans.T
+    entries: Any = Entry(*receipt.entries.T)
     outcomes: Any = Outcome(*receipt.outcomes.T)
-    if (
-        ((count < 1) | (position < 0) | (position + count > listed[entry])).any()  # type: ignore[index]
-        or (outcomes.position >= listed[outcomes.entry]).any()  # type: ignore[index]
-        or (outcomes.cause >= len(receipt.causes)).any()
-        or (outcomes.producer >= len(receipt.producers)).any()
-        or np.count_nonzero(outcomes.failed) != len(receipt.failed_keys)
+    (entry, position, count), listed, rows = receipt.spans.T, entries.listed, receipt.rows
+
+    def within(values: Any, low: Any, end: Any) -> bool:
+        return bool(((low <= values) & (values < end)).all())
+
+    if not (
+        within(listed, 0, _MAX_LISTED)
+        and within(entries.revision, 0, _MAX_LISTED)
+        and within(entry, 0, len(listed))
+        and within(position, 0, listed[entry])
+        and within(count, 1, listed[entry] - position + 1)
+        and within(outcomes.entry, 0, len(listed))
+        and within(outcomes.position, LISTING, listed[outcomes.entry])
+        and within(outcomes.producer, -1, len(receipt.producers))
+        and within(outcomes.failed, 0, 2)
+        and within(outcomes.cause, 0, len(receipt.causes))
+        and outcomes.failed.sum() == len(receipt.failed_keys)
+        and all(written.size > rows * ENTRY > 0 for written in receipt.arrays)
+        and all(first <= end for _, _, first, end in receipt.voids)
     ):
         raise Damage("contradicts itself")
 
@@ -157,7 +185,8 @@ def read_rows(store: Store, receipt: Receipt, tags: Mapping[str, str]) -> pa.Tab
 
     with _parsing(store, receipt.id):
         data = store.read(path_of(receipt.id))
-        _, columns = document.load(data[8 + int.from_bytes(data[:8], "little") :])
+        form = {"keys": TEXTS, "hashes": forms.column("uint64", receipt.rows), "tags": forms.mapping(dict)}
+        _, columns = document.load(data[8 + int.from_bytes(data[:8], "little") :], {}, form)
         document.check_texts(columns["keys"], receipt.rows)
         keys = {
             "key": document.arrow_texts(columns["keys"]).cast(pa.string()),

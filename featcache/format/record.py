@@ -16,11 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featcache.format.chunk_file import Damage
-from featcache.format.values import DTYPES, MAX_RECORD, Structure, assembler, converter, leaves, too_large
+from featcache.format.values import DTYPES, MAX_RECORD, Structure, assembler, converter, is_leaf, leaves, too_large
 
 PREFIX = 16  # bytes before the JSON header: vlen-bytes' item count and length, then safetensors' header length
 _prefix = struct.Struct("<IIQ")
 _START, _SHAPES = b'{"__metadata__":{"structure":', b',"shapes":"'
+_LONG, _MANY = 1 << 14, 512  # the bytes, and about the arrays, of a long structure
 _CODES = {"bool": "BOOL", "bfloat16": "BF16"}
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError, struct.error)
 
@@ -30,8 +31,7 @@ def _widest_first(nodes: list[Structure]) -> list[int]:
     return sorted(range(len(nodes)), key=lambda place: -DTYPES[nodes[place][1]].itemsize)
 
 
-@lru_cache(maxsize=256)
-def _template(structure: Structure) -> tuple[bytes, bytes, list[int]]:
+def _make_template(structure: Structure) -> tuple[bytes, bytes, list[int]]:
     found = leaves(structure)
     order = _widest_first([node for _, node in found])
     entries, taken = [], {"__metadata__"}
@@ -51,7 +51,7 @@ def _template(structure: Structure) -> tuple[bytes, bytes, list[int]]:
 
 def encode(structure: Structure, arrays: list[NDArray[Any]]) -> bytes:
     """The record, framed as a Zarr vlen-bytes chunk of one item."""
-    start, entries, order = _template(structure)
+    start, entries, order = (_template if len(arrays) < _MANY else _long_template)(structure)
     arrays = [arrays[place] for place in order]
     shapes: list[int] = []
     numbers: list[int] = []
@@ -63,13 +63,15 @@ def encode(structure: Structure, arrays: list[NDArray[Any]]) -> bytes:
     header += b" " * (-len(header) % 8)
     if size + len(header) > MAX_RECORD:
         raise too_large(size + len(header))
-    return b"".join([_prefix.pack(1, 8 + len(header) + size, len(header)), header, *arrays])
+    parts: list[Any] = [_prefix.pack(1, 8 + len(header) + size, len(header)), header, *arrays]
+    return b"".join(parts)
 
 
-@lru_cache(maxsize=256)
-def _parser(start: bytes, tensors: bool) -> Callable[[bytes, int, Any, int], Any]:
+def _make_parser(start: bytes, tensors: bool) -> Callable[[bytes, int, Any, int], Any]:
     structure = json.loads(json.loads(start[len(_START) :]))
     nodes = [node for _, node in leaves(structure)]
+    if not all(is_leaf(*node) for node in nodes):
+        raise ValueError("an impossible leaf")
     steps, rank = [], 0
     for place in _widest_first(nodes):
         steps.append((place, slice(rank, rank := rank + nodes[place][2]), DTYPES[nodes[place][1]]))
@@ -90,12 +92,18 @@ def _parser(start: bytes, tensors: bool) -> Callable[[bytes, int, Any, int], Any
     return parse
 
 
+# Where dict keys or list lengths are data, every sample has its own structure, and these would fill the memory.
+_parser, _long_parser = lru_cache(256)(_make_parser), lru_cache(4)(_make_parser)
+_template, _long_template = lru_cache(256)(_make_template), lru_cache(4)(_make_template)
+
+
 def decode(buffer: Any, tensors: bool = False) -> Any:
     """The value in a framed record. Its arrays are views of `buffer`, so no size in it can cause an allocation."""
     try:
         end = PREFIX + _prefix.unpack_from(buffer)[2]
         header = bytes(buffer[PREFIX:end])
         split = header.index(_SHAPES)
-        return _parser(header[:split], tensors)(header, split + len(_SHAPES), buffer, end)
+        parse = (_parser if split < _LONG else _long_parser)(header[:split], tensors)
+        return parse(header, split + len(_SHAPES), buffer, end)
     except MALFORMED as error:
         raise Damage("holds a malformed record") from error

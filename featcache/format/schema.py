@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Optional
 
 import numpy as np
 
+from featcache.format import forms
 from featcache.format.values import DTYPES, Path, Structure, walk
 
 MAX_LEAVES = 4096  # dict keys may be data, such as track ids; the leaves past this many go undescribed
@@ -61,6 +62,13 @@ def settle(schema: Schema) -> Schema:
     }
 
 
+def _is_path(path: Any) -> bool:
+    return type(path) is list and forms.fits(path[:1], (str,)) and not set(map(type, path)) - {str, int, type(None)}
+
+
+FORM = [(_is_path, str, frozenset([*DTYPES, "", "mixed"]), *[forms.maybe([forms.count])] * 2)]
+
+
 def to_json(schema: Schema) -> list[Any]:
     return [[path, *leaf] for path, leaf in schema.items()]
 
@@ -86,7 +94,7 @@ class Survey:
         for steps, node in walk(structure):
             if not steps:
                 continue
-            path = tuple(None if isinstance(step, tuple) else step for step in steps)
+            path: Path = tuple(None if isinstance(step, tuple) else step for step in steps)
             if node[0] in ("dict", "list", "tuple", "none"):
                 leaf = {"none": Leaf("none", "", (), ()), "list": _EMPTY_LIST}.get(node[0])
                 merge(self.schema, [(path, leaf or Leaf("mixed", "", None, None))])

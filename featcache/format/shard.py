@@ -9,14 +9,15 @@ from typing import Any, Callable, NamedTuple, Optional
 
 import numpy as np
 
-from featcache.format import record
+from featcache.format import forms, record
 from featcache.format.chunk_file import CHECKSUM, ChunkFile, Damage
-from featcache.format.codec import Codec, decompress
+from featcache.format.codec import CODECS, Codec, decompress
 from featcache.format.layout import SHARDS
-from featcache.format.values import DTYPES, MAX_RECORD, converter
+from featcache.format.values import DTYPES, MAX_RECORD, converter, is_leaf
 
 SAFE_NAME = re.compile(r"(?!__)[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
 GROUP = json.dumps({"zarr_format": 3, "node_type": "group", "attributes": {}}).encode()
+ARRAY_FORM = (str, str, forms.maybe(str), str, str, [forms.count], (frozenset(CODECS), forms.count))
 
 
 class Array(NamedTuple):
@@ -34,7 +35,8 @@ class Array(NamedTuple):
     def from_json(cls, row: list[Any]) -> Array:
         name, producer, feature, kind, dtype, shape, codec = row
         array = cls(name, producer, feature, kind, dtype, tuple(shape), Codec(*codec))
-        if not SAFE_NAME.fullmatch(name) or not 0 < array.chunk_limit <= MAX_RECORD + record.PREFIX:
+        sound = not shape if kind == "record" else feature is not None and is_leaf(kind, dtype, len(shape))
+        if not sound or not SAFE_NAME.fullmatch(name) or not 0 < array.chunk_limit <= MAX_RECORD + record.PREFIX:
             raise ValueError(f"impossible array {name!r}")
         return array
 

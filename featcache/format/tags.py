@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featcache.errors import Error
-from featcache.format.document import arrow_texts, check_texts, pack_texts, utf8
+from featcache.format import forms
+from featcache.format.document import TEXTS, arrow_texts, check_texts, pack_texts, utf8
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -75,15 +76,29 @@ def pack_tags(rows: Sequence[Mapping[str, Any]]) -> tuple[dict[str, str], dict[s
         if "NoneType" in kinds:
             column["valid"] = np.array([value is not None for value in values])
             values = [False if value is None else value for value in values]
+        name = utf8(name).decode()
         types[name] = kind = widest(kinds - {"NoneType"})
         if kind == "str":
             codes: dict[str, int] = {}
-            column["values"] = np.array([codes.setdefault(str(value), len(codes)) for value in values], np.int32)
+            texts = values if kinds <= {"str", "NoneType"} else map(_as_text, values)
+            column["values"] = np.array([codes.setdefault(text or "", len(codes)) for text in texts], np.int32)
             column["texts"] = pack_texts(list(codes))
         else:
             column["values"] = np.array(values, _DTYPES[kind])
         columns[name] = column
     return types, columns
+
+
+def _as_text(value: Any) -> str:
+    """As `widen` spells it, so that it makes no difference which samples share a shard."""
+    return value if type(value) is str else str(widen(arrow_numbers(np.array([value])), "str")[0])
+
+
+def widen(array: pa.Array, kind: str) -> pa.Array:
+    """A tag's values in a type that is later in `TYPES`."""
+    if kind == "str" and array.type == arrow_type("bool"):
+        array = array.cast(arrow_type("int"))
+    return array.cast(arrow_type(kind), safe=False)
 
 
 def widest(types: Iterable[str]) -> str:
@@ -131,9 +146,11 @@ def arrow_tags(columns: Mapping[str, Any], rows: int, types: Mapping[str, str]) 
         if column is None:
             arrays[name] = pa.nulls(rows, arrow_type(kind))
             continue
-        array = arrow_numbers(column["values"].reshape(rows), column.get("valid"))
-        if "texts" in column:
-            check_texts(column["texts"], len(column["texts"]["lengths"]))
-            array = arrow_texts(column["texts"]).take(array)
-        arrays[name] = array.cast(arrow_type(kind), safe=False)
+        values, texts = column["values"], column.get("texts")
+        forms.expect([column.get("valid"), texts], (forms.maybe(forms.column("bool", rows)), forms.maybe(TEXTS)))
+        array = arrow_numbers(values.reshape(rows), column.get("valid"))
+        if texts:
+            check_texts(texts, len(texts["lengths"]))
+            array = arrow_texts(texts).take(array)
+        arrays[name] = widen(array, kind)
     return arrays

@@ -31,6 +31,12 @@ DTYPES = {name: np.dtype(name) for name in _NAMES} | {"bfloat16": np.dtype("uint
 _NAME_OF = {np.dtype(name): name for name in _NAMES}
 _PYTHON = {bool: "bool", int: "int64", float: "float64"}
 _NONE = ("none",)
+_MAX_RANK = 64
+_PLAIN_LEAVES = {
+    *((kind.__name__, dtype, 0) for kind, dtype in _PYTHON.items()),
+    *(("numbers", dtype, 1) for dtype in _PYTHON.values()),
+    *((kind, "uint8", 1) for kind in ("str", "bytes", "bigint")),
+}
 
 
 class Unstorable(Error):
@@ -185,6 +191,13 @@ def leaves(structure: Structure) -> list[tuple[Path, Structure]]:
     return [(path, node) for path, node in walk(structure) if node[0] not in ("dict", "list", "tuple", "none")]
 
 
+def is_leaf(kind: Any, dtype: Any, rank: Any) -> bool:
+    """Whether `flatten` can make this node. Others may convert to far more than their bytes."""
+    if kind in ("array", "scalar"):
+        return dtype in DTYPES and type(rank) is int and 0 <= rank <= (_MAX_RANK if kind == "array" else 0)
+    return (kind, dtype, rank) in _PLAIN_LEAVES
+
+
 def converter(kind: str, dtype: str, tensors: bool) -> Convert:
     """What turns a leaf's stored array into its value, or None where it is the value."""
     if kind == "array" and tensors:
@@ -192,7 +205,7 @@ def converter(kind: str, dtype: str, tensors: bool) -> Convert:
 
         if dtype == "bfloat16":
             return lambda array: torch.from_numpy(array.view("int16")).view(torch.bfloat16)
-        return torch.from_numpy
+        return torch.from_numpy if hasattr(torch, dtype) else None  # before 2.3, it has no wide unsigned types
     if dtype == "bfloat16":
         return _widen if kind == "array" else lambda array: _widen(array)[()]
     return _CONVERTERS[kind]
