@@ -182,6 +182,7 @@ class Supervisor:
         self.seconds[1] += slot[slots.COMPUTING] / 1e9
         self._next_tick = 0
         retired = worker.use.leaving and status == 0 and slot[STAGE] in (slots.IDLE, slots.WRITE)
+        retired = retired and not slot[COMMITTING]
         if self._stopped_at is None and not retired and worker.fault != "":
             self._blame(worker, worker.fault or death_of(status))
         self._backlog.give_back(worker.units)
@@ -198,7 +199,7 @@ class Supervisor:
         elif stage in (slots.LIST, slots.COMPUTE) and 0 <= at < len(worker.units):
             work = backlog.blamed(worker.units[at], slot[slots.POSITION], cause, listing=stage == slots.LIST)
             worker.units[at], where = work, f" on {show_text(work.name)}"
-        else:
+        if slot[COMMITTING] or not (where or stage == slots.BATCH):
             self._fruitless += 1
             if self._fruitless > 2 * self._limits.workers + 8:
                 self.stop(BuildError(f"Workers keep dying before they commit anything. The last one {cause}."))

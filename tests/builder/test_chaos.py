@@ -1,0 +1,88 @@
+"""Workers and whole nodes are killed at random. FEATCACHE_CHAOS_RUNS sets how many seeds are tried."""
+
+import contextlib
+import os
+import random
+import signal
+import time
+
+import psutil
+import pytest
+
+import featcache as fc
+
+COMMON = """
+def numbers(n):
+    return range(n * 7 % 23)
+
+def pause():
+    called("sample")
+    time.sleep(0.002)
+"""
+JOBS = [
+    """
+@dataclass
+class job(fc.Job):
+    def samples(self, n):
+        for k in numbers(n):
+            yield fc.Sample(f"{n}-{k}", (n, k), {"k": k})
+
+    @fc.feature
+    def ragged(self, data):
+        pause()
+        if data[1] == 5:
+            raise fc.Skip("five")
+        return np.full(data[1], data[0])
+
+    @fc.feature
+    def fixed(self, data):
+        return np.array(data)
+""",
+    """
+def job(n):
+    for k in numbers(n):
+        pause()
+        if k != 5:
+            yield fc.Sample(f"{n}-{k}", {"ragged": np.full(k, n), "fixed": np.array([n, k])}, {"k": k})
+""",
+]
+CLEAN = [(f"{n}-{k}", {"ragged": [n] * k, "fixed": [n, k]}) for n in range(24) for k in range(n * 7 % 23) if k != 5]
+
+
+def start_nodes(project, rng):
+    nodes = rng.randint(1, 3)
+    ranks = [*range(nodes), *([rng.randrange(nodes)] if rng.random() < 0.3 else [])]  # sometimes one rank twice
+    shape = ["--workers", rng.randint(1, 3), "--shard-size", rng.choice([1, 300, 2000, "1M"])]
+    return [project.start("--inputs", "@n.json", "--node-rank", r, "--num-nodes", nodes, *shape) for r in ranks]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FEATCACHE_CHAOS_RUNS", "3"))))
+def test_the_result_equals_a_clean_build(project, seed):
+    rng = random.Random(seed)
+    project.write(COMMON + JOBS[seed % 2])
+    (project.folder / "n.json").write_text(str(list(range(24))))
+    for _ in range(2):
+        nodes = start_nodes(project, rng)
+        for _ in range(rng.randint(2, 6)):
+            goal = len(project.lines()) + rng.randint(1, 30)
+            project.until(lambda: len(project.lines()) >= goal or all(n.poll() is not None for n in nodes))  # noqa: B023
+            node = rng.choice(nodes)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victim = rng.choice([node, *node.children(recursive=True)])
+                victim.send_signal(rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
+            if rng.random() < 0.2:
+                with contextlib.suppress(fc.BuildError, fc.CacheError):
+                    fc.index(project.cache, allow_partial=True)
+        time.sleep(rng.random() / 20)
+        for node in nodes:
+            if node.poll() is None:
+                node.kill()
+            assert "Traceback" not in node.communicate()[0]
+    if rng.random() < 0.3:
+        project.run("clean", "cache", "--older-than", 0)
+    for node in start_nodes(project, rng):
+        output = node.communicate()[0]
+        assert node.returncode == 0, output
+    fc.index(project.cache)
+    assert project.contents() == CLEAN
+    assert fc.open(project.cache).tags["k"].to_pylist() == [sample["fixed"][1] for _, sample in CLEAN]
