@@ -1,17 +1,23 @@
 """The driving recipes on one core: `l5kit` against l5kit's own sampling, the object database against a per-box test.
 
 The real files are read from $FEATCACHE_TEST_DATA (default ../shared) and repeated; without them, made-up ones are used.
-l5kit 1.5.0 needs numpy 1.23 and zarr 2, so it lives in an environment of its own: name that one's Python with
---l5kit-python or $L5KIT_PYTHON. Without it, the baseline is a plain Python loop over a scene held in memory.
+l5kit 1.5.0 needs numpy 1.23 and zarr 2, so it lives in an environment of its own:
+
+    python3.9 -m venv .venv-l5kit && .venv-l5kit/bin/pip install --no-deps l5kit==1.5.0
+    .venv-l5kit/bin/pip install -r benchmarks/requirements-l5kit.txt
+
+Name another one's Python with --l5kit-python. Without it, the baseline is a plain Python loop over a scene in memory.
 """
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
 import subprocess
 import time
 from pathlib import Path
+from typing import Callable
 
 import numpy as np
 
@@ -21,6 +27,7 @@ from featcache.recipes.kitti import Kitti
 from tests.recipes import l5kit_stores, lidar_files
 
 DATA = (ROOT / os.environ.get("FEATCACHE_TEST_DATA", "../shared") / "data").resolve()
+Inside = Callable[[np.ndarray, np.ndarray, float], np.ndarray]
 COMPARED = [f"{part}_{name}" for part in ("history", "target") for name in ("positions", "yaws", "availabilities")]
 
 
@@ -66,7 +73,14 @@ def l5kit(folder: Path, python: str | None, quick: bool) -> list[Target]:
     return [rate(name, len(ds), baseline * len(ds) / count, ours, 20 if python else None)]
 
 
-def plain_objects(scan: Path) -> list[np.ndarray]:
+def matrix_inside(points: np.ndarray, box: np.ndarray, margin: float) -> np.ndarray:
+    """The per-box test as it is usually written: shift the scan, rotate it, and compare with the half sizes."""
+    cos, sin = np.cos(box[6]), np.sin(box[6])
+    local = (points[:, :3] - box[:3]) @ np.float32([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
+    return (np.abs(local) <= box[3:6] / 2 + np.float32([margin, margin, 0])).all(axis=1)
+
+
+def plain_objects(scan: Path, inside: Inside) -> list[np.ndarray]:
     """A frame's objects the plain way: every box is tested against the whole scan, in float32."""
     points = np.fromfile(scan, np.float32).reshape(-1, 4)
     calib, labels = ((scan.parents[1] / name / f"{scan.stem}.txt").read_text() for name in ("calib", "label_2"))
@@ -78,7 +92,7 @@ def plain_objects(scan: Path) -> list[np.ndarray]:
             height, width, length, *bottom, turn = map(float, fields[7:14])
             x, y, z = np.linalg.solve(to_camera[:, :3], bottom - to_camera[:, 3])
             box = np.float32([x, y, z + height / 2, length, width, height, -turn - np.pi / 2])
-            objects.append(points[lidar_files.plain_inside(points, box, 0.01)])
+            objects.append(points[inside(points, box, 0.01)])
     return objects
 
 
@@ -95,42 +109,45 @@ def repeat_frames(source: Path, folder: Path, count: int) -> list[Path]:
 
 def object_database(source: Path, folder: Path, what: str, frames: int, rounds: int) -> list[Target]:
     scans, job = repeat_frames(source, folder / "frames", frames), Kitti(objects=True)
+    some = scans[: max(3, frames // 150 * 3)]  # the baselines have no cost of starting, so a part gives their rate
 
-    def plain_database() -> float:
+    def plain_database(inside: Inside) -> float:
+        """Seconds a frame, with a file for each object, as OpenPCDet stores them."""
         shutil.rmtree(folder / "plain", ignore_errors=True)
         (folder / "plain").mkdir()
         start = time.perf_counter()
-        for scan in scans:
-            for box, points in enumerate(plain_objects(scan)):
+        for scan in some:
+            for box, points in enumerate(plain_objects(scan, inside)):
                 points.tofile(folder / f"plain/{scan.stem}_{box}.bin")
-        return time.perf_counter() - start
+        return (time.perf_counter() - start) / len(some)
 
-    some = scans[: max(3, frames // 10)]
+    tuned = lidar_files.plain_inside
     times = interleave(
         {
-            "plain": lambda: seconds(lambda: [plain_objects(scan) for scan in some]),
-            "recipe": lambda: seconds(lambda: [list(job.samples(str(scan))) for scan in some]),
-            "plain database": plain_database,
-            "build": lambda: build_seconds(job, folder / "frames", folder / "cache"),
+            "plain": lambda: plain_database(matrix_inside),
+            "tuned": lambda: plain_database(tuned),
+            "build": lambda: build_seconds(job, folder / "frames", folder / "cache") / frames,
+            "tuned, unstored": lambda: seconds(lambda: [plain_objects(scan, tuned) for scan in some]) / len(some),
+            "unstored": lambda: seconds(lambda: [list(job.samples(str(scan))) for scan in some]) / len(some),
         },
         rounds,
     )
     ds = fc.open(folder / "cache")
-    for scan in some[:3]:
-        for box, points in enumerate(plain_objects(scan)):
+    for scan, inside in itertools.product(some[:3], (matrix_inside, tuned)):
+        for box, points in enumerate(plain_objects(scan, inside)):
             np.testing.assert_array_equal(ds[f"{scan.stem}/{box}"]["points"], points)
-    what = f"{what}, {len(ds) / frames:.0f} boxes each"
+    what = f"object database, {frames:,} {what} of {len(ds) / frames:.0f} boxes"
     return [
-        rate(f"objects read and cut out, {what}: frames/s", len(some), times["plain"], times["recipe"], 3),
-        rate(
-            f"object database stored, {frames:,} {what}: frames/s", frames, times["plain database"], times["build"], 3
-        ),
+        rate(f"{what}, against the plain per-box test: frames/s", 1, times["plain"], times["build"], 3),
+        rate("… against that test tuned to work column by column", 1, times["tuned"], times["build"], None),
+        rate("… against the tuned test, neither storing", 1, times["tuned, unstored"], times["unstored"], None),
     ]
 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--l5kit-python", default=os.environ.get("L5KIT_PYTHON"), help="a Python that has l5kit")
+    usual = ROOT / ".venv-l5kit/bin/python"
+    parser.add_argument("--l5kit-python", default=usual if usual.exists() else None, help="a Python that has l5kit")
     args = parser.parse_args()
     rounds = 1 if args.quick else 3
     with work_folder("driving") as folder:
@@ -142,7 +159,7 @@ def main() -> None:
             rows += object_database(DATA / "kitti/training", folder / "real", "real frames", frames, rounds)
         points, boxes = lidar_files.random_frame(0, boxes=40, background=110_000)
         lidar_files.write_kitti(folder / "street", "000000", points, boxes, ["Car"] * len(boxes))
-        rows += object_database(folder / "street", folder / "busy", "made-up frames", 6 if args.quick else 200, rounds)
+        rows += object_database(folder / "street", folder / "busy", "made-up frames", 6 if args.quick else 400, rounds)
     targets(rows, title="Driving recipes, on one core")
 
 

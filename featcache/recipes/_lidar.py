@@ -27,6 +27,7 @@ HELP = {
     "max_points": "Points kept in a pillar.",
     "max_pillars": "Pillars kept in a frame.",
 }
+_CALIBRATIONS: dict[tuple[type, bytes], dict[str, Array]] = {}
 
 
 def setting(name: str, default: Any) -> Any:
@@ -98,7 +99,7 @@ class LidarJob(fc.Job, ABC):
 
     def samples(self, path: str) -> Iterator[fc.Sample]:
         label_path, calib_path = self.companions(path)
-        calib = parse_calibration(read(calib_path, "the scan's calibration"), calib_path, self.MATRICES, self.NEEDED)
+        calib = self._read_calibration(calib_path)
         text = read_if_there(label_path)
         types, rows = parse_labels(text or b"", label_path)
         points = self._read_points(path)
@@ -126,12 +127,12 @@ class LidarJob(fc.Job, ABC):
                 label, level = int(labels[box]), int(difficulty[box])
                 name = self.classes[label] if label < len(self.classes) else types[box]
                 tags = {"class": name, "points": len(members), "difficulty": level, "frame": key, "split": split}
-                data = {"points": points[members], "box": boxes[box], "label": label, "difficulty": level}
+                data = {"points": points.take(members, axis=0), "box": boxes[box], "label": label, "difficulty": level}
                 yield fc.Sample(f"{key}/{box}", data, tags)
             return
 
         if limits:
-            points = points[in_range(points, limits)]
+            points = points.compress(in_range(points, limits), axis=0)
         data = {
             "points": points,
             "boxes": boxes[kept],
@@ -144,6 +145,15 @@ class LidarJob(fc.Job, ABC):
             data.update(make_pillars(points, limits, self.pillar_size, self.max_points, self.max_pillars))
         tags = {"split": split, "points": len(points), "boxes": len(kept), "labelled": text is not None}
         yield fc.Sample(key, data, tags)
+
+    def _read_calibration(self, path: str) -> dict[str, Array]:
+        # All the frames of one day's drives have the same text, and parsing it takes longer than cutting out a box.
+        text = read(path, "the scan's calibration")
+        if (type(self), text) not in _CALIBRATIONS:
+            if len(_CALIBRATIONS) >= 64:
+                _CALIBRATIONS.clear()
+            _CALIBRATIONS[type(self), text] = parse_calibration(text, path, self.MATRICES, self.NEEDED)
+        return {name: matrix.copy() for name, matrix in _CALIBRATIONS[type(self), text].items()}
 
     def _read_points(self, path: str) -> Array:
         data = read(path, "a scan")
@@ -169,8 +179,12 @@ def _folder_and_frame(scan: str) -> tuple[str, str]:
 
 def _difficulty(rows: Array) -> Array:
     """KITTI's levels, as OpenPCDet and Open3D-ML work them out: 0 easy, 1 moderate, 2 hard, -1 none of them."""
-    truncated, occluded, pixels = rows[:, 0], rows[:, 1], rows[:, 6] - rows[:, 4] + 1
-    level = np.full(len(rows), -1, np.int64)
-    for number, least_pixels, most_truncated in ((2, 25, 0.5), (1, 25, 0.3), (0, 40, 0.15)):
-        level[(pixels >= least_pixels) & (truncated <= most_truncated) & (occluded <= number)] = number
-    return level
+    levels = []
+    for truncated, occluded, _, _, top, _, bottom, *_ in rows.tolist():
+        met = (
+            level
+            for level, (least_pixels, most_truncated) in enumerate(((40, 0.15), (25, 0.3), (25, 0.5)))
+            if bottom - top + 1 >= least_pixels and truncated <= most_truncated and occluded <= level
+        )
+        levels.append(next(met, -1))
+    return np.array(levels, np.int64)

@@ -9,6 +9,8 @@ import numpy as np
 
 from featcache.recipes._geometry import Array
 
+FEW_BOXES = 8  # beyond these, one pass that drops the points far from all boxes pays for itself
+
 
 def points_in_boxes(points: Array, boxes: Array, margin: float) -> list[Array]:
     """For each box (x, y, z, length, width, height, heading), the rows of the points in it, in order.
@@ -17,23 +19,42 @@ def points_in_boxes(points: Array, boxes: Array, margin: float) -> list[Array]:
     """
     if not len(boxes):
         return []
-    all_x, inside = np.ascontiguousarray(points[:, 0]), []
+    shapes = []
     for x, y, z, length, width, height, heading in boxes.tolist():
-        cos, sin, half_length, half_width = (
-            math.cos(heading),
-            math.sin(heading),
-            length / 2 + margin,
-            width / 2 + margin,
-        )
-        # Two comparisons rule out most of the scan. The extra centimetre covers their rounding to float32.
+        cos, sin = math.cos(heading), math.sin(heading)
+        half_length, half_width = length / 2 + margin, width / 2 + margin
+        # The extra centimetre covers the rounding of these bounds to float32.
         reach_x = abs(cos) * half_length + abs(sin) * half_width + 0.01
         reach_y = abs(sin) * half_length + abs(cos) * half_width + 0.01
-        rows = np.flatnonzero((all_x > x - reach_x) & (all_x < x + reach_x))
-        rows = rows[np.abs(points[:, 1][rows] - y) < reach_y]
-        dx, dy, dz = (points[rows, :3] - np.array([x, y, z])).T
-        within = (np.abs(cos * dx + sin * dy) < half_length) & (np.abs(cos * dy - sin * dx) < half_width)
-        inside.append(rows[within & (np.abs(dz) <= height / 2)])
+        bounds = x - reach_x, x + reach_x, y - reach_y, y + reach_y
+        shapes.append((bounds, (x, y, z), cos, sin, half_length, half_width, height / 2))
+    near = _near(points, np.array([shape[0] for shape in shapes])) if len(boxes) > FEW_BOXES else None
+    points = points if near is None else points.take(near, axis=0)
+    all_x, all_y, inside = np.ascontiguousarray(points[:, 0]), points[:, 1], []
+    for (low_x, high_x, low_y, high_y), centre, cos, sin, half_length, half_width, half_height in shapes:
+        rows = ((all_x > low_x) & (all_x < high_x)).nonzero()[0]  # which rules out most of the scan
+        some_y = all_y[rows]
+        rows = rows[(some_y > low_y) & (some_y < high_y)]
+        dx, dy, dz = points.take(rows, axis=0).T[:3] - np.array(centre)[:, None]
+        within = (abs(cos * dx + sin * dy) < half_length) & (abs(cos * dy - sin * dx) < half_width)
+        rows = rows[within & (abs(dz) <= half_height)]
+        inside.append(rows if near is None else near[rows])
     return inside
+
+
+def _near(points: Array, bounds: Array) -> Array:
+    """The rows of the points that may lie in one of `bounds` (low x, high x, low y, high y), by a grid of metres.
+
+    The grid wraps round every 256 m, so that it needs no limits: a far point may be kept, and a near one is never lost.
+    """
+    covered = np.zeros((256, 256), bool)
+    for low_x, high_x, low_y, high_y in bounds.clip(-1e9, 1e9).astype(int).tolist():
+        along_x, along_y = np.array(range(low_x, high_x + 1)[:256]), np.array(range(low_y, high_y + 1)[:256])
+        covered[along_x[:, None] & 255, along_y & 255] = True
+    with np.errstate(invalid="ignore"):  # NaN lands in some cell, and fails the exact test
+        cell_x, cell_y = (points[:, axis].astype(np.int32) & 255 for axis in (0, 1))
+    rows: Array = covered.take(cell_x << 8 | cell_y).nonzero()[0]
+    return rows
 
 
 def in_range(points: Array, limits: Sequence[float], axes: int = 3) -> Array:

@@ -91,8 +91,8 @@ def read_if_there(path: str) -> bytes | None:
     try:
         if is_url(path):
             return bytes(filesystem(path).cat_file(path))
-        with open(path, "rb") as file:
-            return file.read()
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
     except FileNotFoundError:
         return None
 

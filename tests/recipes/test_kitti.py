@@ -90,10 +90,13 @@ def test_difficulty(tmp_path):
 
 
 @settings(max_examples=25)
-@given(seed=st.integers(0, 10_000), count=st.integers(0, 12), margin=st.sampled_from([0, 0.01, 0.5]))
+@given(seed=st.integers(0, 10_000), count=st.integers(0, 20), margin=st.sampled_from([0, 0.01, 0.5]))
 def test_objects_hold_the_points_of_a_plain_test(tmp_path_factory, seed, count, margin):
     folder, (points, boxes) = tmp_path_factory.mktemp("kitti"), random_frame(seed, count)
     points[::97, :3] = np.nan  # some sensors mark a missing return so
+    if seed % 2:  # behind the sensor, and farther than a lidar sees
+        points[:, :2] -= 280
+        boxes[:, :2] -= 280
     write_kitti(folder, "000000", points, boxes, ["car"] * count)
     objects = samples(folder, objects=True, margin=margin)
     assert len(objects) == count
