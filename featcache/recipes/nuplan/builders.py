@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -14,11 +13,12 @@ from typing import Any
 import featcache as fc
 
 _FORMS = "a list of feature and target builders, a model that has them, or a function that returns either"
+_SOURCES: dict[Path, bytes | None] = {}  # of the files that were run; None if that failed
 
 
 def find_builders(source: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The feature builders and the target builders, by name. `source` may be named as file.py:name or module:name."""
-    found = _named(source, os.getcwd()) if isinstance(source, str) else _resolved(source)
+    found = _resolved(_named(source) if isinstance(source, str) else source)
     features: dict[str, Any] = {}
     targets: dict[str, Any] = {}
     for builder, is_target in found:
@@ -69,43 +69,33 @@ def _resolved(source: Any) -> list[tuple[Any, bool]]:
     return [(builder, _is_target(builder)) for builder in (source if isinstance(source, (list, tuple)) else [source])]
 
 
-def _named(spec: str, folder: str) -> list[tuple[Any, bool]]:
+def _named(spec: str) -> Any:
     where, _, name = spec.rpartition(":")
-    if not where or not name:
+    if not where or not name or name.endswith(".py"):
         raise fc.UsageError(f"builders should be FILE.py:NAME or MODULE:NAME, naming {_FORMS}; got {spec!r}.")
+    if os.getcwd() not in sys.path:  # models import their own repository's packages from there
+        sys.path.append(os.getcwd())
     try:
-        module = _import_file(Path(folder, where).resolve()) if where.endswith(".py") else _import(where, folder)
+        module = _run(Path(where).expanduser().resolve()) if where.endswith(".py") else importlib.import_module(where)
     except ModuleNotFoundError as error:
         raise fc.UsageError(f"Cannot import {where} for builders: {error}. Install it in this environment.") from None
     try:
-        source = functools.reduce(getattr, name.split("."), module)
+        return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         raise fc.UsageError(f"{where} defines no {name}. It should be {_FORMS}.") from None
-    return _resolved(source)
 
 
-def _import(name: str, folder: str) -> ModuleType:
-    if folder not in sys.path:
-        sys.path.append(folder)
-    return importlib.import_module(name)
-
-
-def _import_file(path: Path) -> ModuleType:
-    """Under its own name and with its folder on the path, so that it finds its siblings and its classes pickle."""
+def _run(path: Path) -> ModuleType:
+    """The file as a module that finds its siblings. It runs again only after an edit, so that its classes pickle."""
     if not path.is_file():
         raise fc.UsageError(f"There is no file {path} to take builders from.")
-    known = sys.modules.get(path.stem)
-    if known is not None:
-        if Path(getattr(known, "__file__", None) or "").resolve() != path:
-            raise fc.UsageError(f"Cannot import {path}: another module is named {path.stem}. Rename the file.")
-        return known
-    sys.path.insert(0, str(path.parent))
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[path.stem]
-        raise
+    name, source = path.stem.replace(".", "_"), path.read_bytes()
+    while (module := sys.modules.get(name)) and Path(getattr(module, "__file__", None) or "").resolve() != path:
+        name += "_"
+    if module is None or _SOURCES.get(path, source) != source:
+        sys.path.insert(0, str(path.parent))
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__, _SOURCES[path] = str(path), None
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        _SOURCES[path] = source
     return module

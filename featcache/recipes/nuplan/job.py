@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import featcache as fc
-from featcache.recipes._driving_files import files_below
+from featcache.recipes._reading import find
 from featcache.recipes.nuplan import native
 from featcache.recipes.nuplan.builders import find_builders, run_builder
 from featcache.recipes.nuplan.devkit import Scenarios, import_scenarios
@@ -86,7 +86,7 @@ class NuPlan(ScenarioFilter, fc.Job):
                 raise fc.UsageError(f"map_root should be the folder of nuPlan's maps, but there is no {index}.")
 
     def expand(self, path: str) -> list[str]:
-        return [file for file in files_below(path) if file.endswith(".db")]
+        return find(path, (".db",))
 
     def setup(self) -> None:
         if self.builders is not None:

@@ -13,7 +13,7 @@ from typing import Any, Optional
 
 import featcache as fc
 from featcache.recipes import _pickles
-from featcache.recipes._driving_files import _filesystem, read
+from featcache.recipes._reading import filesystem, is_url, read
 
 _PROBED = 8  # this many logs, types in each and samples in each of those tell which features a cache has
 
@@ -102,14 +102,14 @@ def _name(path: str) -> str:
 
 
 def _is_folder(path: str) -> bool:
-    return bool(_filesystem(path).isdir(path)) if "://" in path else os.path.isdir(path)
+    return bool(filesystem(path).isdir(path)) if is_url(path) else os.path.isdir(path)
 
 
 def _children(folder: str) -> list[str]:
     """Sorted paths, without hidden ones. A file has none."""
     folder = folder.rstrip("/")
-    if "://" in folder:
-        remote = _filesystem(folder)
+    if is_url(folder):
+        remote = filesystem(folder)
         own = remote._strip_protocol(folder)
         names = [_name(path) for path in remote.ls(folder, detail=False) if path.rstrip("/") != own]
     else:

@@ -46,6 +46,7 @@ class ScenarioDataset:
                 "Build the cache again with these builders; only the new features are computed."
             )
         cached = devkit_module("nuplan.planning.scenario_builder.cache.cached_scenario")
+        self._tags = [_codes(dataset, "log"), _codes(dataset, "type")]
         self._scenario = BareScenario if cached is None else cached.CachedScenario
 
     def __len__(self) -> int:
@@ -59,7 +60,7 @@ class ScenarioDataset:
         return list(map(self._item, indices, self.dataset.__getitems__(indices)))
 
     def _item(self, index: int, sample: Mapping[str, Any]) -> Item:
-        log, kind = (self.dataset.tag(name)[int(index)].as_py() for name in ("log", "type"))
+        log, kind = (values[codes[index]] for codes, values in self._tags)
         # An old cache can hold one token under two types; the second's key is token/type.
         scenario = self._scenario(log, self.dataset.key(index).partition("/")[0], kind)
         features = {name: cls.deserialize(sample[name]) for name, cls in self._features.items()}
@@ -104,25 +105,33 @@ def split_by_log(
         listed = config.read_yaml(splits, "splitter", ["log_splits"]).get("log_splits")
         with config.reading(splits, "log_splits", listed, "a list of log names for each split"):
             logs = {name: config.names(some or []) for name, some in listed.items()}  # type: ignore[union-attr]
-    present = set(_codes(dataset, "log")[1])
-    found = {name: sorted(present.intersection(some)) for name, some in logs.items()}
+    present = _counts(dataset, "log").keys()
+    found = {name: sorted(present & set(some)) for name, some in logs.items()}
     if present and not any(found.values()):
         raise fc.UsageError(f"No split names any log of the dataset, such as {min(present)}. Check the splitter file.")
     return {name: dataset.filter(log=some) if some else dataset.subset([]) for name, some in found.items()}
 
 
-def type_weights(dataset: fc.Dataset, weights: Mapping[str, float]) -> NDArray[np.float64]:
-    """A sampling weight for each sample, by its scenario type. As in the devkit, a type not named weighs 1."""
+def type_weights(dataset: fc.Dataset, weights: Mapping[str, float]) -> dict[str, float]:
+    """Each scenario type's share of an epoch, for `featcache.torch.Sampler(dataset, weights=..., by="type")`.
+
+    As in the devkit, `weights` says what one sample of a type weighs, and a type that it does not name weighs 1.
+    """
     for kind, weight in weights.items():
         if isinstance(weight, bool) or not isinstance(weight, (int, float, np.number)) or not 0 <= weight < math.inf:
             raise fc.UsageError(f"weights should map scenario types to numbers from 0 up; got {kind}: {weight!r}.")
-    codes, types = _codes(dataset, "type")
-    return np.array([weights.get(kind, 1.0) for kind in types], np.float64)[codes]
+    return {kind: count * float(weights.get(kind, 1)) for kind, count in _counts(dataset, "type").items()}
 
 
 def _codes(dataset: fc.Dataset, tag: str) -> tuple[NDArray[Any], list[str]]:
-    """A text tag, as each sample's place in a list of values."""
+    """A text tag, as each sample's place in a list of values: a byte or two a sample, which forked workers share."""
     if not len(dataset):
-        return np.zeros(0, np.intp), []
+        return np.zeros(0, np.uint8), []
     column = dataset.tag(tag).combine_chunks()
-    return column.indices.to_numpy(), column.dictionary.to_pylist()
+    values = column.dictionary.to_pylist()
+    return column.indices.to_numpy().astype(np.min_scalar_type(len(values))), values
+
+
+def _counts(dataset: fc.Dataset, tag: str) -> dict[str, int]:
+    codes, values = _codes(dataset, tag)
+    return {value: count for value, count in zip(values, np.bincount(codes).tolist()) if count}
