@@ -19,16 +19,13 @@ if TYPE_CHECKING:
 _MODES = {"mean_tokens": "mean", "mean": "mean", "cls_token": "cls", "cls": "cls"}
 
 
-def choose_device(worker: int, gpus: int) -> str:
-    return f"cuda:{worker % gpus}" if gpus else "cpu"
-
-
 class Encoder:
     """A frozen model with its preprocessing and pooling."""
 
     def __init__(self, job: Embed) -> None:
         self.job, self.name = job, os.path.expanduser(job.model)
-        self.device = job.device or choose_device(int(os.environ.get("FEATCACHE_WORKER", 0)), torch.cuda.device_count())
+        worker, gpus = int(os.environ.get("FEATCACHE_WORKER", 0)), torch.cuda.device_count()
+        self.device = job.device or (f"cuda:{worker % gpus}" if gpus else "cpu")
         self.dtype = getattr(torch, job.dtype)
         library: Any = transformers
         library.logging.set_verbosity_error()  # every worker would print the same report
@@ -59,7 +56,14 @@ class Encoder:
             raise fc.UsageError(f"{job.model} lacks {len(needed)} weights, such as {needed[0]}. Choose another model.")
         if self.paired and job.pooling != "auto":
             raise fc.UsageError(f"{job.model} projects images and text into one space itself. Leave pooling at auto.")
-        self.model = (model.get_encoder() if config.is_encoder_decoder and not is_t5 else model).eval().to(self.device)
+        model = model.get_encoder() if config.is_encoder_decoder and not is_t5 else model
+        try:
+            self.model = model.eval().to(self.device)
+        except (RuntimeError, AssertionError) as error:  # torch built without CUDA asserts
+            raise fc.UsageError(
+                f"{job.model} cannot run on the device {self.device}: {str(error).splitlines()[0]}. "
+                "Give fewer --workers if its memory is full, or another device, as in --set device=cpu."
+            ) from None
         self._follow_recipe_of_model()
 
     def _follow_recipe_of_model(self) -> None:

@@ -15,11 +15,15 @@ import featcache as fc
 from featcache.recipes._reading import find, open_bytes, require
 
 SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
+PICKLE_HOLDERS = (b"\x80", b"\x93NUMPY", b"PK")  # how a pickle, a .npy and a zip file start
 
 
 @dataclass
 class Files(fc.Job):
-    """One sample from each .npz, .npy, .safetensors or .pt file. Its names become the features; a lone value, `data`."""
+    """One sample from each .npz, .npy, .safetensors or .pt file, keyed by its path.
+
+    A file's names become the features. A lone value becomes `data`.
+    """
 
     trust: bool = field(
         default=False,
@@ -50,14 +54,18 @@ class Files(fc.Job):
         except (fc.Error, MemoryError):
             raise
         except Exception as error:  # each library has its own, and several, for a damaged file
-            if not self.trust and (isinstance(error, pickle.UnpicklingError) or "allow_pickle" in str(error)):
+            # numpy and torch take whatever they do not recognise for a pickle.
+            refused = isinstance(error, pickle.UnpicklingError) or "allow_pickle" in str(error)
+            if refused and not (data.startswith(PICKLE_HOLDERS) and len(data) > 20):
+                raise fc.Error(f"{path} is cut off, damaged or no {suffix} file. Copy it again.") from None
+            if refused and not self.trust:
                 raise fc.Error(
-                    f"{path} holds pickled Python objects, or is no {suffix} file. Loading a pickle can run any code: "
+                    f"{path} holds pickled Python objects. Loading a pickle can run any code: "
                     "if you trust these files, add --set trust=true."
                 ) from None
             if isinstance(error, (ImportError, AttributeError)):
                 raise fc.Error(f"{path} holds an object whose class cannot be imported here: {error}") from None
-            raise fc.Error(f"{path} is cut off, damaged or no {suffix} file: {error or repr(error)}") from None
+            raise fc.Error(f"{path} is cut off, damaged or no {suffix} file: {str(error) or repr(error)}") from None
         value = _plain(value)
         return {str(name): part for name, part in value.items()} if isinstance(value, dict) else {"data": value}
 
