@@ -82,10 +82,11 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     parts = [datasets] if isinstance(datasets, Dataset) else list(datasets)
     if not parts or not all(isinstance(part, Dataset) for part in parts):
         raise UsageError("fc.concat takes a list of one or more Datasets from fc.open.")
-    for part in parts:
-        if len(part) and len(parts[0]) and set(part.features) != set(parts[0].features):
+    filled = [part for part in parts if len(part)]
+    for part in filled:
+        if set(part.features) != set(filled[0].features):
             raise UsageError(
-                f"fc.concat needs the same features in all, but got {parts[0].features} and {part.features}. "
+                f"fc.concat needs the same features in all, but got {filled[0].features} and {part.features}. "
                 "Choose the common ones with fc.open(..., features=[...])."
             )
     starts = [0, *accumulate(part._bounds[-1] for part in parts)]
@@ -273,6 +274,8 @@ class Dataset:
             not samples or 0 <= min(samples[0], samples[-1]) <= max(samples[0], samples[-1]) < len(self)
         ):
             return self[samples.start :: samples.step][: len(samples)]
+        if not isinstance(samples, Iterable):
+            raise UsageError(f"subset takes a list of indices, of keys or of booleans; got {samples!r}.")
         chosen: Any = [samples] if isinstance(samples, str) else samples
         chosen = np.asarray(chosen) if hasattr(chosen, "__array__") else list(chosen)
         if len(chosen) and isinstance(chosen[0], (bool, np.bool_)):
@@ -285,7 +288,7 @@ class Dataset:
         """Disjoint views, by name. Samples that share a value of the tag `by` stay together.
 
         A value's part depends on it and the seed alone, so nothing changes sides when the cache grows. The fractions
-        hold for the number of values, approximately.
+        hold for the number of values, approximately. To split a part again, use another seed.
         """
         from featcache.dataset import choosing
 
