@@ -13,7 +13,7 @@ from featcache.builder.files import public
 from featcache.errors import StorageError
 from featcache.storage import Store, open_store
 
-_BLOCK = 16 << 20
+_BLOCK, _IN_FLIGHT = 8 << 20, 32 << 20  # bytes
 
 
 @contextmanager
@@ -46,11 +46,11 @@ def fetched(value: Any, scratch: str, storage_options: Mapping[str, Any] | None)
             folder = tempfile.mkdtemp(prefix="input-", dir=scratch)
             local = _below(folder, public(url).rpartition("/")[2] or "input", url)
             entry = store.stat("")
-            if entry.is_folder:
-                for child in store.entries(recursive=True):
-                    _download(store, child.name, child.size, _below(local, child.name, url))
-            else:
-                _download(store, "", entry.size, local)
+            entries = store.entries(recursive=True) if entry.is_folder else [entry._replace(name="")]
+            _download(store, {e.name: (e.size, _below(local, e.name, url) if e.name else local) for e in entries})
+            for entry in entries:  # blocks of two versions would make a file that never was
+                if entry.size > _BLOCK and store.stat(entry.name).mark != entry.mark:
+                    raise _changed(store, entry.name)
         except FileNotFoundError:
             raise StorageError(f"{public(url)} is gone since the inputs were listed. Run the build again.") from None
         except OSError as error:
@@ -72,10 +72,30 @@ def _below(folder: str, name: str, url: str) -> str:
     return path
 
 
-def _download(store: Store, name: str, size: int, local: str) -> None:
-    os.makedirs(os.path.dirname(local), exist_ok=True)
-    with open(local, "wb") as file:
-        for start in range(0, size, _BLOCK):
-            file.write(store.read(name, start, min(size, start + _BLOCK)))
-        if file.tell() != size:
-            raise StorageError(f"{store.where(name)} changed while it was being fetched. Run the build again.")
+def _download(store: Store, files: Mapping[str, tuple[int, str]]) -> None:
+    """Copy each name to its local path, given its size. A few blocks, or many small files, are in flight at once."""
+    blocks: list[tuple[str, int, int]] = []
+    held = 0
+
+    def flush() -> None:
+        for (name, start, end), data in zip(blocks, store.read_ranges(blocks)):
+            if len(data) != end - start:
+                raise _changed(store, name)
+            os.makedirs(os.path.dirname(files[name][1]), exist_ok=True)
+            with open(files[name][1], "ab") as file:
+                file.write(data)
+        blocks.clear()
+
+    for name, (size, _) in files.items():
+        for start in range(0, size or 1, _BLOCK):
+            end = min(size, start + _BLOCK)
+            blocks.append((name, start, end))
+            held += end - start
+            if held >= _IN_FLIGHT:
+                flush()
+                held = 0
+    flush()
+
+
+def _changed(store: Store, name: str) -> StorageError:
+    return StorageError(f"{store.where(name)} changed while it was being fetched. Run the build again.")

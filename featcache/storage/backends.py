@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import importlib
+import logging
 import os
 import posixpath
 import re
@@ -25,8 +26,10 @@ from featcache.storage.retry import GaveUp, Retrier, answer_of
 CONNECTIONS = 128
 PART = 5 << 20  # bytes of an upload that are sent together; S3 takes no less
 PARTS_AT_ONCE = 2
+SILENCE = 30.0  # seconds without a byte, after which a request to GCS or a web server is repeated
 _UNCACHED = {"skip_instance_cache": True, "use_listings_cache": False}  # a cached listing hides other nodes' files
 
+_SILENT = logging.NullHandler()
 _alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _inherited: list[Any] = []
 
@@ -46,6 +49,7 @@ class Backend:
 
     needs: tuple[str, str] | None = None  # a module, and the extra that installs it
     can_write = can_list = True
+    notices_cuts = False  # whether a reply is short only where the file ends
     credentials = "the credentials in the URL or in storage_options"
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
@@ -53,7 +57,8 @@ class Backend:
         self.fs = self._connect(url, {**options, **_UNCACHED})
         _alive[id(self.fs)] = self.fs
         # The asynchronous filesystems are object stores. The others have real folders, and few are safe in threads.
-        self.is_flat = isinstance(self.fs, fsspec.asyn.AsyncFileSystem) and self.fs.async_impl
+        layers = self.fs, getattr(self.fs, "fs", None) or self.fs  # a wrapper may only pass for asynchronous
+        self.is_flat = all(isinstance(fs, fsspec.asyn.AsyncFileSystem) and fs.async_impl for fs in layers)
         self._thread = ThreadPoolExecutor(1, "featcache-storage")
 
     def _connect(self, url: str, options: dict[str, Any]) -> Any:
@@ -143,6 +148,7 @@ class _Buckets(Backend):
 
 class S3(_Buckets):
     needs = ("s3fs", "s3")
+    notices_cuts = True
     credentials = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or storage_options (anon, for public data)"
 
     def _connect(self, url: str, options: dict[str, Any]) -> Any:
@@ -169,6 +175,22 @@ class S3(_Buckets):
         finally:
             body.close()
 
+    async def listing(self, name: str, recursive: bool) -> list[dict[str, Any]]:
+        if recursive:
+            return await super().listing(name, recursive)
+        # For an empty folder, `ls` would list its parent too, which may be huge or another team's.
+        bucket, key, _ = self.fs.split_path(name)
+        query = {"Bucket": bucket, "Prefix": key and f"{key}/", "Delimiter": "/", **self.fs.req_kw}
+        found = []
+        while True:
+            page = await self.call("call_s3", "list_objects_v2", **query)
+            for item in page.get("Contents", ()):
+                found.append({**item, "name": f"{bucket}/{item['Key']}", "size": item["Size"]})
+            found += [{"name": f"{bucket}/{item['Prefix']}"} for item in page.get("CommonPrefixes", ())]
+            if not page.get("IsTruncated"):
+                return found
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
     async def upload(self, name: str, local: str) -> None:
         part = max(PART, os.path.getsize(local) // 9_999)  # S3 takes 10,000 parts
         try:
@@ -186,6 +208,10 @@ class Gcs(_Buckets):
     def _connect(self, url: str, options: dict[str, Any]) -> Any:
         if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default"):
             options.setdefault("token", "anon")  # as Google's own clients do
+        if "session_kwargs" not in options:  # older releases wait for ever
+            options = {"requests_timeout": _timeouts(), **fsspec.config.conf.get("gs", {}), **options}
+        # Where logging is not set up, it would print a traceback before each error of ours.
+        logging.getLogger("gcsfs").addHandler(_SILENT)
         # The class that gcsfs registers also speaks gRPC, which does not survive a fork.
         return importlib.import_module("gcsfs.core").GCSFileSystem(**options)
 
@@ -203,8 +229,7 @@ class Http(Backend):
     can_write = can_list = False
 
     def _connect(self, url: str, options: dict[str, Any]) -> Any:
-        limits = importlib.import_module("aiohttp").ClientTimeout(total=None, sock_connect=10, sock_read=30)
-        options["client_kwargs"] = {"timeout": limits, **options.get("client_kwargs", {})}
+        options["client_kwargs"] = {"timeout": _timeouts(), **options.get("client_kwargs", {})}
         return fsspec.filesystem(url.partition(":")[0].lower(), **options)
 
     def name(self, url: str, path: str) -> str:
@@ -258,6 +283,10 @@ class Http(Backend):
                 size = sum([len(block) async for block in reply.content.iter_any()])
             stamps = {field: reply.headers.get(field) for field in ("ETag", "Last-Modified")}
             return {"type": "file", "size": size, **stamps}
+
+
+def _timeouts() -> Any:
+    return importlib.import_module("aiohttp").ClientTimeout(total=None, sock_connect=10, sock_read=SILENCE)
 
 
 def _range(start: int, end: int | None) -> str:

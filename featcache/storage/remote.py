@@ -159,7 +159,7 @@ class RemoteStore(Store):
                 data = b""
             if wanted is not None and len(data) > wanted:  # the server ignored the range
                 return data[start:] if start < 0 else data[start:end]
-            short = wanted is not None and len(data) < wanted and start >= 0
+            short = wanted is not None and len(data) < wanted and start >= 0 and not backend.notices_cuts
             if short and (await backend.info(name))["size"] > start + len(data):
                 raise ConnectionError("the reply was cut off")
             return data

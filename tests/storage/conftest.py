@@ -1,4 +1,5 @@
 import contextlib
+import shutil
 import tempfile
 import uuid
 from pathlib import Path
@@ -6,7 +7,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.storage import servers
+import featcache as fc
+from tests.storage import jobs, servers
 from tests.storage.proxy import Proxy
 
 
@@ -18,6 +20,24 @@ class Place(NamedTuple):
     direct: str = ""  # the server's own URL
     folder: Path = Path()  # where a web server's files lie
 
+    def fs(self):
+        """fsspec's own client of the server, past the proxy."""
+        if self.url.startswith("s3"):
+            import s3fs
+
+            keys = {"key": servers.KEY, "secret": servers.SECRET}
+            return s3fs.S3FileSystem(endpoint_url=self.direct, use_listings_cache=False, **keys)
+        from gcsfs.core import GCSFileSystem
+
+        return GCSFileSystem(token="anon", endpoint_url=self.direct, use_listings_cache=False)
+
+    def put(self, folder):
+        if self.url.startswith("http"):
+            shutil.copytree(folder, self.folder, dirs_exist_ok=True)
+        else:
+            files = [path for path in folder.rglob("*") if path.is_file()]
+            self.fs().pipe({f"{self.url}/{path.relative_to(folder).as_posix()}": path.read_bytes() for path in files})
+
     def objects(self):
         """An S3 folder's names and sizes, as botocore lists them."""
         prefix = self.url.split("/", 3)[3] + "/"
@@ -27,7 +47,7 @@ class Place(NamedTuple):
 
 @contextlib.contextmanager
 def proxied(server, folder, **options):
-    with server(folder, **options) as url, contextlib.closing(Proxy(url)) as proxy:
+    with server(folder) as url, contextlib.closing(Proxy(url, **options)) as proxy:
         yield url, proxy, folder
 
 
@@ -41,7 +61,8 @@ def s3_server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gcs_server(tmp_path_factory):
     pytest.importorskip("gcp_storage_emulator")
-    with proxied(servers.gcs_server, tmp_path_factory.mktemp("gcs")) as running:
+    # The emulator queues five connections, and the next wait a second or more.
+    with proxied(servers.gcs_server, tmp_path_factory.mktemp("gcs"), connections=4) as running:
         yield running
 
 
@@ -50,6 +71,14 @@ def web_server(tmp_path_factory):
     pytest.importorskip("aiohttp")
     with proxied(servers.web_server, tmp_path_factory.mktemp("web")) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """A local cache of `jobs.Numbers`, in several shards. No test changes it."""
+    folder = tmp_path_factory.mktemp("built")
+    fc.build(jobs.Numbers(), folder, workers=1, shard_size="40K")
+    return folder
 
 
 @pytest.fixture(autouse=True)

@@ -21,8 +21,9 @@ class Request(NamedTuple):
 
 
 class Proxy:
-    def __init__(self, upstream):
-        command = [sys.executable, "-I", __file__, upstream.rpartition(":")[2]]
+    def __init__(self, upstream, connections=1024):
+        """At most `connections` requests are with the upstream server at once."""
+        command = [sys.executable, "-I", __file__, upstream.rpartition(":")[2], str(connections)]
         self._process = subprocess.Popen(command, stdout=subprocess.PIPE)
         self._port = int(self._process.stdout.readline())
         self.url = f"http://127.0.0.1:{self._port}"
@@ -77,9 +78,9 @@ def head(first, headers):
 
 
 class Relay:
-    def __init__(self, port):
+    def __init__(self, port, connections):
         self.port, self.rules, self.log, self.in_flight, self.idle = port, {}, [], 0, []
-        self.random = random.Random(0)
+        self.random, self.turn = random.Random(0), asyncio.Semaphore(connections)
 
     def choose_fault(self, first):
         draw = self.random.random()
@@ -140,7 +141,8 @@ class Relay:
                 content = b"" if first.startswith("HEAD") else content
             else:
                 length = {"content-length": len(body)} if body else {}
-                status, reply, content = await self.forward(first, {**headers, **length}, body)
+                async with self.turn:
+                    status, reply, content = await self.forward(first, {**headers, **length}, body)
         finally:
             self.in_flight -= 1
         row[4] = len(content)
@@ -159,11 +161,11 @@ class Relay:
                 pass
 
 
-async def main(port):
-    server = await asyncio.start_server(Relay(port).serve, "127.0.0.1", 0, limit=1 << 20, backlog=1024)
+async def main(port, connections):
+    server = await asyncio.start_server(Relay(port, connections).serve, "127.0.0.1", 0, limit=1 << 20, backlog=1024)
     print(server.sockets[0].getsockname()[1], flush=True)
     await server.serve_forever()
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1])))
+    asyncio.run(main(*map(int, sys.argv[1:])))

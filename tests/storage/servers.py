@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -10,7 +11,10 @@ import time
 from pathlib import Path
 
 KEY, SECRET = "LOOPBACKKEYID", "loopback/secret+4f9c"
-HAS_SEAWEEDFS = shutil.which("weed") is not None
+
+
+def has_seaweedfs():
+    return shutil.which("weed") is not None
 
 
 def free_ports(count):
@@ -30,8 +34,9 @@ def wait_until(process, ready):
 
 
 @contextlib.contextmanager
-def running(command, port, folder=None):
-    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+def running(command, port, folder):
+    variables = {**os.environ, "TMPDIR": str(folder)}  # SeaweedFS logs there
+    process = subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
         wait_until(process, lambda: socket.create_connection(("127.0.0.1", port)).close())
         yield process
@@ -81,7 +86,7 @@ def s3_server(folder, bucket="bucket"):
     """SeaweedFS, which checks signatures, or else moto's server. It has one bucket."""
     port, *others = free_ports(8)
     moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with running(_seaweedfs(folder, port, others) if HAS_SEAWEEDFS else moto, port, folder) as process:
+    with running(_seaweedfs(folder, port, others) if has_seaweedfs() else moto, port, folder) as process:
         client = s3_client(f"http://127.0.0.1:{port}")
         wait_until(process, lambda: client.create_bucket(Bucket=bucket))
         wait_until(process, lambda: client.put_object(Bucket=bucket, Key="ready", Body=b"1"))

@@ -292,7 +292,7 @@ def test_a_wrong_byte_on_the_way_is_fetched_again(web, local):
 def test_damage_at_the_source_is_named_and_not_kept(web, local, monkeypatch, harm, problem):
     monkeypatch.setattr(disk_cache, "CLAIM_SECONDS", 0.05)
     truth = write_chunks(web.folder)
-    good, bad = list(truth)[0], list(truth)[20]
+    good, bad, _ = list(truth)[::20]
     path = web.folder / bad[0].path
     data = path.read_bytes()
     path.write_bytes(harm(data)) if harm else path.unlink()

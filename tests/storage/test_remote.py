@@ -145,6 +145,16 @@ def test_another_nodes_files_appear_at_once(s3):
     assert [e.name for e in store.entries(recursive=True)] == ["data", "new"]
 
 
+def test_a_listing_has_many_pages_and_stays_in_its_folder(s3):
+    store, names = filled(s3), [f"{number:04}" for number in range(1001)]
+    assert store.entries("empty") == []
+    assert [r.target.count(f"prefix={s3.url[12:]}%2Fempty%2F") for r in s3.proxy.requests()] == [1]
+    client = servers.s3_client(s3.direct)
+    for name in names:
+        client.put_object(Bucket="bucket", Key=store.where(f"many/{name}")[12:], Body=b"")
+    assert [e.name for e in store.entries("many")] == names
+
+
 @pytest.mark.parametrize("kind", ["s3", "gcs", "web"])
 def test_a_read_is_one_request(request, kind):
     place = request.getfixturevalue(kind)
@@ -183,6 +193,17 @@ def test_a_timeout_is_retried(s3):
     s3.proxy.set(stall=1, limit=1)
     assert open_store(s3.url, {"config_kwargs": {"read_timeout": 0.3}}).read("data", 0, 9) == DATA[:9]
     assert s3.proxy.requests()[0].fault == "stall"
+
+
+@pytest.mark.parametrize("kind", ["gcs", "web"])
+def test_silence_is_retried_by_default(request, kind, monkeypatch):
+    place = request.getfixturevalue(kind)
+    filled(place)
+    monkeypatch.setattr("featcache.storage.backends.SILENCE", 0.3)
+    monkeypatch.setattr("featcache.storage.remote._shared", {})
+    place.proxy.set(stall=1, limit=1)
+    assert open_store(place.url).read("data", 0, 9) == DATA[:9]
+    assert place.proxy.requests()[0].fault == "stall"
 
 
 def test_retries_end(web, short_pauses):
@@ -237,7 +258,7 @@ def test_credentials(s3, monkeypatch, tmp_path):
     assert store.read("data") == DATA
 
 
-@pytest.mark.skipif(not servers.HAS_SEAWEEDFS, reason="moto checks no signatures; install SeaweedFS")
+@pytest.mark.skipif(not servers.has_seaweedfs(), reason="moto checks no signatures; install SeaweedFS")
 def test_a_wrong_secret_is_a_refusal(s3):
     with pytest.raises(fc.StorageError, match=r"refused.*SignatureDoesNotMatch"):
         open_store(s3.url, {"key": servers.KEY, "secret": "wrong"}).write("data", b"")
