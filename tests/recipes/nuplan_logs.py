@@ -8,6 +8,14 @@ from contextlib import closing
 import numpy as np
 
 import featcache as fc
+from featcache.recipes.nuplan import NuPlan
+
+
+class Keys(NuPlan):
+    """The recipe's choice, without the cost of its features."""
+
+    def features(self):
+        return {"nothing": fc.feature(lambda scenario: 0, version=1, settings=())}
 
 
 def build(out, inputs, job="nuplan", *, nodes=1, flags=(), **settings):

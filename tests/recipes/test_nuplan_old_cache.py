@@ -1,6 +1,7 @@
 """The nuplan-cache recipe, on a cache that the devkit wrote and on trees made here."""
 
 import gzip
+import os
 import pickle
 from fractions import Fraction
 
@@ -46,8 +47,6 @@ def test_the_devkits_cache_converts_on_two_nodes(shared, cli, tmp_path):
 
 
 def test_finding_the_logs_does_not_walk_the_tree(old, monkeypatch):
-    import os
-
     listed, listdir = [], os.listdir
     monkeypatch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
     assert NuPlanCache().expand(str(old)) == [f"{old}/log0", f"{old}/log1"]

@@ -11,16 +11,8 @@ import pytest
 import yaml
 
 import featcache as fc
-from featcache.recipes.nuplan import NuPlan
 from jobs.make_nuplan_logs import write_logs
-from tests.recipes.nuplan_logs import build, copy_of, devkit_cases, frames, scenarios, sql
-
-
-class Keys(NuPlan):
-    """The recipe's choice, without the cost of its features."""
-
-    def features(self):
-        return {"nothing": fc.feature(lambda scenario: 0, version=1, settings=())}
+from tests.recipes.nuplan_logs import Keys, build, copy_of, devkit_cases, frames, scenarios, sql
 
 
 @pytest.fixture(scope="module")
