@@ -28,6 +28,7 @@ test-oldest: .venv-py39/oldest
 test-wheel: .venv/dev
 	sh tests/check_wheel.sh $(BIN)/python
 
+# l5kit and the nuPlan devkit, whose own code is a baseline, run on Python 3.9 only; see docs/benchmarks.md.
 bench: .venv-peers/peers
 	.venv-peers/bin/python -m benchmarks $(ARGS)
 

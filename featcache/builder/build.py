@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from featcache.builder.executors import build_on
 from featcache.builder.job import Job
 from featcache.builder.launcher import find_placement
 from featcache.builder.ledger import Ledger
-from featcache.builder.loading import dump_job, load_job, make_job
+from featcache.builder.loading import make_job
 from featcache.builder.options import Budget, Options
 from featcache.builder.planning import Planning, start
 from featcache.builder.progress import Progress, say
 from featcache.builder.report import Report, too_many_failures
 from featcache.builder.runs import Heartbeat, Run
 from featcache.builder.supervisor import Supervisor
-from featcache.errors import BuildError, UsageError
+from featcache.errors import BuildError
 from featcache.format import layout
 from featcache.format.receipt import read_receipts
-from featcache.storage import Store, is_remote
+from featcache.storage import Store
 from featcache.units import show_count, show_size, show_some
 
 _HOPELESS = (16, 256)  # failures without a success: over several inputs, and even within one
@@ -62,7 +62,7 @@ def build(
         max_failures, keep, rebuild, prune, shard_size, codec, storage_options,
     )  # fmt: skip
     if executor is not None:
-        return _build_on(executor, make_job(job, settings), options)
+        return build_on(executor, make_job(job, settings), options, build_node)
     return build_node(make_job(job, settings), options)
 
 
@@ -144,39 +144,3 @@ def _unfinished(ledger: Ledger, share: Any, store: Store) -> str:
     if ledger.unsteady[places].any():
         return f"`samples` listed different keys or tags each time for {names}. It must be repeatable: sort, and seed."
     return f"Another run changed {store.url} meanwhile, and these are unfinished: {names}. Run the build again."
-
-
-def _build_on(executor: Any, job: Job, options: Options) -> Report:
-    from featcache.builder.index import index
-
-    if options.node_rank is not None or not isinstance(options.num_nodes, int) or options.num_nodes < 1:
-        raise UsageError("With executor=, give num_nodes=, the number of ranks to run on it, and no node_rank=.")
-    # The executor's processes may stand in another folder.
-    places = {name: _anywhere(getattr(options, name)) for name in ("out", "inputs", "root")}
-    options, pickled = dataclasses.replace(options, **places), dump_job(job)
-    nonce = layout.new_id()  # Dask would answer a call that it has seen before from memory
-    futures = [executor.submit(_build_rank, pickled, options, rank, nonce) for rank in range(options.num_nodes or 0)]
-    computed, errors = 0, []
-    for future in futures:
-        try:
-            computed += future.result()
-        except Exception as error:  # the other ranks' work is worth waiting for
-            errors.append(error)
-    if errors:
-        raise errors[0]
-    report = index(options.out, max_failures=options.max_failures, storage_options=options.storage_options)
-    return dataclasses.replace(report, computed=computed)
-
-
-def _anywhere(value: Any) -> Any:
-    if isinstance(value, Iterator):
-        return list(value)
-    if not isinstance(value, (str, os.PathLike)):
-        return value
-    text = os.fspath(value)
-    mark, path = ("@", text[1:]) if text.startswith("@") else ("", text)
-    return text if is_remote(path) or "://" in path else mark + os.path.join(os.getcwd(), os.path.expanduser(path))
-
-
-def _build_rank(pickled: bytes, options: Options, rank: int, _: str) -> int:
-    return build_node(load_job(pickled), dataclasses.replace(options, node_rank=rank), judge=False).computed

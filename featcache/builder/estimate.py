@@ -1,4 +1,4 @@
-"""A dry run: what a build will do and need, from a few trial samples that a real worker builds into a scratch folder."""
+"""A dry run: what a build will need, from a few trial samples that a real worker builds into a scratch folder."""
 
 from __future__ import annotations
 

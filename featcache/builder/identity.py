@@ -43,9 +43,7 @@ def context_of(stages: Stages) -> str:
     known = _known(stages.job) if stages.lists_cheaply else {}
     names = [name for name, setting in known.items() if not setting.compared and name not in _TUNING]
     values = {name: _spelled(_value(stages.job, name), known[name]) for name in names}
-    changed = {name: value for name, value in values.items() if not _is_default(value, known[name])}
-    defaults = {name: value for name, value in values.items() if name not in changed}
-    return digest(changed, defaults) if values else ""
+    return digest(values) if values else ""
 
 
 def choice_of(stages: Stages) -> str:
@@ -99,7 +97,7 @@ def _code(stages: Stages, feature: Feature | None) -> str:
     if getattr(job, "version", None) is not None:
         # A version speaks for the class that declares it, and not for what a subclass adds.
         depth = next((place for place, cls in enumerate(classes) if "version" in vars(cls)), 0)
-        added = [_methods(job, classes[:depth], _CHOOSERS | _TUNING)]
+        added: list[Any] = [_methods(job, classes[:depth], _CHOOSERS | _TUNING)]
         added += [feature.function] if feature and any(_defines(cls, feature) for cls in classes[:depth]) else []
         source = f", source {digest(describer.text(added))}" if added != [{}] else ""
         return f"{stages.name} version {describer.text(job.version)}{source}"  # type: ignore[attr-defined]

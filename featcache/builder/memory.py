@@ -67,7 +67,7 @@ class Policy:
     def decide(self, now: float, base: int, uses: Sequence[Use]) -> Verdict:
         proven = [use for use in uses if use.samples or (use.setup is not None and now - use.born > use.setup + _SLOW)]
         for use in proven:
-            # Memory that came back is what a sample takes. Memory that only grows may be a leak, and is not planned for.
+            # Memory that came back is what a sample takes. What only grows may be a leak, and is not planned for.
             self._learn(now, use.early)
             if use.size < 0.75 * use.peak:
                 self._learn(now, use.peak)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -114,12 +114,16 @@ def _runs(ids: list[str], by_producer: list[Pieces], numbers: NDArray[np.uint32]
         runs = Runs(
             [producer], joined([bounds[:-1][new], bounds[-1:]]), numbers[receipts[new]], rows[new].astype(np.uint32)
         )
-        twin = next((known for known in found if all(map(np.array_equal, known[1:], runs[1:]))), None)
+        twin = next((known for known in found if _same(known[1:], runs[1:])), None)
         if twin:
             twin.producers.append(producer)
         else:
             found.append(runs)
     return found
+
+
+def _same(some: tuple[Any, ...], others: tuple[Any, ...]) -> bool:
+    return all(map(np.array_equal, some, others))
 
 
 def _repeated(file: IO[bytes], count: int) -> Ints:
@@ -151,8 +155,8 @@ def _refuse_repeats(file: str, rows: Ints) -> None:
             for row in table.take(arrow_numbers(rows[rows // ROW_GROUP == group] % ROW_GROUP)).to_pylist():
                 if row["key"] in seen:
                     raise BuildError(
-                        f"Two samples have the key {row['key']!r}: one from the input {show_text(seen[row['key']])} and "
-                        f"one from {show_text(row['input'])}. A key must be unique in the cache: put the input's name "
-                        "in it, or drop one of the inputs with --prune."
+                        f"Two samples have the key {row['key']!r}: one from the input {show_text(seen[row['key']])} "
+                        f"and one from {show_text(row['input'])}. A key must be unique in the cache: put the input's "
+                        "name in it, or drop one of the inputs with --prune."
                     )
                 seen[row["key"]] = row["input"]

@@ -100,8 +100,9 @@ class Planning:
                 raise BuildError(
                     f"{url} holds {show_count(len(gone), 'input')} that this build was not given: "
                     f"{show_some([earlier.name(place) for place in gone[:5]], len(gone))}. To add inputs, give the old "
-                    f"ones too. If they are the same files under other names (such as {show_some(self.inputs.names[:1])}), "
-                    "pass the --root that the first build had. To drop them, pass --prune. Nothing was changed."
+                    "ones too. If they are the same files under other names (such as "
+                    f"{show_some(self.inputs.names[:1])}), pass the --root that the first build had. To drop them, "
+                    "pass --prune. Nothing was changed."
                 )
         return settled
 
@@ -132,7 +133,7 @@ class Planning:
         """List all inputs, and let the job choose. None where that would take more than `patience` seconds."""
         from featcache.builder.selection import Listings
 
-        listings, weights = Listings(self.texts), self.inputs.sizes + 1.0
+        listings, weights = Listings(self.texts), self.inputs.sizes.astype(np.float64) + 1
         backlog = Backlog(np.arange(len(weights)), weights, self.fresh_work)
         started = time.monotonic()
 
@@ -191,10 +192,10 @@ class Planning:
     def _copied(self, ledger: Ledger, share: Mask) -> Mask:
         """The inputs whose new times `--keep` is to accept. A mark's high bits are the input's own."""
         known = (ledger.revision >= 0) & (self.inputs.marks != 0)
-        touched = known & ~ledger.stale & ~ledger.has_mark(self.inputs.marks, 32)
+        touched: Mask = known & ~ledger.stale & ~ledger.has_mark(self.inputs.marks, 32)
         most = all(2 * (touched & part).sum() > (known & part).sum() for part in (share, known))
         if not most or touched.sum() < 2 or self.options.rebuild or self.options.keep:
-            return touched & (most and self.options.keep)
+            return touched if most and self.options.keep else np.zeros_like(touched)
         names = [self.inputs.names[place] for place in np.flatnonzero(touched)[:3]]
         raise BuildError(
             f"{touched.sum():,} of {show_count(int(known.sum()), 'input')} have new modification times but their old "

@@ -32,7 +32,11 @@ from featcache.builder.work import Channel, Terms, open_slot
 from featcache.errors import UsageError
 from featcache.storage.local import writing
 
-_BOOT = "import sys; sys.path[0:1] = []; sys.path.append(sys.argv[1]); import featcache.builder.host as h; h.main(*sys.argv[2:])"
+# The current folder leaves the path, where a user's `signal.py` would hide the real one; the job's loading restores it.
+_BOOT = """import sys
+sys.path[:] = [*filter(None, sys.path), sys.argv[1]]
+from featcache.builder.host import main
+main(*sys.argv[2:])"""
 
 
 class Process:
@@ -83,7 +87,7 @@ class Process:
 
 
 class Pool:
-    """`clean` says that this process has no threads and no state but the job's import, and so may be the host's parent."""
+    """`clean` says that this process has done nothing but import the job, so that the host may fork from it."""
 
     def __init__(self, stages: Stages, *, clean: bool) -> None:
         self.events: queue.SimpleQueue[tuple[Process | None, tuple[Any, ...]]] = queue.SimpleQueue()

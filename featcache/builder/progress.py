@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections import deque
 from typing import Any, NamedTuple
 
-from featcache.units import show_duration, show_size
+from featcache.units import show_count, show_duration, show_size
 
 _LINE_SECONDS = (2, 60)  # between lines in a log: at first, and at most
 _WINDOW = 30.0  # seconds over which the rate is taken
@@ -28,9 +29,17 @@ def say(text: str) -> None:
         if _bars:
             _bars[-1].write(text, file=sys.stderr)
         else:
-            print(text, file=sys.stderr, flush=True)
+            print(text + "\n", end="", file=sys.stderr, flush=True)  # in one write, since ranks may share a log
     except OSError:  # a closed pipe or a full log must not end a build
         pass
+
+
+def _has_columns() -> bool:
+    """Whether standard error is a terminal with room for a bar. Under `docker run -t` it may have none."""
+    try:
+        return os.get_terminal_size(sys.stderr.fileno()).columns > 0
+    except (AttributeError, OSError, ValueError):
+        return False
 
 
 class Progress:
@@ -39,7 +48,7 @@ class Progress:
         self._due, self._pause = self._started + _LINE_SECONDS[0], float(_LINE_SECONDS[0])
         self._history = deque([(self._started, 0)])
         self._bar: Any = None
-        if sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        if _has_columns() or "ipykernel" in sys.modules:
             from tqdm import tqdm
 
             tqdm.monitor_interval = 0
@@ -66,7 +75,7 @@ class Progress:
         rate = (status.computed - history[0][1]) / max(now - history[0][0], 1e-3)
         left = show_duration((now - self._started) * (1 / status.fraction - 1)) if status.fraction > 1e-9 else "?"
         parts = [f"{status.computed:,} samples", f"{rate:,.{0 if rate >= 10 else 2}f} samples/s", f"ETA {left}"]
-        parts += [f"{status.workers} workers", show_size(status.memory)] if status.workers else []
+        parts += [show_count(status.workers, "worker"), show_size(status.memory)] if status.workers else []
         parts += [
             f"{count:,} {word}" for count, word in ((status.skipped, "skipped"), (status.failed, "failed")) if count
         ]

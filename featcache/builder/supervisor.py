@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import queue
 import shutil
+import signal
 import time
 from collections import deque
 from collections.abc import Callable
@@ -138,7 +139,7 @@ class Supervisor:
 
     def _on_signal(self, _: None, number: int) -> None:
         if self._stopped_at is None:
-            say("Stopping: committing what is computed. Ctrl-C again exits at once.")
+            say("Stopping: committing what is computed." + " Ctrl-C again exits at once." * (number == signal.SIGINT))
         self._error = signals.interruption(number)
         self.stop()
 
@@ -234,7 +235,7 @@ class Supervisor:
                 self._say(
                     "leak",
                     0,
-                    f"Replacing workers that keep growing: one went from {show_size(use.early)} to {show_size(use.size)}.",
+                    f"Memory: replacing workers that keep growing ({show_size(use.early)} to {show_size(use.size)}).",
                 )
         for worker in living.values():
             worker.process.slot[ORDER] = (

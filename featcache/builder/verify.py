@@ -175,9 +175,9 @@ class Verification:
         for _, mend in self.findings.others:
             mend()
         voids = [
-            (wound.target.shard, wound.target.array.producer, *bounds)
+            (wound.target.shard, wound.target.array.producer, first, end)
             for wound in self.findings.wounds
-            for bounds in np.transpose(Spans.of(wound.rows, wound.rows + 1)).tolist()
+            for first, end in np.transpose(Spans.of(wound.rows, wound.rows + 1)).tolist()
         ]
         if voids:
             Receipt(layout.new_id(), [], voids=voids).write(self._store)

@@ -276,10 +276,10 @@ class Worker:
         self._slot[COMPUTED] += 1
 
     def _call_batch(self, items: list[Any]) -> list[Any]:
-        results = self._stages.job.compute_batch(items)
+        results: Any = self._stages.job.compute_batch(items)
         if isinstance(results, dict) or results is None or len(results := list(results)) != len(items):
             raise Error(f"compute_batch must return a list with one dict for each of the {len(items)} items it got.")
-        return results
+        return list(results)
 
     def _flush(self) -> None:
         """Compute the batch, and record all that waited for it, in order."""

@@ -127,7 +127,8 @@ def _leaf(leaf: dict[str, Any]) -> str:
 def _node_line(node: dict[str, Any]) -> str:
     if node["state"] == "not started":
         return f"node {node['rank']:<4} not started"
-    text = f"node {node['rank']:<4} {node['state']} on {show_text(node['host'])}: {node['fraction']:.0%}, {node['computed']:,} samples"
+    text = f"node {node['rank']:<4} {node['state']} on {show_text(node['host'])}: "
+    text += f"{node['fraction']:.0%}, {show_count(node['computed'], 'sample')}"
     if node["state"] == "running":
         rate = node["computed"] / max(node["updated"] - node["started"], 1e-3)
         text += f", {rate:,.1f} samples/s, {show_count(node['workers'], 'worker')}, {show_size(node['memory'])}"

@@ -76,9 +76,7 @@ def clean(cache: str, storage_options: dict[str, Any] | None, older_than: str, d
         f"{'Would remove' if dry_run else 'Removed'} {len(paths):,} files and folders, {show_size(litter.size)}."
     )
     if litter.spared:
-        click.echo(
-            f"Kept what {show_count(litter.spared, 'replaced manifest')} may still serve; --older-than 0 removes that too."
-        )
+        click.echo(f"Kept what {show_count(litter.spared, 'replaced manifest')} may serve; --older-than 0 removes it.")
     if litter.live:
         ranks = show_some(sorted({run.rank for run in litter.live}))
         click.echo(f"A build is running (rank {ranks}), so outdated results stay until it ends.")

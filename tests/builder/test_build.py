@@ -1,11 +1,14 @@
 """Jobs as people write them, and the mistakes they make."""
 
+import fcntl
 import functools
 import json
 import os
 import pty
+import struct
 import subprocess
 import sys
+import termios
 import threading
 from dataclasses import dataclass
 
@@ -154,6 +157,7 @@ def test_workers_share_one_input_set_up_once_and_default_to_one_thread(project):
 def test_a_terminal_gets_a_bar_and_results_go_to_stdout(project):
     project.write("def job(path):\n    time.sleep(0.5)\n    return {}")
     ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
     command = [sys.executable, "-m", "featcache", "build", "job.py:job", "--inputs", "job.py", "--out", "cache"]
     result = subprocess.run(command, cwd=project.folder, stderr=theirs, stdout=subprocess.PIPE, text=True)
     os.set_blocking(ours, False)

@@ -94,7 +94,12 @@ def test_an_identity_is_the_same_on_every_python_and_in_every_release(ids):
 
 
 def test_lambdas_on_one_line_are_told_apart(ids):
-    source = "import featcache as fc\nclass job(fc.Job):\n  def features(self, k=2):\n    return {'a': lambda x: x + k, 'b': lambda x: x * k}"
+    source = """
+        import featcache as fc
+        class job(fc.Job):
+            def features(self, k=2):
+                return {"a": lambda x: x + k, "b": lambda x: x * k}
+    """
     before, after = ids(source), ids(source.replace("x * k", "x - k"))
     assert before["a"] == after["a"] and before["b"] != after["b"]
 

@@ -28,15 +28,14 @@ def simulate(cap, wanted, size_of, seconds=120):
     return peak, max(crews[-50:]), started
 
 
-@pytest.mark.parametrize(("cap", "size", "crew"), [(2048, 500, 3), (48_000, 1900, 21), (48_000, 50, 88), (700, 550, 1)])
+@pytest.mark.parametrize(("cap", "size", "crew"), [(2048, 500, 3), (20_000, 900, 18), (48_000, 50, 88), (700, 550, 1)])
 def test_steady_workers_fill_the_cap_and_stay(cap, size, crew):
     peak, running, started = simulate(cap * MB, 88, lambda samples: size * MB)
-    assert running == crew and started <= max(crew, 0.85 * cap / 1024)
-    assert peak <= cap * MB or size > 1024  # a first guess that is too low costs kills, as the next test has it
+    assert running == started == crew and peak <= cap * MB
 
 
-def test_workers_that_outgrow_the_first_guess_are_ended_before_the_cap_is_far_passed():
-    peak, running, _ = simulate(8192 * MB, 16, lambda samples: min(samples * 20, 3000) * MB)
+def test_workers_that_outgrow_the_first_guess_are_thinned_out():
+    peak, running, _ = simulate(8192 * MB, 16, lambda samples: min(samples * 100, 3000) * MB)
     assert peak < 1.05 * 8192 * MB and running == 2
 
 

@@ -80,6 +80,7 @@ def test_repair_and_a_rerun_mend_any_file(built, pattern, harm, redone):
     (file,) = built.cache.glob(pattern)
     file.unlink() if harm == "remove" else file.write_bytes(file.read_bytes()[:-9])
     if redone:
+        (built.cache / "manifest.parquet").unlink()
         with pytest.raises(fc.CorruptError, match="verify") as raised:
             fc.index(built.cache)
         assert str(file) in str(raised.value)

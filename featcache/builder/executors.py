@@ -1,0 +1,66 @@
+"""All ranks of a build on a `concurrent.futures`-style executor, such as Dask's or submitit's."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Callable
+
+from featcache.builder.job import Job
+from featcache.builder.loading import dump_job, load_job
+from featcache.builder.options import Options
+from featcache.builder.report import Report
+from featcache.errors import Error, UsageError
+from featcache.format.layout import new_id
+
+_lock = threading.Lock()
+_left: list[str] = []  # for each rank that runs in this process, the folder that it found
+
+
+def build_on(executor: Any, job: Job, options: Options, build_node: Callable[..., Report]) -> Report:
+    from featcache.builder.index import index
+
+    if options.node_rank is not None or not isinstance(options.num_nodes, int) or options.num_nodes < 1:
+        raise UsageError("With executor=, give num_nodes=, the number of ranks to run on it, and no node_rank=.")
+    inputs = list(options.inputs) if isinstance(options.inputs, Iterator) else options.inputs
+    ranks = [dataclasses.replace(options, inputs=inputs, node_rank=rank) for rank in range(options.num_nodes)]
+    # The id is there because Dask would answer from memory a call that it has seen before.
+    shared = build_node, dump_job(job), os.getcwd(), new_id()
+    futures = [executor.submit(_build_rank, rank, *shared) for rank in ranks]
+    results = []
+    for future in futures:
+        try:
+            results.append(future.result())
+        except Exception as error:  # the other ranks' work is worth waiting for
+            results.append(error)
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    report = index(options.out, max_failures=options.max_failures, storage_options=options.storage_options)
+    return dataclasses.replace(report, computed=sum(results))
+
+
+def _build_rank(options: Options, build_node: Callable[..., Report], job: bytes, folder: str, _: str) -> int | Error:
+    """An error of ours is returned, since some executors would wrap it in one of their own."""
+    try:
+        with _standing_in(folder):
+            return build_node(load_job(job), options, judge=False).computed
+    except Error as error:
+        return error
+
+
+@contextmanager
+def _standing_in(folder: str) -> Iterator[None]:
+    """Relative paths, in the job's settings too, mean what they meant to the caller."""
+    with _lock:
+        _left.append(os.getcwd())
+        if os.path.isdir(folder):
+            os.chdir(folder)
+    try:
+        yield
+    finally:
+        with _lock:
+            os.chdir(_left.pop())  # the first one's is restored last
