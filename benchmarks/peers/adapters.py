@@ -98,7 +98,7 @@ class Featcache(Adapter):
     def loader(self, workers: int) -> Any:
         from featcache.torch import loader
 
-        return loader(self.data, BATCH, shuffle=True, num_workers=workers)
+        return loader(self.data, BATCH, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
 
 
 class FeatcacheRaw(Featcache):
@@ -182,7 +182,8 @@ def _hf_columns(workload: Workload, batch: dict[str, list[int]]) -> dict[str, li
 
 
 class HuggingFace(Adapter):
-    """Binary columns, built by a batched `map` whose own files are the result. Read in Arrow format, a batch in one gather."""
+    """Binary columns, built by a batched `map` whose own files are the result. Read in Arrow format, a batch
+    in one gather."""
 
     name = "HF datasets"
     module = "datasets"
@@ -214,7 +215,8 @@ class HuggingFace(Adapter):
 
 
 class Lance(Adapter):
-    """Binary columns: of fixed size where the shapes are, else in format 2.0, which compresses nothing. A batch is one `take`. Workers are spawned, as it asks."""
+    """Binary columns: of fixed size where the shapes are, else in format 2.0, which compresses nothing. A batch
+    is one `take`. Workers are spawned, as it asks."""
 
     name = "Lance"
     module = "lance"

@@ -70,8 +70,5 @@ def from_table(workload: Workload, table: Any) -> list[Sample] | dict[str, list[
 def _contents(chunk: Any) -> tuple[memoryview, Sequence[int]]:
     """A binary Arrow array's bytes, and where in them each value starts and the last ends."""
     _, *offsets, data = chunk.buffers()
-    if offsets:
-        edges = memoryview(offsets[0]).cast("i")
-    else:
-        edges = range(0, len(data) + 1, chunk.type.byte_width)
+    edges = memoryview(offsets[0]).cast("i") if offsets else range(0, len(data) + 1, chunk.type.byte_width)
     return memoryview(data).cast("B"), edges[chunk.offset : chunk.offset + len(chunk) + 1]

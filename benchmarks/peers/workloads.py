@@ -61,14 +61,23 @@ def raster(random: np.random.Generator) -> Sample:
 
 
 def nuplan(folder: Path, count: int) -> Iterator[Sample]:
-    """What the `nuplan` recipe makes of generated logs."""
+    """What the `nuplan` recipe makes of generated logs, as flat dicts of arrays, which every peer can store."""
     import featcache as fc
     from benchmarks.report import ROOT
 
     logs, cache = folder / "logs", folder / "recipe"
-    subprocess.run([sys.executable, ROOT / "jobs/make_nuplan_logs.py", logs], check=True, stdout=sys.stderr)
+    command = [sys.executable, ROOT / "jobs/make_nuplan_logs.py", logs, "--agents", "100"]
+    subprocess.run(command, check=True, stdout=sys.stderr)
     fc.build("nuplan", cache, inputs=str(logs))
-    return islice(cycle(fc.open(cache)), count)
+    return (dict(_leaves(sample)) for sample in islice(cycle(fc.open(cache)), count))
+
+
+def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield from _leaves(part, f"{name}_{key}".lstrip("_"))
+    else:
+        yield name, value[0] if isinstance(value, list) else value  # the devkit's batch of one
 
 
 def digest(sample: Sample) -> bytes:

@@ -75,10 +75,7 @@ class Outbox:
         self._store, self._terms, self._scratch = store, terms, scratch
         self._slot, self._channel, self._abort = slot, channel, abort
         pack = getattr(stages.job, "pack", None)
-        self._habits = [
-            Habits(producer, pack if name is None else False)
-            for name, producer in zip(stages.producers, terms.producers)
-        ]
+        self._habits = [Habits(producer, pack if name is None else False) for name, producer in terms.producers.items()]
         self._load = _Load()
         self._committing: threading.Thread | None = None
         self.lock = threading.RLock()
@@ -175,7 +172,8 @@ class Outbox:
     def _write_one(self, load: _Load, shard: _Shard | None, *, with_outcomes: bool) -> None:
         terms = self._terms
         names, entries = document.pack_texts(load.names), table(load.entries, len(Entry._fields))
-        receipt = Receipt(shard.id if shard else new_id(terms.run), terms.producers, terms.context, names, entries)
+        ids = list(terms.producers.values())
+        receipt = Receipt(shard.id if shard else new_id(terms.run), ids, terms.context, names, entries)
         if with_outcomes:
             receipt.outcomes = table(load.outcomes, len(Outcome._fields))
             receipt.causes, receipt.failed_keys = list(load.causes), load.failed_keys

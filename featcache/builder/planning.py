@@ -116,7 +116,7 @@ class Planning:
         return Limits(int(options.workers or machine.usable_cores(sharers)), memory, options.timeout)
 
     def terms(self, store: Store | None) -> Terms:
-        options, producers = self.options, [producer.id for producer in self.producers]
+        options, producers = self.options, {producer.name: producer.id for producer in self.producers}
         remote = [self.inputs.values[place] for place in np.flatnonzero(self.inputs.remote)[:1]]
         urls = self._urls + [value[0] if isinstance(value, tuple) else value for value in remote]
         size, storage = parse_size(options.shard_size, "--shard-size"), dict(options.storage_options or {})
@@ -183,7 +183,8 @@ class Planning:
             origins = np.where(revised, self._origins, ledger.origin)
             entries[:, :4] = np.stack([ledger.revision + revised, origins, self.inputs.sizes, marks], 1)[places]
             names = document.pack_texts([self.inputs.names[place] for place in places.tolist()])
-            opening = Receipt(layout.new_id(self.run), self.terms(None).producers, self.context, names, entries)
+            ids = [producer.id for producer in self.producers]
+            opening = Receipt(layout.new_id(self.run), ids, self.context, names, entries)
             self.receipts.append(opening)
             ledger = Ledger(self.plan, self.receipts, self.context)
         self.ledger, self.share = ledger, share

@@ -40,6 +40,12 @@ class Stages:
         self.selects = overrides(job, "select")
         self._source = self.name if isinstance(job, FunctionJob) else "compute" if computes else "samples"
 
+    def order(self, producers: list[Optional[str]]) -> None:
+        """Follow the supervisor's order: a class that was pickled by value has its methods in another."""
+        if set(producers) != set(self.producers):
+            raise UsageError(f"features() gave {producers} at first, and {self.producers} in a worker. It must repeat.")
+        self.producers = producers
+
     def listing(self, name: str, value: Any) -> Iterator[tuple[str, Tags, Any]]:
         """The key, tags and data of each sample of one input."""
         found = self.job.samples(value)

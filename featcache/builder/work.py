@@ -15,7 +15,7 @@ class Terms(NamedTuple):
 
     store: Optional[Store]
     run: str  # begins the id of each of its shards
-    producers: list[str]
+    producers: dict[Optional[str], str]  # each one's id, in the order that all numbers of producers refer to
     context: str
     codec: str
     shard_size: int

@@ -65,6 +65,7 @@ class Worker:
         signal.signal(signal.SIGTERM, self._terminated)
         threading.Thread(target=self._listen, daemon=True).start()
         with fsspec_defaults(self._terms.storage_options, self._terms.urls):
+            self._stages.order(list(self._terms.producers))
             self._set_up()
             while True:
                 self._slot[STAGE] = slots.IDLE

@@ -66,6 +66,24 @@ def test_a_closure_builds_and_its_values_are_its_identity(tmp_path, monkeypatch,
         fc.build(scaled(3), tmp_path, inputs=[5, 3])
 
 
+def test_a_class_that_is_sent_by_value_keeps_its_features_apart(tmp_path):
+    @dataclass
+    class Powers(fc.Job):
+        exponent: int = 2
+
+        @fc.feature(settings=[])
+        def text(self, number):
+            return str(number)
+
+        @fc.feature
+        def power(self, number):
+            return number**self.exponent
+
+    fc.build(Powers(), tmp_path, inputs=[3])
+    fc.build(Powers(exponent=3), tmp_path, inputs=[3], rebuild=True)
+    assert list(fc.open(tmp_path)[0].items()) == [("text", "3"), ("power", 27)]
+
+
 def test_the_forms_of_a_functions_result(tmp_path):
     def job(form, offset):
         if form == "skip":
