@@ -19,6 +19,7 @@ Path = tuple[Any, ...]
 Field = tuple[Any, dict[str, Any]]
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
+_LONG_ROW = 16 << 10  # Below this many bytes, writing a row twice costs less than a second call for its padding.
 # torch has had the wide unsigned types since 2.3.
 _WIDER = {} if hasattr(torch, "uint16") else {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
 
@@ -109,10 +110,12 @@ class Collator:
             return [_tensors(value) for value in values], {}
         if isinstance(first, (Mapping, tuple)):
             return self._nested(values, path, name, form, fill, named)
-        if all(isinstance(value, _NUMBERS) for value in values):
+        kinds = set(map(type, values))
+        if all(issubclass(kind, _NUMBERS) for kind in kinds):
             return _tensor(np.array(values)), {}
-        arrays = [_array(value) for value in values]
-        if all(array is not None for array in arrays):
+        plain = kinds == {np.ndarray} and first.dtype.kind in "biufc"
+        arrays = values if plain else [_array(value) for value in values]
+        if plain or all(array is not None for array in arrays):
             if not named and form and form[0] != "stack":
                 raise UsageError(f"{form[0]}= needs a key to put a mask or offsets beside. Make each sample a dict.")
             return self._arrays(arrays, values, leaf, name, form if named else ("stack", None), fill)
@@ -142,7 +145,7 @@ class Collator:
         # An empty array made without care, like np.array([]), has no say in the rank or the dtype.
         model = next((place for place, array in enumerate(arrays) if array.size), 0)
         rank, dtype = arrays[model].ndim, arrays[model].dtype
-        if any(array.dtype != dtype or array.ndim != rank for array in arrays):
+        if len({array.dtype for array in arrays}) > 1 or len({array.ndim for array in arrays}) > 1:
             full = [array for array in arrays if array.size]
             if any(array.ndim != rank for array in full):
                 raise _misfit(name, "ranks", (array.shape for array in full))
@@ -155,16 +158,16 @@ class Collator:
         if isinstance(values[model], list) and leaf and leaf.kind == "list" and not self.transformed:
             dtype = np.dtype(leaf.dtype if leaf.dtype not in ("", "mixed") else "float64")  # An empty list has none.
         brain = isinstance(values[model], torch.Tensor) and values[model].dtype == torch.bfloat16
-        shapes = np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), rank)
-        longest = tuple(shapes.max(0).tolist())
-        varying = [axis for axis, least in enumerate(shapes.min(0).tolist()) if least != longest[axis]]
+        lengths = list(zip(*[array.shape for array in arrays]))  # by axis, then by sample
+        varying = [axis for axis, along in enumerate(lengths) if along.count(along[0]) != len(along)]
+        longest = tuple(max(along) if axis in varying else along[0] for axis, along in enumerate(lengths))
         kind, axes = form or (None, None)
 
         if kind == "concat" and rank:
             filled = [array for array in arrays if len(array)] or arrays[:1]
             if any(array.shape[1:] != filled[0].shape[1:] for array in filled):
                 raise _misfit(name, "shapes beyond axis 0", (array.shape for array in filled), "pad")
-            offsets = np.append(0, np.cumsum(shapes[:, 0]))
+            offsets = np.append(0, np.cumsum(lengths[0], dtype=np.int64))
             out = self.empty((int(offsets[-1]), *filled[0].shape[1:]), dtype)
             np.concatenate(filled, out=out, casting="unsafe")
             return _tensor(out, brain), {"_offsets": _tensor(offsets)}
@@ -181,19 +184,8 @@ class Collator:
             raise _misfit(name, "shapes", (array.shape for array in arrays), "pad")
 
         out = self.empty((len(arrays), *longest), dtype)
-        filler = _filler(fill, dtype, brain, name) if axes else 0
-        if not varying:
-            for place, array in enumerate(arrays):
-                out[place] = array
-        elif varying == [0]:
-            for place, array in enumerate(arrays):
-                out[place, : len(array)] = array
-                out[place, len(array) :] = filler
-        else:
-            out[...] = filler
-            for place, array in enumerate(arrays):
-                out[(place, *map(slice, array.shape))] = array
-        return _tensor(out, brain), {"_mask": _tensor(self._mask(shapes[:, axes]))} if axes else {}
+        _copy(arrays, out, varying, _filler(fill, dtype, brain, name) if axes else 0)
+        return _tensor(out, brain), {"_mask": _tensor(self._mask([lengths[axis] for axis in axes]))} if axes else {}
 
     def _ragged(self, leaf: Any, longest: tuple[int, ...], varying: list[int]) -> list[int]:
         """The axes that a mask must cover in every batch."""
@@ -207,16 +199,35 @@ class Collator:
         untouched = all(axis in stored or (longest[axis] == leaf.low[axis] and axis not in varying) for axis in every)
         return stored if stored and untouched else every
 
-    def _mask(self, lengths: NDArray[Any]) -> NDArray[Any]:
-        """(B, *longest) from the (B, axes) lengths."""
-        longest = lengths.max(0).tolist()
-        mask = self.empty((len(lengths), *longest), np.bool_)
+    def _mask(self, lengths: list[tuple[int, ...]]) -> NDArray[Any]:
+        """(B, *longest) from each ragged axis's B lengths."""
+        longest = list(map(max, lengths))
+        mask = self.empty((len(lengths[0]), *longest), np.bool_)
         if len(longest) == 1:
-            return np.less(np.arange(longest[0]), lengths, out=mask)
-        mask[...] = whole = (lengths == longest).all()
-        for place, shape in enumerate([] if whole else lengths.tolist()):
+            narrow = np.min_scalar_type(longest[0])  # Narrow numbers are compared many at a time.
+            return np.less(np.arange(longest[0], dtype=narrow), np.array(lengths[0], narrow)[:, None], out=mask)
+        mask[...] = whole = list(map(min, lengths)) == longest
+        for place, shape in enumerate(() if whole else zip(*lengths)):
             mask[(place, *map(slice, shape))] = True
         return mask
+
+
+def _copy(arrays: list[NDArray[Any]], out: NDArray[Any], varying: list[int], filler: Any) -> None:
+    """Put each array at the start of its row of `out`, and `filler` in the rest."""
+    if not varying:
+        for place, array in enumerate(arrays):
+            out[place] = array
+    elif varying == [0] and out[0].nbytes >= _LONG_ROW:
+        for row, array in zip(out, arrays):
+            row[: len(array)], row[len(array) :] = array, filler
+    else:
+        (out if filler else out.view(np.uint8)).fill(filler or 0)  # Bytes are filled by memset.
+        if varying == [0]:
+            for place, array in enumerate(arrays):
+                out[place, : len(array)] = array
+        else:
+            for place, array in enumerate(arrays):
+                out[(place, *map(slice, array.shape))] = array
 
 
 def _irregular(leaf: Any) -> bool:

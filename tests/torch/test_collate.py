@@ -14,7 +14,8 @@ torch = pytest.importorskip("torch")
 
 from torch.nn.utils.rnn import pad_sequence  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
-from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset, default_collate  # noqa: E402
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset  # noqa: E402
+from torch.utils.data.dataloader import default_collate  # noqa: E402
 
 from featcache.torch import collate, loader  # noqa: E402
 
@@ -104,6 +105,15 @@ def test_without_a_schema_any_axis_is_padded(values):
         widths = [(0, extra) for extra in longest - value.shape]
         assert np.array_equal(padded, np.pad(value, widths, constant_values=-1))
         assert np.array_equal(mask, np.pad(np.ones(value.shape, bool), widths))
+
+
+@pytest.mark.parametrize("longest", [255, 256, 70_000])
+@pytest.mark.parametrize("fill", [0, -1.5])
+def test_short_and_long_rows_are_padded_alike(longest, fill):
+    values = [torch.arange(1.0, 1 + length) for length in (3, longest, 0, longest - 1)]
+    batch = collate([{"x": value.numpy()} for value in values], fill=fill)
+    assert torch.equal(batch["x"], pad_sequence(values, batch_first=True, padding_value=float(fill)))
+    assert torch.equal(batch["x_mask"], batch["x"] > 0)
 
 
 def test_point_clouds_are_joined_with_offsets(ds):
