@@ -35,7 +35,7 @@ def _map(column: pa.ChunkedArray, function: Callable[[pa.Array], NDArray[Any]]) 
 
 def listed(wanted: Any) -> list[Any]:
     """A filter's value or values, in a list of its own: the view pickles as this, whatever becomes of `wanted`."""
-    many = isinstance(wanted, Iterable) and not isinstance(wanted, (str, bytes)) and getattr(wanted, "ndim", 1)
+    many = isinstance(wanted, Iterable) and not isinstance(wanted, (str, bytes)) and getattr(wanted, "ndim", 1) != 0
     scalars = (value.as_py() if isinstance(value, pa.Scalar) else value for value in (wanted if many else [wanted]))
     return [value.item() if getattr(value, "ndim", None) == 0 else value for value in scalars]
 

@@ -99,7 +99,8 @@ class Survey:
                 leaf = {"none": Leaf("none", "", (), ()), "list": _EMPTY_LIST}.get(node[0])
                 merge(self.schema, [(path, leaf or Leaf("mixed", "", None, None))])
                 continue
-            kind, dtype, rank = node
+            kind: str = node[0]
+            dtype, rank = node[1:]
             own = slice(at, at := at + rank)
             merge(self.schema, [(path, Leaf(_KINDS.get(kind, kind), dtype, tuple(low[own]), tuple(high[own])))])
             size = int(axes[:, own].prod(1).sum()) * DTYPES[dtype].itemsize

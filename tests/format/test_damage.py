@@ -211,6 +211,7 @@ def with_footer(data, old, new):
     return reseal(data[:-8].replace(before, after) + struct.pack("<I", length) + b"PAR1")
 
 
+@pytest.mark.filterwarnings("ignore:.*is partial")
 def test_a_forged_footer_gives_samples_or_a_clear_error(pinned, bounded):
     data = (pinned / "manifest.parquet").read_bytes()
     footer, outcomes = pq.read_metadata(pinned / "manifest.parquet").metadata[b"featcache"], set()
@@ -270,8 +271,9 @@ def test_a_forged_receipt_gives_a_cache_or_a_clear_error(pinned, bounded, part):
     file, outcomes = receipt_with_a_skip(pinned), set()
     data = file.read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
-    documents = [data[8:end], data[end:]]
-    for documents[part] in forgeries(documents[part], 20 * SCALE):
+    sound = data[8:end], data[end:]
+    for forged in forgeries(sound[part], 20 * SCALE):
+        documents = (sound[0], forged) if part else (forged, sound[1])
         file.write_bytes(struct.pack("<Q", len(documents[0])) + b"".join(documents))
         try:
             index_anew(pinned)
