@@ -46,7 +46,7 @@ def squared_errors(model, batch, device):
 
 @torch.no_grad()
 def validate(model, batches, device):
-    """The mean error over every sample, and their count. Ranks differ in their batches, so they meet only at the end."""
+    """The mean error over every sample, and their count. Ranks differ in their batches, so they meet at the end."""
     sums = torch.zeros(2, dtype=torch.float64, device=device)
     for batch in batches:
         errors = squared_errors(model, batch, device)

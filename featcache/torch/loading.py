@@ -180,13 +180,13 @@ class _Pass:
         self.loader, self.sampler = loader, loader.sampler
         if self.sampler._used:
             self.sampler.set_epoch(self.sampler.epoch + 1)
-        self.batches: Iterator[Any] | None = None
         self.finished = False
         self._begin()
 
     def _begin(self) -> None:
         sampler, size = self.sampler, self.loader.batch_size
         sampler._reached = sampler._resume
+        self.batches: Iterator[Any] | None = None
         self.start, self.taken = sampler._start(), 0
         self.stride = (size or 1) * sampler.num_replicas
         count, items = sampler._count(self.start), sampler._share(self.start)
@@ -203,8 +203,10 @@ class _Pass:
 
     def __next__(self) -> Any:
         sampler = self.sampler
-        if self.batches is None and not self.finished:
-            # On a resume, Lightning makes the iterator first, and only then moves on from an epoch that was over.
+        # On a resume, Lightning makes the iterator first, and only then sets the epoch. The rest of a loaded epoch
+        # still comes first, because Lightning counts an epoch that max_steps cut short as over.
+        underway = self.taken or self.finished or (self.start.position and self.count)
+        if not underway and sampler._start() != self.start:
             self._begin()
         if self.taken == self.count:
             if not self.finished and sampler.epoch == self.start.epoch:

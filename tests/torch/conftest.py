@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -39,6 +41,8 @@ def ds(cache):
 
 
 @pytest.fixture(autouse=True)
-def no_launcher(monkeypatch):
+def one_plain_process(monkeypatch):
+    if "torch" in sys.modules:  # On a busy machine, its threads wait for each other far longer than they work.
+        sys.modules["torch"].set_num_threads(1)
     for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"):
         monkeypatch.delenv(name, raising=False)

@@ -10,9 +10,10 @@ from pathlib import Path
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
 
 import featcache as fc
-from featcache.torch import BudgetSampler, loader
+from featcache.torch import BudgetSampler, Sampler, collate, loader
 
 
 class Model(lightning.LightningModule):
@@ -49,15 +50,17 @@ class BudgetModel(Model):
         return loader(self.ds, batch_sampler=BudgetSampler(self.ds, "seconds", 60))
 
 
-def trainer(folder, run, strategy, **options):
-    saver = ModelCheckpoint(folder / run, "{step}", every_n_train_steps=1, save_top_k=-1)
+def trainer(folder, run, strategy, every=1, **options):
+    saver = ModelCheckpoint(folder / run, "{step}", every_n_train_steps=every, save_top_k=-1)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
     devices = 1 if strategy == "auto" else 2
     return lightning.Trainer(accelerator="cpu", devices=devices, strategy=strategy, callbacks=saver, **quiet, **options)
 
 
 def loaders(ds):
-    return loader(ds, 8, shuffle=True, num_workers=1), loader(ds, 101)
+    """One of ours and a stock one. Workers would follow ddp_spawn in spawning, and import Lightning in each epoch."""
+    train = loader(ds, 8, shuffle=True, num_workers=1, multiprocessing_context="fork")
+    return train, DataLoader(ds, 101, sampler=Sampler(ds, shuffle=False), collate_fn=collate)
 
 
 def main(cache, folder, strategy):

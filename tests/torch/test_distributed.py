@@ -39,7 +39,17 @@ def test_torchrun_stopped_and_resumed_ends_where_one_process_does(tmp_path, cli)
 
     def train(processes, checkpoint, *options):
         launch = ["--nproc-per-node", processes, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-        options = ["--checkpoint", checkpoint, "--batch-size", 64 // processes, "--epochs", 2, *options]
+        options = [
+            "--workers",
+            processes - 1,
+            "--checkpoint",
+            checkpoint,
+            "--batch-size",
+            64 // processes,
+            "--epochs",
+            2,
+            *options,
+        ]
         return python("-m", "torch.distributed.run", *launch, SCRIPT, "cache", *options, cwd=tmp_path)
 
     output = train(2, "a.pt", "--stop-after", 13) + train(2, "a.pt")
@@ -49,7 +59,7 @@ def test_torchrun_stopped_and_resumed_ends_where_one_process_does(tmp_path, cli)
     assert int(count) == len(fc.open(tmp_path / "cache").split({"train": 0.9, "val": 0.1}, by="log", seed=0)["val"])
 
     # Two ranks' batches together are one rank's of twice the size, so one repeated or lost batch would show here.
-    train(1, "b.pt", "--workers", 0)
+    train(1, "b.pt")
     resumed, straight = (torch.load(tmp_path / name) for name in ("a.pt", "b.pt"))
     assert resumed["step"] == straight["step"]
     torch.testing.assert_close(resumed["model"], straight["model"], rtol=0, atol=1e-5)
@@ -89,18 +99,18 @@ def test_lightning_shards_once_and_resumes_in_mid_epoch(tmp_path, cache, ds, str
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("saved", ["in the last step", "after the epoch", "after max_steps"])
+@pytest.mark.parametrize("saved", ["in the last step", "at the epoch's end", "after fit", "after max_steps"])
 def test_lightning_resumes_from_any_checkpoint(tmp_path, ds, saved):
     pytest.importorskip("lightning")
     from tests.torch.lightning_run import Model, loaders, trainer
 
     view = ds[:40]
     limit = {"max_steps": 7} if saved == "after max_steps" else {"max_epochs": 1}
-    stopped = trainer(tmp_path, "stopped", "auto", **limit)
+    stopped = trainer(tmp_path, "stopped", "auto", every=None if saved == "at the epoch's end" else 1, **limit)
     stopped.fit(Model(tmp_path, "stopped"), *loaders(view))
     checkpoint = tmp_path / "stopped" / "step=5.ckpt"
-    if saved != "in the last step":
+    if saved.startswith("after"):
         stopped.save_checkpoint(checkpoint)
-    resumed = trainer(tmp_path, "resumed", "auto", max_steps=10)
+    resumed = trainer(tmp_path, "resumed", "auto", **({"max_steps": 10} if "max_steps" in limit else {"max_epochs": 2}))
     resumed.fit(Model(tmp_path, "resumed"), *loaders(view), ckpt_path=checkpoint)
     assert ids(tmp_path, 0, stage="train") == expected(view, 0) + expected(view, 1)

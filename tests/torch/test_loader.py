@@ -1,5 +1,6 @@
 import gc
 import itertools
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -15,7 +16,8 @@ from tests.torch.conftest import sample
 
 torch = pytest.importorskip("torch")
 
-from torch.utils.data import DataLoader, RandomSampler, default_collate  # noqa: E402
+from torch.utils.data import DataLoader, RandomSampler  # noqa: E402
+from torch.utils.data.dataloader import default_collate  # noqa: E402
 
 from featcache.torch import BudgetSampler, Sampler, collate, loader  # noqa: E402
 
@@ -93,6 +95,14 @@ def test_epochs_advance_without_set_epoch(ds, options):
     for set_epoch in (batches.set_epoch, batches.sampler.set_epoch):
         set_epoch(7)
         assert ids(batches) == epoch_order(ds, 7)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
+def test_an_epoch_may_be_set_until_the_first_batch(ds, options):
+    batches = loader(ds, 16, shuffle=True, **options)
+    early = iter(batches)
+    batches.set_epoch(4)
+    assert ids(early) == epoch_order(ds, 4)
 
 
 @pytest.mark.parametrize(("before", "after"), [(0, 2), (2, 0)])
@@ -235,6 +245,16 @@ def test_a_used_loader_pickles_and_feeds_spawned_workers(large):
     assert ids(held) == list(range(10, 40))
     for batch in held:
         check_large(batch)
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_a_stock_loader_takes_a_view_that_the_parent_has_read(cache, method):
+    view = fc.open(cache, features=["id", "fixed"]).filter(kind="rare")
+    assert view[0]["id"] == view[view.key(0)]["id"] == 0
+    batches = list(DataLoader(view, 4, shuffle=True, num_workers=1, multiprocessing_context=method))
+    assert sorted(ids(batches)) == list(range(0, 203, 20))
+    assert np.array_equal(torch.cat([batch["fixed"] for batch in batches]), [sample(n)["fixed"] for n in ids(batches)])
+    assert view[1]["id"] == 20
 
 
 @pytest.mark.parametrize("workers", [0, 1])
