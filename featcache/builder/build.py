@@ -79,7 +79,7 @@ def build_node(job: Job, options: Options, *, judge: bool = True) -> Report:
             layout.create(store)
         if planning.is_new:
             planning.plan.write(store, planning.number + 1)
-        with Heartbeat(store, Run(planning.run, placement.rank, placement.num_nodes, planning.plan.digest)) as heart:
+        with Heartbeat(store, Run(planning.run, placement.rank, placement.num_nodes)) as heart:
             if opening:
                 opening.write(store)
             _compute(planning, store, heart)

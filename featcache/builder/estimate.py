@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple, Optional
 
 import numpy as np
@@ -17,14 +18,15 @@ from featcache.builder.launcher import find_placement
 from featcache.builder.options import Options
 from featcache.builder.planning import Planning, start
 from featcache.builder.spans import Ints
-from featcache.builder.supervisor import Limits, Supervisor
+from featcache.builder.supervisor import Supervisor
 from featcache.builder.work import Work
 from featcache.format import layout
+from featcache.format.document import unpack_texts
 from featcache.format.plan import save_selection
 from featcache.format.receipt import Entry, read_receipts
 from featcache.storage import LocalStore
 
-TRIAL_INPUTS, TRIAL_SAMPLES, TRIAL_SECONDS = 5, 8, 10.0  # the samples are for each input
+_TRIAL_SECONDS = 10.0
 _LISTED, _LISTING_SECONDS = 100_000, 120.0  # up to which samples are counted, where no selection needs them all
 _LONGEST = 120.0  # seconds to wait for a first sample
 
@@ -62,62 +64,62 @@ def dry_run(job: Job, options: Options, *, save: bool) -> Iterator[Planning]:
 
 def estimate(planning: Planning) -> Estimate | None:
     """Of all that is left, on any node. None where that is nothing."""
-    ledger, stages = planning.ledger, planning.stages
-    left = np.flatnonzero(~ledger.done)
+    left = np.flatnonzero(~planning.ledger.done)
     if not len(left):
         return None
-    places = left[np.unique(np.linspace(0, len(left) - 1, TRIAL_INPUTS).round().astype(int))]
-    most = max(TRIAL_SAMPLES, 2 * stages.batch_size)
+    store = LocalStore(os.path.join(planning.pool.scratch, "trial"))
+    layout.create(store)
+    trial = _run_trial(planning, left, store)
+    receipts, attempts = read_receipts(store), max(1, sum(trial.status[:3]))
+    entries = [Entry(*entry) for receipt in receipts for entry in receipt.entries.tolist()]
+    closed = [entry for entry in entries if entry.closed]
+    seen = closed or entries
+
+    # How many inputs like the trial's are left: by their bytes, where those seem to matter.
+    size, listed, count = sum(e.size for e in seen), sum(e.listed for e in seen), max(1, len(seen))
+    by_size = size > 0 and len({entry.listed for entry in seen}) > 1
+    inputs = planning.plan.sizes[left].sum() / size * count if by_size else len(left)
+    known = planning.listed
+    samples = known.counts[left].sum() if known else listed / count * inputs
+    counts = planning.ledger.counts(~planning.ledger.done)
+    samples = max(float(samples - counts.samples - counts.skipped), 1)
+
+    # An input's first sample bears the cost of opening it, and the worker's very first that of its imports too.
+    warm_up, firsts, others = trial.seconds
+    opened = len({name for receipt in receipts for name in unpack_texts(receipt.names)})
+    each_input = firsts / (opened - 1) if opened > 1 else warm_up + firsts
+    seconds = each_input * inputs + others / max(1, attempts - opened) * max(0, samples - len(left))
+
+    stored = sum(written.size for receipt in receipts for written in receipt.arrays) / attempts
+    need = max(trial.policy.need, trial.peak)
+    memory = trial.base, need, trial.policy.fitting(trial.base, need)
+    rows = sum(receipt.rows for receipt in receipts)
+    return Estimate(rows, trial.first_failure, samples, seconds, stored * samples, *memory, not (closed or known))
+
+
+def _run_trial(planning: Planning, left: Ints, store: LocalStore) -> Supervisor:
+    """About a hundredth of the work, from all over the plan, and no more than fits in a few seconds."""
+    count = min(len(left), max(3, min(len(left) // 100, 200)))
+    places = np.random.default_rng(0).permutation(left[np.linspace(0, len(left) - 1, count).round().astype(int)])
+    total = int(planning.listed.counts.sum()) if planning.listed else 1 << 40
+    most = max(3, min(total // (100 * count), 64), 2 * planning.stages.batch_size)
 
     def trial_work(place: int) -> Work:
         work = planning.work(place)
-        if not stages.lists_cheaply:
+        if not planning.stages.lists_cheaply:
             return work
-        bounds = work.chosen or [0, 1 << 40]
-        firsts = [
-            p for start, end in zip(bounds[::2], bounds[1::2][:most]) for p in range(start, min(end, start + most))
-        ]
-        return work._replace(chosen=[bound for position in firsts[:most] for bound in (position, position + 1)])
+        bounds = work.chosen or [0, most]
+        positions = [p for start, end in zip(bounds[::2], bounds[1::2][:most]) for p in range(start, end)[:most]]
+        chosen = [bound for position in positions[:most] for bound in (position, position + 1)]
+        return work._replace(chosen=chosen, checkpoint=(0, 0, 0), held=None)
 
     def watch(supervisor: Supervisor) -> None:
-        status = supervisor.status
-        if time.monotonic() - started - (supervisor.setup_seconds or 0) > (
-            TRIAL_SECONDS if status.computed + status.failed else _LONGEST
-        ):
+        spent = time.monotonic() - started - (supervisor.setup_seconds or 0)
+        if spent > (_TRIAL_SECONDS if sum(supervisor.status[:3]) else _LONGEST):
             supervisor.stop()
 
-    store = LocalStore(os.path.join(planning.pool.scratch, f"trial-{time.monotonic_ns()}"))
-    limits = Limits(1, planning.limits.memory, planning.limits.timeout)
-    trial = Supervisor(
-        planning.pool, planning.terms(store), Backlog(places, planning.weights, trial_work), limits, watch
-    )
+    backlog, limits = Backlog(places, planning.weights, trial_work), replace(planning.limits, workers=1)
+    trial = Supervisor(planning.pool, planning.terms(store), backlog, limits, watch)
     started = time.monotonic()
     trial.run()
-
-    receipts = read_receipts(store)
-    rows, size = sum(r.rows for r in receipts), sum(written.size for r in receipts for written in r.arrays)
-    attempts = max(1, sum(trial.status[:3]))
-    samples, share, is_floor = _extrapolate(planning, left, [Entry(*e) for r in receipts for e in r.entries.tolist()])
-    listing, computing = trial.seconds
-    seconds = (
-        (listing * share + computing * samples / attempts)
-        if stages.lists_cheaply
-        else (listing + computing) * samples / attempts
-    )
-    need = max(trial.policy.need, trial.peak)
-    fitting = trial.policy.fitting(trial.base, need)
-    return Estimate(
-        rows, trial.first_failure, samples, seconds, size * samples / attempts, trial.base, need, fitting, is_floor
-    )
-
-
-def _extrapolate(planning: Planning, left: Ints, entries: list[Entry]) -> tuple[float, float, bool]:
-    """The samples left, how many times the trial's inputs that is, and whether it is only a lower bound."""
-    closed = [entry for entry in entries if entry.closed]
-    seen = closed or entries
-    listed, size = sum(entry.listed for entry in seen), sum(entry.size for entry in seen)
-    by_size = size > 0 and len({entry.listed for entry in seen}) > 1
-    share = planning.plan.sizes[left].sum() / size if by_size else len(left) / max(1, len(seen))
-    selection, built = planning.listed, planning.ledger.counts(~planning.ledger.done).attempts
-    samples = selection.counts[left].sum() if selection else listed * share
-    return max(float(samples - built), planning.ledger.counts().failures, 1), float(share), not (closed or selection)
+    return trial

@@ -10,7 +10,7 @@ from typing import Optional
 _ADMIT, _RETIRE, _HOLD, _GRACE = 0.85, 0.9, 0.95, 1.04
 _PRIOR = 1 << 30  # bytes that a worker is taken to need until one has shown what it does
 _EARLY = 3  # samples, in which a worker shows its need and has not yet leaked
-_SLOW = 30.0  # seconds after which it has shown its need without finishing any
+_SLOW = 10.0  # seconds after which it has shown its need without finishing any
 _MEMORY = 600.0  # seconds for which one outlier holds the number of workers down
 _LEAD = 0.05  # seconds that a worker takes to commit and leave
 _SLACK = 16 << 20
@@ -102,10 +102,10 @@ class Policy:
     def _room(self, base: int, uses: Sequence[Use], proven: int) -> int:
         free = _ADMIT * self.cap - self._planned(base, uses)
         unproven = len(uses) - proven
-        # At most double, because the first inputs may be the small ones; and be bold only where even the prior fits.
+        # The first inputs may be the small ones, so the crew at most doubles, unless there is room to be far wrong.
         room = int(free // max(self.need, _PRIOR)) - unproven
         if self.need:
-            room = max(room, min(int(free // self.need), max(proven, 1) - unproven))
+            room = max(room, min(int(free // self.need), max(proven, 1, int(free // (4 * self.need))) - unproven))
         return max(room, 0 if uses else 1)
 
     def fitting(self, base: int, need: int) -> int:

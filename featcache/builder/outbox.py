@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import threading
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from featcache.builder.causes import Cause
 from featcache.builder.stages import Stages, Tags
 from featcache.builder.work import COMMITTING, Channel, Terms, Work
 from featcache.format import document
-from featcache.format.layout import SHARDS, new_id
+from featcache.format.layout import MARKER, SHARDS, new_id
 from featcache.format.receipt import LISTING, Entry, Outcome, Receipt, table
 from featcache.format.shard_writer import Features, Habits, ShardWriter
 from featcache.storage import Store
@@ -112,11 +113,17 @@ class Outbox:
     def _open(self, producers: tuple[int, ...]) -> _Shard:
         if producers in self._load.shards:
             self.commit()
+        self._check_mount()
         name = new_id(self._terms.run)
         folder = self._store.stage(f"{SHARDS}/{name}", self._scratch)
         writer = ShardWriter(folder, [self._habits[producer] for producer in producers], self._terms.codec)
         shard = self._load.shards[producers] = _Shard(name, writer)
         return shard
+
+    def _check_mount(self) -> None:
+        """A lost mount leaves an empty folder, in which writing would succeed."""
+        if self._store.is_local and not os.path.exists(self._store.where(MARKER)):
+            raise explain(FileNotFoundError(errno.ENOENT, "the cache is gone"), self._store.url)
 
     def leave_out(self, work: Work, position: int, listing: int, key: str | None, producer: int, cause: Cause) -> None:
         """A sample that failed or, without a key, was skipped."""
@@ -162,6 +169,7 @@ class Outbox:
 
     def _write(self, load: _Load) -> None:
         try:
+            self._check_mount()
             for number, shard in enumerate(list(load.shards.values()) or [None]):
                 self._write_one(load, shard, with_outcomes=number == 0)
         except BaseException as error:

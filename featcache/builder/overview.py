@@ -107,7 +107,7 @@ class Overview:
         for run in sorted(self._runs, key=lambda run: run.is_live):
             if run.num_nodes == count or run.is_live:
                 state = "lost" if run.state == "running" and not run.is_live else run.state
-                facts = {name: value for name, value in asdict(run).items() if name not in ("id", "plan", "born")}
+                facts = {name: value for name, value in asdict(run).items() if name not in ("id", "born")}
                 nodes[run.rank] = facts | {"state": state, "host": run.host.partition(" ")[0]}
         return list(nodes.values())
 

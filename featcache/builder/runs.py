@@ -26,7 +26,6 @@ class Run:
     id: str
     rank: int
     num_nodes: int
-    plan: str
     state: str = "running"  # or finished, failed or stopped
     host: str = ""
     pid: int = 0

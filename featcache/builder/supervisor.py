@@ -30,6 +30,7 @@ COMMIT_SECONDS = 180.0  # the most work that a killed node loses
 _TASK_SECONDS, _TASK_UNITS = 2.0, 4096
 _STOP_SECONDS, _UPLOAD_SECONDS = 5.0, 120.0
 _GROWTH = 4 << 30  # bytes a second that one worker can allocate
+_CLOCKS = (slots.WARM_UP, slots.FIRSTS, slots.OTHERS)
 _TOLD = 5  # failures and deaths that are printed as they happen
 
 
@@ -77,7 +78,7 @@ class Supervisor:
         self.failed_inputs: set[str] = set()
         self.first_failure: Cause | None = None
         self.setup_seconds: float | None = None
-        self.seconds = [0.0, 0.0]  # that workers which are gone spent on listing, and on computing
+        self.seconds = [0.0] * len(_CLOCKS)  # of the workers that are gone
         self._past = [0, 0, 0]  # samples computed, skipped and failed by workers that are gone
         self._bad_setups = self._fruitless = self._oversized = self._told = 0  # each but the last, in a row
         self._said: dict[str, tuple[Any, float]] = {}
@@ -179,8 +180,7 @@ class Supervisor:
         del self._crew[worker.process]
         shutil.rmtree(worker.process.scratch, ignore_errors=True)
         self._past = [past + slot[at] for past, at in zip(self._past, (COMPUTED, SKIPPED, FAILED))]
-        self.seconds[0] += max(0, slot[slots.BUSY] - slot[slots.COMPUTING]) / 1e9
-        self.seconds[1] += slot[slots.COMPUTING] / 1e9
+        self.seconds = [sum_ + slot[at] / 1e9 for sum_, at in zip(self.seconds, _CLOCKS)]
         self._next_tick = 0
         retired = worker.use.leaving and status == 0 and slot[STAGE] in (slots.IDLE, slots.WRITE)
         retired = retired and not slot[COMMITTING]

@@ -47,9 +47,10 @@ class Work(NamedTuple):
 
 
 # A slot is a few integers in shared memory. It costs a worker almost nothing to keep, and outlives its crash.
-STAGE, STEP, UNIT, POSITION, COMPUTED, SKIPPED, FAILED, COMMITTING, BUSY, COMPUTING, ORDER = range(11)
+STAGE, STEP, UNIT, POSITION, COMPUTED, SKIPPED, FAILED, COMMITTING, WARM_UP, FIRSTS, OTHERS, ORDER = range(12)
 STARTING, SETUP, IDLE, FETCH, LIST, COMPUTE, BATCH, WRITE = range(8)  # values of STAGE
-# BUSY counts the nanoseconds spent on inputs, and COMPUTING those of them spent on samples that were already listed.
+# WARM_UP, FIRSTS and OTHERS are nanoseconds: until the worker's first sample, for what each input costs once (its first
+# sample, and listing what is not computed), and for all other samples.
 GO, HOLD, RETIRE = range(3)  # of ORDER, which the supervisor writes
 
 

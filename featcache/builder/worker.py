@@ -19,7 +19,7 @@ from featcache.builder.job import Skip
 from featcache.builder.listing import InputFailed, Listed, Part, Relisted, Skipped, listed, public_tags
 from featcache.builder.outbox import Outbox
 from featcache.builder.stages import Stages
-from featcache.builder.work import COMPUTED, COMPUTING, ORDER, STAGE, STEP, UNIT, WRITE, Channel, Terms, Work, open_slot
+from featcache.builder.work import COMPUTED, ORDER, OTHERS, STAGE, STEP, UNIT, WRITE, Channel, Terms, Work, open_slot
 from featcache.errors import BuildError, Error, StorageError, UsageError
 from featcache.format.plan import UNLISTED
 from featcache.format.receipt import LISTING
@@ -51,7 +51,7 @@ class Worker:
         self._everything = tuple(range(len(stages.producers)))
         self._batch: list[tuple[int, Work, Listed]] = []
         self._waiting: list[tuple[Callable[..., None], tuple[Any, ...]] | None] = []  # None: the batch's next sample
-        self._units = self._status = self._since = 0
+        self._units = self._status = 0
         self._box = terms.store and Outbox(terms.store, terms, stages, scratch, self._slot, channel, self.abort)
         os.environ["FEATCACHE_WORKER"] = str(number)
 
@@ -63,6 +63,8 @@ class Worker:
     def run(self) -> NoReturn:
         signal.signal(signal.SIGINT, lambda *_: None)  # the supervisor has it too, and says when to stop
         signal.signal(signal.SIGTERM, self._terminated)
+        if hasattr(os, "register_at_fork"):  # a process that the job forks must never commit this one's samples
+            os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         threading.Thread(target=self._listen, daemon=True).start()
         with fsspec_defaults(self._terms.storage_options, self._terms.urls):
             self._stages.order(list(self._terms.producers))
@@ -73,9 +75,7 @@ class Worker:
                 task = self._tasks.get()
                 if task is None:
                     self._stop()
-                self._since = time.perf_counter_ns()
                 (self._build if self._box else self._list)(task)
-                self._clock_out()
 
     def _set_up(self) -> None:
         self._slot[STAGE] = slots.SETUP
@@ -108,13 +108,7 @@ class Worker:
         self._slot[ORDER] = slots.RETIRE
         self._tasks.put(None)
 
-    def _clock_out(self) -> None:
-        if self._since:
-            self._slot[slots.BUSY] += time.perf_counter_ns() - self._since
-        self._since = 0
-
     def _stop(self) -> NoReturn:
-        self._clock_out()
         if self._box:
             self._box.lock.acquire()  # for good
             self._box.commit(wait=True)
@@ -208,15 +202,17 @@ class Worker:
     def _walk(self, work: Work, value: Any) -> None:
         slot, is_plain = self._slot, not (work.held or work.cursor) and work.chosen is None and work.stripe[1] == 1
         position, digest, producers, clock = -1, 0, self._everything, time.perf_counter_ns
+        before, account = clock(), slots.FIRSTS if slot[slots.WARM_UP] else slots.WARM_UP
         for sample in listed(self._stages, work, value, slot):
             position, digest = sample[0], sample[1]
             if is_plain or (producers := self._lacking(work, position)):
-                started = clock()
                 self._take(work, sample, producers)
-                slot[COMPUTING] += clock() - started
+                slot[account] += (now := clock()) - before
+                before, account = now, OTHERS
                 if slot[ORDER]:
                     # Where listing is the work, whoever went on from here would have to do it all again.
                     self._obey(may_leave=self._stages.lists_cheaply)
+        slot[slots.FIRSTS] += clock() - before
         if work.chosen_from not in (None, digest):
             raise InputFailed(_CHANGED)
         self._record(self._outbox.close, work, position + 1, digest)

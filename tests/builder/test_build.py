@@ -172,6 +172,21 @@ def test_workers_share_one_input_set_up_once_and_default_to_one_thread(project):
     assert samples[0]["threads"] == ["1", "1", "4"]
 
 
+def test_a_job_may_run_a_pool_of_its_own(project):
+    project.write("""
+        import multiprocessing
+
+        def job(path):
+            for number in range(3):
+                with multiprocessing.get_context("fork").Pool(2) as pool:  # leaving it sends them SIGTERM
+                    pool.apply_async(time.sleep, [60])
+                    yield {"number": pool.apply(abs, [-number])}
+    """)
+    project.build("--inputs", "job.py")
+    assert [sample["number"] for _, sample in project.contents()] == [0, 1, 2]
+    assert len(list(project.cache.glob("receipts/*"))) == 1
+
+
 def test_a_terminal_gets_a_bar_and_results_go_to_stdout(project):
     project.write("def job(path):\n    time.sleep(0.5)\n    return {}")
     ours, theirs = pty.openpty()
