@@ -50,7 +50,8 @@ def draw(sample: dict[str, Any], key: str, tags: dict[str, Any]) -> bytes:
             f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}" for name, value in tags.items()
         ]
         width = int(figure.get_figwidth() * 11)
-        title = "\n".join(_cut(line, width) for line in (key, "  ".join(facts)) if line)
+        lines = textwrap.wrap(show_text("  ".join(facts)), width, max_lines=2, placeholder=" …", break_on_hyphens=False)
+        title = "\n".join([_cut(key, width), *lines])
         figure.suptitle(title, x=0.012, ha="left", fontsize=10)
         picture = io.BytesIO()
         figure.savefig(picture, format="png", metadata={"Software": None})

@@ -106,14 +106,12 @@ def _fill(group: _Group, dataset: fc.Dataset, columns: list[Column], left_out: d
                 values = tag.slice(start, len(rows)).to_pylist()
                 dtype = _tag_dtype(tag)
                 group.write(name, start, _as_array([v or "" for v in values] if dtype == "str" else values, dtype))
-            batch = dataset.columns(list(rows)) if leaves else {}
+            batch = dataset.__getitems__(rows) if leaves else []
             for name, column in list(leaves.items()):
                 try:
-                    values = batch[column.path[0]]
-                    for step in column.path[1:]:
+                    values = batch
+                    for step in column.path:
                         values = [value[step] for value in values]
-                    if isinstance(values, list) and any(value is None for value in values):
-                        raise KeyError
                 except (KeyError, TypeError, IndexError):  # the schema does not say which leaves every sample has
                     left_out[_dotted(column.path)] = "some samples lack it"
                     group.drop(name)

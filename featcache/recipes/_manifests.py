@@ -26,6 +26,8 @@ def entries(path: str) -> Generator[tuple[str, Any], None, None]:
             yield from _yaml_entries(file, path)
             return
         first = next((line for line in iter(lambda: _clean(file, 1 << 20), None) if line), "")
+        if not first:
+            raise fc.Error(f"{path} is empty. Write the manifest again, or leave it out of --inputs.")
         file.seek(0)
         # JSON Lines often hide behind `.json`, and lists behind `.jsonl`, so the first line decides.
         if first.startswith("[") or first == "{":

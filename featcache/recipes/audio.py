@@ -27,7 +27,11 @@ class Clip(NamedTuple):
 
 @dataclass
 class Audio(fc.Job):
-    """Log-mel filterbanks, equal to lhotse's Fbank, of WAV and FLAC files or of lhotse cut and recording manifests."""
+    """Log-mel filterbanks, equal to lhotse's Fbank: one sample per sound file, cut or recording.
+
+    Inputs are WAV or FLAC files, folders of them, or lhotse manifests such as `cuts.jsonl.gz`.
+    `fbank` is (frames, num_filters) in natural logarithms, and the tag `duration` is in seconds.
+    """
 
     num_filters: int = field(default=80, metadata={"help": "Mel filters."})
     frame_length: float = field(default=0.025, metadata={"help": "Seconds in a frame."})
@@ -72,20 +76,25 @@ class Audio(fc.Job):
         self.filterbanks: dict[int, Filterbank] = {}
 
     def samples(self, item: Any) -> Any:
+        if isinstance(item, dict):  # a manifest given as @list, or on standard input
+            return self._entry_sample(item, "The listed entry", os.getcwd())
         if not isinstance(item, (str, tuple)):
-            raise fc.Error(f"{item!r} is no path. Give a manifest as --inputs cuts.jsonl.gz, without an @.")
+            raise fc.Error(f"{item!r} is no sound file, manifest or cut. Leave it out of --inputs.")
         path = item if isinstance(item, str) else item[0]
         if _is_manifest(path):
-            return self._manifest_samples(item, os.path.dirname(path))
+            return (self._entry_sample(entry, where, os.path.dirname(path)) for where, entry in self.parts.read(item))
         return self._sample(None, Clip(path, _cuts.file_cut(path), ""))
 
-    def _manifest_samples(self, item: Any, folder: str) -> Iterator[fc.Sample]:
-        for where, text in self.parts.read(item):
+    def _entry_sample(self, text: Any, where: str, folder: str) -> fc.Sample:
+        key = None
+        try:
             entry = _manifests.parse(text, where)
-            where += f" ({entry['id']})"
+            key = str(entry["id"])
+            where += f" ({key})"
             with _blame(where):
-                sample = self._sample(str(entry["id"]), Clip(where, _cuts.as_cut(entry), folder))
-            yield sample
+                return self._sample(key, Clip(where, _cuts.as_cut(entry), folder))
+        except fc.Error as error:  # raised here, it would take the rest of its part with it
+            return fc.Sample(key, error)
 
     def _sample(self, key: str | None, clip: Clip) -> fc.Sample:
         tags: dict[str, Any] = {
@@ -98,8 +107,10 @@ class Audio(fc.Job):
                 tags[name] = str(values.pop())
         return fc.Sample(key, clip, tags)
 
-    def compute(self, clip: Clip) -> dict[str, Any]:
+    def compute(self, clip: Clip | fc.Error) -> dict[str, Any]:
         """`fbank` is (frames, num_filters) float32. A supervision's `start` is in seconds from the cut's."""
+        if isinstance(clip, fc.Error):
+            raise clip
         root = self.audio_root and os.fspath(self.audio_root)
         folders = [root if is_url(root) else os.path.expanduser(root)] if root else [os.getcwd(), clip.folder]
         with _blame(clip.where):
@@ -145,5 +156,5 @@ def _blame(where: str) -> Iterator[None]:
         raise fc.Error(str(error) if str(error).startswith(where) else f"{where}: {error}") from None
     except KeyError as error:
         raise fc.Error(f"{where} lacks the field {error}.") from None
-    except (TypeError, ValueError, AttributeError, IndexError) as error:
+    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
         raise fc.Error(f"{where} has a field that is not as lhotse writes it: {error}") from None

@@ -224,6 +224,18 @@ def test_a_long_manifest_spreads_over_nodes(folder):
         assert_fbank(ds[place], SOUND[0, 16 * place :][:800])
 
 
+def test_a_manifest_on_standard_input(folder, cli):
+    cli("build", "audio", "--inputs", "-", "--out", "cache", "--workers", 1, input=lines(ENTRIES), cwd=folder)
+    assert_fbank(fc.open(folder / "cache")["é 语"], SOUND[1, 8000:9600])
+
+
+def test_a_bad_line_fails_alone(folder):
+    path = folder / "cuts.jsonl"
+    path.write_text(lines([cut("a")]) + '{"id": "b", "sta\n' + lines([{"id": "c"}, cut("d")]))
+    assert fc.build("audio", folder / "cache", inputs=path, workers=1, max_failures=2).failures == 2
+    assert fc.open(folder / "cache").tags["key"].to_pylist() == ["a", "d"]
+
+
 def test_a_long_manifest_is_not_held_in_memory(folder):
     path, job = manifest(folder, *[cut(f"c{place}") for place in range(20_000)]), Audio()
     job.setup()
@@ -286,6 +298,8 @@ def test_a_bad_sound_file_is_named(tmp_path, name, change, message):
         (lines([{"audio_filepath": "two.wav"}]), "no lhotse cut"),
         (lines([{"id": "s", "recording_id": "r"}]), "supervision"),
         (lines([{"id": "a", "recording": recording()}]), "lacks the field 'duration'"),
+        ("\n", "is empty"),
+        (lines([cut(duration=math.inf)]), "not as lhotse writes it"),
         (lines([cut(channel=2)]), r"does not have the channels \[2\]"),
         (lines([cut(start=0.9, duration=0.9)]), "0.100 s of sound where 0.900 s are declared"),
         (lines([cut(duration=0.001)]), "too few for one frame"),
