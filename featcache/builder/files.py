@@ -7,9 +7,12 @@ import hashlib
 import os
 import re
 import stat
+import statistics
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any, NamedTuple
 
 from featcache.errors import StorageError
@@ -20,6 +23,9 @@ from featcache.units import show_text
 _MAGIC = re.compile(r"[*?]|\[.+\]")
 _LITTER = frozenset({".DS_Store", "Thumbs.db", "desktop.ini", "__MACOSX"})
 _WORTH_A_LISTING = 32  # files wanted from one remote folder
+_TIMED = 16  # files of each batch that tell how slow the file system is
+_SLOW_STAT = 100e-6  # seconds; a local disk answers from memory in a few microseconds
+_BRACES = re.compile(r"\{([^{}]*,[^{}]*|\d{1,6}\.\.\d{1,6})\}")
 
 
 class Stamp(NamedTuple):
@@ -34,6 +40,18 @@ def is_web(path: str) -> bool:
 
 def is_pattern(path: str) -> bool:
     return bool(_MAGIC.search(path)) and not is_web(path)
+
+
+def alternatives(text: str) -> list[str]:
+    """The words that a shell makes of `*.{jpg,png}` or `log{08..12}`."""
+    if not (braces := _BRACES.search(text)):
+        return [text]
+    choices = braces[1].split(",")
+    if len(choices) == 1:
+        low, high = sorted(braces[1].split(".."), key=int)
+        choices = [str(n).zfill(len(low) if low[0] == "0" else 0) for n in range(int(low), int(high) + 1)]
+    tails = alternatives(text[braces.end() :])
+    return [text[: braces.start()] + choice + tail for choice in choices for tail in tails]
 
 
 def is_litter(name: str) -> bool:
@@ -119,6 +137,23 @@ class Files:
         except (OSError, ValueError):
             return Stamp(0, 0, False) if os.path.islink(path) else None
         return Stamp(info.st_size, info.st_mtime_ns, stat.S_ISDIR(info.st_mode))
+
+    def stamps(self, paths: Iterable[str]) -> Iterator[Stamp | None]:
+        """Each path's stamp. On a network mount, where each is a round trip, they are asked for side by side."""
+        rest = iter(paths)
+        while batch := list(islice(rest, 4096)):
+            waits = []
+            for path in batch[:_TIMED]:
+                started = time.perf_counter()
+                stamp = self.stamp(path)
+                waits.append(time.perf_counter() - started)
+                yield stamp
+            if len(batch) > _TIMED and statistics.median(waits) > _SLOW_STAT:
+                with ThreadPoolExecutor(16) as pool:
+                    stamps = list(pool.map(self.stamp, batch[_TIMED:]))
+                yield from stamps
+            else:
+                yield from map(self.stamp, batch[_TIMED:])
 
     def folder_stamp(self, folder: str) -> Stamp:
         """A folder that is one input, by its direct children: a deep walk of a chunked store would take hours."""
@@ -211,7 +246,8 @@ class Files:
     def _match(self, top: str, parts: list[str]) -> list[str]:
         if is_remote(top) and "**" in parts[:1] + parts[1:-1] and top not in self._listings:
             self._list_remote(top, recursive=True)
-        return sorted(set(self._descend(top, parts, ())))
+        found = self._descend(top, parts, ())
+        return sorted(set(found) if parts.count("**") > 1 else found)
 
     def _descend(self, folder: str, parts: list[str], above: tuple[str, ...]) -> Iterator[str]:
         real = folder if is_remote(folder) else os.path.realpath(folder)

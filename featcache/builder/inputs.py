@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 import re
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import tee
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from featcache.builder.files import Files, Stamp, absolute, is_litter, is_pattern, join, parent, public
-from featcache.builder.items import find_base, item_name, spellings
+from featcache.builder.files import Files, Stamp, absolute, alternatives, is_litter, is_pattern, join, parent, public
+from featcache.builder.items import as_paths, find_base, spellings
 from featcache.builder.job import Job
 from featcache.builder.lists import read_list
+from featcache.builder.names import common_parents, item_name, names_of, without_repeats
 from featcache.errors import UsageError
 from featcache.storage import is_remote
 from featcache.units import show_some, show_text
@@ -83,6 +86,14 @@ def _as_a_glob_sorts(words: Sequence[Any]) -> Sequence[Any]:
     return words
 
 
+def _reads_only_files(job: Job) -> bool:
+    """Whether the job says so: it expands paths, and its `samples` is annotated to take a path or a (path, part)."""
+    if getattr(job.expand, "__func__", None) is Job.expand:
+        return False
+    kind = next((parameter.annotation for parameter in inspect.signature(job.samples).parameters.values()), None)
+    return kind in (str, "str") or str(kind).startswith("tuple[str,")
+
+
 def _entries(given: Any) -> list[Any]:
     if hasattr(given, "to_pylist"):  # pyarrow
         return list(given.to_pylist())
@@ -119,23 +130,38 @@ class _Finder:
             self.sources.append(public(text))
             listed = text == "-" or (text.startswith("@") and not os.path.lexists(text))
             if listed and isinstance(word, str):
+                if text == "@":
+                    raise UsageError("--inputs has an @ on its own. Write @FILE, with no space between.")
                 location = "-" if text in ("-", "@-") else absolute(text[1:])
                 source = "Standard input" if location == "-" else public(text[1:])
                 entries = read_list(location, source, self.files.options)
                 self.add_list(entries, source, None if location == "-" else parent(location))
                 continue
             before = len(self.values)
-            if not text or not (self._add_path(text, None) or (self.root and self._add_path(text, self.root))):
-                where = "" if is_remote(text) or os.path.isabs(text) else f" in {self.root or os.getcwd()}"
-                raise UsageError(
-                    f"No inputs matched {show_text(public(text)) or repr(text)}{where}. Give a file, a folder or a "
-                    "glob that exists, or a list of paths or items as @FILE."
-                )
+            if not self._add_word(text):
+                choices = alternatives(text)
+                missing = [choice for choice in choices if choice == text or not self._add_word(choice)]
+                # `*.{jpg,png}` needs only one kind, but each of `{train,val}` was asked for by name.
+                if named := missing if missing == choices else [choice for choice in missing if not is_pattern(choice)]:
+                    raise self._unmatched(named[0])
             if len(self.values) == before:
                 empty.append(text)
         # One empty folder beside others may be a disk that is not mounted.
         if self.values and (folders := [public(text) for text in empty if self._is_hollow(text)]):
             log.warning(f"No inputs are in {show_some(folders)}.")
+
+    def _add_word(self, text: str) -> bool:
+        forms, bases = filter(None, (text, text.strip(), *spellings(text))), dict.fromkeys((None, self.root))
+        return any(self._add_path(form, base) for form in forms for base in bases)
+
+    def _unmatched(self, text: str) -> UsageError:
+        where = "" if is_remote(text) or os.path.isabs(text) else f" in {self.root or os.getcwd()}"
+        fix = "Give a file, a folder or a glob that exists, or a list of paths or items as @FILE."
+        if len(pieces := re.split(r"[,;\s]+", text.strip())) > 1 and all(map(os.path.lexists, pieces)):
+            fix = "Give several paths as separate words (in Python, a list), with no commas or quotes round them."
+        elif re.search(r"\$[{\w]", text):
+            fix = "Variables are not expanded here: let the shell do it, within double quotes."
+        return UsageError(f"No inputs matched {show_text(public(text)) or repr(text)}{where}. {fix}")
 
     def _is_hollow(self, text: str) -> bool:
         path = absolute(text)
@@ -145,7 +171,9 @@ class _Finder:
         if not entries:
             raise UsageError(f"{source} is empty: there are no inputs to build.")
         bases = [base for base in (self.root, folder, absolute(".")) if base]
-        base = find_base(entries, bases, self.files, source=source, rooted=self.root is not None)
+        if only_files := _reads_only_files(self.job):
+            entries = as_paths(entries, source, type(self.job).__name__)
+        base = find_base(entries, bases, self.files, source=source, rooted=self.root is not None, certain=only_files)
         if base is None:
             self.values += entries
             for column in (self.sizes, self.marks):
@@ -154,28 +182,30 @@ class _Finder:
             return
         texts = [os.fspath(entry) for entry in entries]
         self.files.prefetch([absolute(text, base) for text in texts if is_remote(base) or "://" in text])
-        missing = [
-            public(text)
-            for text in texts
-            if not (text and (self._add_path(text, base) or any(self._add_path(s, base) for s in spellings(text))))
-        ]
+        paths, missing = tee(absolute(text, base) for text in texts), []
+        # A remote pattern is not asked for as a file.
+        stamps = self.files.stamps("" if "*" in path else path for path in paths[0])
+        for text, path, stamp in zip(texts, paths[1], stamps):
+            if text and stamp:
+                self._add_existing(path, stamp)
+            elif not (text and any(self._add_path(form, base) for form in (text, *spellings(text)))):
+                missing.append(public(text))
         if missing:
+            otherwise = "" if only_files else ' If they are not files, give them as rows, such as {"id": ...}.'
             raise UsageError(
                 f"{source} names paths, but no inputs matched {len(missing):,} of its {len(texts):,}: "
                 f"{show_some(missing)}. Relative ones were looked for in {public(base)}. Fix the list, or say where "
-                'they are with --root. If they are not files, give them as rows, such as {"id": ...}.'
+                f"they are with --root.{otherwise}"
             )
 
     def _add_path(self, text: str, base: str | None) -> bool:
         """Add a file, a folder or a glob's matches. False if there is no such thing."""
         path = absolute(text, base)
-        if is_litter(path.rpartition("/")[2]) or "/__MACOSX/" in path:
+        if _is_littered(path):
             return True
         wild = is_pattern(text)
         if not (wild and is_remote(path) and "*" in path) and (stamp := self.files.stamp(path)):
-            if not self.files.in_cache(path):
-                self.anchors.add(path if stamp.is_folder else parent(path))
-                self._add_given(path, stamp)
+            self._add_existing(path, stamp)
             return True
         if not wild:
             return False
@@ -185,21 +215,27 @@ class _Finder:
         if matches:
             self.anchors.add(folder)
         walked = "\0"
-        for match in matches:
+        for match, stamp in zip(matches, self.files.stamps(match.rstrip("/") for match in matches)):
             if match.startswith(walked) or (match[-1] == "/" and self.files.in_cache(match[:-1])):
                 continue
-            if stamp := self.files.stamp(match.rstrip("/")):
+            if stamp:
                 self._add_given(match.rstrip("/"), stamp)
                 walked = match if stamp.is_folder else walked
         return bool(matches)
+
+    def _add_existing(self, path: str, stamp: Stamp) -> None:
+        if not (_is_littered(path) or self.files.in_cache(path)):
+            self.anchors.add(path if stamp.is_folder else parent(path))
+            self._add_given(path, stamp)
 
     def _add_given(self, path: str, stamp: Stamp) -> None:
         inside = self.expand(path) if self.expand else None
         if inside is not None:
             self._add_expanded(path, [inside] if isinstance(inside, (str, os.PathLike)) else inside)
         elif stamp.is_folder:
-            for file in self.files.walk(path):
-                if found := self.files.stamp(file):
+            below = self.files.walk(path)
+            for file, found in zip(below, self.files.stamps(below)):
+                if found:
                     self._add(file, found.size, found.mark)
         else:
             self._add(path, stamp.size, stamp.mark)
@@ -215,8 +251,7 @@ class _Finder:
             pairs.append((paths[path], part))
         self.files.prefetch(list(paths.values()))
         stamps = {}
-        for path in paths.values():
-            stamp = self.files.stamp(path)
+        for path, stamp in zip(paths.values(), self.files.stamps(paths.values())):
             if stamp is None:
                 raise UsageError(f"The job's expand found {public(path)} in {public(given)}, but it does not exist.")
             if not (self.files.in_cache(path) or is_litter(path.rpartition("/")[2])):
@@ -237,6 +272,9 @@ class _Finder:
         cause = "there are no files"
         if self.expand:
             cause = f"there are no files that {type(self.job).__name__} reads (see `featcache build JOB --help`)"
+        lists = [source for source in self.sources if re.match(r"[^@].*\.(txt|lst|[ct]sv|jsonl?|ya?ml)$", source)]
+        if lists and self.expand:
+            return UsageError(f"No inputs matched: {cause}. If {lists[0]} is a list of inputs, write @{lists[0]}.")
         return UsageError(
             f"No inputs matched in {show_some(self.sources) or 'the paths given'}: {cause}. Hidden files, and files "
             f"in the cache {public(self.files.out)}, are not inputs."
@@ -244,8 +282,8 @@ class _Finder:
 
     def _marks(self) -> NDArray[np.int64]:
         marks = np.array(self.marks, np.int64) * _SPREAD
-        companions = getattr(self.job, "companions", None)
-        if companions and getattr(companions, "__func__", None) is not getattr(Job, "companions", ()):
+        companions = self.job.companions
+        if getattr(companions, "__func__", None) is not Job.companions:
             paths = {row: _path(value) for row, value in enumerate(self.values) if self.is_file[row]}
             others = {path: [absolute(os.fspath(p)) for p in companions(path) or ()] for path in set(paths.values())}
             self.files.prefetch([other for some in others.values() for other in some])
@@ -256,72 +294,20 @@ class _Finder:
     def finish(self) -> Inputs:
         if not self.values:
             raise self._nothing()
-        roots = [self.root] if self.root else _common_parents(self.anchors)
-        prefixes = [join(public(root), "") for root in roots]
-        names = [
-            _file_name(value, prefixes) if is_file else item_name(value)
-            for value, is_file in zip(self.values, self.is_file)
-        ]
-        names = [name if name.isascii() else _printable(name) for name in names]
+        names = names_of(self.values, self.is_file, [self.root] if self.root else common_parents(self.anchors))
         remote = np.zeros(len(names), bool)
         if any(map(is_remote, self.anchors)):
             remote[:] = [f and is_remote(_path(v)) for v, f in zip(self.values, self.is_file)]
         values, sizes, marks = self.values, np.array(self.sizes, np.int64), self._marks()
-        if len(set(names)) < len(names):
-            rows = _first_rows(names, values)
+        if rows := without_repeats(names, values):
             names, values = [names[row] for row in rows], [values[row] for row in rows]
             sizes, marks, remote = sizes[rows], marks[rows], remote[rows]
         return Inputs(names, values, sizes, marks, remote)
 
 
+def _is_littered(path: str) -> bool:
+    return is_litter(path.rpartition("/")[2]) or "/__MACOSX/" in path
+
+
 def _path(value: Any) -> str:
     return str(value[0] if isinstance(value, tuple) else value)
-
-
-def _common_parents(folders: Iterable[str]) -> list[str]:
-    """One for each protocol or drive."""
-    groups: dict[str, list[list[str]]] = {}
-    for folder in folders:
-        parts = public(folder).rstrip("/").split("/")
-        groups.setdefault(parts[0], []).append(parts)
-    return ["/".join(os.path.commonprefix(group)) + "/" for group in groups.values()]  # noqa: RUF071
-
-
-def _file_name(value: Any, prefixes: list[str]) -> str:
-    if isinstance(value, tuple):
-        return f"{_file_name(value[0], prefixes)}#{item_name(value[1])}"
-    path: str = value if value[0] == "/" else public(value)
-    for prefix in prefixes:
-        if path.startswith(prefix):
-            return path[len(prefix) :].lstrip("/") or path.rstrip("/").rpartition("/")[2]
-        if path + "/" == prefix:
-            return path.rpartition("/")[2]
-    if not is_remote(path):  # the root and the file may be reached through different links
-        real, folder = join(os.path.realpath(prefixes[0]), ""), path
-        while folder != parent(folder):
-            if join(os.path.realpath(folder), "") == real:
-                return path[len(folder) :].lstrip("/") or path.rpartition("/")[2]
-            folder = parent(folder)
-    raise UsageError(f"{show_text(path)} is not below --root {prefixes[0]}. Give a root that holds all the inputs.")
-
-
-def _printable(name: str) -> str:
-    """Plans and manifests hold UTF-8, so the bytes of a name that is not appear as `\\xe9`."""
-    try:
-        return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
-    except UnicodeError:
-        return name.encode("utf-8", "backslashreplace").decode()
-
-
-def _first_rows(names: list[str], values: list[Any]) -> list[int]:
-    """Repeats are dropped, but two different inputs of one name are refused."""
-    first: dict[str, int] = {}
-    for row, name in enumerate(names):
-        one, other = values[first.setdefault(name, row)], values[row]
-        if one is not other and (isinstance(one, str) or isinstance(other, str)) and one != other:
-            shown = [repr(public(value) if isinstance(value, str) else value) for value in (one, other)]
-            raise UsageError(
-                f"Two different inputs would both be named {show_text(name)}: {shown[0]} and {shown[1]}. "
-                "Drop one, or give them all in the same form."
-            )
-    return list(first.values())

@@ -1,16 +1,13 @@
-"""Lists of inputs: whether their strings are paths, and the names of the items that are not."""
+"""Lists of inputs: whether their strings are paths, or items that reach the job as they are."""
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from featcache.builder.files import Files, absolute, is_pattern, is_web, public
 from featcache.errors import StorageError, UsageError
@@ -26,30 +23,6 @@ _DATA_FILE = re.compile(
     r"|tfrecords?|tgz|tiff?|tsv|txt|wav|web[mp]|xml|xz|ya?ml|zarr|zip|zst)$",
     re.IGNORECASE,
 )
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, (np.generic, np.ndarray)):
-        return value.tolist()
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    raise TypeError(f"{type(value).__name__} is not JSON-able")
-
-
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True, default=_plain).encode
-
-
-def item_name(item: Any) -> str:
-    """A string is its own name, and anything else is named by its compact JSON, with sorted keys."""
-    if type(item) in (str, int) or isinstance(item, str):
-        return str.__str__(item) if isinstance(item, str) else str(item)
-    try:
-        return _encode(item)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(
-            f"The input {show_text(repr(item)[:80])} cannot be named: {error}. Inputs are paths, text, numbers, or "
-            "lists and dicts of those. Give an id or an index, and load the object in the job."
-        ) from None
 
 
 def names_a_file(text: str) -> bool:
@@ -68,20 +41,36 @@ def spellings(text: str) -> Iterator[str]:
     yield from (form for form in dict.fromkeys(forms) if form and form != text)
 
 
-def find_base(entries: Sequence[Any], bases: Sequence[str], files: Files, *, source: str, rooted: bool) -> str | None:
+def as_paths(entries: list[Any], source: str, job: str) -> list[Any]:
+    """For a job that reads only files, a table of one column is a list of them."""
+    if not any(isinstance(entry, dict) for entry in entries):
+        return [str(entry) if isinstance(entry, int) else entry for entry in entries]
+    columns = list(dict.fromkeys(name for entry in entries if isinstance(entry, dict) for name in entry))
+    if len(columns) == 1 and all(isinstance(row, dict) and isinstance(row.get(columns[0]), str) for row in entries):
+        return [row[columns[0]] for row in entries]
+    raise UsageError(
+        f"{source} holds rows with the columns {show_some(columns)}, but {job} reads files. Keep only the column of "
+        "paths."
+    )
+
+
+def find_base(
+    entries: Sequence[Any], bases: Sequence[str], files: Files, *, source: str, rooted: bool, certain: bool
+) -> str | None:
     """The folder that a list's relative paths start from, or None if it holds items.
 
-    Strings are paths if at least half exist, or most look like paths. With `rooted`, `bases[0]` is --root.
+    Strings are paths if that is `certain`, at least half exist, or most look like paths. With `rooted`,
+    `bases[0]` is --root.
     """
     kinds = set(map(type, entries))
-    certain = any(issubclass(kind, os.PathLike) for kind in kinds)
+    has_paths = any(issubclass(kind, os.PathLike) for kind in kinds)
     if not all(issubclass(kind, (str, os.PathLike)) for kind in kinds):
-        if certain:
+        if has_paths:
             raise UsageError(f"{source} mixes paths with values of other kinds. Give only paths, or only items.")
         return None
     count = min(len(entries), _PROBES)
     probes = [os.fspath(entries[i * len(entries) // count]) for i in range(count)]
-    certain = certain or rooted or set(probes) <= {".", "..", "./"}
+    certain = certain or has_paths or rooted or set(probes) <= {".", "..", "./"}
     if not certain:  # text such as `*`, `/` or `...` matches something everywhere
         probes = [text for text in probes if re.search(r"\w", text) and len(text) < 4096 and _may_be_path(text)]
     found = {base: _existing(probes, base, files) for base in dict.fromkeys(bases)}

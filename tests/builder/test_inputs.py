@@ -1,6 +1,9 @@
 import glob
 import os
 import shutil
+import subprocess
+import threading
+import time
 import tracemalloc
 import unicodedata
 from pathlib import Path
@@ -56,6 +59,9 @@ def test_every_way_to_name_the_same_files(data, monkeypatch):
         "data/**/*",
         "data/*",
         "data/a/../**/*.*",
+        " data ",
+        "data\\*",
+        "data/{a*,b,take*,*.png}",
     ]
     forms = [*words, *(f"@lists/{name}" for name in os.listdir("lists")), ["@lists/macos.txt"], data, paths]
     forms += [map(Path, paths), np.array(paths), set(paths), ["data/a*", "data/b", "data/take [2]/*.bin", "data"]]
@@ -74,6 +80,14 @@ def test_every_way_to_name_the_same_files(data, monkeypatch):
 def test_globs_match_as_pythons_do(pattern):
     expected = sorted(set(glob.glob(f"data/{pattern}", recursive=True)) - {f"data/{name}" for name in LITTER})
     assert find(f"data/{pattern}", root=".").names == expected
+
+
+@pytest.mark.parametrize("pattern", ["{a,b}/*.*", "*/*.{bin,txt}", "n{08..10}.db", "{n,m}{9..10}.db"])
+def test_braces_expand_as_in_bash(pattern):
+    for name in ("n08", "n09", "n9", "n10", "n11", "m9", "m10"):
+        write(f"data/{name}.db")
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\n' data/{pattern}"], env={"LC_ALL": "C"}, text=True)
+    assert find(f"data/{pattern}", root=".").names == [w for w in words.splitlines() if w[5:] not in LITTER]
 
 
 def test_a_glob_has_one_order_whatever_the_shells_locale():
@@ -111,6 +125,11 @@ def test_a_list_whose_paths_exist_in_two_places_needs_a_root():
         (None, False, "No inputs were given"),
         ("data/*.png", False, r"No inputs matched data/\*\.png"),
         (["data", "dtaa"], True, "No inputs matched dtaa"),
+        ("data/{a,c}", False, "No inputs matched data/c"),
+        ("data/*.{png,jpg}", False, r"No inputs matched data/\*\.png"),
+        ("data/a,data/b", False, "as separate words"),
+        ("$DATA/a", False, "Variables are not expanded"),
+        (["@", "list.txt"], True, "@FILE, with no space"),
         ([""], True, "No inputs matched ''"),
         ("data/.DS_Store", False, "No inputs matched"),
         ([], False, "is empty"),
@@ -241,6 +260,62 @@ def test_what_expand_gives_is_checked():
     for result, message in [([], "no files that Logs reads"), ([3], "gave 3"), (["gone"], "does not exist")]:
         with pytest.raises(fc.UsageError, match=message):
             find("data", job=expanding(lambda path, result=result: result))
+
+
+def test_a_job_that_reads_only_files_gets_no_rows_or_tokens():
+    def samples(self, path: str): ...
+
+    job = expanding(lambda path: [path] if path.endswith(".bin") else [], samples=samples)
+    write("one.csv", "path\ndata/a.bin\ndata/a/x.bin\n")
+    write("two.csv", "path,label\ndata/a.bin,cat\ndata/a/x.bin,dog\n")
+    assert find("@one.csv", job=job).names == ["a.bin", "a/x.bin"]
+    assert find("@one.csv").values[0] == find("@one.csv", job=expanding(list)).values[0] == {"path": "data/a.bin"}
+    refusals = [("@two.csv", "columns path, label, but Logs reads"), ("one.csv", "write @one.csv"), ([7], "1 of its 1")]
+    for given, message in refusals:
+        with pytest.raises(fc.UsageError, match=message):
+            find(given, job=job)
+
+
+def test_a_slow_file_system_is_asked_side_by_side(monkeypatch):
+    names = [f"{n:03}.bin" for n in range(60)]
+    for size, name in enumerate(names):
+        write(f"mount/{name}", "x" * size)
+    stat, threads = os.stat, set()
+
+    def slow(path, **options):
+        threads.add(threading.get_ident())
+        time.sleep(0.001)
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", slow)
+    for given in ("mount", "mount/*.bin", [f"mount/{name}" for name in names]):
+        threads.clear()
+        inputs = find(given)
+        assert (inputs.names, inputs.sizes.tolist()) == (names, list(range(60)))
+        assert len(threads) > 1
+
+
+def test_the_command_line_and_python_make_one_cache_of_every_form(cli):
+    write("job.py", "def text(path):\n    return {'text': open(path, encoding='utf-8').read()}")
+    paths = [f"data/{name}" for name in NAMES]
+    write("list.yaml", "files:\n" + "".join(f'  - "{path}"\n' for path in paths))
+    piped = ("# my files\r\n\r\n" + " \r\n".join(paths * 2)).encode("utf-16")
+    build = ["build", "job.py:text", "--workers", 1, "--out", "cache", "--inputs"]
+    cli(*build, "-", input=piped)
+    assert [(key, fc.open("cache")[key]["text"]) for key in NAMES] == list(zip(NAMES, NAMES))
+    manifest = Path("cache/manifest.parquet").read_bytes()
+    for words in (paths, ["data/**"], ["@list.yaml", "data/b"]):
+        assert "; 0 computed" in cli(*build, *words).stdout
+    assert fc.build("job.py:text", "cache", inputs=map(Path, paths), workers=1).computed == 0
+    assert Path("cache/manifest.parquet").read_bytes() == manifest
+    assert cli("build", "job.py:text", "--inputs", "dtaa", "--out", "new", status=2).stderr.count("No inputs matched")
+    assert not os.path.exists("new")
+
+
+def test_rows_reach_the_job_as_dicts_of_text():
+    write("rows.csv", 'Our scenes;\r\nid;city\r\n000123; Zürich\r\n000124;"A; B"\r\n'.encode("utf-8-sig"))
+    fc.build(lambda row: fc.Sample(row["id"], row), "cache", inputs="@rows.csv", workers=1)
+    assert list(fc.open("cache")) == [{"id": "000123", "city": "Zürich"}, {"id": "000124", "city": "A; B"}]
 
 
 def test_companions_change_the_mark_but_not_the_files_own_half():
