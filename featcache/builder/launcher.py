@@ -7,6 +7,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import psutil
+
 from featcache.errors import UsageError
 
 _ALONE = "or pass --num-nodes 1 to build everything in this process"
@@ -166,7 +168,7 @@ def _step(env: Mapping[str, str]) -> _Launch | None:
     step = _variable(env, "SLURM_STEP_ID", "SLURM_STEPID")
     size = _variable(env, "SLURM_STEP_NUM_TASKS") or (None if step is None else _variable(env, "SLURM_NTASKS"))
     rank = _variable(env, "SLURM_PROCID")
-    if size is None or rank is None or not 0 <= (step or 0) < _SPECIAL_STEP or "SLURM_PTY_PORT" in env:
+    if size is None or rank is None or not 0 <= (step or 0) < _SPECIAL_STEP or _runs_once(env):
         return None
     _check_range(rank, "SLURM_PROCID", size, "SLURM_STEP_NUM_TASKS")
     nodes = _variable(env, "SLURM_STEP_NUM_NODES", "SLURM_NNODES") or size
@@ -174,6 +176,22 @@ def _step(env: Mapping[str, str]) -> _Launch | None:
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))  # as in 2(x3),1
     tasks = [int(each) for each, repeats in runs for _ in range(int(repeats or 1))]
     return _Launch("Slurm srun", rank, size, node, nodes, tasks[node] if node < len(tasks) else -(-size // nodes))
+
+
+def _runs_once(env: Mapping[str, str]) -> bool:
+    """Whether this task is a batch script or a terminal's shell.
+
+    Variables cannot tell: sbatch and srun hand on those of the step that they were typed in. The task's process can.
+    """
+    try:
+        task = psutil.Process(int(env["SLURM_TASK_PID"]))
+        if "SLURM_PTY_PORT" in env and task.terminal():
+            return True
+        title = " ".join(psutil.Process(task.ppid()).cmdline())
+    except (KeyError, ValueError, psutil.Error):
+        title = ""
+    step = re.match(r"slurmstepd: \[\d+\.(\w+)", title)
+    return not step[1].isdigit() if step else "SLURM_PTY_PORT" in env
 
 
 def _array(env: Mapping[str, str], count: int | None, count_name: str) -> _Launch:

@@ -1,4 +1,8 @@
 import itertools
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
 
 import pytest
 from hypothesis import given
@@ -148,3 +152,32 @@ def test_the_processes_of_any_launch_take_each_share_once(sizes, first, tasks, s
     for launch in launches:
         found = sorted((placement.rank, placement.num_nodes) for placement in map(place, launch))
         assert found == [(rank, len(launch)) for rank in range(len(launch))], launch
+
+
+@contextmanager
+def slurm_task(step, terminal):
+    """The id of a real process whose parent has the title of slurmstepd."""
+    adopt = "os.setsid(); os.open(os.ttyname(2), os.O_RDWR);" if terminal else ""
+    task = f"import os, sys; {adopt} print(os.getpid(), flush=True); sys.stdin.read()"
+    ends = os.openpty()
+    command = [f"slurmstepd: [7.{step}]", "-c", '"$0" -S -c "$1"; exit', sys.executable, task]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": ends[1]}
+    with subprocess.Popen(command, executable="sh", start_new_session=True, **pipes) as process:
+        yield int(process.stdout.readline())
+    for end in ends:
+        os.close(end)
+
+
+@pytest.mark.parametrize(
+    ("step", "terminal", "inherited", "ranks"),
+    [
+        ("0", False, {}, 2),
+        ("0", True, {"SLURM_PTY_PORT": 4242}, 1),
+        ("1", False, {"SLURM_PTY_PORT": 4242}, 2),
+        ("batch", False, {}, 1),
+    ],
+    ids=["srun", "srun --pty", "srun from a --pty shell", "sbatch from a step"],
+)
+def test_a_steps_variables_count_only_in_the_step_itself(step, terminal, inherited, ranks):
+    with slurm_task(step, terminal) as pid:
+        assert place({**srun(0, 0, [2]), **inherited, "SLURM_TASK_PID": pid}).num_nodes == ranks
