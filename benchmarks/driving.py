@@ -3,7 +3,7 @@
 The real files are read from $FEATCACHE_TEST_DATA (default ../shared) and repeated; without them, made-up ones are used.
 l5kit 1.5.0 needs numpy 1.23 and zarr 2, so it lives in an environment of its own:
 
-    python3.9 -m venv .venv-l5kit && .venv-l5kit/bin/pip install --no-deps l5kit==1.5.0
+    python3.11 -m venv .venv-l5kit && .venv-l5kit/bin/pip install --no-deps l5kit==1.5.0
     .venv-l5kit/bin/pip install -r benchmarks/requirements-l5kit.txt
 
 Name another one's Python with --l5kit-python. Without it, the baseline is a plain Python loop over a scene in memory.

@@ -3,12 +3,13 @@
 Arguments: a store, which gains l5kit's agent mask; how many samples to time; a .npz file for the results.
 """
 
-import importlib.util
 import sys
 import time
-from unittest.mock import MagicMock
 
 import numpy as np
+from l5kit.data import ChunkedDataset
+from l5kit.dataset import AgentDataset
+from l5kit.rasterization import RenderContext, StubRasterizer
 
 # The stub draws nothing, and at one pixel its blank image costs nothing either.
 CONFIG = {
@@ -25,12 +26,6 @@ CONFIG = {
 
 
 def main(store, count, out):
-    if not importlib.util.find_spec("torch"):  # l5kit's sampling takes nothing from it but an empty base class
-        sys.modules.update(dict.fromkeys(["torch", "torch.utils", "torch.utils.data"], MagicMock(Dataset=object)))
-    from l5kit.data import ChunkedDataset
-    from l5kit.dataset import AgentDataset
-    from l5kit.rasterization import RenderContext, StubRasterizer
-
     context = RenderContext(np.array([1, 1]), np.array([0.5, 0.5]), np.array([0.25, 0.5]), True)
     dataset = AgentDataset(CONFIG, ChunkedDataset(store).open(), StubRasterizer(context))
     start = time.process_time()

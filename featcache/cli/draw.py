@@ -136,7 +136,7 @@ def _heat_map(figure: Figure, axes: Axes, array: NDArray[Any]) -> str:
     elif array.ndim > 2:
         array, note = array.reshape(-1, array.shape[-1]), ", stacked"
     height, width = array.shape
-    values = np.ma.masked_invalid(array[:: -(-height // CELLS), :: -(-width // CELLS)].astype(np.float64))
+    values: Any = np.ma.masked_invalid(array[:: -(-height // CELLS), :: -(-width // CELLS)].astype(np.float64))
     values = values.clip(-1e300, 1e300)  # matplotlib subtracts the limits
     low, high = (values.min(), values.max()) if values.count() else (0, 1)
     signed = low < 0 < high and max(-low, high) < 10 * min(-low, high)

@@ -88,8 +88,10 @@ class Scene:
         axes.grid(color="#eef0f3")
         if entries := {label: handle for label, handle in self.legend.items() if label}:
             labels = [show_text(label[:24]) for label in entries]
-            place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2}
-            axes.legend(list(entries.values()), labels, ncols=min(len(labels), 7), columnspacing=1.2, frameon=False, **place)
+            place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2}
+            axes.legend(
+                list(entries.values()), labels, ncols=min(len(labels), 7), columnspacing=1.2, frameon=False, **place
+            )
 
     def _draw_cloud(self, figure: Figure, axes: Any, cloud: Array) -> None:
         cloud = cloud[:: -(-len(cloud) // 300_000)]

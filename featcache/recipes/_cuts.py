@@ -34,15 +34,17 @@ def open_sound(name: str, data: bytes | None = None) -> Iterator[Any]:
     import soundfile
 
     try:
-        with open_bytes(name) if data is None else io.BytesIO(data) as file:
+        with (
+            open_bytes(name) if data is None else io.BytesIO(data) as file,
             # Given a path, libsndfile reads without calling back into Python.
-            with soundfile.SoundFile(name if isinstance(file, io.BufferedReader) else file) as sound:
-                # libsndfile takes a cut-off WAV for a shorter one, and only its log tells. A WAV that was written
-                # to a pipe declares some size near 2 or 4 GB, which means nothing.
-                sizes = re.search(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info, re.MULTILINE)
-                if sizes and int(sizes[2]) + 1 < int(sizes[1]) < 0x7F000000:
-                    raise fc.Error(f"{name} is cut off: it has {sizes[2]} of {sizes[1]} bytes of sound. Copy it again.")
-                yield sound
+            soundfile.SoundFile(name if isinstance(file, io.BufferedReader) else file) as sound,
+        ):
+            # libsndfile takes a cut-off WAV for a shorter one, and only its log tells. A WAV that was written
+            # to a pipe declares some size near 2 or 4 GB, which means nothing.
+            sizes = re.search(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info, re.MULTILINE)
+            if sizes and int(sizes[2]) + 1 < int(sizes[1]) < 0x7F000000:
+                raise fc.Error(f"{name} is cut off: it has {sizes[2]} of {sizes[1]} bytes of sound. Copy it again.")
+            yield sound
     except soundfile.LibsndfileError as error:
         raise fc.Error(f"{name} is cut off, damaged or no sound file: {error.error_string}") from None
 

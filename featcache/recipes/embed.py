@@ -30,7 +30,7 @@ class Line(NamedTuple):
 class Embed(fc.Job):
     """An embedding of each image, or of each line of text files, from a frozen Hugging Face model.
 
-    Each worker holds one copy of the model, and workers take the GPUs in turn: with GPUs, give --workers a few for each.
+    Each worker holds one copy of the model, and workers take the GPUs in turn: set --workers to a few for each GPU.
     """
 
     model: str = field(metadata={"help": "A name on the Hugging Face hub, such as facebook/dinov2-small, or a folder."})
@@ -122,7 +122,7 @@ def _lines(path: str) -> Generator[tuple[int, str], None, None]:
 
 def _load_image(path: str) -> Image:
     """RGB, and upright as a viewer shows it."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     with open_bytes(path) as file:
         try:
@@ -132,7 +132,7 @@ def _load_image(path: str) -> Image:
             elif image.mode in ("I", "F"):
                 raise fc.Error(f"{path} has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits.")
             return image.convert("RGB")
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise fc.Error(f"{path} is empty, or no image in a format that Pillow reads.") from None
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             raise fc.Error(f"{path} is cut off, damaged or too large: {error}") from None
