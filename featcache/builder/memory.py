@@ -33,10 +33,10 @@ class Use:
     def observe(self, now: float, size: int, samples: int) -> None:
         gain = (size - self.size) * _LEAD / max(now - self.seen, 0.005)
         self.size, self.peak, self.seen = size, max(self.peak, size), now
-        self.soon = size + int(min(gain, size / 4)) if self.grows else size
         if self.samples < _EARLY:
             self.early = self.peak
         self.samples = samples
+        self.soon = size + int(min(gain, size / 4)) if self.grows else size
 
     @property
     def grows(self) -> bool:
