@@ -205,10 +205,11 @@ class Collator:
         mask = self.empty((len(lengths[0]), *longest), np.bool_)
         if len(longest) == 1:
             narrow = np.min_scalar_type(longest[0])  # Narrow numbers are compared many at a time.
-            return np.less(np.arange(longest[0], dtype=narrow), np.array(lengths[0], narrow)[:, None], out=mask)
+            np.less(np.arange(longest[0], dtype=narrow), np.array(lengths[0], narrow)[:, None], out=mask)
+            return mask
         mask[...] = whole = list(map(min, lengths)) == longest
         for place, shape in enumerate(() if whole else zip(*lengths)):
-            mask[(place, *map(slice, shape))] = True
+            mask[place][tuple(map(slice, shape))] = True
         return mask
 
 
@@ -226,8 +227,8 @@ def _copy(arrays: list[NDArray[Any]], out: NDArray[Any], varying: list[int], fil
             for place, array in enumerate(arrays):
                 out[place, : len(array)] = array
         else:
-            for place, array in enumerate(arrays):
-                out[(place, *map(slice, array.shape))] = array
+            for row, array in zip(out, arrays):
+                row[tuple(map(slice, array.shape))] = array
 
 
 def _irregular(leaf: Any) -> bool:
@@ -257,7 +258,7 @@ def _tensor(array: NDArray[Any], brain: bool = False) -> Any:
 def _tensors(value: Any) -> Any:
     """One sample's value as it is, but for its arrays, which become tensors that a trainer can move."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return _tensor(np.require(value, requirements="CW"))
+        return _tensor(np.require(value, requirements=["C", "W"]))
     if type(value) is dict:
         return {key: _tensors(item) for key, item in value.items()}
     return type(value)(map(_tensors, value)) if type(value) in (list, tuple) else value
@@ -270,7 +271,7 @@ def _filler(fill: Any, dtype: Any, brain: bool, name: str) -> Any:
         return _array(torch.tensor(fill, dtype=torch.bfloat16))
     if fill and dtype.kind in "biu":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not low <= fill <= high or fill % 1:
+        if not low <= fill <= high or float(fill) % 1:
             raise UsageError(f"{name!r} is {dtype}, which cannot hold {fill!r}. Give fill= a dict by field name.")
     return fill
 

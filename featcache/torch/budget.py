@@ -45,15 +45,17 @@ class BudgetSampler(EpochSampler):
         # Lightning calls set_epoch on a batch sampler's `sampler`.
         self.sampler = self
         lengths = _lengths(dataset, tag, budget)
-        self._order = np.argsort(lengths, kind="stable")[::-1].astype(index_type(self._size))
-        self._buckets, edges = _cut(np.sort(lengths), float(budget))
-        self._edges = {1: edges}
+        self._order: NDArray[Any] = np.argsort(lengths, kind="stable")[::-1].astype(index_type(self._size))
+        buckets, edges = _cut(np.sort(lengths), float(budget))
+        self._buckets: Ints = buckets
+        self._edges: dict[int, Ints] = {1: edges}
 
     def _batches(self, ranks: int) -> Ints:
         """Where each batch begins among the sorted samples, and where the last ends."""
         if ranks not in self._edges:
             edges = self._edges[1]
-            sizes, cuts = np.diff(edges), []
+            sizes = np.diff(edges)
+            cuts: list[int] = []
             needed = -len(sizes) % ranks
             largest = [(-int(sizes[i]), int(edges[i])) for i in np.argsort(-sizes, kind="stable")[:needed]]
             while len(cuts) < needed and largest[0][0] < -1:

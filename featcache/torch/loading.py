@@ -139,13 +139,13 @@ class Loader(DataLoader):  # type: ignore[type-arg]
 class _Feed:
     """The batches of the current pass, for workers that outlive it."""
 
-    batches: Any = ()
+    batches: Iterable[list[int]] = ()
 
     def __iter__(self) -> Iterator[list[int]]:
         return iter(self.batches)
 
     def __len__(self) -> int:
-        return len(self.batches)
+        return len(self.batches)  # type: ignore[arg-type]
 
 
 class ResumableLoader(Loader):

@@ -107,7 +107,7 @@ class Pool:
             start, self.used = self.used, self.used + _aligned(size)
             self.largest = max(self.largest, self.used)
             if self.slab is not None and self.used <= len(self.slab):
-                return self.slab[start : start + size].view(dtype).reshape(shape)
+                return np.ndarray(shape, dtype, self.slab, start)
         return np.empty(shape, dtype)
 
 
