@@ -1,4 +1,4 @@
-"""The nuplan recipe against the devkit's own caching, on synthetic logs of real size with indexes, on one core.
+"""The nuplan recipe against the devkit's own caching, on synthetic logs of real size with indexes, with one worker.
 
 The devkit pins Python 3.9 and numpy 1.23, so it lives in an environment of its own, with featcache's dependencies
 beside it. Name that environment's Python with --python or NUPLAN_PYTHON, and both sides run in it. Without the
@@ -23,13 +23,15 @@ from benchmarks.report import ROOT, Target, arguments, folder_bytes, log, number
 from jobs.make_nuplan_logs import write_logs
 
 FULL_SET = 19_000_000
+LOGS = 2
 THINNED = "timestamp_threshold_s=8"
 BUILDERS = "builders=benchmarks.nuplan_baseline:builders"
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 class Build(NamedTuple):
-    seconds: float
+    seconds: float  # of CPU, in all its processes
+    elapsed: float
     samples: int
     size: int
     peak: int  # the greatest resident size of any one process
@@ -39,13 +41,22 @@ class Build(NamedTuple):
         return self.samples / self.seconds
 
 
+def children_seconds() -> float:
+    return os.times().children_user + os.times().children_system
+
+
+def disk_bytes(folder: Path) -> int:
+    """As `du` counts, since the devkit's small files and folders each take a block."""
+    return sum(512 * path.lstat().st_blocks for path in folder.rglob("*"))
+
+
 def build(python: str, logs: Path, out: Path, *settings: str) -> Build:
     """The whole command, from its start to the written manifest."""
     log(f"featcache build nuplan {' '.join(settings):.100}")
     shutil.rmtree(out, ignore_errors=True)
     command = [python, "-m", "featcache", "build", "nuplan", "--inputs", logs, "--out", out, "--workers", "1"]
     command += [word for setting in settings for word in ("--set", setting)]
-    start, peak = time.perf_counter(), 0
+    start, spent, peak = time.perf_counter(), children_seconds(), 0
     process = psutil.Popen(command, cwd=ROOT, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
@@ -53,7 +64,7 @@ def build(python: str, logs: Path, out: Path, *settings: str) -> Build:
         time.sleep(0.05)
     if process.returncode:
         sys.exit(f"The build ended with status {process.returncode}.")
-    return Build(time.perf_counter() - start, len(fc.open(out)), folder_bytes(out), peak)
+    return Build(children_seconds() - spent, time.perf_counter() - start, len(fc.open(out)), disk_bytes(out), peak)
 
 
 def devkit_rate(python: str, logs: Path, out: Path, samples: int, *threshold: str) -> float:
@@ -83,19 +94,20 @@ def main() -> None:
     compared = has_devkit(python)
     if args.python and not compared:
         parser.error(f"{python} cannot import the devkit, nuplan.planning")
-    if hasattr(os, "sched_setaffinity"):  # the supervisor shares the worker's core
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     seconds, agents, few = (56, 20, 10) if args.quick else (400, 100, 60)
 
     with work_folder("nuplan") as work:
         logs, out = work / "logs", work / "cache"
-        count = len(write_logs(logs, logs=2, seconds=seconds, agents=agents, index=True))
-        print(
-            f"{count} synthetic logs of {seconds} s with up to {agents} objects a frame, "
-            f"{folder_bytes(logs) / count / 1e6:.0f} MB each, with indexes; `trajectory`, `agents` and "
-            "`generic_agents`; one core, listing and writing included. Native figures include the start-up.\n"
-        )
+        for seed in range(LOGS):
+            write_logs(logs, logs=1, seconds=seconds, agents=agents, index=True, seed=seed)
         every = build(python, logs, out)
+        print(
+            f"{LOGS} synthetic logs of {seconds} s with up to {agents} objects a frame, "
+            f"{folder_bytes(logs) / LOGS / 1e6:.0f} MB each, with indexes; `trajectory`, `agents` and "
+            "`generic_agents`. Rates are per second of CPU in all processes, listing and writing included. Native "
+            "rates include the command's start-up too; the others leave out importing the devkit. By the clock, one "
+            f"worker built every frame at {number(every.samples / every.elapsed)} samples/s.\n"
+        )
         run = fc.open(out).tags["key"][: 3 * few].to_pylist()
         thinned = build(python, logs, out, THINNED)
         spread = fc.open(out).tags["key"][: 3 * few].to_pylist()
@@ -104,7 +116,7 @@ def main() -> None:
         if compared:
             devkit_thinned = devkit_rate(python, logs, out, few, "8")
             devkit = devkit_rate(python, logs, out, few)
-            size = folder_bytes(out) / len(list(out.glob("*/*/*")))
+            size = disk_bytes(out) / len(list(out.glob("*/*/*")))
             builders, builders_thinned = builders_rates(python, logs, out, [run, spread])
             rates = [
                 ("native, every frame", devkit, every.rate, 100),
@@ -119,7 +131,7 @@ def main() -> None:
             print("The devkit is not installed, so its side was not run.\n")
         targets(rows)
         table(
-            ["19 million samples at these rates", "core-hours", "on 64 cores, if they scale", "GB"],
+            ["19 million samples at these rates", "core-hours", "on 64 cores, if they scale", "GB on disk"],
             [
                 (
                     name,

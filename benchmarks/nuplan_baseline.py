@@ -2,8 +2,8 @@
 
     python -m benchmarks.nuplan_baseline LOGS OUT SAMPLES [THRESHOLD]
 
-Caches SAMPLES scenarios, spread over those that timestamp_threshold_s=THRESHOLD chooses, and prints the seconds a
-sample: caching, plus its share of the listing. Imports are not timed.
+Caches SAMPLES scenarios, spread over those that timestamp_threshold_s=THRESHOLD chooses, and prints the CPU seconds
+a sample: caching, plus its share of the listing. Imports are not timed.
 """
 
 import sys
@@ -52,15 +52,15 @@ def preprocessor(out, builders):
 
 def main(logs, out, samples, threshold=None):
     cache = preprocessor(out, builders()).compute_features
-    start = time.perf_counter()
+    start = time.process_time()
     scenarios = list_scenarios(logs, timestamp_threshold_s=threshold and float(threshold))
-    listing = (time.perf_counter() - start) / len(scenarios)
+    listing = (time.process_time() - start) / len(scenarios)
     cache(scenarios.pop())  # to warm up
     scenarios = scenarios[: int(samples)]  # they are sorted by token, so from all over the logs
-    start = time.perf_counter()
+    start = time.process_time()
     for scenario in scenarios:
         cache(scenario)
-    print(listing + (time.perf_counter() - start) / len(scenarios))
+    print(listing + (time.process_time() - start) / len(scenarios))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Against the real nuPlan devkit, running beside the recipe. All of it skips where the devkit is not installed."""
 
+import dataclasses
 import gzip
 import json
 import pickle
@@ -211,11 +212,17 @@ def batch_of(items, indices):
     """Seeded for the augmentors, whose noise has a generator of its own."""
     np.random.seed(0)
     features, targets, found = FeatureCollate()([items[index] for index in indices])
-    plain = {name: feature.serialize() for name, feature in {**features, **targets}.items()}
-    return list(features), list(targets), arrays(plain), [(s.log_name, s.token, s.scenario_type) for s in found]
+    return (
+        list(features),
+        list(targets),
+        arrays({**features, **targets}),
+        [(s.log_name, s.token, s.scenario_type) for s in found],
+    )
 
 
 def arrays(value):
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
         return {name: arrays(part) for name, part in sorted(value.items())}
     return [arrays(part) for part in value] if isinstance(value, list) else value.numpy()
