@@ -104,6 +104,8 @@ def test_a_cut_off_file_is_named(tmp_path, suffix, keep):
 
 @pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.pt", "a.pkl"])
 def test_a_wrong_file_is_named_and_trust_is_not_advised(tmp_path, name):
+    if name == "a.pt":
+        pytest.importorskip("torch")
     (tmp_path / name).write_text("<html>Not found</html>")
     with pytest.raises(fc.Error, match=f"{name} (is cut off, damaged or no|does not end in)"):
         computed(tmp_path / name)
