@@ -34,6 +34,12 @@ class Stamp(NamedTuple):
     is_folder: bool
 
 
+def batches(values: Iterable[Any]) -> Iterator[list[Any]]:
+    """What is worked out for each input need not be held for a million at once."""
+    rest = iter(values)
+    return iter(lambda: list(islice(rest, 4096)), [])
+
+
 def is_web(path: str) -> bool:
     return path.startswith(("http://", "https://"))
 
@@ -140,8 +146,7 @@ class Files:
 
     def stamps(self, paths: Iterable[str]) -> Iterator[Stamp | None]:
         """Each path's stamp. On a network mount, where each is a round trip, they are asked for side by side."""
-        rest = iter(paths)
-        while batch := list(islice(rest, 4096)):
+        for batch in batches(paths):
             waits = []
             for path in batch[:_TIMED]:
                 started = time.perf_counter()
@@ -165,10 +170,12 @@ class Files:
                 marks.append((name, 0 if stamp.is_folder else stamp.size, stamp.mark))
         return Stamp(size, _hash(ascii(marks)), True)
 
-    def joint_mark(self, paths: Sequence[str]) -> int:
-        """One mark for several files or folders, of which some may be missing."""
-        stamps = [self.stamp(path) for path in paths]
-        return _hash(ascii([self.folder_stamp(p) if s and s.is_folder else s for p, s in zip(paths, stamps)]))
+    def joint_marks(self, groups: Sequence[Sequence[str]]) -> Iterator[int]:
+        """One mark for each group of files or folders, of which some may be missing; 0 for an empty group."""
+        paths = [path for group in groups for path in group]
+        self.prefetch(paths)
+        stamps = (self.folder_stamp(p) if s and s.is_folder else s for p, s in zip(paths, self.stamps(paths)))
+        return (_hash(ascii(list(islice(stamps, len(group))))) if group else 0 for group in groups)
 
     def prefetch(self, paths: Sequence[str]) -> None:
         """Learn many remote stamps at once: by a listing where they share a folder, and else side by side."""

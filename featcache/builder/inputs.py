@@ -14,7 +14,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from featcache.builder.files import Files, Stamp, absolute, alternatives, is_litter, is_pattern, join, parent, public
+from featcache.builder.files import (
+    Files,
+    Stamp,
+    absolute,
+    alternatives,
+    batches,
+    is_litter,
+    is_pattern,
+    join,
+    parent,
+    public,
+)
 from featcache.builder.items import as_paths, find_base, spellings
 from featcache.builder.job import Job
 from featcache.builder.lists import read_list
@@ -231,7 +242,8 @@ class _Finder:
     def _add_given(self, path: str, stamp: Stamp) -> None:
         inside = self.expand(path) if self.expand else None
         if inside is not None:
-            self._add_expanded(path, [inside] if isinstance(inside, (str, os.PathLike)) else inside)
+            for batch in batches([inside] if isinstance(inside, (str, os.PathLike)) else inside):
+                self._add_expanded(path, batch)
         elif stamp.is_folder:
             below = self.files.walk(path)
             for file, found in zip(below, self.files.stamps(below)):
@@ -284,11 +296,11 @@ class _Finder:
         marks = np.array(self.marks, np.int64) * _SPREAD
         companions = self.job.companions
         if getattr(companions, "__func__", None) is not Job.companions:
-            paths = {row: _path(value) for row, value in enumerate(self.values) if self.is_file[row]}
-            others = {path: [absolute(os.fspath(p)) for p in companions(path) or ()] for path in set(paths.values())}
-            self.files.prefetch([other for some in others.values() for other in some])
-            joint = {path: self.files.joint_mark(some) & 0xFFFFFFFF if some else 0 for path, some in others.items()}
-            marks[list(paths)] ^= np.array([joint[path] for path in paths.values()], np.int64)
+            for rows in batches(row for row, is_file in enumerate(self.is_file) if is_file):
+                paths = [_path(self.values[row]) for row in rows]
+                others = {path: [absolute(os.fspath(p)) for p in companions(path) or ()] for path in set(paths)}
+                joint = dict(zip(others, self.files.joint_marks(list(others.values()))))
+                marks[rows] ^= np.array([joint[path] & 0xFFFFFFFF for path in paths], np.int64)
         return marks
 
     def finish(self) -> Inputs:

@@ -10,11 +10,12 @@ import re
 import sys
 import zlib
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from featcache.builder.files import public
 from featcache.builder.items import names_a_file
-from featcache.builder.tables import is_table, read_table
+from featcache.builder.tables import HEAD, is_table, lines_of, read_table
 from featcache.errors import UsageError
 from featcache.storage import is_remote, open_store
 
@@ -25,7 +26,7 @@ _BOMS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _BINARY = {b"PK\x03\x04": "a spreadsheet or a zip file", b"\xd0\xcf\x11\xe0": "a spreadsheet", b"PAR1": "Parquet"}
-_BLANK = " \t\xa0\u200b\u3000\ufeff\x1a\x0c"
+_BLANK = " \t\n\xa0\u200b\u3000\ufeff\x1a\x0c"
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
 _GAP = re.compile(r"(?:\s+|\ufeff|(?:#|//).*)*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.([0-9]*[1-9]|0))?")
@@ -35,8 +36,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 def read_list(location: str, source: str, storage_options: Mapping[str, Any] | None) -> list[Any]:
     """The entries of the file at `location`, or of standard input for `-`. Messages call it `source`."""
-    data = _read(location, source, storage_options)
-    text = _decode(data, source)
+    text = _decode(_read(location, source, storage_options), source)
     suffix = os.path.splitext(public(location).lower().removesuffix(".gz"))[1]
     if text.endswith("\0"):  # from find -print0
         entries: list[Any] = [entry for entry in text.split("\0") if entry.strip()]
@@ -105,7 +105,8 @@ def _parse(text: str, suffix: str, source: str) -> list[Any]:
         return _json(text, source, lines=suffix != ".json")
     if suffix in (".yaml", ".yml"):
         return _yaml(text, source)
-    lines = [line for line in (line.strip(_BLANK) for line in text.split("\n")) if line and line[0] != "#"]
+    rest = (line for line in (line.strip(_BLANK) for line in lines_of(text)) if line and line[0] != "#")
+    lines = list(islice(rest, HEAD))
     if not lines:
         return []
     if suffix in (".csv", ".tsv") or is_table(lines):
@@ -120,7 +121,7 @@ def _parse(text: str, suffix: str, source: str) -> list[Any]:
                 raise
     elif suffix != ".txt" and re.match(r"---$|- |[\w-]+:$", lines[0]) and not _NOT_YAML.search(text):
         return _yaml(text, source)
-    return _text(lines)
+    return _text([*lines, *rest])
 
 
 def _text(lines: list[str]) -> list[str]:

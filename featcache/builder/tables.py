@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from featcache.units import show_text
 
 _DELIMITERS = ",;\t|"
 _BLANK = " \t\xa0\u200b\u3000\ufeff"
-_HEAD = 200  # rows that decide the delimiter and the header
+HEAD = 200  # rows that decide the delimiter and the header
 
 
 class _Row(NamedTuple):
@@ -25,13 +24,18 @@ class _Row(NamedTuple):
     width: int  # with them
 
 
+def lines_of(text: str) -> Iterator[str]:
+    """With their line ends. Unlike StringIO, it makes no copy of the text at four bytes a character."""
+    return (line[0] for line in re.finditer(r".*\n|.+", text))
+
+
 def is_table(lines: list[str]) -> bool:
     """Whether a list without a telling suffix is a table: plain column names, above rows of as many cells."""
     for delimiter in _DELIMITERS:
         for start, line in enumerate(lines[:3]):
             names = [name.strip(' "') for name in line.split(delimiter)]
             if len(names) > 1 and all(re.fullmatch(r"[^\W\d]\w*", name) for name in names):
-                rows = list(csv.reader((line[:10_000] for line in lines[start + 1 : _HEAD]), delimiter=delimiter))
+                rows = list(csv.reader((line[:10_000] for line in lines[start + 1 : HEAD]), delimiter=delimiter))
                 prose = delimiter + " " in line and not any(_is_data(cell.strip()) for row in rows for cell in row)
                 if rows and not prose and _fill(rows, len(names), stripped=delimiter == "\t"):
                     return True
@@ -53,7 +57,7 @@ def read_table(text: str, source: str, *, tabs: bool) -> list[dict[str, str]] | 
         if not _fit(text, delimiter)[0]:
             delimiter = "\t" if tabs else ","
     quoted = delimiter != "\t" or _has_quoting(text)
-    head = list(islice(_rows(text, delimiter, source, quoted), _HEAD))
+    head = list(islice(_rows(text, delimiter, source, quoted), HEAD))
     if not head:
         return []
     header = _header(head)
@@ -70,6 +74,7 @@ def read_table(text: str, source: str, *, tabs: bool) -> list[dict[str, str]] | 
         raise UsageError(f"{source}, line {header.line}: two columns are named {repeated[0]!r}. Rename one.")
     full = all(row.width >= len(names) for row in below[:-1])  # else the writer drops empty cells at a row's end
     table, last = [], header
+    common = {cell: cell for row in below for cell in row.cells}  # a million rows need only one "Boston"
     for row in _rows(text, delimiter, source, quoted):
         if row.line > header.line and row.cells != names:  # joined files repeat their header
             if len(row.cells) > len(names) or (full and row.width < len(names)):
@@ -77,7 +82,7 @@ def read_table(text: str, source: str, *, tabs: bool) -> list[dict[str, str]] | 
                     f"{source}, line {row.line}: {row.width} cell(s), but the header on line {header.line} has "
                     f"{len(names)}. Fix or remove the row, and quote any cell that holds {delimiter!r}."
                 )
-            cells = dict(zip(names, row.cells + [""] * (len(names) - len(row.cells))))
+            cells = dict(zip(names, [*map(common.get, row.cells, row.cells), *[""] * (len(names) - len(row.cells))]))
             if cells.pop("", "") and (names[0] or names.count("") > 1):  # a nameless first column is pandas' index
                 raise UsageError(f"{source}, line {row.line}: a value stands in a column without a name. Name it.")
             table.append(cells)
@@ -105,7 +110,7 @@ def _rows(text: str, delimiter: str, source: str, quoted: bool) -> Iterator[_Row
 
     def lines() -> Iterator[str]:
         nonlocal start
-        for number, line in enumerate(io.StringIO(text), 1):
+        for number, line in enumerate(lines_of(text), 1):
             if start or not comment.match(line):
                 start = start or number
                 yield line
@@ -129,7 +134,7 @@ def _fit(text: str, delimiter: str) -> tuple[int, int]:
     widths: Counter[int] = Counter()
     text = text[:200_000]
     try:
-        for row in islice(_rows(text, delimiter, "", delimiter != "\t" or _has_quoting(text)), _HEAD):
+        for row in islice(_rows(text, delimiter, "", delimiter != "\t" or _has_quoting(text)), HEAD):
             widths[row.width] += 1
     except UsageError:
         pass  # the rows before the fault still tell
