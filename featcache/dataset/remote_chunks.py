@@ -5,13 +5,14 @@ from __future__ import annotations
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from featcache.format.chunk_file import ENTRY, ChunkFile, Damage, intact, parse_index
 from featcache.storage import Store
+from featcache.storage.descriptors import Absent
 from featcache.storage.disk_cache import DiskCache, Shelf
 
 PAGE_ROWS = 256  # an index is kept in pages, so finding one chunk reads 4 KB
@@ -39,6 +40,10 @@ class RemoteChunks:
         self._shelves: dict[ChunkFile, Shelf] = {}
         self._index_shelves: dict[ChunkFile, Shelf] = {}
         self._held_indexes: OrderedDict[ChunkFile, NDArray[np.int64]] = OrderedDict()
+
+    def kept(self, file: ChunkFile) -> Callable[[int], NDArray[np.uint8]]:
+        """Reads a row's chunk from the local disk alone, as `read_many` would give it, or raises Absent."""
+        return self._shelf(file).read if self._cache else _nothing
 
     def read_many(self, wanted: Sequence[Wanted]) -> list[NDArray[np.uint8]]:
         """The chunk of each (file, row): writable, on its own, with its checksum verified and still attached."""
@@ -172,6 +177,10 @@ class RemoteChunks:
         excess = sum(file.rows for file in list(held)) * ENTRY - INDEX_MEMORY
         while excess > 0 and len(held) > 1:
             excess -= held.popitem(last=False)[1].nbytes
+
+
+def _nothing(row: int) -> NDArray[np.uint8]:
+    raise Absent
 
 
 def _span(file: ChunkFile, row: int, entry: NDArray[np.int64]) -> _Span:

@@ -13,6 +13,10 @@ MAX_OPEN_FILES = 128  # for the whole process, however many Datasets it has
 BINARY = getattr(os, "O_BINARY", 0)
 
 
+class Absent(Exception):
+    """The local disk has no sound copy of a piece."""
+
+
 class Descriptor:
     """Closes when the last reference goes, so eviction never closes a file under another thread's read."""
 
