@@ -114,7 +114,7 @@ class Scenarios:
         rows = self._answers.get((sql, values))
         if rows is None:
             cursor = self._log.db.cursor()
-            cursor.row_factory = sqlite3.Row  # type: ignore[assignment]
+            cursor.row_factory = sqlite3.Row
             rows = self._answers[sql, values] = cursor.execute(sql, values).fetchall()
             self._rows += len(rows) + 1
             while self._rows > _KEPT_ROWS:

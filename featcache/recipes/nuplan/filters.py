@@ -182,7 +182,8 @@ class ScenarioFilter:
                 seconds=self.timestamp_threshold_s,
                 seed=self.seed if self.shuffle else None,
             )
-        return np.logical_and(mask, table["_passes"].to_numpy())
+        passes: NDArray[np.bool_] = table["_passes"].to_numpy()
+        return mask & passes
 
 
 def _tokens(tokens: list[str], source: str) -> dict[str, None]:

@@ -96,7 +96,8 @@ def _lots(tokens: NDArray[np.uint64], salt: str) -> NDArray[np.uint64]:
 
     Unlike a generator's draw, it is the same under every numpy, and a larger limit keeps what a smaller one chose.
     """
-    lots = tokens ^ np.uint64(int.from_bytes(hashlib.sha256(salt.encode()).digest()[:8], "big"))
+    lots: NDArray[np.uint64] = tokens ^ np.uint64(int.from_bytes(hashlib.sha256(salt.encode()).digest()[:8], "big"))
     lots = (lots ^ (lots >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     lots = (lots ^ (lots >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return lots ^ (lots >> np.uint64(31))
+    lots ^= lots >> np.uint64(31)
+    return lots
