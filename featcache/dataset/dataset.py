@@ -157,7 +157,7 @@ class Dataset:
         batch = Batch([None] * len(indices))
         batch.schema, batch.transformed = self.schema, self.transform is not None
         for (reader, transform), places, rows in self._by_cache(self._resolve(indices)):
-            for place, sample in zip(places.tolist(), reader.read_many(rows.tolist())):
+            for place, sample in zip(places.tolist(), reader.read_many(rows)):
                 batch[place] = sample if transform is None else transform(sample)
         return batch
 
@@ -220,16 +220,9 @@ class Dataset:
         stacks = {name: empty((count, *shape), dtype) for name, (shape, dtype) in self._fixed.items()}
         columns = {name: stacks[name] if name in stacks else [None] * count for name in self.features}
         for (reader, _), places, rows in self._by_cache(self._resolve(indices)):
-            numbers = places.tolist()
-            samples = reader.read_into(rows.tolist(), stacks, numbers)
-            for name, column in columns.items():
-                for place, sample in zip(numbers, samples):
-                    if name not in sample:
-                        raise UsageError(
-                            f"Sample {indices[place]!r} has no {name!r}. Leave it out with features=[...]."
-                        )
-                    if sample[name] is not ...:
-                        column[place] = sample[name]
+            for name in reader.read_into(rows, columns, places.tolist()):
+                place = next(place for place, sample in zip(places, reader.read_many(rows)) if name not in sample)
+                raise UsageError(f"Sample {indices[place]!r} has no {name!r}. Leave it out with features=[...].")
         return columns
 
     def locate(self, indices: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

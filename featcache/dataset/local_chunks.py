@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 from crc32c import crc32c
 from numpy.typing import NDArray
 
-from featcache.format.chunk_file import ENTRY, RESIDUE, ChunkFile, Damage, parse_index
+from featcache.format.chunk_file import CHECKSUM, ENTRY, RESIDUE, ChunkFile, Damage, parse_index
 from featcache.storage import Store
 from featcache.storage.descriptors import Descriptor, Holder, read_at, read_into
 from featcache.storage.local import explain
@@ -20,20 +21,20 @@ _entry = struct.Struct("<qq").unpack
 class LocalFile(Holder):
     """One chunk file. Its index is checked once and then left to the page cache, which all workers share."""
 
-    __slots__ = ("_index_start", "_path", "_stride", "file")
+    __slots__ = ("_index_start", "_path", "file", "stride")
 
     def __init__(self, store: Store, file: ChunkFile) -> None:
         super().__init__()
         self.file = file
         self._path = store.where(file.path)
         self._index_start = file.index_start
-        self._stride: int | None = None  # the chunks' common length, or 0 where they differ
+        self.stride: int | None = None  # the chunks' common length, or 0 where they differ
 
     def read(self, row: int) -> NDArray[np.uint8]:
         """A chunk, writable, with its checksum verified and still attached."""
         try:
-            descriptor = self.descriptor or self._open()
-            length = self._stride
+            descriptor = self.descriptor or self.open()
+            length = self.stride
             if length:
                 offset = row * length
             else:
@@ -58,13 +59,31 @@ class LocalFile(Holder):
         self.descriptor = None  # the file may be restored before the next read
         raise Damage(problem, self.file, row)
 
-    def _open(self) -> Descriptor:
+    def open(self) -> Descriptor:
         descriptor = Descriptor(self._path)
-        if self._stride is None:
+        if self.stride is None:
             if os.fstat(descriptor.number).st_size < self.file.size:
                 raise Damage("is cut off")
             tail = read_at(descriptor.number, self.file.size - self._index_start, self._index_start)
             offsets, lengths = parse_index(self.file, tail).T
             even = (lengths == lengths[0]).all() and (offsets == np.arange(len(offsets)) * lengths[0]).all()
-            self._stride = int(lengths[0]) if even else 0
+            self.stride = int(lengths[0]) if even else 0
         return self.hold(descriptor)
+
+
+def read_table(files: Sequence[LocalFile], rows: Sequence[int], size: int) -> NDArray[np.uint8] | None:
+    """Verified chunks of `size` bytes each, shape (n, size). None if anything is amiss: `read` then says what."""
+    length = size + CHECKSUM
+    try:
+        chunks = [
+            read_at(descriptor.number, length, row * length)
+            for file, row in zip(files, rows)
+            for descriptor in (file.descriptor or file.open(),)
+            if file.stride == length
+        ]
+    except (OSError, Damage):
+        return None
+    data = b"".join(chunks)
+    if len(data) != len(rows) * length or set(map(crc32c, chunks)) != {RESIDUE}:
+        return None
+    return np.ndarray((len(rows), size), np.uint8, data, 0, (length, 1))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from featcache.format.chunk_file import CHECKSUM, Damage
 
 CODECS = ("lz4", "zstd", "none")
-_LEVELS = {"lz4": 5, "zstd": 3}
+_LEVELS = {"lz4": 9, "zstd": 3}  # at 9, lz4 halves a sparse raster, which then also decodes sooner than at 5
 _SMALLEST = {"lz4": 1024, "zstd": 256}  # bytes a sample, below which the call costs more than it saves
 _sizes = struct.Struct("<4xI4xI").unpack_from  # of a Blosc frame: its content's, and its own
 _blocks = struct.Struct("<2xB5xI4xI").unpack_from  # its flags, its block size, and where its first block starts

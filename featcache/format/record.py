@@ -101,7 +101,7 @@ def decode(buffer: Any, tensors: bool = False) -> Any:
     """The value in a framed record. Its arrays are views of `buffer`, so no size in it can cause an allocation."""
     try:
         end = PREFIX + _prefix.unpack_from(buffer)[2]
-        header = bytes(buffer[PREFIX:end])
+        header = memoryview(buffer)[PREFIX:end].tobytes()
         split = header.index(_SHAPES)
         parse = (_parser if split < _LONG else _long_parser)(header[:split], tensors)
         return parse(header, split + len(_SHAPES), buffer, end)
