@@ -10,6 +10,7 @@ import pytest
 
 import featcache as fc
 from featcache.recipes._pickles import load
+from tests.recipes.nuplan_logs import assert_same
 
 
 class MakesFolder:
@@ -68,7 +69,7 @@ def test_tensors():
     tensors = [grid, grid.T, grid[1:, ::2], grid > 4, grid.long(), grid.half(), grid[:0], grid[1, 1], torch.empty(0, 3)]
     tensors += [grid.to(getattr(torch, "uint16", torch.uint8)), torch.nn.Parameter(grid)]  # uint16 came with torch 2.3
     for tensor, loaded in zip(tensors, load(pickle.dumps(tensors), trust=False)):
-        np.testing.assert_array_equal(loaded, tensor.detach().numpy(), strict=True)
+        assert_same(loaded, tensor.detach().numpy())
     assert torch.equal(load(pickle.dumps(grid.bfloat16()), trust=False), grid.bfloat16())
 
 
