@@ -1,8 +1,10 @@
 """Copies of remote bytes on a local disk, shared by all processes of a machine and kept within a size.
 
-Each remote file has a *shelf*: one local file with a table of (offset, length, crc32c), an entry per slot, followed
-by the pieces in the order they came. The crc32c is seeded with the shelf and the slot. So a reader takes no lock and
-trusts nothing: after a kill, an eviction or any damage, a piece is either right or absent.
+Each remote file has a *shelf*: one local file with a table of (offset, length), an entry per slot, followed by the
+records in the order they came. A record ends in a crc32c that is seeded with its shelf and slot. So a reader takes
+no lock and trusts nothing: after a kill, an eviction or any damage, a record is either right or absent. The crc32c
+cannot move to the table: a chunk ends in its own, so all chunks of one length have the same, and a stale entry
+would pass for another row's chunk.
 
 Writers take turns. They book their bytes in a ledger first, and make room by removing the shelves unused for longest.
 """
@@ -45,7 +47,7 @@ _INDEX_GRACE_SECONDS = 600.0  # a lost index costs a request for every sample of
 _BLOCK, _NAME = 4096, 128  # bytes: the disk's unit, and a file's share of its folder
 _OVERHEAD = 3 * _BLOCK  # the folders and the ledger
 _SHELF = re.compile(r"[0-9a-f]{32}\.(data|index)")
-_ENTRY = struct.Struct("<qII")
+_ENTRY = struct.Struct("<qq")
 _unpack = _ENTRY.unpack
 _RESIDUE = crc32c(bytes(4))  # of any bytes followed by their crc32c, under any seed
 
@@ -57,25 +59,25 @@ class Shelf(Holder):
 
     def __init__(self, folder: str, identity: object, slots: int, longest: int, is_index: bool) -> None:
         super().__init__()
-        digest = hashlib.blake2b(repr((2, identity, slots)).encode(), digest_size=20).digest()
+        digest = hashlib.blake2b(repr((1, identity, slots)).encode(), digest_size=20).digest()
         self.path = os.path.join(folder, f"{digest[:16].hex()}.{'index' if is_index else 'data'}")
         self.slots = slots
         self._seed = int.from_bytes(digest[16:], "little")
-        self._longest = longest
+        self._longest = longest + 4
 
     def read(self, slot: int) -> NDArray[np.uint8]:
         """A writable copy of a piece. Raises Absent."""
         held = self.descriptor
         try:
             descriptor = held or Descriptor(self.path)
-            offset, length, check = _unpack(read_at(descriptor.number, 16, slot * 16))
-            if 0 < length <= self._longest:
-                piece = np.empty(length, np.uint8)
-                whole = read_into(descriptor.number, (piece,), offset) == length
-                if whole and crc32c(piece, self._seed ^ slot) == check:  # type: ignore[arg-type]
+            offset, length = _unpack(read_at(descriptor.number, 16, slot * 16))
+            if 4 <= length <= self._longest:
+                record = np.empty(length, np.uint8)
+                whole = read_into(descriptor.number, (record,), offset) == length
+                if whole and crc32c(record, self._seed ^ slot) == _RESIDUE:  # type: ignore[arg-type]
                     if not held:
                         self._mark_used(descriptor)
-                    return piece
+                    return record[:-4]
         except (OSError, struct.error):
             pass
         self.descriptor = None
@@ -102,11 +104,13 @@ class Shelf(Holder):
             offset = max(file.seek(0, os.SEEK_END), self.slots * _ENTRY.size)
             file.truncate(offset)
             file.seek(offset)
-            file.writelines(data for _, data in pieces)
+            for slot, data in pieces:
+                file.write(data)
+                file.write(crc32c(data, self._seed ^ slot).to_bytes(4, "little"))
             for slot, data in pieces:
                 file.seek(slot * _ENTRY.size)
-                file.write(_ENTRY.pack(offset, len(data), crc32c(data, self._seed ^ slot)))
-                offset += len(data)
+                file.write(_ENTRY.pack(offset, len(data) + 4))
+                offset += len(data) + 4
 
     def _mark_used(self, descriptor: Descriptor) -> None:
         self.hold(descriptor)
@@ -178,7 +182,7 @@ class DiskCache:
         return taken
 
     def _add(self, ledger: BinaryIO, shelf: Shelf, pieces: Sequence[tuple[int, bytes]]) -> bool:
-        table, records = shelf.slots * _ENTRY.size, sum(len(data) for _, data in pieces)
+        table, records = shelf.slots * _ENTRY.size, sum(len(data) + 4 for _, data in pieces)
         alone = _cost(table + records)
         if alone + _OVERHEAD > self.size:
             return False
