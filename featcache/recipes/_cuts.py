@@ -160,11 +160,10 @@ class Loader:
                 rows += [row for row, channel in zip(found, source["channels"]) if channel in wanted]
         if not rows or len(rows) != len(wanted):
             raise fc.Error(f"its recording's sound does not have the channels {wanted}.")
-        sound = np.zeros((len(rows), max(map(len, rows))), np.float32)
-        for target, row in zip(sound, rows):
-            if sound.shape[1] - len(row) > TOLERANCE * file_rate:
-                raise fc.Error("the files of its channels differ in length. One of them may be cut off.")
-            target[: len(row)] = row
+        longest = max(map(len, rows))
+        if longest - min(map(len, rows)) > TOLERANCE * file_rate:
+            raise fc.Error("the files of its channels differ in length. One of them may be cut off.")
+        sound = rows[0][None] if len(rows) == 1 else np.stack([np.pad(row, (0, longest - len(row))) for row in rows])
         for old, new, gain in steps:
             sound = resample(sound, old, new) * np.float32(gain)
         return sound

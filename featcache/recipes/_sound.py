@@ -15,7 +15,7 @@ import featcache as fc
 Floats = NDArray[np.float32]
 
 PRE_EMPHASIS = 0.97
-BLOCK = 256  # frames at a time: they stay in the processor's cache, and an hour of sound needs no more memory
+BLOCK = 64  # frames at a time: they stay in the processor's cache, and the allocator reuses their memory
 
 
 class Filterbank:
@@ -33,6 +33,7 @@ class Filterbank:
         if self.shift < 1 or self.length < 3:
             raise fc.Error(f"At {rate} Hz, frame_length and frame_shift hold too few samples. They are in seconds.")
         self.size = 1 << (self.length - 1).bit_length()
+        self.buffer = np.zeros((BLOCK, self.size))  # a float32 transform would blur the quietest bins
         self.window = (np.hanning(self.length) ** 0.85).astype(np.float32)  # Povey's
         edges, width = np.linspace(_mel(low), _mel(top), filters + 2, retstep=True)
         bins = _mel(np.fft.rfftfreq(self.size, 1 / rate))
@@ -44,25 +45,37 @@ class Filterbank:
         result = np.empty((count, self.weights.shape[1]), np.float32)
         if not count:
             return result
-        padded = np.pad(sound, ((self.length - self.shift) // 2, self.length), "symmetric")
-        buffer = np.zeros((min(BLOCK, count), self.size))  # a float32 transform would blur the quietest bins
         for first in range(0, count, BLOCK):
             rows = min(BLOCK, count - first)
-            piece = padded[first * self.shift : (first + rows - 1) * self.shift + self.length]
+            start = first * self.shift - (self.length - self.shift) // 2
+            piece = _mirrored(sound, start, start + (rows - 1) * self.shift + self.length)
             # Kaldi takes each frame's mean off, then emphasises the frame. Both steps are linear, and the window
             # is zero at the frame's first sample, so emphasising before the frames overlap gives the same.
             emphasised = piece.copy()
             emphasised[1:] -= np.float32(PRE_EMPHASIS) * piece[:-1]
             offsets = np.einsum("ij->i", self._frames(piece))[:, None] * np.float32((1 - PRE_EMPHASIS) / self.length)
-            np.multiply(self._frames(emphasised) - offsets, self.window, out=buffer[:rows, : self.length])
-            spectrum = np.fft.rfft(buffer[:rows]).astype(np.complex64)
-            result[first : first + rows] = np.abs(spectrum) ** 2 @ self.weights
+            frames = self._frames(emphasised) - offsets
+            frames *= self.window
+            self.buffer[:rows, : self.length] = frames
+            squares = np.fft.rfft(self.buffer[:rows]).view(np.float64).astype(np.float32)  # real, imaginary, real...
+            squares *= squares
+            np.matmul(squares[:, ::2] + squares[:, 1::2], self.weights, out=result[first : first + rows])
         np.maximum(result, np.finfo(np.float32).eps, out=result)
         np.log(result, out=result)
         return result
 
     def _frames(self, piece: Floats) -> Floats:
-        return sliding_window_view(piece, self.length)[:: self.shift]
+        rows = (len(piece) - self.length) // self.shift + 1
+        return np.ndarray((rows, self.length), np.float32, piece, 0, (4 * self.shift, 4))
+
+
+def _mirrored(sound: Floats, start: int, stop: int) -> Floats:
+    """`sound[start:stop]`, contiguous, and mirrored at both ends where the range goes beyond them."""
+    piece = np.ascontiguousarray(sound[max(start, 0) : stop], np.float32)
+    if len(piece) == stop - start:
+        return piece
+    places = np.arange(start, stop) % (2 * len(sound))
+    return np.asarray(sound[np.minimum(places, 2 * len(sound) - 1 - places)], np.float32)
 
 
 def _mel(hertz: Any) -> Any:
