@@ -66,11 +66,11 @@ def compare(file: Path, what: str, duration: float | None, total: float, folder:
 def main() -> None:
     args = arguments(__doc__).parse_args()
     torch.set_num_threads(1)
-    hours, rounds = (0.05, 1) if args.quick else (3, 3)
+    hours, rounds = (0.05, 1) if args.quick else (5, 3)
     rows = []
     with work_folder("audio") as folder:
         files, origin = recordings(folder)
-        for kind, duration, share in ("WAV", None, 1), ("FLAC", None, 1), ("WAV", 2, 0.5):
+        for kind, duration, share in ("WAV", None, 1), ("FLAC", None, 1), ("WAV", 2, 0.3):
             log(f"{kind}, {duration or 'whole'}")
             rows.append(compare(files[kind], f"{origin} {kind}", duration, 3600 * hours * share, folder, rounds))
     targets(rows, title="The `audio` recipe against lhotse, on one core")
