@@ -28,8 +28,7 @@ test-oldest: .venv-py39/oldest
 test-wheel: .venv/dev
 	sh tests/check_wheel.sh $(BIN)/python
 
-# l5kit and the nuPlan devkit, whose own code is a baseline, run on Python 3.9 only; see docs/benchmarks.md.
-bench: .venv-peers/peers
+bench: .venv-peers/peers .venv-l5kit/l5kit
 	.venv-peers/bin/python -m benchmarks $(ARGS)
 
 .venv/core: pyproject.toml
@@ -53,3 +52,9 @@ bench: .venv-peers/peers
 	.venv-peers/bin/python -m pip install -q -r benchmarks/requirements.txt
 	.venv-peers/bin/python -m pip install -q --no-deps -r benchmarks/requirements-no-deps.txt
 	touch $@
+
+# l5kit needs numpy 1.23, and so Python 3.11 at most. Without it, its benchmark names another baseline.
+.venv-l5kit/l5kit: benchmarks/requirements-l5kit.txt
+	$(PYTHON) -m venv .venv-l5kit
+	.venv-l5kit/bin/python -m pip install -q --no-deps l5kit==1.5.0
+	.venv-l5kit/bin/python -m pip install -q --no-warn-conflicts -r $< && touch $@ || rm -rf .venv-l5kit

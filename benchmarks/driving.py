@@ -1,11 +1,7 @@
 """The driving recipes on one core: `l5kit` against l5kit's own sampling, the object database against a per-box test.
 
 The real files are read from $FEATCACHE_TEST_DATA (default ../shared) and repeated; without them, made-up ones are used.
-l5kit 1.5.0 needs numpy 1.23 and zarr 2, so it lives in an environment of its own:
-
-    python3.11 -m venv .venv-l5kit && .venv-l5kit/bin/pip install --no-deps l5kit==1.5.0
-    .venv-l5kit/bin/pip install -r benchmarks/requirements-l5kit.txt
-
+l5kit 1.5.0 needs numpy 1.23 and zarr 2, so `make bench` gives it an environment of its own, .venv-l5kit.
 Name another one's Python with --l5kit-python. Without it, the baseline is a plain Python loop over a scene in memory.
 """
 

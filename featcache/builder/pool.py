@@ -23,7 +23,6 @@ from typing import Any, Callable
 import cloudpickle
 import psutil
 
-import featcache
 from featcache.builder import host
 from featcache.builder.loading import dump_job
 from featcache.builder.stages import Stages
@@ -130,7 +129,7 @@ class Pool:
                 os.makedirs(self.scratch, exist_ok=True)
                 with open(job_file, "wb") as file:
                     file.write(self._pickled or dump_job(self._stages.job))
-        home = os.path.dirname(os.path.dirname(featcache.__file__))
+        home = os.path.abspath(os.path.join(__file__, "..", "..", ".."))  # this featcache, even if it is not installed
         command = [sys.executable, "-c", _BOOT, home, job_file, role, str(number)]
         return subprocess.Popen(command, env={**os.environ, **thread_defaults(os.environ)}, **options)
 
