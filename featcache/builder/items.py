@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import re
+import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -37,7 +38,8 @@ def spellings(text: str) -> Iterator[str]:
     forms = [text.replace("\\", "/"), re.split(r"\s+#", text)[0]]
     if not text.isascii():
         forms += [unicodedata.normalize(form, text) for form in ("NFC", "NFD")]
-        forms.append(text.encode("utf-8", "surrogateescape").decode("cp1252", "replace"))
+        raw = text.encode("utf-8", "surrogateescape")
+        forms += [raw.decode("cp1252", "replace"), raw.decode(sys.getfilesystemencoding(), "surrogateescape")]
     yield from (form for form in dict.fromkeys(forms) if form and form != text)
 
 

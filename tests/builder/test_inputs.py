@@ -306,6 +306,7 @@ def test_the_command_line_and_python_make_one_cache_of_every_form(cli):
     manifest = Path("cache/manifest.parquet").read_bytes()
     for words in (paths, ["data/**"], ["@list.yaml", "data/b"]):
         assert "; 0 computed" in cli(*build, *words).stdout
+    assert "; 0 computed" in cli(*build, "@list.yaml", env={"LC_ALL": "C", "PYTHONUTF8": 0}).stdout
     assert fc.build("job.py:text", "cache", inputs=map(Path, paths), workers=1).computed == 0
     assert Path("cache/manifest.parquet").read_bytes() == manifest
     assert cli("build", "job.py:text", "--inputs", "dtaa", "--out", "new", status=2).stderr.count("No inputs matched")
