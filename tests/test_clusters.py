@@ -195,7 +195,7 @@ def test_a_slurm_task_that_is_pre_empted_or_out_of_time_keeps_its_work(start, nu
     finish(task, 143)
     assert Path("asked").read_text() == asked
     finish(start(*command, **array_task(0, 1)))
-    assert [n for n in calls() if n != 3] == [n for n in NUMBERS if n != 3]
+    assert calls()[:4] == [0, 1, 2, 3]  # later ones may have been under way at the stop, and done twice
     assert squares() == [n * n for n in NUMBERS]
 
 
