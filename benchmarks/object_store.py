@@ -30,7 +30,7 @@ from tests.storage.proxy import Proxy
 LATENCY = 0.02
 BATCH = 64
 COST = 0.01  # seconds of CPU time for each sample of the build
-URL = "s3://bucket/featcache"
+URL = "s3://bucket/vector"
 
 
 def costly(number: int) -> Iterator[Sample]:
@@ -45,7 +45,9 @@ def costly(number: int) -> Iterator[Sample]:
 def bare_s3fs(endpoint: str) -> Any:
     import s3fs
 
-    return s3fs.S3FileSystem(endpoint_url=endpoint, config_kwargs={"max_pool_connections": 128})
+    return s3fs.S3FileSystem(
+        endpoint_url=endpoint, skip_instance_cache=True, config_kwargs={"max_pool_connections": 128}
+    )
 
 
 def batches(count: int, seed: int) -> list[list[int]]:
@@ -84,7 +86,7 @@ def batch_speed(proxy: Proxy, rounds: int) -> Target:
     return Target(measure, base, ours, ours / base, at_most=1.3)
 
 
-def warm_speed(local: Path, cache_dir: Path, rounds: int) -> Target:
+def warm_speed(name: str, folder: Path, rounds: int) -> Target:
     def trial(dataset: fc.Dataset) -> float:
         order = batches(len(dataset), random.randrange(1000))
         start = time.perf_counter()
@@ -92,9 +94,11 @@ def warm_speed(local: Path, cache_dir: Path, rounds: int) -> Target:
             dataset.__getitems__(batch)
         return len(dataset) / (time.perf_counter() - start)
 
-    datasets = {"local": fc.open(local), "warm": fc.open(URL, cache_dir=cache_dir)}
+    datasets = {"local": fc.open(folder / name), "warm": fc.open(f"s3://bucket/{name}", cache_dir=folder / "kept")}
+    if list(map(digest, datasets["warm"])) != list(map(digest, datasets["local"])):
+        raise AssertionError("the bucket gave other samples than the disk")
     rate = interleave({name: partial(trial, dataset) for name, dataset in datasets.items()}, rounds)
-    measure = "samples a second from a warm `cache_dir`: the same cache on the local disk"
+    measure = f"{name} samples a second from a warm `cache_dir`: the same cache on the local disk"
     return Target(measure, rate["local"], rate["warm"], rate["warm"] / rate["local"], at_least=0.8)
 
 
@@ -210,15 +214,19 @@ def main() -> None:
 
         log("storing")
         workload, direct = workloads.make("vector", folder / "blocks", 4 if quick else 64, 64), bare_s3fs(endpoint)
-        fc.build(partial(stored, workload), folder / "local", inputs=list(range(workload.inputs)), shard_size="64M")
-        direct.put(str(folder / "local"), URL, recursive=True)
+        for one in (workload, workloads.make("tiny", folder / "tiny-blocks", 1 if quick else 8, 512)):
+            fc.build(partial(stored, one), folder / one.name, inputs=list(range(one.inputs)), shard_size="64M")
+            direct.put(str(folder / one.name), f"bucket/{one.name}", recursive=True)
         log("reading")
         measured = [batch_speed(proxy, 1 if quick else 7)]
         rows = list(epochs(proxy, direct, workload, folder))
-        measured.append(warm_speed(folder / "local", folder / "kept", 3 if quick else 15))
+        measured += [warm_speed(name, folder, 3 if quick else 15) for name in ("vector", "tiny")]
         log("building")
         measured.append(build_speed(folder, 2 if quick else 80, 1))
-    print(f"SeaweedFS on loopback, with {LATENCY * 1e3:.0f} ms added to each request. Samples are 50 KB in 8 fields.\n")
+    print(
+        f"SeaweedFS on loopback, with {LATENCY * 1e3:.0f} ms added to each request. Samples are the vector workload's "
+        "(50 KB in 8 fields), but for the row of tiny ones (136 bytes in 2).\n"
+    )
     targets(measured)
     header = ["reader", "shuffles", "requests", "MB", "s to the first batch", "samples a second"]
     table(header, rows, f"One shuffled epoch of {len(workload):,} samples in one process, opening included")

@@ -22,14 +22,15 @@ class Place(NamedTuple):
 
     def fs(self):
         """fsspec's own client of the server, past the proxy."""
+        # A forked child closes the instances that fsspec has cached, and the parent's connections hang ever after.
+        options = {"endpoint_url": self.direct, "use_listings_cache": False, "skip_instance_cache": True}
         if self.url.startswith("s3"):
             import s3fs
 
-            keys = {"key": servers.KEY, "secret": servers.SECRET}
-            return s3fs.S3FileSystem(endpoint_url=self.direct, use_listings_cache=False, **keys)
+            return s3fs.S3FileSystem(key=servers.KEY, secret=servers.SECRET, **options)
         from gcsfs.core import GCSFileSystem
 
-        return GCSFileSystem(token="anon", endpoint_url=self.direct, use_listings_cache=False)
+        return GCSFileSystem(token="anon", **options)
 
     def put(self, folder):
         if self.url.startswith("http"):
