@@ -135,7 +135,7 @@ def litdata_epoch(cache_dir: Path, seed: int) -> Iterable[Sample]:
         str(cache_dir),
         shuffle=True,
         seed=seed,
-        transform=records.decode,
+        transform=lambda record: records.decode(bytes(record)),  # it gives a view of a chunk that it later unmaps
         storage_options=options,
     )
 

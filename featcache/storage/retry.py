@@ -96,6 +96,8 @@ class Retrier:
                 if attempts >= (ATTEMPTS if self.reached else ATTEMPTS_UNREACHED) or time.monotonic() > deadline:
                     raise GaveUp(f"{describe(error)} ({attempts} attempts)") from None
                 log.debug("Retrying after %s", type(error).__name__)  # its text may hold a signed URL
+                for link in _chain(error):  # its frames hold an upload's bytes, in a cycle, until the next collection
+                    link.__traceback__ = None
             else:
                 self.reached = True
                 return result

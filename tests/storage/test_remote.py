@@ -119,7 +119,7 @@ def test_a_large_upload_takes_little_memory_and_repeats_only_failed_parts(s3, tm
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     requests = s3.proxy.requests()
-    assert peak < len(data) / 2
+    assert peak < len(data) / 3
     assert any(r.fault for r in requests)
     assert sum(r.sent for r in requests if not r.fault) < len(data) * 1.01
     body = servers.s3_client(s3.direct).get_object(Bucket="bucket", Key=store.where("shard/big")[12:])["Body"]
