@@ -87,7 +87,8 @@ class Backend:
 
     async def listing(self, name: str, recursive: bool) -> list[dict[str, Any]]:
         if recursive:
-            return list((await self.call("find", name, detail=True)).values())
+            found = await self.call("find", name, detail=True)
+            return [{**info, "name": path} for path, info in found.items()]  # a wrapper may rename the keys alone
         return list(await self.call("ls", name, detail=True))
 
     async def write(self, name: str, data: bytes) -> None:
