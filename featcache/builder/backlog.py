@@ -25,6 +25,7 @@ class Backlog:
         self._weights, self._describe = weights, describe
         self._places, self._next = places, 0
         self._returned: deque[Unit] = deque()
+        self._suspects: deque[Work] = deque()  # for new workers only, so that no earlier leak counts against them
         self._strikes: Counter[tuple[int, ...]] = Counter()
         self.inputs = len(places)
         self.total = self.left = float(weights[places].sum())
@@ -33,9 +34,12 @@ class Backlog:
             self._returned += [work._replace(stripe=(k, stripes)) for k in range(stripes) for work in works]
 
     def __len__(self) -> int:
-        return len(self._returned) + len(self._places) - self._next
+        return len(self._suspects) + len(self._returned) + len(self._places) - self._next
 
-    def take(self, count: int) -> list[Unit]:
+    def take(self, count: int, *, is_new: bool) -> list[Unit]:
+        if is_new and self._suspects:
+            self.left -= self.weigh([self._suspects[0]])
+            return [self._suspects.popleft()]
         units = [self._returned.popleft() for _ in range(min(count, len(self._returned)))]
         fresh = self._places[self._next : self._next + count - len(units)].tolist()
         self._next += len(fresh)
@@ -43,7 +47,11 @@ class Backlog:
         return units + list(fresh)
 
     def give_back(self, units: Sequence[Unit]) -> None:
-        self._returned.extendleft(reversed(units))
+        for unit in reversed(units):
+            if isinstance(unit, Work) and unit.is_suspect:
+                self._suspects.appendleft(unit)
+            else:
+                self._returned.appendleft(unit)
         self.left += self.weigh(units)
 
     def weigh(self, units: Sequence[Unit]) -> float:

@@ -121,9 +121,13 @@ def _compute(planning: Planning, store: Store, heart: Heartbeat) -> None:
 
 def _conclude(planning: Planning, store: Store, *, judge: bool) -> Report:
     started, receipts = time.monotonic(), read_receipts(store, planning.receipts)
-    ledger, budget = Ledger(planning.plan, receipts, planning.context), Budget.parse(planning.options.max_failures)
+    ledger, budget = (
+        Ledger(planning.plan, receipts, planning.relists_under),
+        Budget.parse(planning.options.max_failures),
+    )
     counts = ledger.counts(planning.share)
     computed = sum(receipt.rows for receipt in receipts if receipt.id.startswith(planning.run))
+    computed = min(computed, counts.samples)  # a failed input's rows are not served
     if counts.unfinished:
         raise BuildError(_unfinished(ledger, planning.share, store))
     if judge and not budget.allows(counts.failures, counts.attempts):

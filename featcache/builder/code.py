@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import dataclasses
 import enum
 import functools
 import hashlib
 import inspect
 import linecache
 import os
+import random
 import re
 import types
 import warnings
@@ -22,6 +25,7 @@ from featcache.builder.job import Feature
 _DEPTH = 12
 # What does not change a result, and what only newer Pythons have.
 _IGNORED = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
+_PATH = r"Constant\(value='[^']*[/\\][^']*'\)"  # nodes may mount the data in different places
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
@@ -35,12 +39,14 @@ class Describer:
 
     def text(self, value: Any, depth: int = 0) -> str:
         if isinstance(value, enum.Enum):
-            return f"{type(value).__name__}.{value.name}"
+            return f"{type(value).__name__}.{value.name} = {self.text(value.value, depth + 1)}"
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
-        if value is None or isinstance(value, (str, bytes, int, float, complex, range, slice)):
+        if isinstance(value, (bytes, bytearray)):
+            return f"bytes {hashlib.sha256(value).hexdigest()[:24]}"
+        if value is None or isinstance(value, (str, int, float, complex, range, slice)):
             return ascii(value)
         if depth > _DEPTH:
             return "..."
@@ -74,9 +80,13 @@ class Describer:
             return str(text(value.fget if isinstance(value, property) else value.func))
         if isinstance(value, types.FunctionType):
             return self._function(value)
+        if isinstance(value, enum.EnumMeta):
+            return str(text(list(value)))
         if isinstance(value, type):
             own = [base for base in reversed(value.__mro__) if not _is_installed(base)]
             return value.__name__ + (text([members(base) for base in own]) if own else "")
+        if isinstance(value, np.vectorize):
+            return str(text(value.pyfunc))
         if callable(value) and hasattr(value, "__wrapped__"):  # as from functools.lru_cache
             return str(text(value.__wrapped__))
         if hasattr(value, "detach") and hasattr(value, "numpy"):  # a tensor
@@ -91,10 +101,16 @@ class Describer:
         state = {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
         if hasattr(value, "bit_generator"):
             state = value.bit_generator.state
+        elif not state or isinstance(value, random.Random):  # written in C, where only pickling sees its state
+            with contextlib.suppress(Exception):
+                parts = value.__reduce_ex__(2)[1:]
+                state = {"": [list(part) if isinstance(part, Iterator) else part for part in parts]}
         return f"{text(type(value))}({text(state)})"
 
     def _function(self, function: types.FunctionType) -> str:
         code, scope = function.__code__, function.__globals__
+        if _is_standard(code.co_filename):
+            return self.text(function.__wrapped__) if hasattr(function, "__wrapped__") else function.__qualname__
         if _is_installed(function) and not function.__closure__:
             return function.__qualname__
         module = self._parsed(code.co_filename, scope)
@@ -103,17 +119,30 @@ class Describer:
         self.names.update(names)
         cells = {name: _content(cell) for name, cell in zip(code.co_freevars, function.__closure__ or ())}
         cells.pop("__class__", None)
-        literals = _literal_names(module) if "__file__" in scope else scope
-        used = {
-            name: scope[name]
-            for name in names
-            if name in scope and (_is_helper(scope[name], scope) or (name in literals and _is_number(scope[name])))
-        }
+        used = self._globals(names, scope, module)
         rest = [cells, used] if node else [cells, used, function.__defaults__, function.__kwdefaults__]
         if node and not all(map(_is_literal, [*node.args.defaults, *filter(None, node.args.kw_defaults)])):
             rest += [function.__defaults__, function.__kwdefaults__]
         # The depth starts again: a chain of helpers ends because each is described once.
         return (_dump([node.args, node.body]) if node else _bytecode(code)) + self.text(rest)
+
+    def _globals(self, names: list[str], scope: dict[str, Any], module: ast.Module | None) -> dict[str, Any]:
+        """What the same file defines under these names: its helpers, and the source of its other globals.
+
+        Not their values, since a rank or a cache differs between nodes; but a notebook's cells have nothing else.
+        """
+        found: dict[str, Any] = {}
+        waiting, is_notebook = list(names), module is not None and "__file__" not in scope
+        while waiting:
+            name = waiting.pop()
+            if name in found or name not in scope:
+                continue
+            if _is_helper(scope[name], scope) or (is_notebook and _is_data(scope[name])):
+                found[name] = scope[name]
+            elif not is_notebook and (values := _assigned(module, name)):
+                found[name] = re.sub(_PATH, "path", _dump(values))
+                waiting += [node.id for value in values for node in ast.walk(value) if isinstance(node, ast.Name)]
+        return found
 
     def _parsed(self, file: str, scope: dict[str, Any]) -> ast.Module | None:
         if file not in self._files:
@@ -128,61 +157,83 @@ class Describer:
 
 
 def members(cls: type) -> dict[str, Any]:
-    """The methods and constants written in one class's body."""
-    fields = getattr(cls, "__dataclass_fields__", {})
-    made = {"__doc__", "__module__", "__qualname__", "_abc_impl", "_is_protocol", "_field_defaults"}
-    return {
+    """The methods, constants and fields' defaults written in one class's body."""
+    made = {
+        "__doc__",
+        "__module__",
+        "__qualname__",
+        "_abc_impl",
+        "_is_protocol",
+        "_make",
+        "_replace",
+        "_asdict",
+        "__repr__",
+        "__str__",
+    }
+    found = {
         name: value
         for name, value in vars(cls).items()
         if name not in made
-        and name not in fields
-        and not inspect.ismemberdescriptor(value)
+        and type(value).__name__ not in ("member_descriptor", "_tuplegetter")
         and (not name.startswith("__") or _is_written(value))
     }
+    if fields := vars(cls).get("__dataclass_fields__"):
+        found = {name: value for name, value in found.items() if name not in fields}
+        defaults = {name: [field.default, field.default_factory] for name, field in fields.items()}
+        found["__dataclass_fields__"] = {
+            n: [v for v in both if v is not dataclasses.MISSING] for n, both in defaults.items()
+        }
+    return found
 
 
 def _is_written(value: Any) -> bool:
     """Not one of the methods that `dataclass` and `NamedTuple` generate, which differ between Pythons."""
     if not isinstance(value, types.FunctionType):
         return False
-    return value.__name__ in ("__call__", "__post_init__") or (
-        value.__name__ in ("__init__", "__getitem__", "__iter__", "__len__")
-        and value.__code__.co_filename != "<string>"
-    )
+    file = value.__code__.co_filename
+    return value.__name__ in ("__call__", "__post_init__") or not (file == "<string>" or _is_standard(file))
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith((os.path.dirname(os.__file__), "<frozen")) and "-packages" not in file
 
 
 def _is_installed(value: Any) -> bool:
     """From the standard library or a common framework, whose code differs between machines."""
     top = (getattr(value, "__module__", None) or "").partition(".")[0]
     file = getattr(inspect.getmodule(value), "__file__", None) or ""
-    standard = file.startswith(os.path.dirname(os.__file__)) and "-packages" not in file
-    return standard or top in ("builtins", "abc", "numpy", "torch", "featcache")
+    return _is_standard(file) or top in ("builtins", "abc", "numpy", "torch", "featcache")
 
 
 def _is_helper(value: Any, scope: dict[str, Any]) -> bool:
     """A function or class from the same file."""
     if isinstance(value, type):
         return value.__module__ == scope.get("__name__")
-    return callable(value) and getattr(getattr(value, "__wrapped__", value), "__globals__", None) is scope
+    inner = value.pyfunc if isinstance(value, np.vectorize) else value
+    return callable(inner) and getattr(inspect.unwrap(inner), "__globals__", None) is scope
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) or (type(value) is tuple and all(map(_is_number, value)))
+def _is_data(value: Any) -> bool:
+    if isinstance(value, (list, tuple, set, frozenset, dict)):
+        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return not re.search(r"[/\\]", value)
+    return isinstance(value, (int, float, bytes, np.ndarray, np.generic))
 
 
 def _is_literal(node: ast.AST) -> bool:
     return not any(isinstance(inner, (ast.Name, ast.Call)) for inner in ast.walk(node))
 
 
-def _literal_names(module: ast.Module | None) -> set[str]:
-    """Globals that are spelled out. A computed one, such as a rank, may differ between nodes."""
-    names = set()
-    for node in module.body if module else ():
-        if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value and _is_literal(node.value):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            names |= {name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)}
-    changed = ast.walk(module) if module else ()
-    return names - {name for node in changed if isinstance(node, ast.Global) for name in node.names}
+def _assigned(module: ast.Module | None, name: str) -> list[ast.expr]:
+    """The expressions that the file's top level assigns to a name."""
+    return [
+        node.value
+        for node in (module.body if module else ())
+        if isinstance(node, (ast.Assign, ast.AnnAssign, ast.AugAssign)) and node.value
+        for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
+        if any(isinstance(inner, ast.Name) and inner.id == name for inner in ast.walk(target))
+    ]
 
 
 def _content(cell: types.CellType) -> Any:

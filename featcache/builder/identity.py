@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +26,8 @@ _LONGEST = 200  # characters of a setting that a plan spells out
 def identities(stages: Stages) -> list[Identity]:
     job, known = stages.job, _known(stages.job)
     values = {name: _spelled(_value(job, name), setting) for name, setting in known.items()}
-    compared = [name for name, setting in known.items() if setting.compared and name not in {*_TUNING, "version"}]
+    special = () if isinstance(job, FunctionJob) else {*_TUNING, *(["version"] if _version(job) is not None else [])}
+    compared = [name for name, setting in known.items() if setting.compared and name not in special]
     found = []
     for name in stages.producers:
         feature = None if name is None else stages.features[name]
@@ -40,7 +43,7 @@ def identities(stages: Stages) -> list[Identity]:
 
 def context_of(stages: Stages) -> str:
     """A digest of the settings that are no part of an identity, but may change which samples an input lists."""
-    known = _known(stages.job) if stages.lists_cheaply else {}
+    known = _known(stages.job)
     names = [name for name, setting in known.items() if not setting.compared and name not in _TUNING]
     values = {name: _spelled(_value(stages.job, name), known[name]) for name in names}
     return digest(values) if values else ""
@@ -57,9 +60,16 @@ def choice_of(stages: Stages) -> str:
 def _known(job: Job) -> dict[str, Setting]:
     if isinstance(job, FunctionJob):
         return settings_of(job.function)
-    if dataclasses.is_dataclass(job):
-        return settings_of(job)
-    return {name: Setting(Any, REQUIRED) for name in vars(job)}
+    fields = settings_of(job) if dataclasses.is_dataclass(job) else {}
+    # Where the constructor takes more than fields, all that it left behind counts.
+    is_plain = dataclasses.is_dataclass(job) and set(inspect.signature(type(job)).parameters) <= set(fields)
+    return fields if is_plain else {name: Setting(Any, REQUIRED) for name in vars(job)} | fields
+
+
+def _version(job: Job) -> Any:
+    """A field of text by that name, such as a dataset's "v1.0-trainval", is a setting like any other."""
+    version = getattr(job.function if isinstance(job, FunctionJob) else job, "version", None)
+    return None if isinstance(version, str) and "version" in getattr(job, "__dataclass_fields__", ()) else version
 
 
 def _value(job: Job, name: str) -> Any:
@@ -71,6 +81,8 @@ def _value(job: Job, name: str) -> Any:
 def _spelled(value: Any, setting: Setting) -> str:
     whole = Describer().text(float(value) if setting.kind is float and type(value) is int else value)
     text = public_url(whole) if "://" in whole else whole
+    if text != whole and (queries := re.findall(r"\?[^\s']*", whole)):  # it may be a secret, or choose the data
+        text += f" ({digest(queries)[:8]})"
     return text if len(text) <= _LONGEST else f"{text[:60]}... ({digest(text)})"
 
 
@@ -82,25 +94,28 @@ def _methods(job: Job, classes: Sequence[type], left_out: set[str]) -> dict[str,
     """The job's own code and constants, its features aside."""
     own = [cls for cls in reversed(classes) if cls.__module__.partition(".")[0] not in ("featcache", "builtins")]
     found = {name: value for cls in own for name, value in members(cls).items()}
+    left_out = {*left_out, *getattr(job, "__dataclass_fields__", ()), "__dataclass_fields__"}  # those are settings
     return {name: value for name, value in found.items() if name not in left_out and not isinstance(value, Feature)}
 
 
 def _code(stages: Stages, feature: Feature | None) -> str:
     job = stages.job
     describer = Describer(job)
+    if isinstance(job, FunctionJob) and _version(job) is not None:
+        return f"{stages.name} version {describer.text(_version(job))}"
     if isinstance(job, FunctionJob):
         return f"source {digest(describer.text(job.function))}"
     if feature is not None and feature.version is not None:
         version = describer.text(feature.version)
         return f"version {version if len(version) <= 40 else digest(version)}"
     classes = type(job).__mro__
-    if getattr(job, "version", None) is not None:
+    if _version(job) is not None:
         # A version speaks for the class that declares it, and not for what a subclass adds.
         depth = next((place for place, cls in enumerate(classes) if "version" in vars(cls)), 0)
         added: list[Any] = [_methods(job, classes[:depth], _CHOOSERS | _TUNING)]
         added += [feature.function] if feature and any(_defines(cls, feature) for cls in classes[:depth]) else []
         source = f", source {digest(describer.text(added))}" if added != [{}] else ""
-        return f"{stages.name} version {describer.text(job.version)}{source}"  # type: ignore[attr-defined]
+        return f"{stages.name} version {describer.text(_version(job))}{source}"
     texts = [describer.text([feature and feature.function, _methods(job, classes, _CHOOSERS | _TUNING)])]
     waiting = {name: getattr(job, name) for name in dir(type(job)) if isinstance(getattr(type(job), name, 0), Feature)}
     while called := sorted(describer.names & waiting.keys()):  # a feature may call another
@@ -134,7 +149,9 @@ def reconcile(
         known = before.pop(identity.name, None)
         changed = differences(known, identity) if known else []
         if known is None or (rebuild and (changed or known.kept)):
-            settled.append(identity)
+            # What was computed under --keep went by the old id, which may be this very one.
+            is_mixed = known is not None and known.kept and known.id == identity.id
+            settled.append(dataclasses.replace(identity, id=digest(identity.id)) if is_mixed else identity)
             continue
         changes += [] if keep else [f"  {identity.label}, {line}" for line in changed]
         settled.append(dataclasses.replace(identity, id=known.id, kept=known.kept or bool(changed)))

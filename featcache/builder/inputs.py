@@ -187,8 +187,8 @@ class _Finder:
         base = find_base(entries, bases, self.files, source=source, rooted=self.root is not None, certain=only_files)
         if base is None:
             self.values += entries
-            for column in (self.sizes, self.marks):
-                column.frombytes(bytes(8 * len(entries)))
+            self.sizes.frombytes(bytes(8 * len(entries)))
+            self.marks.extend(isinstance(entry, str) for entry in entries)  # 7 and "7" have one name
             self.is_file += bytes(len(entries))
             return
         texts = [os.fspath(entry) for entry in entries]

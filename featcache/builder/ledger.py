@@ -84,8 +84,9 @@ class Ledger:
         entries: Any = Entry(*table.T)
         places = places_in(plan, *(receipt.names for receipt in self.receipts))
         known = np.flatnonzero(places >= 0)
-        # The highest revision wins and, of two that share a number, the one in the lowest receipt.
-        order = known[np.lexsort((-known, entries.revision[known], places[known]))]
+        # The highest revision wins and, of two that share a number, the one in the lowest receipt that did any work.
+        worked = (entries.listed[known] > 0) | (entries.closed[known] > 0)
+        order = known[np.lexsort((-known, worked, entries.revision[known], places[known]))]
         winners = _lasts(order, places)
         self.revision, self.origin = np.full(count, -1, np.int64), np.zeros(count, np.int64)
         self.revision[places[winners]], self.origin[places[winners]] = table[winners, :2].T
@@ -113,12 +114,28 @@ class Ledger:
         self._places = np.full(len(places), -1, np.int64)  # of each entry that counts
         self._places[live] = places[live]
         self._marks = places[live], entries.mark[live]
-        self._confirmed = self.closed
         if plan.selection:
             self._confirmed = (self.closed | (plan.selection.counts == 0)) & (plan.selection.listings != UNLISTED)
-        elif context is not None:
-            ours = np.repeat(np.array([r.context == context for r in self.receipts], bool), np.diff(self._firsts))
-            self._confirmed = self._any(places[live[ours[live] & (entries.closed[live] > 0)]])
+        else:
+            self._confirmed = self._confirm(entries, places, context)
+
+    def _confirm(self, entries: Any, places: Ints, context: str | None) -> Mask:
+        """The inputs that were listed to their end under this context or, without one, under any that still holds."""
+        names, numbers = np.unique(
+            [receipt.context for receipt in self.receipts] + [context or ""], return_inverse=True
+        )
+        contexts, closing = np.repeat(numbers[:-1], np.diff(self._firsts)), entries.closed > 0
+        current = closing & (self._places >= 0)
+        holds = np.arange(len(names)) == numbers[-1] if context is not None else np.ones(len(names), bool)
+        if context is None and len(names) > 1:
+            # A context is outdated once another has listed some unchanged input differently.
+            marks = np.zeros(len(self.plan), np.int64)
+            marks[places[current]] = entries.mark[current]
+            pairs = places * len(names) + contexts
+            replaced = closing & (places >= 0) & self.closed[places] & (entries.mark == marks[places])
+            replaced &= (entries.listing != self.listing[places]) & ~np.isin(pairs, pairs[current])
+            holds[contexts[replaced]] = False
+        return self._any(places[current & holds[contexts]])
 
     def _any(self, places: Ints) -> Mask:
         mask = np.zeros(len(self.plan), bool)

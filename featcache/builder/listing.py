@@ -56,6 +56,8 @@ def listed(stages: Stages, work: Work, value: Any, slot: memoryview) -> Generato
             key, tags, data = "", {}, Skipped(str(skip))
         except BaseException as error:
             raise InputFailed(cause_of(error)) from None
+        if known and not with_tags and key == f"{work.name}/0":
+            raise Relisted  # numbered keys match whatever the order, and all of it is computed again anyway
         text = f"{key}\0{public_tags(tags)!a}\0" if with_tags and tags else key + "\0"
         digest = zlib.crc32(text.encode("utf-8", "surrogatepass"), digest)
         if (position + 1 == known and digest != expected) or (closed and position >= known):

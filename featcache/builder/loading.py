@@ -8,6 +8,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import io
 import os
 import pickle
 import sys
@@ -75,6 +76,9 @@ def make_job(source: Any, settings: Mapping[str, Any] | None) -> Job:
     if not (is_class or isinstance(source, Job) or (callable(source) and not isinstance(source, type))):
         shown = f"the class {name}" if isinstance(source, type) else f"a {type(source).__name__}"
         raise UsageError(f"A job is a function of one input, or a dataclass that inherits fc.Job; got {shown}.")
+    if not isinstance(settings or {}, Mapping):
+        raise UsageError(f"settings is a {type(settings).__name__}. Give a dict from names to values.")
+    _check_fields(source if is_class else type(source))
     values = read_settings(name, known, settings or {})
     if isinstance(source, Job) and not values:
         return source
@@ -92,6 +96,19 @@ def make_job(source: Any, settings: Mapping[str, Any] | None) -> Job:
     except Exception as error:
         raise UsageError(f"Cannot make the job {name}.\n{cause_of(error).text}") from None
     return job
+
+
+def _check_fields(cls: type) -> None:
+    """A dataclass silently ignores a subclass's new default, unless that is a field again."""
+    for base in cls.__mro__:
+        fields = getattr(base, "__dataclass_fields__", {})
+        own = getattr(base, "__annotations__", {}) if "__dataclass_fields__" in vars(base) else {}
+        for name, value in vars(base).items():
+            if name in fields and name not in own and name in settings_of(base) and not hasattr(value, "__get__"):
+                raise UsageError(
+                    f"{base.__name__} sets {name}, which would have no effect. Put @dataclass on {base.__name__}, "
+                    f"and write it with its type: `{name}: {type(value).__name__} = ...`."
+                )
 
 
 def find_job(spec: str) -> Any:
@@ -141,6 +158,32 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    """cloudpickle sends a function under `functools.lru_cache` by its name, which a script's has nowhere else."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, functools._lru_cache_wrapper):
+            module = sys.modules.get(value.__module__)
+            if (
+                module is None
+                or module.__name__ == "__main__"
+                or "<" in value.__wrapped__.__qualname__
+                or not _importable(module)
+            ):
+                return _cached, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+    @classmethod
+    def dumps(cls, value: Any) -> bytes:
+        file = io.BytesIO()
+        cls(file).dump(value)
+        return file.getvalue()
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
 def dump_job(job: Job) -> bytes:
     """For a new process, which `load_job` sets up to find the same modules."""
     inner = getattr(job, "function", job)
@@ -149,7 +192,7 @@ def dump_job(job: Job) -> bytes:
     try:
         if by_value:
             cloudpickle.register_pickle_by_value(module)
-        return pickle.dumps(([os.path.abspath(folder) for folder in sys.path], cloudpickle.dumps(job)))
+        return pickle.dumps(([os.path.abspath(folder) for folder in sys.path], _Pickler.dumps(job)))
     except Exception as error:
         raise UsageError(
             f"Cannot send the job {name_of(job)} to the workers: {error}. Make what will not pickle inside the job: "

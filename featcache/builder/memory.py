@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from typing import Optional
 
 # Parts of the cap. Between the first two, nothing changes, so the pool does not flap.
-_ADMIT, _RETIRE, _HOLD, _GRACE = 0.85, 0.9, 0.95, 1.04
+_ADMIT, _RETIRE, _HOLD, _BRINK, _GRACE = 0.85, 0.9, 0.95, 0.97, 1.04
 _PRIOR = 1 << 30  # bytes that a worker is taken to need until one has shown what it does
 _EARLY = 3  # samples, in which a worker shows its need and has not yet leaked
 _SLOW = 10.0  # seconds after which it has shown its need without finishing any
 _MEMORY = 600.0  # seconds for which one outlier holds the number of workers down
 _LEAD = 0.05  # seconds that a worker takes to commit and leave
 _SLACK = 16 << 20
+ENDLESS = 1 << 62
 
 
 @dataclass(eq=False)
@@ -36,7 +37,7 @@ class Use:
         if self.samples < _EARLY:
             self.early = self.peak
         self.samples = samples
-        self.soon = size + int(min(gain, size / 4)) if self.grows else size
+        self.soon = size + int(min(gain, size / 4)) if size > self.early + _SLACK // 2 else size
 
     @property
     def grows(self) -> bool:
@@ -54,6 +55,7 @@ class Verdict:
 class Policy:
     def __init__(self, cap: int) -> None:
         self.cap = cap
+        self.life = ENDLESS  # samples after which a new worker retires by itself: for leaks too fast to watch
         self._needs: list[tuple[float, int]] = []  # when each was seen, falling in size
 
     @property
@@ -79,13 +81,16 @@ class Policy:
         while alive and total > self.cap * (_GRACE if any(use.leaving for use in alive) else 1):
             use = alive.pop()
             verdict.kill.append(use)
-            self._learn(now, use.size)
+            if base + use.size > self.cap and use.samples:
+                self.life = max(1, min(self.life, use.samples) // 2)
+            self._learn(now, use.size if base + use.size <= self.cap else use.early)
             total -= use.size
 
         staying = [use for use in alive if not use.leaving]
         while staying and self._planned(base, staying) > _RETIRE * self.cap:
             use = max(staying, key=lambda use: (use.grows, use.size if use.grows else use.born))
-            if len(staying) == 1 and not use.grows:
+            is_brimming = use.size > use.early + _SLACK // 2 and base + use.soon > _BRINK * self.cap
+            if len(staying) == 1 and not (use.grows or is_brimming):
                 break
             staying.remove(use)
             verdict.retire.append(use)
@@ -95,6 +100,11 @@ class Policy:
         if not verdict.kill and not verdict.retire:
             verdict.room = self._room(base, uses, len(proven))
         return verdict
+
+    def note_departure(self, base: int, use: Use) -> None:
+        """A worker that lived its whole life with room to spare earns the next a longer one."""
+        if use.samples >= self.life and base + use.peak < self.cap / 2:
+            self.life += self.life // 2 + 1
 
     def _planned(self, base: int, uses: Sequence[Use]) -> int:
         return base + sum(max(use.size, use.soon, self.need) for use in uses)

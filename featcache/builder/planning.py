@@ -52,11 +52,11 @@ def users_code(doing: str) -> Iterator[None]:
 
 @contextmanager
 def start(job: Job, options: Options, placement: Placement) -> Iterator[Planning]:
-    """The pool comes first, while this process has no threads, connections or inputs for workers to inherit."""
+    """The pool starts when this process has imported all that workers need, and has no thread or connection yet."""
     with users_code("naming its features"):
         stages = Stages(job)
+    store = None if options.typed and options.out is None else open_store(options.out, options.storage_options)
     with Pool(stages, clean=options.typed) as pool:
-        store = None if options.typed and options.out is None else open_store(options.out, options.storage_options)
         yield Planning(stages, options, placement, store, pool)
 
 
@@ -66,6 +66,8 @@ class Planning:
         self.run = layout.new_id()[: layout.RUN]
         self.exists = store is not None and layout.check_out(store)
         self.context = identity.context_of(stages)
+        # Where listing is the work, a changed path must not start it all again unasked.
+        self.relists_under = self.context if stages.lists_cheaply or options.rebuild else None
         self.inputs = self._find_inputs()
         self.texts = document.pack_texts(self.inputs.names)
         self.number, names = highest_plans(store) if store and self.exists else (0, [])
@@ -173,11 +175,16 @@ class Planning:
 
     def claim(self, share: Mask) -> Receipt | None:
         """Look up a share. Returns the receipt to write first, if some of its inputs have new stamps."""
-        ledger, marks = Ledger(self.plan, self.receipts, self.context), self.inputs.marks
+        ledger, marks = Ledger(self.plan, self.receipts, self.relists_under), self.inputs.marks
         changed = ~ledger.has_mark(marks) & (ledger.revision >= 0)
         kept = changed & self._copied(ledger, share)
-        revised = (changed | ledger.stale) & share & ~kept
-        opening, self.revised = None, int(revised.sum())
+        # Other nodes' inputs too, or `index` could serve those stale; but a node may have its own copy of the data.
+        alike = np.isin(self.owners, self.owners[(ledger.revision >= 0) & ~changed])
+        revised = ((changed | ledger.stale) & share | changed & alike) & ~kept
+        opening, self.revised = None, int((revised & share).sum())
+        contexts = {receipt.context for receipt in ledger.receipts if len(receipt.entries)}
+        if self.relists_under is None and contexts and self.context not in contexts:
+            say("A compare=False setting has changed. If it chooses samples, pass --rebuild to list the inputs again.")
         if len(places := np.flatnonzero(revised | kept)):
             entries = np.zeros((len(places), 7), np.int64)
             origins = np.where(revised, self._origins, ledger.origin)
@@ -186,7 +193,7 @@ class Planning:
             ids = [producer.id for producer in self.producers]
             opening = Receipt(layout.new_id(self.run), ids, self.context, names, entries)
             self.receipts.append(opening)
-            ledger = Ledger(self.plan, self.receipts, self.context)
+            ledger = Ledger(self.plan, self.receipts, self.relists_under)
         self.ledger, self.share = ledger, share
         return opening
 

@@ -170,7 +170,7 @@ class Pool:
         with contextlib.suppress(ChildProcessError):
             wait()
 
-    def start(self, terms: Terms, number: int) -> Process:
+    def start(self, terms: Terms, number: int, life: int) -> Process:
         serial = next(self._serials)
         scratch = os.path.join(self.scratch, str(serial))
         with writing(scratch):
@@ -179,7 +179,7 @@ class Pool:
         with self._lock:
             process = (self._fork if self._forks else self._spawn)(serial, slot, scratch)
             self._running[serial] = process
-        process.send(terms, number, scratch)
+        process.send(terms, number, life, scratch)
         return process
 
     def _fork(self, serial: int, slot: memoryview, scratch: str) -> Process:

@@ -73,7 +73,7 @@ class Progress:
         if now < self._due:
             return
         rate = (status.computed - history[0][1]) / max(now - history[0][0], 1e-3)
-        left = show_duration((now - self._started) * (1 / status.fraction - 1)) if status.fraction > 1e-9 else "?"
+        left = show_duration((now - self._started) * max(0, 1 / status.fraction - 1)) if status.fraction > 1e-9 else "?"
         parts = [f"{status.computed:,} samples", f"{rate:,.{0 if rate >= 10 else 2}f} samples/s", f"ETA {left}"]
         parts += [show_count(status.workers, "worker"), show_size(status.memory)] if status.workers else []
         parts += [

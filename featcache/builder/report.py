@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from featcache.builder.causes import Cause
 from featcache.builder.ledger import Counts, Failure, Ledger, Mask
+from featcache.format.layout import MANIFEST
 from featcache.storage import Store
 from featcache.units import show_count, show_some, show_text
 
@@ -61,12 +62,21 @@ def show_groups(groups: list[Group], *, limit: int = 5, trace: bool = False) -> 
     return lines + ([f"  and {len(groups) - limit:,} other causes"] if len(groups) > limit else [])
 
 
+def _is_indexed(store: Store) -> bool:
+    try:
+        store.stat(MANIFEST)
+    except FileNotFoundError:
+        return False
+    return True
+
+
 def too_many_failures(ledger: Ledger, counts: Counts, store: Store, share: Mask | None = None) -> str:
     lines = show_groups(grouped(ledger.failures(share)), trace=True)
     return "\n".join(
         [
             f"{show_count(counts.failures, 'failure')}, beside {show_count(counts.samples, 'sample')} built and kept:",
             *lines,
+            *(["The manifest of an earlier build is still what fc.open serves."] if _is_indexed(store) else []),
             f"Run the build again to retry only those, or pass --max-failures {counts.failures} to go on without them. "
             f"`featcache info {store.url} --failures` lists them.",
         ]

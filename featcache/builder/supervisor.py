@@ -76,6 +76,7 @@ class Supervisor:
         self.policy = Policy(limits.memory)
         self.base = self.memory = self.peak = 0  # bytes: without the workers, now, and of the largest worker
         self.failed_inputs: set[str] = set()
+        self._failed: set[tuple[str, str | None]] = set()
         self.first_failure: Cause | None = None
         self.setup_seconds: float | None = None
         self.seconds = [0.0] * len(_CLOCKS)  # of the workers that are gone
@@ -125,15 +126,16 @@ class Supervisor:
             if not worker.idle or worker.fault is not None or self._stopped_at is not None:
                 continue
             worker.idle = False
-            if worker.use.leaving or not self._backlog:
-                worker.use.leaving, worker.task = True, (0, 0, 0)
-                worker.process.send("stop")
-                continue
             # Long enough that messages cost nothing, and short enough that the workers finish together.
             before, since, _ = worker.task
             now = time.monotonic()
             paced = before * min(4, _TASK_SECONDS / max(now - since, 1e-6))
-            units = self._backlog.take(max(1, int(min(paced, _TASK_UNITS, len(self._backlog) / (4 * self._wanted)))))
+            count = max(1, int(min(paced, _TASK_UNITS, len(self._backlog) / (4 * self._wanted))))
+            units = [] if worker.use.leaving else self._backlog.take(count, is_new=not before)
+            if not units:
+                worker.use.leaving, worker.task = True, (before, now, 0)
+                worker.process.send("stop")
+                continue
             worker.units += units
             worker.task = len(units), now, self._backlog.weigh(units)
             worker.process.send("task", [self._backlog.work(unit) for unit in units])
@@ -160,11 +162,17 @@ class Supervisor:
             worker.units[0] = self._backlog.advanced(worker.units[0], entry)
         worker.committed_at, self._fruitless, self._oversized = time.monotonic(), 0, 0
 
+    def _on_leaving(self, worker: _Worker) -> None:
+        worker.use.leaving = True
+
     def _on_listed(self, _: _Worker, *results: Any) -> None:
         assert self._listed
         self._listed(*results)
 
     def _on_failed(self, _: _Worker, name: str, key: str | None, cause: Cause) -> None:
+        if (name, key) in self._failed:  # once more, after a worker died before it could commit that
+            return
+        self._failed.add((name, key))
         self.failed_inputs.add(name)
         self.first_failure = self.first_failure or cause
         self._tell(f"Failed: {show_text(name if key in (None, name) else f'{key} of {name}')}: {show_text(cause.line)}")
@@ -184,6 +192,8 @@ class Supervisor:
         self._next_tick = 0
         retired = worker.use.leaving and status == 0 and slot[STAGE] in (slots.IDLE, slots.WRITE)
         retired = retired and not slot[COMMITTING]
+        worker.use.samples = slot[COMPUTED] + slot[SKIPPED] + slot[FAILED]
+        self.policy.note_departure(self.base, worker.use)
         if self._stopped_at is None and not retired and worker.fault != "":
             self._blame(worker, worker.fault or death_of(status))
         self._backlog.give_back(worker.units)
@@ -270,7 +280,7 @@ class Supervisor:
         for _ in range(min(room, lacking)):
             taken = {worker.number for worker in self._crew.values()}
             number, now = next(n for n in itertools.count() if n not in taken), time.monotonic()
-            process = self._pool.start(self._terms, number)
+            process = self._pool.start(self._terms, number, self.policy.life)
             self._crew[process] = _Worker(process, number, Use(now), now)
         fitting = self.policy.fitting(self.base, self.policy.need)
         if lacking > room and self.policy.need and fitting <= len(staying) == len(self._crew):
@@ -293,7 +303,7 @@ class Supervisor:
                 "kill", 0, f"Memory: ended a worker at {show_size(size)} to stay under the cap. Its work is retried."
             )
             return
-        self._oversized += 1
+        self._oversized += worker.use.samples <= 1  # with more, it may be a leak, and the next one's life is shorter
         if self._oversized >= 4 or (worker.process.slot[STAGE] <= slots.IDLE and not worker.task[0]):
             size = self._settled_size(worker)
             self.stop(
@@ -328,6 +338,8 @@ class Supervisor:
         if self._stopped_at is not None:
             grace = 0 if slot[STAGE] <= slots.SETUP else _UPLOAD_SECONDS if slot[COMMITTING] else _STOP_SECONDS
             if now >= self._stopped_at + grace:
+                if grace and worker.fault is None:
+                    self._say("stuck", 0, "A worker did not answer. What it had not committed will be computed again.")
                 self._kill(worker, "")
             return
         if now > worker.committed_at + COMMIT_SECONDS:

@@ -40,6 +40,11 @@ class Work(NamedTuple):
     singly: bool = False  # a batch with one of its samples killed a worker
     blamed: Optional[dict[int, Optional[str]]] = None  # positions that killed a worker; with a cause, twice
 
+    @property
+    def is_suspect(self) -> bool:
+        """Whether something that is still to do has killed a worker once."""
+        return any(not cause and not 0 <= position < self.cursor for position, cause in (self.blamed or {}).items())
+
     def restarted(self) -> Work:
         """For a listing that differs from the checkpoint's: the next revision, with nothing done."""
         stamp = (self.stamp[0] + 1, *self.stamp[1:])

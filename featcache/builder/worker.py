@@ -23,6 +23,7 @@ from featcache.builder.work import COMPUTED, ORDER, OTHERS, STAGE, STEP, UNIT, W
 from featcache.errors import BuildError, Error, StorageError, UsageError
 from featcache.format.plan import UNLISTED
 from featcache.format.receipt import LISTING
+from featcache.format.shard_writer import copied
 
 _REPORTED = 300  # failures that a worker tells of at once; all are in its receipts
 _PART = 65_536  # rows
@@ -30,6 +31,7 @@ _CHANGED = Cause(
     "The input's samples are not those that the selection was made from. `samples` must list the same each time; "
     "if the input changed, run `featcache plan --save` or the build again."
 )
+_REUSED = Cause("`samples` yielded one object twice as its data, but a batch holds many. Yield a new one each time.")
 
 
 def serve(stages: Stages, channel: Channel) -> NoReturn:
@@ -44,7 +46,7 @@ def serve(stages: Stages, channel: Channel) -> NoReturn:
 
 
 class Worker:
-    def __init__(self, stages: Stages, channel: Channel, terms: Terms, number: int, scratch: str) -> None:
+    def __init__(self, stages: Stages, channel: Channel, terms: Terms, number: int, life: int, scratch: str) -> None:
         self._stages, self._channel, self._terms, self._scratch = stages, channel, terms, scratch
         self._slot = open_slot(os.path.join(scratch, "slot"))
         self._tasks: queue.SimpleQueue[list[Work] | None] = queue.SimpleQueue()
@@ -52,6 +54,7 @@ class Worker:
         self._batch: list[tuple[int, Work, Listed]] = []
         self._waiting: list[tuple[Callable[..., None], tuple[Any, ...]] | None] = []  # None: the batch's next sample
         self._units = self._status = 0
+        self._life = life  # samples
         self._box = terms.store and Outbox(terms.store, terms, stages, scratch, self._slot, channel, self.abort)
         os.environ["FEATCACHE_WORKER"] = str(number)
 
@@ -125,18 +128,22 @@ class Worker:
         slot[STAGE] = WRITE
         while slot[ORDER] == slots.HOLD:
             time.sleep(0.01)
-        if slot[ORDER] == slots.RETIRE and may_leave:
-            self._flush()
-            self._stop()
+        if may_leave and (slot[ORDER] == slots.RETIRE or slot[COMPUTED] >= self._life):
+            self._leave()
+
+    def _leave(self) -> NoReturn:
+        self._flush()
+        self._slot[STAGE] = WRITE
+        if not self._status:
+            self._channel.send("leaving")
+        self._stop()
 
     def _visit(self, work: Work, use: Callable[[Work, Any], None]) -> None:
         """Give `use` the input, as a local copy if it is remote."""
         self._slot[UNIT] = self._units
         self._units += 1
-        if work.blamed and LISTING in work.blamed:
-            if cause := work.blamed[LISTING]:
-                raise InputFailed(Cause(cause))
-            self._secure()
+        if work.blamed and (cause := work.blamed.get(LISTING)):
+            raise InputFailed(Cause(cause))
         if not work.fetch:
             use(work, work.value)
             return
@@ -180,7 +187,7 @@ class Worker:
                 self._visit(work, self._build_input)
             except InputFailed as failure:
                 self._fail_input(work, failure.cause)
-            if self._slot[ORDER]:
+            if self._slot[ORDER] or self._slot[COMPUTED] >= self._life:
                 self._obey(may_leave=True)
         self._flush()
 
@@ -209,7 +216,7 @@ class Worker:
                 self._take(work, sample, producers)
                 slot[account] += (now := clock()) - before
                 before, account = now, OTHERS
-                if slot[ORDER]:
+                if slot[ORDER] or slot[COMPUTED] >= self._life:
                     # Where listing is the work, whoever went on from here would have to do it all again.
                     self._obey(may_leave=self._stages.lists_cheaply)
         slot[slots.FIRSTS] += clock() - before
@@ -234,12 +241,10 @@ class Worker:
         if type(data) is Skipped:
             self._leave_out(work, sample, -1, Skip(data.reason))
         elif work.blamed and position in work.blamed:
-            self._secure()
-            if cause := work.blamed[position]:
-                self._leave_out(work, sample, -1, Error(cause))
-            else:
-                self._compute(work, sample, producers)
+            self._take_blamed(work, sample, producers, work.blamed[position])
         elif self._stages.batch_size and not work.singly:
+            if self._batch and data is self._batch[-1][2][4] and type(data).__name__ in ("dict", "list", "ndarray"):
+                raise InputFailed(_REUSED)
             self._batch.append((self._slot[UNIT], work, sample))
             self._waiting.append(None)
             if len(self._batch) >= self._stages.batch_size:
@@ -248,6 +253,16 @@ class Worker:
             if self._waiting:
                 self._flush()
             self._compute(work, sample, producers)
+
+    def _take_blamed(self, work: Work, sample: Listed, producers: tuple[int, ...], cause: str | None) -> None:
+        """A sample that killed a worker once is tried as a new worker's first, and committed before the next."""
+        if cause:
+            self._leave_out(work, sample, -1, Error(cause))
+        elif self._batch or any(self._slot[count] for count in (COMPUTED, slots.SKIPPED, slots.FAILED)):
+            self._leave()
+        else:
+            self._compute(work, sample, producers)
+            self._outbox.commit(wait=True)
 
     def _compute(self, work: Work, sample: Listed, producers: tuple[int, ...]) -> None:
         slot, stages, producer = self._slot, self._stages, 0
@@ -260,6 +275,8 @@ class Worker:
             else:
                 features = []
                 for producer in producers:
+                    if features:  # the next feature may fill the same buffers
+                        features[-1] = copied(features[-1])
                     features.append(stages.produce(producer, sample[4]))
         except BaseException as error:
             self._leave_out(work, sample, producer, error)
@@ -311,13 +328,6 @@ class Worker:
             self._leave_out(work, sample, 0, result)
         else:
             self._add(work, sample, (0,), result)
-
-    def _secure(self) -> None:
-        """Before what killed a worker once: make sure that it takes nothing else with it."""
-        self._flush()
-        if self._box:
-            self._slot[STAGE] = WRITE
-            self._box.commit(wait=True)
 
     def _record(self, call: Callable[..., None], *arguments: Any) -> None:
         if self._waiting:

@@ -31,7 +31,7 @@ def build(**arguments: Any) -> None:
     report = build_node(*read_job(**arguments))
     done = f"{_counts(report)}; {report.computed:,} computed in {show_duration(time.monotonic() - started)}"
     if report.complete:
-        click.echo(f"{out} holds {done}.\n{_next_steps(out)}")
+        click.echo(f"{out} holds {done}.\n{_next_steps(out, report)}")
     else:
         allowance = f" --max-failures {arguments['max_failures']}" if arguments["max_failures"] != "0" else ""
         click.echo(f"This node's share is done: {done}.")
@@ -48,7 +48,9 @@ def index(cache: str, **options: Any) -> None:
     import featcache as fc
 
     report, cache = fc.index(cache, **options), public_url(cache)
-    click.echo(f"{cache} holds {_counts(report)}{'' if report.complete else ', and is partial'}.\n{_next_steps(cache)}")
+    click.echo(
+        f"{cache} holds {_counts(report)}{'' if report.complete else ', and is partial'}.\n{_next_steps(cache, report)}"
+    )
 
 
 def _counts(report: Report) -> str:
@@ -58,5 +60,7 @@ def _counts(report: Report) -> str:
     return show_count(report.samples, "sample") + (f" ({', '.join(others)})" if others else "")
 
 
-def _next_steps(cache: str) -> str:
+def _next_steps(cache: str, report: Report) -> str:
+    if not report.samples:
+        return "That is none: the job listed, selected or kept no sample. Check its settings and inputs."
     return f"Look inside with `featcache info {shlex.quote(cache)}`, and train from featcache.open({cache!r})."

@@ -32,7 +32,11 @@ def info(cache: str, storage_options: dict[str, Any] | None, as_json: bool, fail
     else:
         facts["tags"] = _tags(cache, storage_options) if overview.served else {}
         facts |= {"failed": overview.failure_rows()} if failures else {}
-        lines = iter([json.dumps(facts, indent=2)]) if as_json else _lines(facts, overview.cause_lines())
+        lines = (
+            iter([json.dumps(facts, indent=2)])
+            if as_json
+            else _lines(facts, overview.cause_lines(), bool(overview.served))
+        )
     for line in lines:
         click.echo(line)
 
@@ -72,10 +76,11 @@ def _finite(value: Any) -> Any:
     return str(value) if isinstance(value, float) and value - value != 0 else value  # JSON has no NaN
 
 
-def _lines(facts: dict[str, Any], causes: list[str]) -> Iterator[str]:
+def _lines(facts: dict[str, Any], causes: list[str], is_served: bool) -> Iterator[str]:
     state = "complete" if facts["complete"] else "incomplete"
     state += "" if facts["indexed"] else ", not indexed as it stands (run `featcache index`)" * facts["complete"]
     yield f"{facts['path']}: {state}"
+    yield from ["fc.open serves the manifest of an earlier build."] if is_served and not facts["indexed"] else []
     yield f"samples   {facts['samples']:,} in {show_count(facts['shards'], 'shard')}, {show_size(facts['bytes'])}"
     if facts["job"] is not None:
         yield f"inputs    {facts['inputs']:,}" + (

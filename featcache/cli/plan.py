@@ -40,6 +40,8 @@ def plan(save: bool, **arguments: Any) -> None:
         found = estimate(planning)
     if found is None:
         click.echo("Nothing is left to build.")
+    elif found.failure and not found.trials and planning.ledger.done.any():
+        click.echo(f"What is left still fails: {show_text(found.failure.line)}")
     elif found.failure and not found.trials:
         raise BuildError(f"Every trial sample failed.\n{found.failure.text}")
     else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Optional
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from featcache.dataset.shared import Shared, spawning
 from featcache.errors import CacheError, CorruptError
 from featcache.format import layout, manifest
+from featcache.format.chunk_file import Damage
 from featcache.format.manifest import ROW_GROUP, Footer, Runs
 from featcache.format.tags import KEY_HASH, arrow_numbers, arrow_type, hash_keys, numpy_numbers, widen
 from featcache.storage import Store
@@ -100,8 +102,15 @@ class Source:
         return self._remote[1]
 
     def _groups(self, name: str, groups: Sequence[int], dictionary: bool = False) -> list[pa.Array]:
-        read = partial(self.store.read if self.is_direct else self.remote.read_range, self._path)
-        read_group = partial(manifest.read_group, read, self.metadata, names=[name], dictionary=dictionary)
+        def read_group(group: int) -> pa.Table:
+            read = partial(
+                manifest.read_group, metadata=self.metadata, group=group, names=[name], dictionary=dictionary
+            )
+            if not self.is_direct:
+                with suppress(Damage):  # the source may have been mended since its bytes were kept
+                    return read(partial(self.remote.read_range, self._path))
+            return read(partial(self.store.read, self._path))
+
         with manifest.parsing(self.store, self._path), ThreadPoolExecutor(4 if self.store.is_local else 16) as threads:
             tables = (threads.map if len(groups) > 1 else map)(read_group, groups)
             return [chunk for table in tables for chunk in table.column(0).chunks]

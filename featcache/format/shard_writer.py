@@ -23,6 +23,10 @@ _MAX_TYPED_RANK = 30  # numpy 1 and tensorstore stop at 32 axes, and the samples
 _DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d")  # no folder has these names on Windows
 
 
+def copied(features: Features) -> Features:
+    return {name: (structure, [array.copy() for array in arrays]) for name, (structure, arrays) in features.items()}
+
+
 class Habits:
     """What one producer's features have turned out to be like. It outlives a shard, so a misfit is met only once."""
 
@@ -149,7 +153,7 @@ class ShardWriter:
             self._held.append(list(sample))
             self._start()
         else:  # copied, because the job may fill the same buffers again
-            self._held.append([{n: (s, [a.copy() for a in arrays]) for n, (s, arrays) in p.items()} for p in sample])
+            self._held.append(list(map(copied, sample)))
 
     def _start(self) -> None:
         taken: set[str] = set()

@@ -110,6 +110,31 @@ def test_wrong_results_are_named(tmp_path):
     assert all(part in line for part, line in zip(parts, listing.splitlines())) and listing.count("\n") == 6
 
 
+def test_reused_buffers_never_mix_features_or_samples(tmp_path):
+    class Scratch(fc.Job):
+        def setup(self):
+            self.buffer = np.zeros(2)
+
+        def features(self):
+            return {name: lambda _, n=n: self.buffer.fill(n) or self.buffer for n, name in enumerate("ab")}
+
+    class Batched(fc.Job):
+        batch_size = 4
+
+        def samples(self, _):
+            data = {}
+            for data["number"] in range(3):
+                yield data
+
+        def compute_batch(self, items):
+            return items
+
+    fc.build(Scratch, tmp_path / "features", inputs=[0])
+    assert [value[0] for value in fc.open(tmp_path / "features")[0].values()] == [0, 1]
+    with pytest.raises(fc.BuildError, match="Yield a new one"):
+        fc.build(Batched, tmp_path / "batches", inputs=[0], workers=1)
+
+
 def test_a_duplicate_key_names_both_inputs(tmp_path):
     with pytest.raises(fc.BuildError, match=r"'7'.*input 17 and one from 27"):
         fc.build(lambda n: fc.Sample(str(n % 10), {}), tmp_path, inputs=[11, 17, 25, 27])
@@ -129,7 +154,8 @@ def test_a_listing_that_is_not_repeatable_is_never_mixed(tmp_path):
 
 
 def test_a_script_needs_no_guard_and_a_typed_function_no_file(project):
-    script = "import featcache as fc\nprint('once')\nfc.build(lambda n: {'n': n + 1}, 'cache', inputs=[1, 2])\n"
+    script = "import functools, featcache as fc\nprint('once')\nafter = functools.cache(lambda n: n + 1)\n"
+    script += "fc.build(lambda n: {'n': after(n)}, 'cache', inputs=[1, 2])\n"
     (project.folder / "script.py").write_text(script)
     for command in (["script.py"], ["-c", script.replace("'cache'", "'other'")]):
         assert subprocess.check_output([sys.executable, *command], cwd=project.folder, text=True) == "once\n"

@@ -175,18 +175,58 @@ def test_nodes_that_disagree_are_refused_and_a_rerun_settles_it(built):
     assert built.contents() == expected([*WORDS, "fox"]) and not built.calls()
 
 
-def test_a_resumed_input_that_lists_otherwise_starts_again(project):
+@pytest.mark.parametrize("change", ["input", "setting"])
+def test_index_refuses_a_change_that_only_one_node_has_followed(project, change):
+    (project.folder / "texts").mkdir()
+    for number in range(4):
+        (project.folder / f"texts/{number}").write_text(f"a{number} long{number}")
+    project.write(LINES)
+    project.build("--inputs", "texts")
+    for number in range(2) if change == "input" else ():
+        (project.folder / f"texts/{number}").write_text(f"b{number} long{number}")
+    for rank in range(2):
+        settings = ["--set", "longest=2"] if change == "setting" else []
+        project.build("--inputs", "texts", "--node-rank", rank, "--num-nodes", 2, *settings)
+        project.run("index", "cache", status=1 - rank)
+    wanted = "a0 a1 a2 a3" if change == "setting" else "b0 long0 b1 long1 a2 long2 a3 long3"
+    assert [key for key, _ in project.contents()] == wanted.split()
+
+
+def test_a_rebuild_leaves_nothing_that_was_computed_under_keep(built):
+    (built.folder / "texts/f").write_text("fox")
+    built.again("--set", "scale=2", "--keep")
+    built.again("--rebuild")
+    assert built.contents() == expected([*WORDS, "fox"])
+
+
+def test_where_listing_is_the_work_an_uncompared_setting_waits_for_rebuild(project):
     project.write("""
+        @dataclass
+        class job(fc.Job):
+            count: int = field(default=1, compare=False)
+
+            def samples(self, path):
+                return [fc.Sample(f"k{number}", {}) for number in range(self.count)]
+    """)
+    project.build("--inputs", "job.py")
+    assert "pass --rebuild" in project.build("--inputs", "job.py", "--set", "count=3").stderr
+    project.build("--inputs", "job.py", "--set", "count=3", "--rebuild")
+    assert len(project.contents()) == 3
+
+
+@pytest.mark.parametrize("key", ["word", "None"])
+def test_a_resumed_input_that_lists_otherwise_starts_again(project, key):
+    project.write(f"""
         def job(path):
             for word in os.environ["WORDS"].split():
                 if word == "die":
                     os.kill(os.getpid(), signal.SIGKILL)
-                yield fc.Sample(word, {"word": word})
+                yield fc.Sample({key}, dict(word=word))
                 time.sleep(0.05)
     """)
     project.build("--inputs", "job.py", "--shard-size", 1, env={"WORDS": "a b c die"}, status=1)
     project.build("--inputs", "job.py", env={"WORDS": "x b c d"})
-    assert project.contents() == [(word, {"word": word}) for word in "xbcd"]
+    assert [sample["word"] for _, sample in project.contents()] == list("xbcd")
 
 
 SELECTING = """

@@ -308,6 +308,21 @@ def test_a_slow_job_commits_by_the_clock_and_info_shows_its_node(project):
     assert len(project.calls()) == 20
 
 
+def test_no_sample_is_blamed_for_a_worker_that_wears_out(project):
+    project.write("""
+        SEEN = []
+
+        def job(number):
+            SEEN.append(number)
+            if len(SEEN) > 6:
+                os.abort()
+            return {"number": number}
+    """)
+    (project.folder / "n.json").write_text(json.dumps(list(range(20))))
+    project.build("--inputs", "@n.json", "--workers", 1)
+    assert [sample["number"] for _, sample in project.contents()] == list(range(20))
+
+
 def test_a_batch_that_kills_its_worker_is_narrowed_to_one_sample(project):
     project.write("""
         @dataclass

@@ -1,12 +1,16 @@
 """Which edits to a job are a change, and how `--set` reads values."""
 
 import enum
+import operator
+import random
 import sys
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Optional, Union
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
 import featcache as fc
@@ -15,15 +19,35 @@ from featcache.builder.loading import make_job
 from featcache.builder.stages import Stages
 
 SOURCE = """
-import os
-from dataclasses import dataclass
+import contextlib, enum, functools, os, typing
+from dataclasses import dataclass, field
 import featcache as fc
 
-RADIUS = 50
+UNIT = 5
+RADIUS = 10 * UNIT
+KINDS = {"car": [1, 2]}
+MAPS = "data/maps"
 RANK = int(os.environ.get("NOT_SET", 0))
 
+class Side(enum.Enum):
+    LEFT = "l"
+
+class Box(typing.NamedTuple):
+    width: float = 1.5
+
+@dataclass(frozen=True)
+class Config:
+    margin: float = 0.25
+    tags: list = field(default_factory=list)
+
+@contextlib.contextmanager
+def opened():
+    yield MAPS, KINDS, Side, Box(), Config()
+
+@functools.lru_cache(None)
 def helper(x):
-    return x + 1
+    with opened():
+        return x + 1
 
 @dataclass
 class job(fc.Job):
@@ -65,16 +89,20 @@ def ids(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("old", "new", "changed"),
     [
-        ("return x + 1", "# one more\n    return (x\n + 1)", ""),
+        ("return x + 1", "# one more\n        return (x\n + 1)", ""),
         ("def near(self, data):", 'def near(self, data: int) -> bool:\n        """Near."""', ""),
         ('"here"', '"there"', ""),
         ("= 4", "= 64", ""),
-        ('"NOT_SET", 0', '"NOT_SET", 3', ""),
         ('return "a"', 'return "b"', ""),
         ("version=1", "version=2", "pinned"),
         ("not self.near", "self.near", "far"),
         ("x + 1", "x + 2", "near far"),
-        ("RADIUS = 50", "RADIUS = 60", "near far"),
+        ("data/maps", "other/maps", ""),
+        ("UNIT = 5", "UNIT = 6", "near far"),
+        ("[1, 2]", "[1, 3]", "near far"),
+        ('"l"', '"left"', "near far"),
+        ("1.5", "2.5", "near far"),
+        ("0.25", "0.5", "near far"),
         ("!r:", "!s:", "near far"),
     ],
 )
@@ -87,8 +115,8 @@ def test_an_edit_changes_the_features_that_it_can_reach(ids, old, new, changed):
 def test_an_identity_is_the_same_on_every_python_and_in_every_release(ids):
     # Caches hold these. If they change, every finished cache is refused as another job's.
     assert ids(SOURCE) == {
-        "near": "4d1d0e42d1ef63ad1a8d849f",
-        "far": "0a85c3fa444596f37403c1c1",
+        "near": "4b19cb8d881965db8533c17d",
+        "far": "4be69ba370a2c81da65fc39f",
         "pinned": "849926de95db7979c3ae7ee8",
     }
 
@@ -102,6 +130,48 @@ def test_lambdas_on_one_line_are_told_apart(ids):
     """
     before, after = ids(source), ids(source.replace("x * k", "x - k"))
     assert before["a"] == after["a"] and before["b"] != after["b"]
+
+
+def identity_of(job, **settings):
+    return identities(Stages(make_job(job, settings)))[0].id
+
+
+@pytest.mark.parametrize(
+    "make",
+    [random.Random, np.random.RandomState, operator.itemgetter, bytearray, lambda n: pa.table({"n": [n]})],
+)
+def test_what_a_function_closes_over_counts(make):
+    def closing_over(value):
+        return lambda _: {"value": value}
+
+    first, again, other = (identity_of(closing_over(make(number))) for number in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("name", "values"), [("version", "12"), ("batch_size", "12"), ("url", ["https://h/m?rev=1", "https://h/m?rev=2"])]
+)
+def test_every_parameter_of_a_function_counts(name, values):
+    def job(path, version=0, batch_size=0, url=""):
+        return {}
+
+    assert len({identity_of(job, **{name: value}) for value in values}) == 2
+
+
+def test_a_function_may_have_a_version():
+    def job(path):
+        return {}
+
+    before, job.version = identity_of(job), 2
+    assert identity_of(job) != before
+
+
+def test_a_default_that_a_dataclass_would_ignore_is_refused():
+    class Wider(Typed):
+        count: int = 5
+
+    with pytest.raises(fc.UsageError, match="Put @dataclass on Wider"):
+        make_job(Wider, None)
 
 
 class Side(enum.Enum):

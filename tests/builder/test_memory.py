@@ -84,6 +84,13 @@ def test_a_leaking_worker_is_replaced(project):
     assert len(pids(project)) == 120 and len(set(pids(project))) >= 2 and "keep growing" in result.stderr
 
 
+@pytest.mark.parametrize(("hold", "leak", "cap"), [(0, 60, "350M"), (400, 5, "560M")])
+def test_a_leak_fails_no_sample_however_fast_and_however_near_the_cap(project, hold, leak, cap):
+    project.write(GREEDY.replace("120", "30"))
+    project.build("--workers", 4, "--max-memory", cap, "--set", f"hold={hold}", f"leak={leak}")
+    assert len(pids(project)) == 30
+
+
 def test_a_cap_too_small_for_one_worker_says_what_one_needs(project):
     project.write(GREEDY)
     result = project.build("--max-memory", "200M", "--set", "hold=400", status=1)
