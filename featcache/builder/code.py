@@ -22,7 +22,7 @@ import numpy as np
 
 from featcache.builder.job import Feature
 
-_DEPTH = 12
+_DEPTH = 60
 # What does not change a result, and what only newer Pythons have.
 _IGNORED = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
 _PATH = r"Constant\(value='[^']*[/\\][^']*'\)"  # nodes may mount the data in different places

@@ -52,7 +52,9 @@ class Inputs:
     names: list[str]  # unique, with forward slashes
     values: list[Any]  # what the job receives: an absolute path or URL, a (path, part) pair, or the item itself
     sizes: NDArray[np.int64]  # bytes; 0 for an item
-    marks: NDArray[np.int64]  # changes with the content, the low 32 bits with its companions' too; 0 for an item
+    marks: NDArray[
+        np.int64
+    ]  # changes with the content, the low 32 bits with its companions' too; 1 for a text item, else 0
     remote: NDArray[np.bool_]  # a file or folder at a URL
 
 
@@ -293,7 +295,8 @@ class _Finder:
         )
 
     def _marks(self) -> NDArray[np.int64]:
-        marks = np.array(self.marks, np.int64) * _SPREAD
+        marks = np.array(self.marks, np.int64)
+        marks[np.frombuffer(self.is_file, bool)] *= _SPREAD
         companions = self.job.companions
         if getattr(companions, "__func__", None) is not Job.companions:
             for rows in batches(row for row, is_file in enumerate(self.is_file) if is_file):

@@ -199,7 +199,7 @@ class Planning:
 
     def _copied(self, ledger: Ledger, share: Mask) -> Mask:
         """The inputs whose new times `--keep` is to accept. A mark's high bits are the input's own."""
-        known = (ledger.revision >= 0) & (self.inputs.marks != 0)
+        known = (ledger.revision >= 0) & (self.inputs.marks >> 32 != 0)
         touched: Mask = known & ~ledger.stale & ~ledger.has_mark(self.inputs.marks, 32)
         most = all(2 * (touched & part).sum() > (known & part).sum() for part in (share, known))
         if not most or touched.sum() < 2 or self.options.rebuild or self.options.keep:

@@ -135,6 +135,12 @@ def test_reused_buffers_never_mix_features_or_samples(tmp_path):
         fc.build(Batched, tmp_path / "batches", inputs=[0], workers=1)
 
 
+def test_a_number_and_its_text_are_not_one_input(tmp_path):
+    for inputs in ([1, 2], ["1", "2"]):
+        fc.build(lambda item: {"twice": item * 2}, tmp_path, inputs=inputs)
+    assert fc.open(tmp_path)["2"] == {"twice": "22"}
+
+
 def test_a_duplicate_key_names_both_inputs(tmp_path):
     with pytest.raises(fc.BuildError, match=r"'7'.*input 17 and one from 27"):
         fc.build(lambda n: fc.Sample(str(n % 10), {}), tmp_path, inputs=[11, 17, 25, 27])

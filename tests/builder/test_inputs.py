@@ -165,7 +165,7 @@ def test_refusals(given, typed, message):
 def test_text_stays_text(items):
     inputs = find(items)
     assert inputs.names == inputs.values == items
-    assert not (inputs.sizes.any() or inputs.marks.any() or inputs.remote.any())
+    assert not (inputs.sizes.any() or inputs.remote.any())
 
 
 def test_a_word_that_happens_to_name_a_folder_stays_a_word_with_a_warning(caplog):
