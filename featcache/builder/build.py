@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import time
 from collections.abc import Mapping
@@ -73,6 +74,8 @@ def build_node(job: Job, options: Options, *, judge: bool = True) -> Report:
     with start(job, options, placement) as planning:
         store = planning.store
         assert store
+        if judge and placement.num_nodes == 1 and not options.typed:
+            importlib.import_module("featcache.builder.index")  # now, while the host's interpreter is starting
         planning.settle(planning.find_selection())
         opening = planning.claim(planning.owners == placement.rank)
         if not planning.exists:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from crc32c import crc32c
@@ -15,11 +16,12 @@ from featcache.storage import Store
 from featcache.storage.descriptors import Descriptor, Holder, read_at, read_into
 from featcache.storage.local import explain
 
+_SMALL = 4096  # bytes, below which a bytearray is quicker to make than an array
 _entry = struct.Struct("<qq").unpack
 
 
 class LocalFile(Holder):
-    """One chunk file. Its index is checked once and then left to the page cache, which all workers share."""
+    """One chunk file. Its index is checked once, kept while it stays open, and then left to the page cache."""
 
     __slots__ = ("_index_start", "_path", "file", "stride")
 
@@ -30,21 +32,24 @@ class LocalFile(Holder):
         self._index_start = file.index_start
         self.stride: int | None = None  # the chunks' common length, or 0 where they differ
 
-    def read(self, row: int) -> NDArray[np.uint8]:
+    def read(self, row: int) -> Any:
         """A chunk, writable, with its checksum verified and still attached."""
         try:
             descriptor = self.descriptor or self.open()
             length = self.stride
             if length:
                 offset = row * length
+            elif bounds := descriptor.bounds:
+                offset = bounds[row]
+                length = bounds[row + 1] - offset
             else:
                 offset, length = _entry(read_at(descriptor.number, ENTRY, self._index_start + row * ENTRY))
                 if not 0 <= length <= self._index_start:
                     raise Damage("has a damaged chunk index")
-            chunk = np.empty(length, np.uint8)
+            chunk: Any = bytearray(length) if length < _SMALL else np.empty(length, np.uint8)
             if read_into(descriptor.number, (chunk,), offset) != length:
                 raise Damage("is cut off")
-            if crc32c(chunk) != RESIDUE:  # type: ignore[arg-type]
+            if crc32c(chunk) != RESIDUE:
                 raise Damage("fails its checksum")
             return chunk
         except Damage as damage:
@@ -66,8 +71,11 @@ class LocalFile(Holder):
                 raise Damage("is cut off")
             tail = read_at(descriptor.number, self.file.size - self._index_start, self._index_start)
             offsets, lengths = parse_index(self.file, tail).T
-            even = (lengths == lengths[0]).all() and (offsets == np.arange(len(offsets)) * lengths[0]).all()
-            self.stride = int(lengths[0]) if even else 0
+            bounds = np.append(0, np.cumsum(lengths))
+            in_order = (offsets == bounds[:-1]).all()
+            self.stride = int(lengths[0]) if in_order and (lengths == lengths[0]).all() else 0
+            if in_order and not self.stride and bounds[-1] < 1 << 32:
+                descriptor.bounds = bounds.astype(np.uint32).data
         return self.hold(descriptor)
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Callable, NamedTuple
 
@@ -22,6 +24,7 @@ from featcache.units import show_some
 
 Sample = dict[str, Any]
 _MAX_SHARDS = 16_384  # whose descriptions are kept as Python objects
+_LARGE = 256 << 10  # bytes of a chunk, from which threads pay
 _SMALL = 4096  # bytes of a chunk, up to which the calls for it cost more than one more copy of it
 
 
@@ -188,11 +191,24 @@ class Reader:
         self, rows: NDArray[np.int64], group: _Group, chunks: Any, decode: Callable[..., Any], targets: Any
     ) -> None:
         """Without `chunks`, each is read just before it is decoded, and so is still in the processor's cache."""
-        for turn, (stored, at, target) in enumerate(zip(group.stored, group.ats, targets)):
-            try:
-                decode(chunks[turn] if chunks else stored.read(at), target)
-            except Damage as damage:
-                raise self._corrupt(rows[group.numbers[turn]], stored.file, damage) from None
+        turns = enumerate(list(zip(group.stored, group.ats, targets)))
+
+        def work() -> None:
+            for turn, (stored, at, target) in turns:
+                try:
+                    decode(chunks[turn] if chunks else stored.read(at), target)
+                except Damage as damage:
+                    raise self._corrupt(rows[group.numbers[turn]], stored.file, damage) from None
+
+        helpers = _helpers(group)
+        if not helpers:
+            work()
+            return
+        with ThreadPoolExecutor(helpers) as threads:
+            started = [threads.submit(work) for _ in range(helpers)]
+            work()
+        for future in started:
+            future.result()
 
     def _corrupt(self, row: int, file: ChunkFile, damage: Damage) -> CorruptError:
         store = self.source.store
@@ -204,6 +220,14 @@ class Reader:
             f"Cannot read the sample {name}: {store.where(file.path)} {damage}. Restore that file, or run "
             f"`featcache verify {store.url} --repair` and build again to recompute what was lost."
         )
+
+
+def _helpers(group: _Group) -> int:
+    """Threads for large chunks, whose reading and decoding release the GIL. torch allows none in a loader's worker."""
+    array, torch = group.stored[0].array, sys.modules.get("torch")
+    if array.kind == "record" or array.chunk_limit < _LARGE or torch is None:
+        return 0
+    return int(min(torch.get_num_threads(), 4, -(-len(group.ats) // 8))) - 1
 
 
 def _spread(name: str, samples: list[Sample], column: Any, places: list[int]) -> int:
@@ -220,11 +244,11 @@ def _spread(name: str, samples: list[Sample], column: Any, places: list[int]) ->
     return len(values)
 
 
-def _copy(chunk: NDArray[np.uint8], row: NDArray[np.uint8]) -> None:
+def _copy(chunk: Any, row: NDArray[np.uint8]) -> None:
     if len(chunk) != len(row) + CHECKSUM:
         raise Damage("holds a chunk of the wrong size")
-    row[:] = chunk[:-CHECKSUM]
+    row.data[:] = memoryview(chunk)[:-CHECKSUM]
 
 
-def _inflate(chunk: NDArray[np.uint8], row: NDArray[np.uint8]) -> None:
+def _inflate(chunk: Any, row: NDArray[np.uint8]) -> None:
     decompress(chunk, len(row), row)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import struct
 from typing import Any, Callable, NamedTuple, Optional
 
 import numpy as np
@@ -94,6 +95,16 @@ class Array(NamedTuple):
 
         feature, shape, dtype = self.feature or "", self.shape, DTYPES[self.dtype]
         convert, length = converter(self.kind, self.dtype, tensors), limit + CHECKSUM
+
+        if self.kind in ("bool", "int", "float") and not compressed:
+            unpack = struct.Struct("<" + {"bool": "?", "int": "q", "float": "d"}[self.kind] + f"{CHECKSUM}x").unpack
+
+            def decode_number(chunk: Any, sample: dict[str, Any]) -> None:
+                if len(chunk) != length:
+                    raise Damage("holds a chunk of the wrong size")
+                (sample[feature],) = unpack(chunk)
+
+            return decode_number
 
         def decode_typed(chunk: Any, sample: dict[str, Any]) -> None:
             if compressed:

@@ -7,8 +7,10 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Optional
 
+from crc32c import crc32c
+
 from featcache.format import record
-from featcache.format.chunk_file import CHECKSUM, ENTRY, checksum, make_index
+from featcache.format.chunk_file import CHECKSUM, ENTRY, make_index
 from featcache.format.codec import Codec, choose
 from featcache.format.schema import Schema, Survey
 from featcache.format.shard import GROUP, SAFE_NAME, Array
@@ -76,9 +78,11 @@ class _ArrayWriter:
         self.array = self.array._replace(
             codec=choose(codec, [self._raw(trial, False) for trial in trials[:8]], element)
         )
-        self._compress = self.array.codec.compress
+        self._compress = None if self.array.codec.name == "none" else self.array.codec.compress
+        self._is_small = self.array.chunk_limit < 1024
         os.mkdir(os.path.join(folder, name))
         self._file = open(os.path.join(folder, self.array.file_name), "wb", buffering=1 << 18)  # noqa: SIM115
+        self._write = self._file.write
 
     def _raw(self, features: Features, survey: bool = True) -> Any:
         if self.feature is not None:
@@ -92,8 +96,12 @@ class _ArrayWriter:
         return record.encode(structure, arrays)
 
     def add(self, features: Features) -> int:
-        chunk = self._compress(self._raw(features))
-        length = self._file.write(chunk) + self._file.write(checksum(chunk))
+        chunk = features[self.feature or ""][1][0] if self.form else self._raw(features)
+        if self._compress:
+            chunk = self._compress(chunk)
+        elif self._is_small:  # a copy costs less than lending an array's memory twice
+            chunk = chunk.tobytes()
+        length = self._write(chunk) + self._write(crc32c(chunk).to_bytes(CHECKSUM, "little"))
         self._lengths.append(length)
         if self._shapes and not len(self._lengths) % 256:
             self._fold_shapes()

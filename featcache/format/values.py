@@ -30,6 +30,7 @@ _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32
 DTYPES = {name: np.dtype(name) for name in _NAMES} | {"bfloat16": np.dtype("uint16")}
 _NAME_OF = {np.dtype(name): name for name in _NAMES}
 _PYTHON = {bool: "bool", int: "int64", float: "float64"}
+_NUMBERS = {kind: ((kind.__name__, name, 0), np.dtype(name)) for kind, name in _PYTHON.items()}
 _NONE = ("none",)
 _MAX_RANK = 64
 _PLAIN_LEAVES = {
@@ -57,6 +58,9 @@ def flatten(value: Any, name: str) -> Flat:
         dtype = _NAME_OF.get(value.dtype)
         if dtype:
             return ("array", dtype, value.ndim), [value]
+    elif type(value) is float or (type(value) is int and value.bit_length() < 64):
+        structure, number = _NUMBERS[type(value)]
+        return structure, [np.array(value, number)]
     walk = _Walk()
     try:
         return walk.visit(value, 0), walk.arrays

@@ -20,10 +20,11 @@ class Absent(Exception):
 class Descriptor:
     """Closes when the last reference goes, so eviction never closes a file under another thread's read."""
 
-    __slots__ = ("number",)
+    __slots__ = ("bounds", "number")
 
     def __init__(self, path: str) -> None:
         self.number = -1
+        self.bounds: memoryview | None = None  # of the file's parts, for as long as it is open
         self.number = os.open(path, os.O_RDONLY | BINARY)
 
     def __del__(self, close: Any = os.close) -> None:

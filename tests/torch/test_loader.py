@@ -286,3 +286,19 @@ def test_an_error_reaches_the_trainer_and_its_batch_is_not_counted(cache, worker
 def test_mistakes_are_named(ds, make, words):
     with pytest.raises(fc.UsageError, match=words):
         make(ds)
+
+
+def test_large_samples_are_decoded_in_threads_and_damage_is_still_named(tmp_path):
+    fc.build(lambda n: {"image": np.full((300, 300), n, "f4")}, tmp_path, inputs=range(40), workers=1, codec="none")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        (batch,) = loader(fc.open(tmp_path), 40)
+        assert torch.equal(batch["image"], torch.arange(40.0)[:, None, None].expand(40, 300, 300))
+        with next(tmp_path.glob("shards/*/image/c.*")).open("r+b") as file:
+            file.seek(25 * 360_004 + 7)
+            file.write(b"\xff")
+        with pytest.raises(fc.CorruptError, match="'25'"):
+            next(iter(loader(fc.open(tmp_path), 40)))
+    finally:
+        torch.set_num_threads(threads)
