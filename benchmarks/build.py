@@ -14,52 +14,53 @@ from pathlib import Path
 import numpy as np
 
 import featcache as fc
-from benchmarks.peers.workloads import Sample, digest, vector
+from benchmarks.peers.workloads import Sample, digest, tiny, vector
 from benchmarks.report import Target, arguments, interleave, log, seconds, targets, work_folder
 
 WORKERS = 2
 PER_INPUT = 100
 COST = 0.001  # seconds of CPU time for each sample
+KINDS = {"136 bytes": tiny, "50 KB": vector}
 
 
-def compute(index: int) -> Sample:
-    """A 50 KB sample of eight fields, made to take a millisecond of CPU time in all."""
+def compute(kind: str, index: int) -> Sample:
+    """A sample that is made to take a millisecond of CPU time in all."""
     end = time.thread_time() + COST
-    sample = vector(np.random.default_rng(index))
+    sample = KINDS[kind](np.random.default_rng(index))
     while time.thread_time() < end:
         pass
     return sample
 
 
-def samples(number: int):
-    yield from map(compute, range(number * PER_INPUT, (number + 1) * PER_INPUT))
+def samples(number: int, kind: str):
+    yield from map(partial(compute, kind), range(number * PER_INPUT, (number + 1) * PER_INPUT))
 
 
-def discard(number: int) -> int:
-    return sum(1 for _ in samples(number))
+def discard(kind: str, number: int) -> int:
+    return sum(1 for _ in samples(number, kind))
 
 
-def check(read, count: int) -> None:
+def check(read, count: int, kind: str = "50 KB") -> None:
     for index in random.Random(0).sample(range(count), 50):
-        if digest(read(index)) != digest(compute(index)):
+        if digest(read(index)) != digest(compute(kind, index)):
             raise AssertionError(f"sample {index} came back different")
 
 
-def build_speed(cache: Path, inputs: int, rounds: int) -> Target:
+def build_speed(kind: str, cache: Path, inputs: int, rounds: int) -> Target:
     count = inputs * PER_INPUT
 
     def pool() -> None:
         with multiprocessing.Pool(WORKERS) as workers:
-            if sum(workers.imap_unordered(discard, range(inputs))) != count:
+            if sum(workers.imap_unordered(partial(discard, kind), range(inputs))) != count:
                 raise AssertionError("the pool lost samples")
 
     def build() -> float:
         shutil.rmtree(cache, ignore_errors=True)
-        return seconds(lambda: fc.build(samples, cache, inputs=list(range(inputs)), workers=WORKERS))
+        return seconds(lambda: fc.build(samples, cache, inputs=range(inputs), settings={"kind": kind}, workers=WORKERS))
 
     took = interleave({"pool": partial(seconds, pool), "featcache": build}, rounds)
-    check(fc.open(cache).__getitem__, count)
-    measure = f"samples a second, {count:,} of 1 ms and 50 KB: `multiprocessing.Pool({WORKERS})` that stores nothing"
+    check(fc.open(cache).__getitem__, count, kind)
+    measure = f"samples a second, {count:,} of 1 ms and {kind}: `multiprocessing.Pool({WORKERS})` that stores nothing"
     return Target(measure, count / took["pool"], count / took["featcache"], took["pool"] / took["featcache"], 0.9)
 
 
@@ -91,9 +92,9 @@ def main() -> None:
     quick = arguments(__doc__).parse_args().quick
     with work_folder("build") as folder:
         log("building")
-        build = build_speed(folder / "cache", *((10, 1) if quick else (300, 3)))
+        builds = [build_speed(kind, folder / "cache", *((10, 1) if quick else (300, 2))) for kind in KINDS]
         log("reading")
-        targets([build, read_speed(folder / "cache", folder / "pickles", *((200, 1) if quick else (2000, 7)))])
+        targets([*builds, read_speed(folder / "cache", folder / "pickles", *((200, 1) if quick else (2000, 7)))])
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks.peers import records
 from benchmarks.peers.workloads import Sample, Workload
 
@@ -117,6 +119,10 @@ def _lit_record(workload: Workload, number: int) -> bytes:
     return records.encode(sample)
 
 
+def _lit_sample(view: memoryview) -> Sample:
+    return records.decode(np.frombuffer(view, np.uint8))  # This holds the view, or the chunk is unmapped under us.
+
+
 class LitData(Adapter):
     """One record a sample, 64 MB chunks, forked build workers, `batch_decode=0` for random reads. Its loader is its
     own stream, which shuffles the chunks and within each, not across them."""
@@ -148,7 +154,7 @@ class LitData(Adapter):
         return records.decode(bytes(self.data[index]))  # It gives a view of the mapped chunk, and has read nothing.
 
     def loader(self, workers: int) -> Any:
-        stream = self.load().StreamingDataset(str(self.folder), shuffle=True, transform=records.decode)
+        stream = self.load().StreamingDataset(str(self.folder), shuffle=True, transform=_lit_sample)
         return self._loader(stream, workers)
 
 

@@ -24,7 +24,7 @@ from featcache.format.tags import KEY_HASH, arrow_numbers, merge_types, numpy_nu
 from featcache.storage import Store
 from featcache.units import show_text
 
-_HASHES = 1 << 21  # that are read or sorted at once, in the search for a repeated key
+_HASHES = 1 << 18  # that are read at once, in the search for a repeated key
 
 
 class Merge:
@@ -134,7 +134,7 @@ def _repeated(file: IO[bytes], count: int) -> Ints:
         while block := file.read(8 * _HASHES):
             yield np.frombuffer(block, np.int64)
 
-    passes = min(16, 1 << (count // _HASHES).bit_length())
+    passes = min(32, 1 << (count // (2 * _HASHES)).bit_length())
     found = []
     for remainder in range(passes):
         part = joined([block[block & (passes - 1) == remainder] for block in blocks()])
