@@ -83,6 +83,7 @@ class Bench:
 
     def _epochs(self, libraries: Collection[Library], workers: int) -> dict[Library, float]:
         for library in libraries:
+            log(f"  {library.name}")
             self.hosts[library].call("start_loader", workers)
         medians = self._take_turns(libraries, 3, "epoch")
         for library in libraries:
