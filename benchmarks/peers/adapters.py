@@ -256,9 +256,10 @@ class Lance(Adapter):
 
 class ArrayRecord(Adapter):
     """Records, `group_size:1,uncompressed`, no read-ahead, no thread pool, a 4 KB buffer. One `read` a sample, which is
-    faster than one a batch. Checks every read."""
+    faster than one a batch. Checks every read. Workers are spawned, since forked ones sometimes crash."""
 
     name = "ArrayRecord"
+    start_method = "spawn"
     module = "array_record.python.array_record_module"
     package = "array-record"
     options = "group_size:1,uncompressed"
@@ -275,6 +276,9 @@ class ArrayRecord(Adapter):
         self.data = self.load().ArrayRecordReader(str(self.folder / "data"), options, file_reader_buffer_size=4096)
         if not self.data.ok():
             self.data.close()  # Only this raises the cause.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "data": None}
 
     def __len__(self) -> int:
         return self.data.num_records()
