@@ -4,7 +4,9 @@ OLD_PYTHON ?= python3.9
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' requirements-dev.txt)
 PYTEST := -m pytest -q -n 2 --dist worksteal
-CORE_TESTS := tests/builder tests/dataset tests/format tests/recipes/test_nuplan*.py tests/test_surface.py tests/test_units.py
+CORE_TESTS := $(addprefix tests/builder/test_,build.py chaos.py identity.py inputs.py lists.py upkeep.py) tests/dataset \
+	$(addprefix tests/format/test_,pinned.py values.py) $(addprefix tests/recipes/test_nuplan_,builders.py native.py) \
+	tests/test_surface.py
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
 .PHONY: demo test lint test-oldest test-wheel bench
@@ -12,7 +14,9 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 demo: .venv/core
 	$(BIN)/python jobs/demo.py
 
+# The tests start hundreds of processes, which would each compile the package where Python may write no bytecode.
 test: .venv/dev
+	$(BIN)/python -m compileall -q featcache
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 lint: .venv/dev
@@ -23,6 +27,7 @@ lint: .venv/dev
 
 # The core on the oldest Python, with every dependency at its declared lower bound.
 test-oldest: .venv-py39/oldest
+	.venv-py39/bin/python -m compileall -q featcache
 	.venv-py39/bin/python $(PYTEST) $(CORE_TESTS) $(ARGS)
 
 test-wheel: .venv/dev
