@@ -60,7 +60,7 @@ def choice_of(stages: Stages) -> str:
 def _known(job: Job) -> dict[str, Setting]:
     if isinstance(job, FunctionJob):
         return settings_of(job.function)
-    fields = settings_of(job) if dataclasses.is_dataclass(job) else {}
+    fields: dict[str, Setting] = settings_of(job) if dataclasses.is_dataclass(job) else {}
     # Where the constructor takes more than fields, all that it left behind counts.
     is_plain = dataclasses.is_dataclass(job) and set(inspect.signature(type(job)).parameters) <= set(fields)
     return fields if is_plain else {name: Setting(Any, REQUIRED) for name in vars(job)} | fields

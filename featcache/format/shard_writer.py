@@ -96,7 +96,7 @@ class _ArrayWriter:
         return record.encode(structure, arrays)
 
     def add(self, features: Features) -> int:
-        chunk = features[self.feature or ""][1][0] if self.form else self._raw(features)
+        chunk: Any = features[self.feature or ""][1][0] if self.form else self._raw(features)
         if self._compress:
             chunk = self._compress(chunk)
         elif self._is_small:  # a copy costs less than lending an array's memory twice
