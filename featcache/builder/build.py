@@ -147,7 +147,7 @@ def _conclude(planning: Planning, store: Store, *, judge: bool) -> Report:
 
 def _unfinished(ledger: Ledger, share: Any, store: Store) -> str:
     places = np.flatnonzero(share & ~ledger.tried)
-    names = show_some([ledger.plan.name(place) for place in places[:5]], len(places))
+    names = ledger.plan.show(places)
     if ledger.unsteady[places].any():
         return f"`samples` listed different keys or tags each time for {names}. It must be repeatable: sort, and seed."
     return f"Another run changed {store.url} meanwhile, and these are unfinished: {names}. Run the build again."

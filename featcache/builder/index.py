@@ -97,7 +97,7 @@ def index_ledger(store: Store, ledger: Ledger, budget: Budget, *, allow_partial:
 
 def _unfinished(store: Store, ledger: Ledger, counts: Counts) -> str:
     places = np.flatnonzero(~ledger.tried)
-    names = show_some([ledger.plan.name(place) for place in places[:5]], len(places))
+    names = ledger.plan.show(places)
     whose, runs = "", read_runs(store)
     if runs:
         nodes = runs[-1].num_nodes

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from featcache.builder.ledger import Ledger, Pieces
-from featcache.builder.spans import Ints, Spans, joined, offsets, unrolled
+from featcache.builder.spans import Ints, Spans, groups_of, joined, offsets, unrolled
 from featcache.errors import BuildError
 from featcache.format import manifest, schema
 from featcache.format.manifest import ROW_GROUP, Footer, Runs
@@ -88,13 +88,12 @@ class Merge:
                 _, firsts, ends = Spans(np.array([start]), np.array([end])).clip(rows[:-1][near], rows[1:][near])
                 owners = np.repeat(pieces.receipts[near], ends - firsts)
                 at = unrolled(pieces.rows[near] + firsts - rows[:-1][near], ends - firsts)
-                order = np.argsort(owners, kind="stable")
-                needed, bounds = np.unique(owners[order], return_index=True)
-                new = [number for number in needed.tolist() if number not in loaded]
+                needed = dict(groups_of(owners))
+                new = [number for number in needed if number not in loaded]
                 tables = threads.map(lambda n: read_rows(self._store, ledger.receipts[n], self.footer.tags), new)
                 loaded.update(zip(new, tables))
-                parts = np.split(at[order], bounds[1:])
-                table = pa.concat_tables(loaded[n].take(arrow_numbers(part)) for n, part in zip(needed.tolist(), parts))
+                table = pa.concat_tables(loaded[n].take(arrow_numbers(at[own])) for n, own in needed.items())
+                order = joined(list(needed.values()))
                 table = table.take(arrow_numbers(np.argsort(order, kind="stable").astype(np.int64)))
                 names = ledger.plan.names.take(arrow_numbers(np.repeat(self._places[near], ends - firsts)))
                 hashes.write(numpy_numbers(table[KEY_HASH], np.uint64).data)

@@ -29,7 +29,7 @@ from featcache.builder.work import Terms, Work
 from featcache.errors import BuildError, Error, UsageError
 from featcache.format import document, layout
 from featcache.format.plan import Identity, Plan, Selection, highest_plans, read_plan, saved_selection
-from featcache.format.receipt import Receipt, read_receipts
+from featcache.format.receipt import Entry, Receipt, read_receipts
 from featcache.storage import Store, is_remote, open_store
 from featcache.units import parse_size, show_count, show_some
 
@@ -101,7 +101,7 @@ class Planning:
             if len(gone):
                 raise BuildError(
                     f"{url} holds {show_count(len(gone), 'input')} that this build was not given: "
-                    f"{show_some([earlier.name(place) for place in gone[:5]], len(gone))}. To add inputs, give the old "
+                    f"{earlier.show(gone)}. To add inputs, give the old "
                     "ones too. If they are the same files under other names (such as "
                     f"{show_some(self.inputs.names[:1])}), pass the --root that the first build had. To drop them, "
                     "pass --prune. Nothing was changed."
@@ -186,7 +186,7 @@ class Planning:
         if self.relists_under is None and contexts and self.context not in contexts:
             say("A compare=False setting has changed. If it chooses samples, pass --rebuild to list the inputs again.")
         if len(places := np.flatnonzero(revised | kept)):
-            entries = np.zeros((len(places), 7), np.int64)
+            entries = np.zeros((len(places), len(Entry._fields)), np.int64)
             origins = np.where(revised, self._origins, ledger.origin)
             entries[:, :4] = np.stack([ledger.revision + revised, origins, self.inputs.sizes, marks], 1)[places]
             names = document.pack_texts([self.inputs.names[place] for place in places.tolist()])

@@ -192,7 +192,7 @@ class Supervisor:
         self._next_tick = 0
         retired = worker.use.leaving and status == 0 and slot[STAGE] in (slots.IDLE, slots.WRITE)
         retired = retired and not slot[COMMITTING]
-        worker.use.samples = slot[COMPUTED] + slot[SKIPPED] + slot[FAILED]
+        worker.use.samples = slots.attempts(slot)
         self.policy.note_departure(self.base, worker.use)
         if self._stopped_at is None and not retired and worker.fault != "":
             self._blame(worker, worker.fault or death_of(status))
@@ -270,7 +270,7 @@ class Supervisor:
         self.peak = max(self.peak, *sizes.values(), 0)
         for worker in workers:
             slot = worker.process.slot
-            worker.use.observe(now, sizes.get(worker.process.pid, 0), slot[COMPUTED] + slot[SKIPPED] + slot[FAILED])
+            worker.use.observe(now, sizes.get(worker.process.pid, 0), slots.attempts(slot))
 
     def _hire(self, room: int) -> int:
         """Start what fits. Returns how many more there is work for."""

@@ -67,6 +67,11 @@ def open_slot(path: str, *, create: bool = False) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
 
+def attempts(slot: memoryview) -> int:
+    """The samples that a worker has computed, skipped or failed."""
+    return slot[COMPUTED] + slot[SKIPPED] + slot[FAILED]
+
+
 class Channel:
     """One private pipe each way, so a killed process can leave no lock held and no other's message cut."""
 

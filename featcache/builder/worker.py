@@ -258,7 +258,7 @@ class Worker:
         """A sample that killed a worker once is tried as a new worker's first, and committed before the next."""
         if cause:
             self._leave_out(work, sample, -1, Error(cause))
-        elif self._batch or any(self._slot[count] for count in (COMPUTED, slots.SKIPPED, slots.FAILED)):
+        elif self._batch or slots.attempts(self._slot):
             self._leave()
         else:
             self._compute(work, sample, producers)

@@ -16,6 +16,7 @@ from featcache.format.chunk_file import Damage
 from featcache.format.document import TEXTS, Texts
 from featcache.format.layout import PLANS
 from featcache.storage import Store
+from featcache.units import show_some
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -84,6 +85,10 @@ class Plan:
 
     def name(self, place: int) -> str:
         return str(self.names[int(place)].as_py())
+
+    def show(self, places: NDArray[np.intp]) -> str:
+        """The first few of these inputs' names, and how many more there are."""
+        return show_some([self.name(place) for place in places[:5]], len(places))
 
     @cached_property
     def digest(self) -> str:
