@@ -6,7 +6,7 @@ TORCH := $(shell grep '^torch==' requirements-dev.txt)
 PYTEST := -m pytest -q -n 2 --dist worksteal
 CORE_TESTS := $(addprefix tests/builder/test_,build.py chaos.py identity.py inputs.py lists.py upkeep.py) tests/dataset \
 	$(addprefix tests/format/test_,pinned.py values.py) $(addprefix tests/recipes/test_nuplan_,builders.py native.py) \
-	tests/test_surface.py
+	tests/released tests/test_surface.py
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
 .PHONY: demo test lint test-oldest test-wheel bench
