@@ -56,20 +56,45 @@ def start_nodes(project, rng):
     return [project.start("--inputs", "@n.json", "--node-rank", r, "--num-nodes", nodes, *shape) for r in ranks]
 
 
+def strike(project, nodes, rng):
+    """Signal a node or one of its processes. Returns whether that ended a process of a build under way."""
+    running = [node for node in nodes if node.poll() is None]
+    if not running:
+        return False
+    node, number = rng.choice(running), rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM])
+    try:
+        victim = rng.choice(
+            [process for process in (node, *node.children(recursive=True)) if is_alive(process)] or [node]
+        )
+        landed = is_alive(victim) and number == signal.SIGKILL
+        victim.send_signal(number)
+    except psutil.NoSuchProcess:
+        return False
+    project.until(lambda: not (landed and is_alive(victim)))
+    return landed
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FEATCACHE_CHAOS_RUNS", "3"))))
 def test_the_result_equals_a_clean_build(project, seed):
     rng = random.Random(seed)
     project.write(COMMON + JOBS[seed % 2])
     (project.folder / "n.json").write_text(str(list(range(24))))
+    landed = 0
     for _ in range(2):
-        nodes = start_nodes(project, rng)
-        for _ in range(rng.randint(2, 6)):
-            goal = len(project.lines()) + rng.randint(1, 30)
+        nodes, kills = start_nodes(project, rng), rng.randint(1, 4)
+        while kills:
+            goal = len(project.lines()) + rng.randint(1, 15)
             project.until(lambda: len(project.lines()) >= goal or all(n.poll() is not None for n in nodes))  # noqa: B023
-            node = rng.choice(nodes)
-            with contextlib.suppress(psutil.NoSuchProcess):
-                victim = rng.choice([node, *node.children(recursive=True)])
-                victim.send_signal(rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
+            if all(node.poll() is not None for node in nodes):
+                break
+            if strike(project, nodes, rng):
+                kills, landed = kills - 1, landed + 1
             if rng.random() < 0.2:
                 with contextlib.suppress(fc.BuildError, fc.CacheError):
                     fc.index(project.cache, allow_partial=True)
@@ -78,6 +103,7 @@ def test_the_result_equals_a_clean_build(project, seed):
             if node.poll() is None:
                 node.kill()
             assert "Traceback" not in node.communicate()[0]
+    assert landed, "every build ended before a kill could land"
     if rng.random() < 0.3:
         project.run("clean", "cache", "--older-than", 0)
     for node in start_nodes(project, rng):
