@@ -5,13 +5,13 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from featcache.builder.job import Job, Sample, Skip, feature
 from featcache.errors import BuildError, CacheError, CorruptError, Error, StorageError, UsageError
+from featcache.job.api import Job, Sample, Skip, feature
 
 if TYPE_CHECKING:
     from featcache.builder.build import build
-    from featcache.builder.index import index
     from featcache.dataset.dataset import Dataset, concat, open
+    from featcache.ledger.index import index
 
 __all__ = [
     "BuildError",
@@ -35,7 +35,7 @@ __all__ = [
 # variables before numpy reads them.
 _LAZY = {
     "build": "featcache.builder.build",
-    "index": "featcache.builder.index",
+    "index": "featcache.ledger.index",
     "Dataset": "featcache.dataset.dataset",
     "concat": "featcache.dataset.dataset",
     "open": "featcache.dataset.dataset",

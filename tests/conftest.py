@@ -1,10 +1,13 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.project import Project
 
 # No client may look for real credentials, or probe a cloud metadata address for them.
 os.environ.update(
@@ -55,3 +58,14 @@ def cli():
         return result
 
     return run
+
+
+@pytest.fixture
+def project(tmp_path, cli):
+    project = Project(tmp_path, cli)
+    yield project
+    for process in project.started:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        process.stdout.close()

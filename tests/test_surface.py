@@ -5,9 +5,9 @@ import importlib.util
 import inspect
 from pathlib import Path
 
-from featcache.builder.loading import RECIPES, find_job
-from featcache.builder.settings import REQUIRED, settings_of
 from featcache.cli import featcache as commands
+from featcache.job.load import RECIPES, find_job
+from featcache.job.settings import REQUIRED, settings_of
 
 ROOT = Path(__file__).parent.parent
 HAS_TORCH = importlib.util.find_spec("torch") is not None

@@ -1,1 +1,1 @@
-"""From a job and its inputs to shards, receipts and a manifest."""
+"""One node's build, from its options to its report."""

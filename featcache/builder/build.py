@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 
 from featcache.builder.executors import build_on
-from featcache.builder.job import Job
-from featcache.builder.launcher import find_placement
-from featcache.builder.ledger import Ledger
-from featcache.builder.loading import make_job
-from featcache.builder.options import Budget, Options
+from featcache.builder.options import Options
+from featcache.builder.placement import find_placement
 from featcache.builder.planning import Planning, start
-from featcache.builder.progress import Progress, say
-from featcache.builder.report import Report, too_many_failures
-from featcache.builder.runs import Heartbeat, Run
-from featcache.builder.supervisor import Supervisor
 from featcache.errors import BuildError
 from featcache.format import layout
 from featcache.format.receipt import read_receipts
+from featcache.job.api import Job
+from featcache.job.load import make_job
+from featcache.ledger.heartbeat import Heartbeat, Run
+from featcache.ledger.ledger import Ledger
+from featcache.ledger.report import Budget, Report, too_many_failures
+from featcache.pool.supervisor import Supervisor
+from featcache.progress import Progress, say
 from featcache.storage import Store
 from featcache.units import show_count, show_size, show_some
 
@@ -75,7 +75,7 @@ def build_node(job: Job, options: Options, *, judge: bool = True) -> Report:
         store = planning.store
         assert store
         if judge and placement.num_nodes == 1 and not options.typed:
-            importlib.import_module("featcache.builder.index")  # now, while the host's interpreter is starting
+            importlib.import_module("featcache.ledger.index")  # now, while the host's interpreter is starting
         planning.settle(planning.find_selection())
         opening = planning.claim(planning.owners == placement.rank)
         if not planning.exists:
@@ -137,7 +137,7 @@ def _conclude(planning: Planning, store: Store, *, judge: bool) -> Report:
         raise BuildError(too_many_failures(ledger, counts, store, planning.share))
     indexes = judge and planning.placement.num_nodes == 1
     if indexes:
-        from featcache.builder.index import index_ledger
+        from featcache.ledger.index import index_ledger
 
         index_ledger(store, ledger, budget)
         if time.monotonic() > started + 5:

@@ -11,20 +11,20 @@ from typing import NamedTuple, Optional
 
 import numpy as np
 
-from featcache.builder.backlog import Backlog
-from featcache.builder.causes import Cause
-from featcache.builder.job import Job
-from featcache.builder.launcher import find_placement
 from featcache.builder.options import Options
+from featcache.builder.placement import find_placement
 from featcache.builder.planning import Planning, start
-from featcache.builder.spans import Ints
-from featcache.builder.supervisor import Supervisor
-from featcache.builder.work import Work
+from featcache.causes import Cause
 from featcache.format import layout
 from featcache.format.document import unpack_texts
 from featcache.format.plan import save_selection
 from featcache.format.receipt import Entry, read_receipts
+from featcache.job.api import Job
+from featcache.ledger.spans import Ints
+from featcache.pool.backlog import Backlog
+from featcache.pool.supervisor import Supervisor
 from featcache.storage import LocalStore
+from featcache.worker.protocol import Work
 
 _TRIAL_SECONDS = 10.0
 _LISTED, _LISTING_SECONDS = 100_000, 120.0  # up to which samples are counted, where no selection needs them all

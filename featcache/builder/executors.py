@@ -9,19 +9,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Callable
 
-from featcache.builder.job import Job
-from featcache.builder.loading import dump_job, load_job
 from featcache.builder.options import Options
-from featcache.builder.report import Report
 from featcache.errors import Error, UsageError
 from featcache.format.layout import new_id
+from featcache.job.api import Job
+from featcache.job.ship import dump_job, load_job
+from featcache.ledger.report import Report
 
 _lock = threading.Lock()
 _left: list[str] = []  # for each rank that runs in this process, the folder that it found
 
 
 def build_on(executor: Any, job: Job, options: Options, build_node: Callable[..., Report]) -> Report:
-    from featcache.builder.index import index
+    from featcache.ledger.index import index
 
     if options.node_rank is not None or not isinstance(options.num_nodes, int) or options.num_nodes < 1:
         raise UsageError("With executor=, give num_nodes=, the number of ranks to run on it, and no node_rank=.")

@@ -7,28 +7,12 @@ import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Optional, Union
+from typing import Any, Optional, Union
 
 from featcache.errors import UsageError
 from featcache.format.codec import CODECS
-from featcache.units import parse_percent, parse_size
-
-
-class Budget(NamedTuple):
-    """How many failures a complete cache may have."""
-
-    most: int
-    share: float
-
-    @classmethod
-    def parse(cls, value: object) -> Budget:
-        share = parse_percent(value)
-        if share is None and not str(value).strip().isdecimal():
-            raise UsageError(f"--max-failures is {value!r}. Give a count such as 10, or a share such as 0.1%.")
-        return cls(int(str(value)), 0) if share is None else cls(0, share)
-
-    def allows(self, failures: int, attempts: int) -> bool:
-        return failures <= max(self.most, self.share * attempts + 1e-9)
+from featcache.ledger.report import Budget
+from featcache.units import parse_size
 
 
 @dataclass(frozen=True)

@@ -11,27 +11,29 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from featcache.builder import identity, machine, shares
-from featcache.builder.backlog import Backlog
-from featcache.builder.causes import cause_of
-from featcache.builder.fetch import fsspec_defaults
-from featcache.builder.inputs import Inputs, find_inputs
-from featcache.builder.job import Job
-from featcache.builder.launcher import Placement
-from featcache.builder.ledger import Ledger, Mask, places_in
+from featcache import machine
 from featcache.builder.options import Options
-from featcache.builder.pool import Pool
-from featcache.builder.progress import Progress, say
-from featcache.builder.spans import Ints
-from featcache.builder.stages import Stages, overrides
-from featcache.builder.supervisor import Limits, Supervisor
-from featcache.builder.work import Terms, Work
+from featcache.builder.placement import Placement
+from featcache.causes import cause_of
 from featcache.errors import BuildError, Error, UsageError
 from featcache.format import document, layout
 from featcache.format.plan import Identity, Plan, Selection, highest_plans, read_plan, saved_selection
 from featcache.format.receipt import Entry, Receipt, read_receipts
+from featcache.inputs.download import fsspec_defaults
+from featcache.inputs.find import Inputs, find_inputs
+from featcache.job import identity
+from featcache.job.api import Job
+from featcache.job.stages import Stages, overrides
+from featcache.ledger import shares
+from featcache.ledger.ledger import Ledger, Mask, places_in
+from featcache.ledger.spans import Ints
+from featcache.pool.backlog import Backlog
+from featcache.pool.processes import Pool
+from featcache.pool.supervisor import Limits, Supervisor
+from featcache.progress import Progress, say
 from featcache.storage import Store, is_remote, open_store
 from featcache.units import parse_size, show_count, show_some
+from featcache.worker.protocol import Terms, Work
 
 if TYPE_CHECKING:
     import pyarrow as pa

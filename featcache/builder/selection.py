@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featcache.builder.causes import cause_of
-from featcache.builder.job import Job
-from featcache.builder.listing import Part
-from featcache.builder.spans import Ints, joined
+from featcache.causes import cause_of
 from featcache.errors import BuildError, Error, UsageError
 from featcache.format import document
 from featcache.format.plan import UNLISTED, Selection
 from featcache.format.tags import arrow_numbers, arrow_tags, merge_types, numpy_numbers
+from featcache.job.api import Job
+from featcache.ledger.spans import Ints, joined
+from featcache.worker.listing import Part
 
 
 class Listings:

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 import click
 
-from featcache.builder.threads import thread_defaults
 from featcache.cli.build import build, index
 from featcache.cli.export import export
 from featcache.cli.info import info
@@ -17,6 +16,7 @@ from featcache.cli.plan import plan
 from featcache.cli.show import show
 from featcache.cli.upkeep import clean, verify
 from featcache.errors import Error, UsageError
+from featcache.threads import thread_defaults
 
 
 @click.group(

@@ -14,7 +14,7 @@ from featcache.storage.secrets import public_url
 from featcache.units import show_count, show_duration
 
 if TYPE_CHECKING:
-    from featcache.builder.report import Report
+    from featcache.ledger.report import Report
 
 
 @click.command(cls=JobCommand)

@@ -23,7 +23,7 @@ _LEAVES, _VALUES = 40, 5  # shown of a feature, and of a tag
 @click.option("--failures", is_flag=True, help="List every failure, with its key, input and traceback.")
 def info(cache: str, storage_options: dict[str, Any] | None, as_json: bool, failures: bool) -> None:
     """Describe a cache: its features, tags, job, failures and running nodes."""
-    from featcache.builder.overview import Overview
+    from featcache.ledger.info import Overview
 
     overview = Overview(open_store(cache, storage_options))
     facts = overview.facts()

@@ -11,8 +11,8 @@ from featcache.cli.options import Command, max_failures, storage_options
 from featcache.errors import UsageError
 
 if TYPE_CHECKING:
-    from featcache.builder.job import Job
     from featcache.builder.options import Options
+    from featcache.job.api import Job
 
 _MANY = ("--inputs", "--set")
 _OPTIONS = [
@@ -92,8 +92,8 @@ class JobCommand(click.Command):
         return left
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        from featcache.builder.loading import RECIPES, find_job
-        from featcache.builder.settings import REQUIRED, settings_of, show_kind
+        from featcache.job.load import RECIPES, find_job
+        from featcache.job.settings import REQUIRED, settings_of, show_kind
 
         formatter.write_paragraph()
         if not ctx.meta.get("job"):
@@ -118,8 +118,8 @@ class JobCommand(click.Command):
 
 
 def read_job(job: str, inputs: list[str], settings: list[str], **flags: Any) -> tuple[Job, Options]:
-    from featcache.builder.loading import make_job
     from featcache.builder.options import Options
+    from featcache.job.load import make_job
 
     options = Options(inputs=inputs or None, typed=True, **flags)
     if loose := [word for word in settings if "=" not in word]:

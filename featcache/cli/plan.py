@@ -76,7 +76,7 @@ def _describe(planning: Planning) -> Iterator[str]:
 
 
 def _forecast(planning: Planning, found: Estimate) -> Iterator[str]:
-    from featcache.builder.machine import usable_cores
+    from featcache.machine import usable_cores
 
     limits, nodes, about = planning.limits, planning.placement.num_nodes, "at least" if found.is_floor else "about"
     workers = min(limits.workers, found.fitting)

@@ -19,7 +19,7 @@ def verify(cache: str, storage_options: dict[str, Any] | None, repair: bool) -> 
     """Check every checksum, and name the damaged samples."""
     from tqdm import tqdm
 
-    from featcache.builder.verify import Verification
+    from featcache.ledger.verify import Verification
 
     store = open_store(cache, storage_options)
     verification = Verification(store)
@@ -63,7 +63,7 @@ def verify(cache: str, storage_options: dict[str, Any] | None, repair: bool) -> 
 @click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
 def clean(cache: str, storage_options: dict[str, Any] | None, older_than: str, dry_run: bool) -> None:
     """Remove what nothing refers to: outdated results, and the leavings of killed runs."""
-    from featcache.builder.clean import find_litter
+    from featcache.ledger.clean import find_litter
 
     store = open_store(cache, storage_options)
     litter = find_litter(store, parse_duration(older_than, "--older-than"))

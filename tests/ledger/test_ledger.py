@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import featcache as fc
-from featcache.builder.ledger import Ledger
 from featcache.builder.planning import Planning
 from featcache.format.document import unpack_texts
 from featcache.format.receipt import Entry
+from featcache.ledger.ledger import Ledger
 from tests.ledger import model
 from tests.ledger.histories import NAMES, TOKENS, histories, mostly, plan_of, plans
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from featcache.builder.shares import owners
+from featcache.ledger.shares import owners
 
 weights = st.lists(st.integers(1, 1000), min_size=1, max_size=200)
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from featcache.builder.spans import Spans
+from featcache.ledger.spans import Spans
 
 POINTS = np.arange(32)
 ranges = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=6)

@@ -1,0 +1,52 @@
+"""Why something failed, in the user's terms."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import traceback
+from typing import NamedTuple
+
+from featcache.errors import Error
+from featcache.storage.secrets import public_url
+
+# A recipe is a job like any other, so its frames stay in a traceback.
+_STEPS = ("builder", "pool", "worker", "inputs", "job", "ledger")
+_BUILDER = tuple(os.path.join(os.path.dirname(__file__), step, "") for step in _STEPS)
+_LINE, _TRACE = 1000, 8000  # characters
+
+
+class Cause(NamedTuple):
+    line: str
+    trace: str = ""
+
+    @property
+    def text(self) -> str:
+        return self.trace or self.line
+
+    @property
+    def kind(self) -> str:
+        """Equal for causes that differ only in a name, a path or a number."""
+        return re.sub(r"'[^']*'|\"[^\"]*\"|\S*[\d/]\S*", "_", self.line)
+
+
+def cause_of(error: BaseException) -> Cause:
+    """An `fc.Error` speaks for itself. Any other exception comes with its traceback, without the builder's frames."""
+    summary = traceback.TracebackException.from_exception(error)
+    own = [f for f in summary.stack if not f.filename.startswith((*_BUILDER, "<frozen importlib"))]
+    summary.stack = traceback.StackSummary.from_list(own)
+    if isinstance(error, Error):
+        return Cause(public_url(str(error))[:_TRACE])
+    line = list(summary.format_exception_only())[-1 if isinstance(error, SyntaxError) else 0].strip()
+    trace = "".join(summary.format()).rstrip()
+    trace = trace if len(trace) <= _TRACE else f"{trace[: _TRACE // 2]}\n...\n{trace[-_TRACE // 2 :]}"
+    return Cause(public_url(line.splitlines()[0])[:_LINE], public_url(trace))
+
+
+def death_of(status: int) -> str:
+    """What an exit status says; a negative one is a signal's."""
+    if status >= 0:
+        return f"exited with status {status}"
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    return f"was killed by {name}" + {"SIGKILL": " (out of memory?)", "SIGSEGV": " (a segfault)"}.get(name, "")

@@ -1,0 +1,1 @@
+"""From inputs as people give them to ordered, named and stamped ones."""

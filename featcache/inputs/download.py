@@ -1,0 +1,101 @@
+"""Remote inputs for a job: as a local copy for as long as a worker needs it, or through fsspec."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from featcache.errors import StorageError
+from featcache.inputs.filesystem import public
+from featcache.storage import Store, open_store
+
+_BLOCK, _IN_FLIGHT = 8 << 20, 32 << 20  # bytes
+
+
+@contextmanager
+def fsspec_defaults(storage_options: Mapping[str, Any] | None, urls: Iterable[str]) -> Iterator[None]:
+    """Lets a job's own `fsspec.open(url)` use the build's options, for the protocols of these URLs."""
+    protocols = {url.partition("://")[0] for url in urls} if storage_options else set()
+    if not protocols:
+        yield
+        return
+    from fsspec.config import conf
+
+    before = dict(conf)
+    conf.update({protocol: {**conf.get(protocol, {}), **(storage_options or {})} for protocol in protocols})
+    try:
+        yield
+    finally:
+        conf.clear()
+        conf.update(before)
+
+
+@contextmanager
+def fetched(value: Any, scratch: str, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
+    """The file, folder or `(path, part)` at a URL, copied below `scratch` with its base name, and removed after."""
+    url = value[0] if isinstance(value, tuple) else value
+    store = open_store(url, storage_options)
+    folder = None
+    try:
+        try:
+            os.makedirs(scratch, exist_ok=True)
+            folder = tempfile.mkdtemp(prefix="input-", dir=scratch)
+            local = _below(folder, public(url).rpartition("/")[2] or "input", url)
+            entry = store.stat("")
+            entries = store.entries(recursive=True) if entry.is_folder else [entry._replace(name="")]
+            _download(store, {e.name: (e.size, _below(local, e.name, url) if e.name else local) for e in entries})
+            for entry in entries:  # blocks of two versions would make a file that never was
+                if entry.size > _BLOCK and store.stat(entry.name).mark != entry.mark:
+                    raise _changed(store, entry.name)
+        except FileNotFoundError:
+            raise StorageError(f"{public(url)} is gone since the inputs were listed. Run the build again.") from None
+        except OSError as error:
+            raise StorageError(
+                f"Could not copy {public(url)} to {scratch}: {error.strerror or error}. Free some space there, or set "
+                "TMPDIR to a folder with room for one input per worker."
+            ) from None
+        yield (local, *value[1:]) if isinstance(value, tuple) else local
+    finally:
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _below(folder: str, name: str, url: str) -> str:
+    """An object's name is data: one with `..` in it must not choose a place outside the scratch folder."""
+    path = os.path.normpath(os.path.join(folder, name))
+    if not path.startswith(os.path.join(os.path.normpath(folder), "")):
+        raise StorageError(f"{public(url)} holds an object named {name!r}, which cannot be a local file. Rename it.")
+    return path
+
+
+def _download(store: Store, files: Mapping[str, tuple[int, str]]) -> None:
+    """Copy each name to its local path, given its size. A few blocks, or many small files, are in flight at once."""
+    blocks: list[tuple[str, int, int]] = []
+    held = 0
+
+    def flush() -> None:
+        for (name, start, end), data in zip(blocks, store.read_ranges(blocks)):
+            if len(data) != end - start:
+                raise _changed(store, name)
+            os.makedirs(os.path.dirname(files[name][1]), exist_ok=True)
+            with open(files[name][1], "ab") as file:
+                file.write(data)
+        blocks.clear()
+
+    for name, (size, _) in files.items():
+        for start in range(0, size or 1, _BLOCK):
+            end = min(size, start + _BLOCK)
+            blocks.append((name, start, end))
+            held += end - start
+            if held >= _IN_FLIGHT:
+                flush()
+                held = 0
+    flush()
+
+
+def _changed(store: Store, name: str) -> StorageError:
+    return StorageError(f"{store.where(name)} changed while it was being fetched. Run the build again.")

@@ -1,0 +1,328 @@
+"""From inputs as people give them to the ordered, named and stamped inputs of a plan."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import os
+import re
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import tee
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from featcache.errors import UsageError
+from featcache.inputs.filesystem import (
+    Files,
+    Stamp,
+    absolute,
+    alternatives,
+    batches,
+    is_litter,
+    is_pattern,
+    join,
+    parent,
+    public,
+)
+from featcache.inputs.list_file import read_list
+from featcache.inputs.names import common_parents, item_name, names_of, without_repeats
+from featcache.inputs.paths_or_items import as_paths, find_base, spellings
+from featcache.job.api import Job
+from featcache.storage import is_remote
+from featcache.units import show_some, show_text
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+log = logging.getLogger(__name__)
+
+# A part weighs this fraction of its file. The size is in the stamp, so dividing by the true number of parts would
+# make finished parts look changed whenever one is added.
+_PARTS = 16
+_SPREAD = np.int64(0x5851F42D4C957F2D)  # odd, so multiplying loses nothing, and a nanosecond reaches the high bits
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Columns with a row per input, in plan order."""
+
+    names: list[str]  # unique, with forward slashes
+    values: list[Any]  # what the job receives: an absolute path or URL, a (path, part) pair, or the item itself
+    sizes: NDArray[np.int64]  # bytes; 0 for an item
+    marks: NDArray[
+        np.int64
+    ]  # changes with the content, the low 32 bits with its companions' too; 1 for a text item, else 0
+    remote: NDArray[np.bool_]  # a file or folder at a URL
+
+
+def find_inputs(
+    job: Job,
+    given: Any,
+    root: str | os.PathLike[str] | None,
+    storage_options: Mapping[str, Any] | None,
+    *,
+    out: str,
+    typed: bool,
+) -> Inputs:
+    """`given` is the words of `--inputs` if `typed`, and else one such word or an iterable of paths or items."""
+    if given is None:
+        given, typed = job.inputs(), False
+    if given is None:
+        raise UsageError("No inputs were given. Pass --inputs (inputs= in Python) a folder, a glob or an @list.")
+    if root is not None and not isinstance(root, (str, os.PathLike)):
+        raise UsageError(f"--root is a folder's path or URL; got {root!r}.")
+    finder = _Finder(job, None if root is None else absolute(os.fspath(root)), Files(out, storage_options))
+    if isinstance(given, (str, os.PathLike)):
+        given, typed = [given], True
+    entries = _entries(given)
+    if typed or (len(entries) < 100 and any(map(_is_list_word, entries))):
+        finder.add_words(entries)
+    else:
+        finder.add_list(entries, "The list of inputs", None)
+    return finder.finish()
+
+
+def _is_list_word(entry: Any) -> bool:
+    return isinstance(entry, str) and entry.startswith("@") and os.path.isfile(os.path.expanduser(entry[1:]))
+
+
+def _as_a_glob_sorts(words: Sequence[Any]) -> Sequence[Any]:
+    """Undo the locale's part in the order of a glob that the shell expanded, so that quoting it changes nothing."""
+    if len(words) > 1 and all(isinstance(word, str) and os.path.lexists(word) for word in words):
+        plain = [word.casefold() for word in words]
+        orders = [words, *([re.sub(r"[\W_]", mark, word) for word in plain] for mark in (" ", ""))]
+        if any(list(order) == sorted(order) for order in orders):
+            return sorted(words, key=lambda word: join(word, "") if os.path.isdir(word) else word)
+    return words
+
+
+def _reads_only_files(job: Job) -> bool:
+    """Whether the job says so: it expands paths, and its `samples` is annotated to take a path or a (path, part)."""
+    if getattr(job.expand, "__func__", None) is Job.expand:
+        return False
+    kind = next((parameter.annotation for parameter in inspect.signature(job.samples).parameters.values()), None)
+    return kind in (str, "str") or str(kind).startswith("tuple[str,")
+
+
+def _entries(given: Any) -> list[Any]:
+    if hasattr(given, "to_pylist"):  # pyarrow
+        return list(given.to_pylist())
+    if hasattr(given, "columns") and hasattr(given, "to_dict"):  # a DataFrame iterates over its columns
+        return list(given.to_dicts() if hasattr(given, "to_dicts") else given.to_dict("records"))
+    if hasattr(given, "tolist"):
+        given = given.tolist()
+    if isinstance(given, (set, frozenset)):  # its order differs from one process to the next
+        return sorted(given, key=lambda e: (0, e, "") if isinstance(e, (int, float)) else (1, 0, item_name(e)))
+    if isinstance(given, (Mapping, bytes)) or not isinstance(given, Iterable):
+        hint = f"range({given})" if isinstance(given, int) else "a list"
+        raise UsageError(f"inputs is of type {type(given).__name__}. Give a folder, a glob, an @list, or {hint}.")
+    return list(given)
+
+
+class _Finder:
+    """Collects inputs source by source. Files are named last, when their common parent is known."""
+
+    def __init__(self, job: Job, root: str | None, files: Files) -> None:
+        self.expand = None if getattr(job.expand, "__func__", None) is Job.expand else job.expand
+        self.job, self.root, self.files = job, root, files
+        self.values: list[Any] = []
+        self.sizes, self.marks = array("q"), array("q")
+        self.is_file = bytearray()
+        self.anchors: set[str] = set()  # the folders whose common parent is the default root
+        self.sources: list[str] = []
+
+    def add_words(self, words: Sequence[Any]) -> None:
+        words = _as_a_glob_sorts(words)
+        texts = [os.fspath(word) for word in words]
+        self.files.prefetch([text for text in texts if is_remote(text)])
+        empty = []
+        for word, text in zip(words, texts):
+            self.sources.append(public(text))
+            listed = text == "-" or (text.startswith("@") and not os.path.lexists(text))
+            if listed and isinstance(word, str):
+                if text == "@":
+                    raise UsageError("--inputs has an @ on its own. Write @FILE, with no space between.")
+                location = "-" if text in ("-", "@-") else absolute(text[1:])
+                source = "Standard input" if location == "-" else public(text[1:])
+                entries = read_list(location, source, self.files.options)
+                self.add_list(entries, source, None if location == "-" else parent(location))
+                continue
+            before = len(self.values)
+            if not self._add_word(text):
+                choices = alternatives(text)
+                missing = [choice for choice in choices if choice == text or not self._add_word(choice)]
+                # `*.{jpg,png}` needs only one kind, but each of `{train,val}` was asked for by name.
+                if named := missing if missing == choices else [choice for choice in missing if not is_pattern(choice)]:
+                    raise self._unmatched(named[0])
+            if len(self.values) == before:
+                empty.append(text)
+        # One empty folder beside others may be a disk that is not mounted.
+        if self.values and (folders := [public(text) for text in empty if self._is_hollow(text)]):
+            log.warning(f"No inputs are in {show_some(folders)}.")
+
+    def _add_word(self, text: str) -> bool:
+        forms, bases = filter(None, (text, text.strip(), *spellings(text))), dict.fromkeys((None, self.root))
+        return any(self._add_path(form, base) for form in forms for base in bases)
+
+    def _unmatched(self, text: str) -> UsageError:
+        where = "" if is_remote(text) or os.path.isabs(text) else f" in {self.root or os.getcwd()}"
+        fix = "Give a file, a folder or a glob that exists, or a list of paths or items as @FILE."
+        if len(pieces := re.split(r"[,;\s]+", text.strip())) > 1 and all(map(os.path.lexists, pieces)):
+            fix = "Give several paths as separate words (in Python, a list), with no commas or quotes round them."
+        elif re.search(r"\$[{\w]", text):
+            fix = "Variables are not expanded here: let the shell do it, within double quotes."
+        return UsageError(f"No inputs matched {show_text(public(text)) or repr(text)}{where}. {fix}")
+
+    def _is_hollow(self, text: str) -> bool:
+        path = absolute(text)
+        return (is_remote(path) or is_pattern(text) or os.path.isdir(path)) and not self.files.in_cache(path)
+
+    def add_list(self, entries: list[Any], source: str, folder: str | None) -> None:
+        if not entries:
+            raise UsageError(f"{source} is empty: there are no inputs to build.")
+        bases = [base for base in (self.root, folder, absolute(".")) if base]
+        if only_files := _reads_only_files(self.job):
+            entries = as_paths(entries, source, type(self.job).__name__)
+        base = find_base(entries, bases, self.files, source=source, rooted=self.root is not None, certain=only_files)
+        if base is None:
+            self.values += entries
+            self.sizes.frombytes(bytes(8 * len(entries)))
+            self.marks.extend(isinstance(entry, str) for entry in entries)  # 7 and "7" have one name
+            self.is_file += bytes(len(entries))
+            return
+        texts = [os.fspath(entry) for entry in entries]
+        self.files.prefetch([absolute(text, base) for text in texts if is_remote(base) or "://" in text])
+        paths, missing = tee(absolute(text, base) for text in texts), []
+        # A remote pattern is not asked for as a file.
+        stamps = self.files.stamps("" if "*" in path else path for path in paths[0])
+        for text, path, stamp in zip(texts, paths[1], stamps):
+            if text and stamp:
+                self._add_existing(path, stamp)
+            elif not (text and any(self._add_path(form, base) for form in (text, *spellings(text)))):
+                missing.append(public(text))
+        if missing:
+            otherwise = "" if only_files else ' If they are not files, give them as rows, such as {"id": ...}.'
+            raise UsageError(
+                f"{source} names paths, but no inputs matched {len(missing):,} of its {len(texts):,}: "
+                f"{show_some(missing)}. Relative ones were looked for in {public(base)}. Fix the list, or say where "
+                f"they are with --root.{otherwise}"
+            )
+
+    def _add_path(self, text: str, base: str | None) -> bool:
+        """Add a file, a folder or a glob's matches. False if there is no such thing."""
+        path = absolute(text, base)
+        if _is_littered(path):
+            return True
+        wild = is_pattern(text)
+        if not (wild and is_remote(path) and "*" in path) and (stamp := self.files.stamp(path)):
+            self._add_existing(path, stamp)
+            return True
+        if not wild:
+            return False
+        folder, matches = self.files.glob(path)
+        if text.endswith("/"):
+            matches = [match for match in matches if match.endswith("/")]
+        if matches:
+            self.anchors.add(folder)
+        walked = "\0"
+        for match, stamp in zip(matches, self.files.stamps(match.rstrip("/") for match in matches)):
+            if match.startswith(walked) or (match[-1] == "/" and self.files.in_cache(match[:-1])):
+                continue
+            if stamp:
+                self._add_given(match.rstrip("/"), stamp)
+                walked = match if stamp.is_folder else walked
+        return bool(matches)
+
+    def _add_existing(self, path: str, stamp: Stamp) -> None:
+        if not (_is_littered(path) or self.files.in_cache(path)):
+            self.anchors.add(path if stamp.is_folder else parent(path))
+            self._add_given(path, stamp)
+
+    def _add_given(self, path: str, stamp: Stamp) -> None:
+        inside = self.expand(path) if self.expand else None
+        if inside is not None:
+            for batch in batches([inside] if isinstance(inside, (str, os.PathLike)) else inside):
+                self._add_expanded(path, batch)
+        elif stamp.is_folder:
+            below = self.files.walk(path)
+            for file, found in zip(below, self.files.stamps(below)):
+                if found:
+                    self._add(file, found.size, found.mark)
+        else:
+            self._add(path, stamp.size, stamp.mark)
+
+    def _add_expanded(self, given: str, inside: Iterable[Any]) -> None:
+        pairs, paths = [], {}
+        for entry in inside:
+            path, *part = entry if isinstance(entry, (tuple, list)) and len(entry) == 2 else (entry,)
+            if not isinstance(path, (str, os.PathLike)):
+                raise UsageError(f"The job's expand gave {entry!r}. It should give paths, or (path, part) pairs.")
+            if path not in paths:
+                paths[path] = absolute(os.fspath(path))
+            pairs.append((paths[path], part))
+        self.files.prefetch(list(paths.values()))
+        stamps = {}
+        for path, stamp in zip(paths.values(), self.files.stamps(paths.values())):
+            if stamp is None:
+                raise UsageError(f"The job's expand found {public(path)} in {public(given)}, but it does not exist.")
+            if not (self.files.in_cache(path) or is_litter(path.rpartition("/")[2])):
+                stamps[path] = self.files.folder_stamp(path) if stamp.is_folder else stamp
+                if path != given and not path.startswith(join(given, "")):
+                    self.anchors.add(parent(path))
+        for path, part in pairs:
+            if stamp := stamps.get(path):
+                self._add((path, *part) if part else path, -(-stamp.size // (_PARTS if part else 1)), stamp.mark)
+
+    def _add(self, value: Any, size: int, mark: int) -> None:
+        self.values.append(value)
+        self.sizes.append(size)
+        self.marks.append(mark)
+        self.is_file.append(1)
+
+    def _nothing(self) -> UsageError:
+        cause = "there are no files"
+        if self.expand:
+            cause = f"there are no files that {type(self.job).__name__} reads (see `featcache build JOB --help`)"
+        lists = [source for source in self.sources if re.match(r"[^@].*\.(txt|lst|[ct]sv|jsonl?|ya?ml)$", source)]
+        if lists and self.expand:
+            return UsageError(f"No inputs matched: {cause}. If {lists[0]} is a list of inputs, write @{lists[0]}.")
+        return UsageError(
+            f"No inputs matched in {show_some(self.sources) or 'the paths given'}: {cause}. Hidden files, and files "
+            f"in the cache {public(self.files.out)}, are not inputs."
+        )
+
+    def _marks(self) -> NDArray[np.int64]:
+        marks = np.array(self.marks, np.int64)
+        marks[np.frombuffer(self.is_file, bool)] *= _SPREAD
+        companions = self.job.companions
+        if getattr(companions, "__func__", None) is not Job.companions:
+            for rows in batches(row for row, is_file in enumerate(self.is_file) if is_file):
+                paths = [_path(self.values[row]) for row in rows]
+                others = {path: [absolute(os.fspath(p)) for p in companions(path) or ()] for path in set(paths)}
+                joint = dict(zip(others, self.files.joint_marks(list(others.values()))))
+                marks[rows] ^= np.array([joint[path] & 0xFFFFFFFF for path in paths], np.int64)
+        return marks
+
+    def finish(self) -> Inputs:
+        if not self.values:
+            raise self._nothing()
+        names = names_of(self.values, self.is_file, [self.root] if self.root else common_parents(self.anchors))
+        remote = np.zeros(len(names), bool)
+        if any(map(is_remote, self.anchors)):
+            remote[:] = [f and is_remote(_path(v)) for v, f in zip(self.values, self.is_file)]
+        values, sizes, marks = self.values, np.array(self.sizes, np.int64), self._marks()
+        if rows := without_repeats(names, values):
+            names, values = [names[row] for row in rows], [values[row] for row in rows]
+            sizes, marks, remote = sizes[rows], marks[rows], remote[rows]
+        return Inputs(names, values, sizes, marks, remote)
+
+
+def _is_littered(path: str) -> bool:
+    return is_litter(path.rpartition("/")[2]) or "/__MACOSX/" in path
+
+
+def _path(value: Any) -> str:
+    return str(value[0] if isinstance(value, tuple) else value)

@@ -1,0 +1,129 @@
+"""A job as the two things a worker does with it: list an input's samples, and compute a sample's features."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Optional
+
+from featcache.errors import Error, UsageError
+from featcache.format.shard_writer import Features
+from featcache.format.tags import check_key, check_tags
+from featcache.format.values import MAX_BYTES, MAX_NODES, flatten, too_large
+from featcache.job.api import Feature, Job, Sample
+from featcache.job.load import FunctionJob, name_of
+
+Tags = dict[str, Any]
+_NO_TAGS: Tags = {}
+
+
+def overrides(job: Job, method: str) -> bool:
+    found = getattr(job, method, None)
+    return found is not None and getattr(found, "__func__", None) is not getattr(Job, method)
+
+
+class Stages:
+    def __init__(self, job: Job) -> None:
+        self.job, self.name = job, name_of(job)
+        self.features = _features(job)
+        self.batch_size = _batch_size(job) if overrides(job, "compute_batch") else 0
+        computes = overrides(job, "compute") or self.batch_size > 0
+        if self.batch_size and self.features:
+            raise UsageError(f"{self.name} has both compute_batch and separate features. Keep one of the two.")
+        if not (computes or self.features or overrides(job, "samples")):
+            raise UsageError(
+                f"{self.name} computes nothing. Give it a `compute`, a `samples` or an @fc.feature method."
+            )
+        # Each is computed, and is found done, on its own. None stands for `compute`.
+        self.producers: list[Optional[str]] = [*([None] if computes or not self.features else []), *self.features]
+        self.lists_cheaply = computes or bool(self.features)
+        self.selects = overrides(job, "select")
+        self._source = self.name if isinstance(job, FunctionJob) else "compute" if computes else "samples"
+
+    def order(self, producers: list[Optional[str]]) -> None:
+        """Follow the supervisor's order: a class that was pickled by value has its methods in another."""
+        if set(producers) != set(self.producers):
+            raise UsageError(f"features() gave {producers} at first, and {self.producers} in a worker. It must repeat.")
+        self.producers = producers
+
+    def listing(self, name: str, value: Any) -> Iterator[tuple[str, Tags, Any]]:
+        """The key, tags and data of each sample of one input."""
+        found = self.job.samples(value)
+        if not self._is_many(found):
+            yield _named(found, name, "")
+            return
+        try:
+            for number, sample in enumerate(found):
+                yield _named(sample, name, f"/{number}")
+        finally:
+            if isinstance(found, Iterator) and hasattr(found, "close"):
+                found.close()
+
+    def _is_many(self, found: Any) -> bool:
+        if type(found) is dict or type(found) is Sample:
+            return False
+        if found is None:
+            source = self.name if isinstance(self.job, FunctionJob) else "samples"
+            raise Error(
+                f"{source} returned None. Return a sample, yield many, or raise fc.Skip to leave the input out."
+            )
+        if self.lists_cheaply:
+            return isinstance(found, Iterable) and not isinstance(found, (Mapping, str, bytes, os.PathLike))
+        if isinstance(found, (list, tuple)):
+            return all(isinstance(sample, (Mapping, Sample)) for sample in found[:1])
+        return isinstance(found, Iterator)
+
+    def produce(self, producer: int, data: Any) -> Features:
+        name = self.producers[producer]
+        if name is None:
+            return self.flat(self.job.compute(data))
+        return {name: flatten(self.features[name](data), name)}
+
+    def flat(self, result: Any) -> Features:
+        """What `compute` gave, checked and ready to write."""
+        if type(result) is not dict and not isinstance(result, Mapping):
+            hint = "Keys and tags come from `samples`." if isinstance(result, Sample) else 'Return {"name": value}.'
+            raise Error(f"{self._source} gave a {type(result).__name__} where a dict of features belongs. {hint}")
+        if len(result) > MAX_NODES:
+            raise Error(f"A sample has {len(result):,} features, over the limit of {MAX_NODES:,}. Stack them.")
+        features, size = {}, 0
+        for name, value in result.items():
+            if not isinstance(name, str) or name in self.features:
+                raise Error(f"{self._source} gave a feature named {name!r}. Each needs a str of its own as its name.")
+            flat = features[name] = flatten(value, name)
+            for array in flat[1]:
+                size += array.nbytes
+        if size > MAX_BYTES:
+            error = too_large(size)
+            error.path.append("the sample")
+            raise error
+        return features
+
+
+def _named(sample: Any, name: str, suffix: str) -> tuple[str, Tags, Any]:
+    if not isinstance(sample, Sample):
+        return check_key(name + suffix), _NO_TAGS, sample
+    key = check_key(name + suffix if sample.key is None else sample.key)
+    return key, _NO_TAGS if sample.tags is None else check_tags(sample.tags), sample.data
+
+
+def _features(job: Job) -> dict[str, Feature]:
+    found = job.features() or {}
+    pairs = found.items() if isinstance(found, Mapping) else [(None, function) for function in found]
+    features: dict[str, Feature] = {}
+    for given, function in pairs:
+        if not callable(function):
+            raise UsageError(f"features() should give functions of a sample's data, but gave {function!r:.100}.")
+        feature = function if isinstance(function, Feature) else Feature(function)
+        name = given or feature.name or getattr(feature.function, "__name__", "<lambda>")
+        if not isinstance(name, str) or name == "<lambda>" or name in features:
+            raise UsageError(f"features() gave a feature named {name!r}. Return a dict, with a str for each.")
+        features[name] = feature
+    return features
+
+
+def _batch_size(job: Job) -> int:
+    size = getattr(job, "batch_size", None)
+    if not isinstance(size, int) or size < 1:
+        raise UsageError(f"A job with compute_batch needs a field such as `batch_size: int = 32`; it is {size!r}.")
+    return size

@@ -1,0 +1,133 @@
+"""Remove what nothing refers to."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from featcache.errors import CorruptError
+from featcache.format import layout, manifest
+from featcache.format.layout import MANIFESTS, PLANS, RECEIPTS, SHARDS
+from featcache.format.plan import current_plan, highest_plans
+from featcache.format.receipt import Receipt, path_of, read_receipts
+from featcache.ledger.heartbeat import Run, read_runs
+from featcache.ledger.ledger import Ledger
+from featcache.storage import Entry, Store
+from featcache.storage.local import TEMPORARY
+
+_UNOWNED = 3600  # seconds after which a temporary file that names no run counts as abandoned
+
+
+@dataclass
+class Litter:
+    """In the order of removal: a receipt goes before the shard that it promises."""
+
+    live: list[Run]
+    successors: list[Receipt] = field(default_factory=list)  # what must still be said once the receipts are gone
+    receipts: list[str] = field(default_factory=list)
+    paths: list[str] = field(default_factory=list)
+    size: int = 0
+    spared: int = 0  # replaced manifests that a reader may still have open
+
+    def remove(self, store: Store) -> None:
+        for successor in self.successors:
+            successor.write(store)
+        store.remove(self.receipts)
+        store.remove(self.paths)
+
+
+def find_litter(store: Store, older_than: float) -> Litter:
+    layout.require_cache(store)
+    # Files first, then runs, then receipts: whoever wrote a listed file is live now, or has written its receipt.
+    listed = {folder: store.entries(folder) for folder in ("", SHARDS, RECEIPTS, MANIFESTS, PLANS, layout.PROGRESS)}
+    sizes = {entry.name: entry.size for entry in store.entries(SHARDS, recursive=True)}
+    runs = read_runs(store)
+    litter = Litter([run for run in runs if run.is_live])
+    receipts = read_receipts(store)
+    served = _spare_manifests(store, listed[MANIFESTS], older_than, litter)
+    kept = {receipt.id for receipt in receipts}
+    if not litter.live and highest_plans(store)[1]:  # a live run counts on every receipt that it has read
+        kept -= _drop_receipts(Ledger(current_plan(store), receipts), receipts, served, litter)
+        number = highest_plans(store)[0]
+        old = [entry for entry in listed[PLANS] if entry.name.endswith(".plan") and entry.name < f"{number:06}"]
+        old += [e for e in listed[PLANS] if e.name.endswith(".selection") and e.modified < time.time() - older_than]
+        litter.paths += [f"{PLANS}/{entry.name}" for entry in old]
+        litter.paths += [run.path for run in runs[:-1] if run.updated < time.time() - older_than]
+    kept |= {shard for shard, _ in served}
+
+    for folder, entries in listed.items():
+        for entry in entries:
+            owner = entry.name.removeprefix(TEMPORARY)[:24]
+            if layout.ID.fullmatch(owner) and folder in (SHARDS, RECEIPTS):
+                unused = entry.name.startswith(TEMPORARY) or (
+                    folder == SHARDS and entry.name == owner and owner not in kept
+                )
+                unused = unused and not any(owner.startswith(run.id) for run in litter.live)
+            else:
+                unused = entry.name.startswith(TEMPORARY) and entry.modified < time.time() - _UNOWNED
+            litter.paths += [f"{folder}/{entry.name}".lstrip("/")] if unused else []
+
+    doomed = {*litter.paths, *litter.receipts}
+    litter.size += sum(
+        e.size for f, entries in listed.items() for e in entries if not e.is_folder and f"{f}/{e.name}" in doomed
+    )
+    for name, size in sizes.items():
+        shard, array, *_ = f"{name}/".split("/")
+        litter.size += size if doomed & {f"{SHARDS}/{shard}", f"{SHARDS}/{shard}/{array}"} else 0
+    return litter
+
+
+def _spare_manifests(store: Store, entries: list[Entry], older_than: float, litter: Litter) -> set[tuple[str, str]]:
+    """The (shard, producer) pairs that the current manifest, and those replaced lately, serve."""
+    footers = []
+    with contextlib.suppress(FileNotFoundError):
+        footers.append(manifest.read_footer(store, layout.MANIFEST)[0])
+    current = [f"{footer.digest}.parquet" for footer in footers]
+    files = [entry for entry in entries if entry.name.endswith(".parquet") and not entry.name.startswith(TEMPORARY)]
+    files.sort(key=lambda entry: (entry.modified, entry.name in current))
+    # Each was replaced when the next was written.
+    for entry, replaced in zip(files, [later.modified for later in files[1:]] + [time.time()]):
+        if entry.name in current:
+            continue
+        if replaced <= time.time() - older_than or not older_than:
+            litter.paths.append(f"{MANIFESTS}/{entry.name}")
+            continue
+        litter.spared += 1
+        with contextlib.suppress(FileNotFoundError, CorruptError):  # then it serves nobody
+            footers.append(manifest.read_footer(store, f"{MANIFESTS}/{entry.name}")[0])
+    return {
+        (footer.shard_ids[shard].tobytes().hex(), array.producer)
+        for footer in footers
+        for shard in range(len(footer.shard_ids))
+        for array, _ in footer.files(shard)
+    }
+
+
+def _drop_receipts(ledger: Ledger, receipts: list[Receipt], served: set[tuple[str, str]], litter: Litter) -> set[str]:
+    needed = set(served)
+    for producer, pieces in zip(ledger.plan.producers, ledger.pieces):
+        needed |= {(ledger.receipts[n].id, producer.id) for n in np.unique(pieces.within(ledger.wanted).receipts)}
+    counted = {receipt.id for number, receipt in enumerate(ledger.receipts) if ledger.counts_entries_of(number)}
+    shards, voided = {shard for shard, _ in needed}, {tuple(void) for receipt in receipts for void in receipt.voids}
+    dropped, voids = set(), []
+    for receipt in receipts:
+        if receipt.id in shards:  # it may still hold the arrays of a feature that was since rebuilt
+            for array, _ in receipt.files():
+                void = receipt.id, array.producer, 0, receipt.rows
+                if void[:2] not in needed and void not in voided:
+                    voids.append(void)
+                    litter.paths.append(f"{SHARDS}/{receipt.id}/{array.name}")
+        elif receipt.arrays or not (receipt.id in counted or any(void[0] in shards for void in receipt.voids)):
+            dropped.add(receipt.id)
+            if receipt.id in counted:  # its revisions, listings, skips and failures outlive its rows
+                litter.successors.append(
+                    dataclasses.replace(receipt, id=layout.new_id(), spans=receipt.spans[:0], arrays=[])
+                )
+    litter.successors += [Receipt(layout.new_id(), [], voids=voids)] if voids else []
+    # A void outlives the receipt that it corrects, even if this is cut short.
+    litter.receipts = [path_of(r.id) for r in sorted(receipts, key=lambda r: bool(r.voids)) if r.id in dropped]
+    return dropped

@@ -1,0 +1,142 @@
+"""The facts of a cache, for `info`: from its receipts or, on a server that lists nothing, from its manifest."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from featcache.errors import CacheError, UsageError
+from featcache.format import layout, manifest, schema
+from featcache.format.manifest import Footer
+from featcache.format.plan import current_plan
+from featcache.format.receipt import read_receipts
+from featcache.ledger.heartbeat import Run, read_runs
+from featcache.ledger.ledger import Counts, Failure, Ledger
+from featcache.ledger.merge import Merge
+from featcache.ledger.report import grouped, label, show_groups, show_trace
+from featcache.storage import Store
+from featcache.units import show_text
+
+
+class Overview:
+    def __init__(self, store: Store) -> None:
+        layout.require_cache(store)
+        self._store = store
+        self.served: Footer | None = None
+        self._ledger: Ledger | None = None
+        self._runs: list[Run] = []
+        with contextlib.suppress(FileNotFoundError):
+            self.served = manifest.read_footer(store, layout.MANIFEST)[0]
+        try:
+            self._runs = read_runs(store)
+            self._ledger = Ledger(current_plan(store), read_receipts(store))
+        except (UsageError, CacheError):
+            if self.served is None:
+                raise
+
+    def facts(self) -> dict[str, Any]:
+        ledger, footer = self._ledger, self.served
+        if ledger:
+            counts, footer = ledger.counts(), Merge(self._store, ledger, 0).footer
+            footer.dump()
+        else:
+            assert footer
+            counts = Counts(0, footer.unfinished, footer.rows, 0, 0)
+        indexed = self.served is not None and self.served.digest == footer.digest and not counts.unfinished
+        producers = ledger.plan.producers if ledger else []
+        return {
+            "path": self._store.url,
+            "samples": counts.samples,
+            "shards": len(footer.shard_ids),
+            "bytes": int(footer.shard_table[:, 2:].sum()),
+            "complete": indexed or not (counts.unfinished or counts.failures),  # indexing accepted any failures
+            "indexed": indexed,
+            "inputs": counts.inputs if ledger else None,
+            "unfinished": counts.unfinished,
+            "failures": counts.failures,
+            "causes": [(group.cause.line, group.count) for group in grouped(self._failures())],
+            "skipped": counts.skipped,
+            "skips": self._skips(),
+            "job": ledger.plan.job if ledger else None,
+            "settings": {name: value for producer in producers for name, value in producer.settings.items()},
+            "features": self._features(footer),
+            "nodes": self._nodes(),
+        }
+
+    def _features(self, footer: Footer) -> dict[str, Any]:
+        """A packed record's bytes are shared out by its features' uncompressed sizes."""
+        receipts = {receipt.id: receipt for receipt in self._ledger.receipts} if self._ledger else {}
+        stored: dict[str, float] = defaultdict(float)
+        raw: Counter[str] = Counter()
+        codecs: dict[str, set[str]] = defaultdict(set)
+        for shard, name in enumerate(footer.shard_ids):
+            receipt = receipts.get(name.tobytes().hex())
+            known = {written.array: written.raw_sizes for written in receipt.arrays} if receipt else {}
+            for array, file in footer.files(shard):
+                inside = [
+                    f
+                    for f, producer in footer.features.items()
+                    if producer == array.producer and array.feature in (None, f)
+                ]
+                sizes = known.get(array, {})
+                raw.update(sizes)
+                for feature in inside:
+                    stored[feature] += file.size * (sizes.get(feature, 0) + 1) / (sum(sizes.values()) + len(inside))
+                    codecs[feature].add("uncompressed" if array.codec.name == "none" else array.codec.name)
+        features = {
+            name: {"bytes": round(stored[name]), "raw_bytes": raw[name], "codecs": sorted(codecs[name]), "leaves": {}}
+            for name in footer.features
+        }
+        for path, leaf in schema.settle(footer.schema).items():
+            spelled = "".join("[]" if step is None else f".{step}" for step in path)[1:]
+            described = {"kind": leaf.kind, "dtype": leaf.dtype, "min_shape": leaf.low, "max_shape": leaf.high}
+            features[path[0]]["leaves"][spelled] = described  # type: ignore[index]
+        return features
+
+    def _nodes(self) -> list[dict[str, Any]]:
+        """The newest run of each rank, a live one first."""
+        if not self._runs:
+            return []
+        count = self._runs[-1].num_nodes
+        nodes: dict[int, dict[str, Any]] = {
+            rank: {"rank": rank, "state": "not started"} for rank in range(min(count, 4096))
+        }
+        for run in sorted(self._runs, key=lambda run: run.is_live):
+            if run.num_nodes == count or run.is_live:
+                state = "lost" if run.state == "running" and not run.is_live else run.state
+                facts = {name: value for name, value in asdict(run).items() if name not in ("id", "born")}
+                nodes[run.rank] = facts | {"state": state, "host": run.host.partition(" ")[0]}
+        return list(nodes.values())
+
+    def _skips(self) -> list[tuple[str, int]]:
+        counts: Counter[str] = Counter()
+        firsts: dict[str, str] = {}
+        for cause, count in Counter(self._ledger.skips() if self._ledger else ()).items():
+            counts[firsts.setdefault(cause.kind, cause.line or "(no reason given)")] += count
+        return counts.most_common(10)
+
+    def _failures(self) -> Iterator[Failure]:
+        return self._ledger.failures() if self._ledger else iter(())
+
+    def cause_lines(self) -> list[str]:
+        return show_groups(grouped(self._failures()), limit=20)
+
+    def failure_rows(self) -> list[dict[str, Any]]:
+        return [
+            {"key": f.key, "input": f.input, "cause": f.cause.line, "traceback": f.cause.trace}
+            for f in self._failures()
+        ]
+
+    def failure_lines(self) -> Iterator[str]:
+        """A traceback is shown for the first failure of its kind."""
+        seen = set()
+        for failure in self._failures():
+            yield f"{show_text(label(failure))}: {show_text(failure.cause.line)}"
+            if failure.cause.kind not in seen:
+                seen.add(failure.cause.kind)
+                yield from show_trace(failure.cause.trace, "    ")
+        if not seen:
+            yield "No failures."

@@ -1,0 +1,1 @@
+"""What runs in a worker process: listing inputs, computing samples and committing them."""

@@ -1,0 +1,197 @@
+import csv
+import gzip
+import io
+import json
+import os
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import featcache as fc
+from featcache.inputs.find import find_inputs
+
+TOKENS = ["000123", "1e5", "zoë-名前", "no"]
+ROWS = [{"id": "000123", "city": "Zürich"}, {"id": "000124", "city": "Las Vegas, NV"}, {"id": "000125", "city": ""}]
+CSV = 'id,city\n000123,Zürich\n000124,"Las Vegas, NV"\n000125,\n'
+TSV = "id\tcity\n000123\tZürich\n000124\tLas Vegas, NV\n000125\t\n"
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def read(name, content):
+    data = content if isinstance(content, bytes) else content.encode()
+    if name == "-":
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+            return find_inputs(fc.Job(), ["-"], None, None, out="cache", typed=True).values
+    with open(name, "wb") as file:
+        file.write(data)
+    return find_inputs(fc.Job(), [f"@{name}"], None, None, out="cache", typed=True).values
+
+
+CLEAN = [
+    ("a.txt", "\n".join(TOKENS), TOKENS),
+    ("a.json", json.dumps(TOKENS, ensure_ascii=False, indent=1), TOKENS),
+    ("a.yaml", "".join(f"- {token}\n" for token in TOKENS), TOKENS),
+    ("a.csv", CSV, ROWS),
+    ("a.tsv", TSV, ROWS),
+    ("a.jsonl", "".join(json.dumps(row) + "\n" for row in ROWS), ROWS),
+    ("a.yml", "".join(f"- id: {row['id']}\n  city: '{row['city']}'\n" for row in ROWS), ROWS),
+]
+SAVED = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "blank lines": lambda text: "\n" + text.replace("\n", "\n\n"),
+    "stray spaces": lambda text: text.replace("\n", "  \n"),
+    "comments": lambda text: "# first, it's a \"note\n" + text.replace("\n", "\n# more, here\n", 1),
+    "fence": lambda text: f"```text\n{text}\n```\n",
+}
+
+
+@pytest.mark.parametrize(("name", "text", "expected"), CLEAN, ids=[row[0] for row in CLEAN])
+def test_every_format_however_it_was_saved_and_from_standard_input(name, text, expected):
+    assert read(name, text) == read("-", text) == expected
+    for how, save in SAVED.items():
+        assert read(name, save(text)) == expected, how
+        assert read("-", save(text)) == expected, how
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CSV.replace('"', "").replace(",", ";").replace("; NV", ", NV"),
+        "sep=|\n" + TSV.replace("\t", "|"),
+        TSV,
+        "Scenes\n" + CSV,
+        "Scenes of March,\n,\n" + CSV,
+        "Scenes, as of March\n" + CSV,
+        "Scenes\nExported by:,Ann\n\n" + CSV,
+        ' "id" , "city"\n"000123", Zürich \n 000124, "Las Vegas, NV"\n000125,""\n',
+        ',id,city\n0,000123,Zürich\n1,000124,"Las Vegas, NV"\n2,000125,\n',
+        CSV.replace("\n", ",,\n") + ",,,\n",
+        'id,city\n000123,Zürich\n000124,"Las Vegas, NV"\n000125\n000125\n',
+        CSV + CSV,
+    ],
+)
+def test_tables_as_spreadsheets_export_them(text):
+    assert read("a.csv", text) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.txt", "b\n a \n\"c d\"\n'e'\nb\n", ["b", "a", "c d", "e"]),
+        ("a.txt", "t1  # the first\nt2\n", ["t1", "t2"]),
+        ("a.txt", 'We are # 1\n"Yes," he said, "no"\n', ["We are # 1", '"Yes," he said, "no"']),
+        ("a.txt", "Hello, world\nGoodbye, moon\n", ["Hello, world", "Goodbye, moon"]),
+        ("a.txt", "[music] hello\n{laughs}\n", ["[music] hello", "{laughs}"]),
+        ("a.txt", "- Who is it?\nMe: nobody\n- Go away\n", ["- Who is it?", "Me: nobody", "- Go away"]),
+        ("a.txt", "1\n2\n", ["1", "2"]),
+        ("-", "a b\0c\nd\0", ["a b", "c\nd"]),
+        ("a.csv", "token\n007\n008\n", [{"token": "007"}, {"token": "008"}]),
+        ("a.csv", "Our tokens\ntoken\n007\n008\n", [{"token": "007"}, {"token": "008"}]),
+        ("a.csv", "Our names\n\nname\nann\nbo\n", [{"name": "ann"}, {"name": "bo"}]),
+        ("a.csv", "full name\nAnn Lee\nBo Li\n", [{"full name": "Ann Lee"}, {"full name": "Bo Li"}]),
+        ("a.csv", "007\n008\n", ["007", "008"]),
+        ("a.csv", "a3f9c2d1e4b5\nb0a1ffe97c21\n", ["a3f9c2d1e4b5", "b0a1ffe97c21"]),
+        ("a.csv", "x1,y1\n5,6\n", [{"x1": "5", "y1": "6"}]),
+        ("a.csv", "id;v\n1;1,5\n2;2,5\n", [{"id": "1", "v": "1,5"}, {"id": "2", "v": "2,5"}]),
+        ("a.csv", 'id,text\n#1,"a\n\n# b"\n', [{"id": "#1", "text": "a\n\n# b"}]),
+        (
+            "a.tsv",
+            'id\ttext\n1\t"Go," he said\n2\t"open\n',
+            [{"id": "1", "text": '"Go," he said'}, {"id": "2", "text": '"open'}],
+        ),
+        ("a.json", '{"version": 2, "scenes": [3, 1.5, "x", [1]]}', [3, 1.5, "x", [1]]),
+        ("a.json", '{"a": 1}\n{"a": 2}\n', [{"a": 1}, {"a": 2}]),
+        ("a.jsonl", '{"a": [1, 2]}\n', [{"a": [1, 2]}]),
+        ("a.jsonl", '[{"a": 1}, {"a": 2}]\n', [{"a": 1}, {"a": 2}]),
+        ("a.yaml", "logs:\n  - 1\n  - 2\n", [1, 2]),
+        ("a.yaml", "[12345, 0123a]", ["12345", "0123a"]),
+        (
+            "a.yaml",
+            "- {n: 2, x: 1.5, v: 1.10, ok: true, t: 12:30}",
+            [{"n": 2, "x": 1.5, "v": "1.10", "ok": True, "t": "12:30"}],
+        ),
+    ],
+)
+def test_entries(name, text, expected):
+    assert read(name, text) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "# nothing\n\n", "is empty"),
+        ("a.csv", "id,city\n", "is empty"),
+        ("a.csv", "000123,Boston\n000124,Austin\n", "line 1: expected the columns' names"),
+        ("a.csv", "id,id\n1,2\n", "two columns are named 'id'"),
+        ("a.csv", CSV + "000126,Reno, NV\n", "line 5: 3 cell"),
+        ("a.csv", 'id,city\n1,a\n2,"b\n3,c\n', "line 3: a quote is never closed"),
+        ("a.csv", "id,,city\n1,x,a\n2,y,b\n", "line 2: a value stands in a column without a name"),
+        ("a.csv", CSV + "Total,3\n", "line 5: .*totals"),
+        ("a.csv", "id,speed\n,m/s\n001,1\n002,2\n", "line 2: .*units"),
+        ("a.csv", CSV.encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a.csv", CSV.replace("ich", "ich\0"), "line 2: a NUL"),
+        ("a.txt", "abc".encode("utf-16")[:-1], "cut off"),
+        ("a.txt", gzip.compress(b"abc" * 99)[:-9], "Cannot read"),
+        ("a.xlsx", b"PK\x03\x04\x14\0\0\0", "spreadsheet"),
+        ("a.bin", bytes(range(64)), "binary file.*without the @"),
+        ("a.json", '[\n"a",\n000123]', "line 3.*not valid JSON"),
+        ("a.jsonl", "000123\n", "line 1.*not valid JSON"),
+        ("-", '{"a": 1}\n{"a": ', "line 2.*not valid JSON"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.yaml", "[" * 2000 + "]" * 2000, "nest"),
+        ("a.json", '{"train": [1], "val": [2]}', r"several lists \(train, val\)"),
+        ("a.yaml", "a\nb\n", "one value, not a list"),
+        ("a.yaml", "- a\n- [b\n", "not valid YAML"),
+        ("a.yaml", "&a [*a]", "aliases"),
+    ],
+    ids=lambda value: str(value)[:20].encode("ascii", "replace").decode().replace("\0", ""),
+)
+def test_what_is_ambiguous_or_broken_names_the_cause(name, content, message):
+    with pytest.raises(fc.UsageError, match=message) as caught:
+        read(name, content)
+    assert str(caught.value).count("Standard input" if name == "-" else name)
+
+
+def test_a_list_that_is_missing_or_a_folder():
+    os.mkdir("lists")
+    for word, message in [("@gone.txt", "gone.txt does not exist"), ("@lists", "lists is a folder")]:
+        with pytest.raises(fc.UsageError, match=message):
+            find_inputs(fc.Job(), word, None, None, out="cache", typed=False)
+
+
+CELLS = st.text(st.sampled_from("ab 01,;|\t\n\"'#é名"), max_size=6).map(str.strip)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=6), st.sampled_from(",;\t|"), st.booleans())
+def test_whatever_the_csv_module_writes_comes_back(cells, delimiter, quote_all):
+    rows = [{"id": f"{number:06}", "a": a, "b": b} for number, (a, b) in enumerate(cells)]
+    text = io.StringIO()
+    writer = csv.DictWriter(
+        text, rows[0], delimiter=delimiter, quoting=csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL
+    )
+    writer.writeheader()
+    writer.writerows(rows)
+    assert read("a.csv", text.getvalue()) == rows
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(CLEAN), st.integers(0, 60), st.integers(0, 9), st.binary(max_size=4))
+def test_a_damaged_list_is_read_or_refused_but_never_crashes(clean, start, length, noise):
+    data = clean[1].encode()
+    try:
+        assert read(clean[0], data[:start] + noise + data[start + length :])
+    except fc.UsageError as error:
+        assert str(error).endswith(".")
