@@ -29,7 +29,7 @@ def copied(features: Features) -> Features:
     return {name: (structure, [array.copy() for array in arrays]) for name, (structure, arrays) in features.items()}
 
 
-class Habits:
+class LayoutHints:
     """What one producer's features have turned out to be like. It outlives a shard, so a misfit is met only once."""
 
     def __init__(self, producer: str, pack: bool | None) -> None:
@@ -61,7 +61,7 @@ class Written(NamedTuple):
 
 class _ArrayWriter:
     def __init__(
-        self, folder: str, name: str, habits: Habits, feature: Optional[str], codec: str, trials: list[Features]
+        self, folder: str, name: str, hints: LayoutHints, feature: Optional[str], codec: str, trials: list[Features]
     ):
         self.feature = feature
         self._survey = Survey()
@@ -69,9 +69,9 @@ class _ArrayWriter:
         self._lengths: list[int] = []
         self._folder = folder
         self.form: tuple[Structure, tuple[int, ...]] | None = None
-        self.array = Array(name, habits.producer, feature, "record", "", (), Codec())
+        self.array = Array(name, hints.producer, feature, "record", "", (), Codec())
         element = 4
-        if feature is not None and feature not in habits.ragged:
+        if feature is not None and feature not in hints.ragged:
             structure, (first,) = trials[0][feature]
             self.form, element = (structure, first.shape), DTYPES[structure[1]].itemsize
             self.array = self.array._replace(kind=structure[0], dtype=structure[1], shape=first.shape)
@@ -128,10 +128,10 @@ class _ArrayWriter:
 class ShardWriter:
     """Holds the first samples back, decides the arrays and their codecs from them, and then streams to disk."""
 
-    def __init__(self, folder: str, habits: Sequence[Habits], codec: str) -> None:
+    def __init__(self, folder: str, hints: Sequence[LayoutHints], codec: str) -> None:
         self.folder = folder
         self.size = 0  # bytes so far
-        self._habits, self._codec = habits, codec
+        self._hints, self._codec = hints, codec
         self._held: list[list[Features]] = []
         self._writers: list[list[_ArrayWriter]] = []  # for each producer
 
@@ -154,8 +154,8 @@ class ShardWriter:
                 for writer in writers:
                     self.size += writer.add(features)
             return
-        for habits, features in zip(self._habits, sample):
-            habits.learn(features)
+        for hints, features in zip(self._hints, sample):
+            hints.learn(features)
         self.size += sum(array.nbytes for part in sample for _, arrays in part.values() for array in arrays) + ENTRY
         if len(self._held) + 1 >= TRIAL_SAMPLES or self.size >= TRIAL_BYTES:
             self._held.append(list(sample))
@@ -165,11 +165,11 @@ class ShardWriter:
 
     def _start(self) -> None:
         taken: set[str] = set()
-        for place, habits in enumerate(self._habits):
+        for place, hints in enumerate(self._hints):
             trials = [sample[place] for sample in self._held]
-            features: list[Optional[str]] = [None] if habits.pack else list(trials[0])
+            features: list[Optional[str]] = [None] if hints.pack else list(trials[0])
             self._writers.append(
-                [_ArrayWriter(self.folder, _folder_name(f, taken), habits, f, self._codec, trials) for f in features]
+                [_ArrayWriter(self.folder, _folder_name(f, taken), hints, f, self._codec, trials) for f in features]
             )
         held, self._held, self.size = self._held, [], 0
         for sample in held:

@@ -49,7 +49,7 @@ def fetched(value: Any, scratch: str, storage_options: Mapping[str, Any] | None)
             entries = store.entries(recursive=True) if entry.is_folder else [entry._replace(name="")]
             _download(store, {e.name: (e.size, _below(local, e.name, url) if e.name else local) for e in entries})
             for entry in entries:  # blocks of two versions would make a file that never was
-                if entry.size > _BLOCK and store.stat(entry.name).mark != entry.mark:
+                if entry.size > _BLOCK and store.stat(entry.name).change_token != entry.change_token:
                     raise _changed(store, entry.name)
         except FileNotFoundError:
             raise StorageError(f"{public(url)} is gone since the inputs were listed. Run the build again.") from None

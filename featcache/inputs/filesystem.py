@@ -16,7 +16,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from featcache.errors import StorageError
-from featcache.storage import Entry, is_remote, open_store
+from featcache.storage import FileInfo, is_remote, open_store
 from featcache.storage.secrets import public_url
 from featcache.units import show_text
 
@@ -102,8 +102,8 @@ def _hash(text: str) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def _stamp(entry: Entry) -> Stamp:
-    return Stamp(0, 0, True) if entry.is_folder else Stamp(entry.size, _hash(entry.mark), False)
+def _stamp(entry: FileInfo) -> Stamp:
+    return Stamp(0, 0, True) if entry.is_folder else Stamp(entry.size, _hash(entry.change_token), False)
 
 
 class Files:

@@ -16,7 +16,7 @@ from featcache.format.plan import current_plan, highest_plans
 from featcache.format.receipt import Receipt, path_of, read_receipts
 from featcache.ledger.heartbeat import Run, read_runs
 from featcache.ledger.ledger import Ledger
-from featcache.storage import Entry, Store
+from featcache.storage import FileInfo, Store
 from featcache.storage.local import TEMPORARY
 
 _UNOWNED = 3600  # seconds after which a temporary file that names no run counts as abandoned
@@ -81,7 +81,7 @@ def find_litter(store: Store, older_than: float) -> Litter:
     return litter
 
 
-def _spare_manifests(store: Store, entries: list[Entry], older_than: float, litter: Litter) -> set[tuple[str, str]]:
+def _spare_manifests(store: Store, entries: list[FileInfo], older_than: float, litter: Litter) -> set[tuple[str, str]]:
     """The (shard, producer) pairs that the current manifest, and those replaced lately, serve."""
     footers = []
     with contextlib.suppress(FileNotFoundError):

@@ -9,9 +9,9 @@ from typing import Any
 
 from featcache.errors import UsageError
 from featcache.storage.local import LocalStore
-from featcache.storage.store import Entry, Store
+from featcache.storage.store import FileInfo, Store
 
-__all__ = ["Entry", "LocalStore", "Store", "is_remote", "open_store"]
+__all__ = ["FileInfo", "LocalStore", "Store", "is_remote", "open_store"]
 
 _URL = re.compile(r"(?!file://|local://)[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from featcache.errors import StorageError
-from featcache.storage.store import Entry, Store
+from featcache.storage.store import FileInfo, Store
 
 TEMPORARY = ".tmp-"  # begins the name of a file that is not yet in its place
 
@@ -59,8 +59,8 @@ def _sync(path: str) -> None:
         os.close(descriptor)
 
 
-def _entry(name: str, status: os.stat_result) -> Entry:
-    return Entry(name, status.st_size, status.st_mtime, str(status.st_mtime_ns), stat.S_ISDIR(status.st_mode))
+def _entry(name: str, status: os.stat_result) -> FileInfo:
+    return FileInfo(name, status.st_size, status.st_mtime, str(status.st_mtime_ns), stat.S_ISDIR(status.st_mode))
 
 
 class LocalStore(Store):
@@ -115,12 +115,12 @@ class LocalStore(Store):
             except OSError:
                 shutil.copyfile(self.where(source), temporary)
 
-    def stat(self, path: str) -> Entry:
+    def stat(self, path: str) -> FileInfo:
         with _reading(self.where(path)):
             return _entry(os.path.basename(self.where(path)), os.stat(self.where(path)))
 
-    def entries(self, folder: str = "", *, recursive: bool = False) -> list[Entry]:
-        found: list[Entry] = []
+    def entries(self, folder: str = "", *, recursive: bool = False) -> list[FileInfo]:
+        found: list[FileInfo] = []
         waiting = [""]
         while waiting:
             prefix = waiting.pop()

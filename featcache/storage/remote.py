@@ -22,7 +22,7 @@ from featcache.errors import Error, StorageError, UsageError
 from featcache.storage import retry
 from featcache.storage.backends import CONNECTIONS, PART, Backend, kind_of
 from featcache.storage.secrets import public_url, redact
-from featcache.storage.store import Entry, Store
+from featcache.storage.store import FileInfo, Store
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -101,12 +101,12 @@ class RemoteStore(Store):
         self._require_writable()
         self._run("copy", source, work)
 
-    def stat(self, path: str) -> Entry:
+    def stat(self, path: str) -> FileInfo:
         info = self._run("read", path, lambda backend: backend.retry(partial(backend.info, self._name(backend, path))))
         return _entry(self.where(path).rpartition("/")[2], info)
 
-    def entries(self, folder: str = "", *, recursive: bool = False) -> list[Entry]:
-        async def work(backend: Backend) -> list[Entry]:
+    def entries(self, folder: str = "", *, recursive: bool = False) -> list[FileInfo]:
+        async def work(backend: Backend) -> list[FileInfo]:
             name = self._name(backend, folder.rstrip("/"))
             infos = await backend.retry(partial(backend.listing, name, recursive))
             if not infos:
@@ -277,13 +277,13 @@ async def _each(work: Callable[[U], Awaitable[T]], items: Sequence[U], limit: in
     return [results[number] for number in range(len(items))]
 
 
-def _entry(name: str, info: Mapping[str, Any]) -> Entry:
+def _entry(name: str, info: Mapping[str, Any]) -> FileInfo:
     is_folder = info.get("type") == "directory"
     modified = next((_seconds(info[field]) for field in _TIMES if info.get(field)), 0.0)
     # GCS changes an object's ETag with its metadata too; its checksum follows the content alone.
     tag = next((str(info[field]) for field in ("ETag", "md5Hash", "crc32c", "etag") if info.get(field)), None)
     size = 0 if is_folder else int(info.get("size") or 0)
-    return Entry(name, size, modified, tag.strip('"') if tag else repr(modified), is_folder)
+    return FileInfo(name, size, modified, tag.strip('"') if tag else repr(modified), is_folder)
 
 
 def _seconds(time: Any) -> float:

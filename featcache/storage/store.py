@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 
-class Entry(NamedTuple):
+class FileInfo(NamedTuple):
     """A file or folder in a listing. `name` is relative to the listed folder, with forward slashes."""
 
     name: str
     size: int
     modified: float  # seconds since the epoch
-    mark: str  # changes with the content: the ETag, or else the modification time
+    change_token: str  # changes with the content: the ETag, or else the modification time
     is_folder: bool
 
 
@@ -61,11 +61,11 @@ class Store(ABC):
         """Atomically make `path` hold the bytes of the file `source`."""
 
     @abstractmethod
-    def stat(self, path: str) -> Entry:
+    def stat(self, path: str) -> FileInfo:
         """One file or folder."""
 
     @abstractmethod
-    def entries(self, folder: str = "", *, recursive: bool = False) -> list[Entry]:
+    def entries(self, folder: str = "", *, recursive: bool = False) -> list[FileInfo]:
         """A folder's files and folders, or all the files below it, by name. A missing folder is empty."""
 
     @abstractmethod

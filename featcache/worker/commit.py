@@ -12,7 +12,7 @@ from featcache.causes import Cause
 from featcache.format import document
 from featcache.format.layout import MARKER, SHARDS, new_id
 from featcache.format.receipt import LISTING, Entry, Outcome, Receipt, table
-from featcache.format.shard_writer import Features, Habits, ShardWriter
+from featcache.format.shard_writer import Features, LayoutHints, ShardWriter
 from featcache.job.stages import Stages, Tags
 from featcache.storage import Store
 from featcache.storage.local import explain, writing
@@ -76,7 +76,9 @@ class Outbox:
         self._store, self._terms, self._scratch = store, terms, scratch
         self._slot, self._channel, self._abort = slot, channel, abort
         pack = getattr(stages.job, "pack", None)
-        self._habits = [Habits(producer, pack if name is None else False) for name, producer in terms.producers.items()]
+        self._hints = [
+            LayoutHints(producer, pack if name is None else False) for name, producer in terms.producers.items()
+        ]
         self._load = _Load()
         self._committing: threading.Thread | None = None
         self.lock = threading.RLock()
@@ -116,7 +118,7 @@ class Outbox:
         self._check_mount()
         name = new_id(self._terms.run)
         folder = self._store.stage(f"{SHARDS}/{name}", self._scratch)
-        writer = ShardWriter(folder, [self._habits[producer] for producer in producers], self._terms.codec)
+        writer = ShardWriter(folder, [self._hints[producer] for producer in producers], self._terms.codec)
         shard = self._load.shards[producers] = _Shard(name, writer)
         return shard
 

@@ -88,12 +88,12 @@ def test_listing_copying_and_removing(store):
     assert [(e.name, e.is_folder) for e in store.entries()] == [("a", 1), ("ab", 0), ("c [x]*", 1), ("c x", 1)]
     assert [(e.name, e.size) for e in store.entries("a", recursive=True)] == [("1", 3), ("b/2", 5)]
     assert store.stat("a").is_folder
-    assert store.entries("a")[0].mark == store.stat("a/1").mark
+    assert store.entries("a")[0].change_token == store.stat("a/1").change_token
     assert store.read("c [x]*/é +%41").decode() == "c [x]*/é +%41"
-    before = store.stat("ab").mark
+    before = store.stat("ab").change_token
     store.copy("a/b/2", "ab")
     assert store.read("ab") == b"a/b/2"
-    assert store.stat("ab").mark != before
+    assert store.stat("ab").change_token != before
     store.remove(["a", "absent", "c [x]*"])
     assert [e.name for e in store.entries(recursive=True)] == ["ab", "c x/3"]
 
