@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Optional, Union
 
 from featcache.errors import UsageError
-from featcache.format.codec import CODECS
+from featcache.format.chunks.codec import CODECS
 from featcache.ledger.report import Budget
 from featcache.units import parse_size
 

@@ -11,7 +11,7 @@ import numpy as np
 from crc32c import crc32c
 from numpy.typing import NDArray
 
-from featcache.format.chunk_file import CHECKSUM, ENTRY, RESIDUE, ChunkFile, Damage, parse_index
+from featcache.format.chunks.chunk_file import CHECKSUM, ENTRY, RESIDUE, ChunkFile, Damage, parse_index
 from featcache.storage import Store
 from featcache.storage.descriptors import Descriptor, Holder, read_at, read_into
 from featcache.storage.local import explain

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from featcache.dataset.local_chunks import LocalFile, read_table
 from featcache.dataset.source import Source
 from featcache.errors import CorruptError, Error, UsageError
-from featcache.format.chunk_file import CHECKSUM, ChunkFile, Damage
-from featcache.format.codec import decompress
+from featcache.format.chunks.chunk_file import CHECKSUM, ChunkFile, Damage
+from featcache.format.chunks.codec import decompress
 from featcache.format.shard import Array
 from featcache.storage.descriptors import Absent
 from featcache.units import show_some

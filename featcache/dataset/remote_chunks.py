@@ -10,7 +10,7 @@ from typing import Callable, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.format.chunk_file import ENTRY, ChunkFile, Damage, intact, parse_index
+from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage, intact, parse_index
 from featcache.storage import Store
 from featcache.storage.descriptors import Absent
 from featcache.storage.disk_cache import DiskCache, Shelf

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from featcache.dataset.shared import Shared, spawning
 from featcache.errors import CacheError, CorruptError
 from featcache.format import layout, manifest
-from featcache.format.chunk_file import Damage
+from featcache.format.chunks.chunk_file import Damage
 from featcache.format.manifest import ROW_GROUP, Footer, Runs
 from featcache.format.tags import KEY_HASH, arrow_numbers, arrow_type, hash_keys, numpy_numbers, widen
 from featcache.storage import Store

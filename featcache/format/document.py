@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featcache.errors import CorruptError
-from featcache.format import forms, record
-from featcache.format.chunk_file import Damage, checksum, intact
-from featcache.format.codec import Codec, decompress
-from featcache.format.values import MAX_RECORD, flatten
+from featcache.format import forms
+from featcache.format.chunks import record
+from featcache.format.chunks.chunk_file import Damage, checksum, intact
+from featcache.format.chunks.codec import Codec, decompress
+from featcache.format.chunks.values import MAX_RECORD, flatten
 
 if TYPE_CHECKING:
     import pyarrow as pa

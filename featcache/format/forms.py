@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from featcache.format.chunk_file import Damage
+from featcache.format.chunks.chunk_file import Damage
 
 
 def expect(value: Any, form: Any) -> None:

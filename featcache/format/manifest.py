@@ -17,7 +17,7 @@ from crc32c import crc32c
 from numpy.typing import NDArray
 
 from featcache.format import document, forms, schema
-from featcache.format.chunk_file import ENTRY, ChunkFile, Damage
+from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage
 from featcache.format.layout import FORMAT, ID, check_format
 from featcache.format.schema import Schema
 from featcache.format.shard import ARRAY_FORM, Array

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from featcache.errors import BuildError, CacheError
 from featcache.format import document, forms
-from featcache.format.chunk_file import Damage
+from featcache.format.chunks.chunk_file import Damage
 from featcache.format.document import TEXTS, Texts
 from featcache.format.layout import PLANS
 from featcache.storage import Store

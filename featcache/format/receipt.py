@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featcache.format import document, forms, schema
-from featcache.format.chunk_file import ENTRY, ChunkFile, Damage
+from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage
 from featcache.format.document import TEXTS, Texts
 from featcache.format.layout import ID, RECEIPTS
 from featcache.format.shard import ARRAY_FORM, Array

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Optional
 import numpy as np
 
 from featcache.format import forms
-from featcache.format.values import DTYPES, Path, Structure, walk
+from featcache.format.chunks.values import DTYPES, Path, Structure, walk
 
 MAX_LEAVES = 4096  # dict keys may be data, such as track ids; the leaves past this many go undescribed
 _KINDS = {"numbers": "list", "bigint": "int"}

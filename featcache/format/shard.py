@@ -10,11 +10,12 @@ from typing import Any, Callable, NamedTuple, Optional
 
 import numpy as np
 
-from featcache.format import forms, record
-from featcache.format.chunk_file import CHECKSUM, ChunkFile, Damage
-from featcache.format.codec import CODECS, Codec, decompress
+from featcache.format import forms
+from featcache.format.chunks import record
+from featcache.format.chunks.chunk_file import CHECKSUM, ChunkFile, Damage
+from featcache.format.chunks.codec import CODECS, Codec, decompress
+from featcache.format.chunks.values import DTYPES, MAX_RECORD, converter, is_leaf
 from featcache.format.layout import SHARDS
-from featcache.format.values import DTYPES, MAX_RECORD, converter, is_leaf
 
 SAFE_NAME = re.compile(r"(?!__)[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
 GROUP = json.dumps({"zarr_format": 3, "node_type": "group", "attributes": {}}).encode()

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Optional
 
 from crc32c import crc32c
 
-from featcache.format import record
-from featcache.format.chunk_file import CHECKSUM, ENTRY, make_index
-from featcache.format.codec import Codec, choose
+from featcache.format.chunks import record
+from featcache.format.chunks.chunk_file import CHECKSUM, ENTRY, make_index
+from featcache.format.chunks.codec import Codec, choose
+from featcache.format.chunks.values import DTYPES, Flat, Structure
 from featcache.format.schema import Schema, Survey
 from featcache.format.shard import GROUP, SAFE_NAME, Array
-from featcache.format.values import DTYPES, Flat, Structure
 
 Features = dict[str, Flat]  # one producer's part of a sample
 

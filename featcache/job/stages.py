@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Optional
 
 from featcache.errors import Error, UsageError
+from featcache.format.chunks.values import MAX_BYTES, MAX_NODES, flatten, too_large
 from featcache.format.shard_writer import Features
 from featcache.format.tags import check_key, check_tags
-from featcache.format.values import MAX_BYTES, MAX_NODES, flatten, too_large
 from featcache.job.api import Feature, Job, Sample
 from featcache.job.load import FunctionJob, name_of
 

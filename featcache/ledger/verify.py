@@ -15,7 +15,7 @@ from crc32c import crc32c
 
 from featcache.errors import CorruptError, UsageError
 from featcache.format import layout, manifest, receipt
-from featcache.format.chunk_file import RESIDUE, ChunkFile, Damage, parse_index
+from featcache.format.chunks.chunk_file import RESIDUE, ChunkFile, Damage, parse_index
 from featcache.format.manifest import ROW_GROUP, Footer
 from featcache.format.plan import current_plan
 from featcache.format.receipt import Receipt

@@ -20,7 +20,7 @@ from typing import NoReturn
 
 from featcache.causes import cause_of
 from featcache.errors import UsageError
-from featcache.format.codec import blosc
+from featcache.format.chunks.codec import blosc
 from featcache.job.ship import load_job
 from featcache.job.stages import Stages
 from featcache.worker.protocol import Channel

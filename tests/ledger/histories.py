@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from featcache.format import document
-from featcache.format.codec import Codec
+from featcache.format.chunks.codec import Codec
 from featcache.format.plan import UNLISTED, Identity, Plan, Selection
 from featcache.format.receipt import LISTING, Entry, Outcome, Receipt, table
 from featcache.format.shard import Array

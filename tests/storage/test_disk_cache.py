@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import featcache as fc
 from featcache.dataset.remote_chunks import RemoteChunks
-from featcache.format.chunk_file import ChunkFile, Damage
+from featcache.format.chunks.chunk_file import ChunkFile, Damage
 from featcache.storage import disk_cache, open_store
 
 fork = multiprocessing.get_context("fork")

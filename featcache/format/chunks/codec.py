@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.format.chunk_file import CHECKSUM, Damage
+from featcache.format.chunks.chunk_file import CHECKSUM, Damage
 
 CODECS = ("lz4", "zstd", "none")
 _LEVELS = {"lz4": 9, "zstd": 3}  # at 9, lz4 halves a sparse raster, which then also decodes sooner than at 5

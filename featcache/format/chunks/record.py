@@ -15,8 +15,17 @@ from typing import Any, Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.format.chunk_file import Damage
-from featcache.format.values import DTYPES, MAX_RECORD, Structure, assembler, converter, is_leaf, leaves, too_large
+from featcache.format.chunks.chunk_file import Damage
+from featcache.format.chunks.values import (
+    DTYPES,
+    MAX_RECORD,
+    Structure,
+    assembler,
+    converter,
+    is_leaf,
+    leaves,
+    too_large,
+)
 
 PREFIX = 16  # bytes before the JSON header: vlen-bytes' item count and length, then safetensors' header length
 _prefix = struct.Struct("<IIQ")
