@@ -20,7 +20,8 @@ import numpy as np
 import featcache as fc
 from benchmarks.report import ROOT, Target, arguments, interleave, log, number, seconds, targets, work_folder
 from featcache.recipes.kitti import Kitti
-from tests.recipes import l5kit_stores, lidar_files
+from tests.recipes.l5kit import l5kit_stores
+from tests.recipes.lidar import lidar_files
 
 DATA = (ROOT / os.environ.get("FEATCACHE_TEST_DATA", "../shared") / "data").resolve()
 Inside = Callable[[np.ndarray, np.ndarray, float], np.ndarray]

@@ -28,7 +28,7 @@ def export(cache: str, storage_options: dict[str, Any] | None, out: str) -> None
             'export needs zarr 3, which needs Python 3.11 or newer. Run it there, after pip install "zarr>=3.1": '
             "any Python reads the same cache."
         )
-    from featcache.cli.zarr_group import write_group
+    from featcache.export import write_group
 
     samples, arrays, left_out = write_group(cache, out, storage_options)
     click.echo(f"Exported {show_count(samples, 'sample')}: {', '.join(map(show_text, arrays))}")

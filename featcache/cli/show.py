@@ -66,7 +66,7 @@ def show(
 
 def _draw(sample: dict[str, Any], key: str, tags: dict[str, Any], path: str) -> None:
     try:
-        from featcache.cli.draw import draw
+        from featcache.draw.picture import draw
     except ModuleNotFoundError as error:
         raise UsageError(f'--png needs {error.name}. In featcache\'s folder, run: pip install ".[plot]"') from None
     picture = draw(sample, key, tags)

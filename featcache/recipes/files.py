@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import featcache as fc
-from featcache.recipes._reading import find, open_bytes, require
+from featcache.recipes.common.reading import find, open_bytes, require
 
 SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
 PICKLE_HOLDERS = (b"\x80", b"\x93NUMPY", b"PK")  # how a pickle, a .npy and a zip file start

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from featcache.recipes._geometry import Array
-from featcache.recipes._lidar import LidarJob, setting
+from featcache.recipes.common.geometry import Array
+from featcache.recipes.lidar.job import LidarJob, setting
 
 CLASSES = ("Car", "Pedestrian", "Cyclist", "Van", "Truck", "Person_sitting", "Tram", "Misc")
 

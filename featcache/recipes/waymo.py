@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from featcache.recipes._geometry import Array
-from featcache.recipes._lidar import LidarJob, setting
+from featcache.recipes.common.geometry import Array
+from featcache.recipes.lidar.job import LidarJob, setting
 
 CAMERAS = range(5)
 

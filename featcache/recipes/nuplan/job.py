@@ -10,13 +10,13 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import featcache as fc
-from featcache.recipes._reading import find
+from featcache.recipes.common.reading import find
 from featcache.recipes.nuplan import native
 from featcache.recipes.nuplan.builders import find_builders, run_builder
 from featcache.recipes.nuplan.devkit import Scenarios, import_scenarios
-from featcache.recipes.nuplan.filters import Listed, ScenarioFilter, setting
+from featcache.recipes.nuplan.filters.scenario_filter import Listed, ScenarioFilter, setting
+from featcache.recipes.nuplan.filters.windows import window_of
 from featcache.recipes.nuplan.log import FRAME_SECONDS, OBJECT_TYPES, Log, frame_step, log_name
-from featcache.recipes.nuplan.windows import window_of
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -1,0 +1,1 @@
+"""Pictures of samples, for `featcache show --png`. Its modules need matplotlib."""

@@ -1,0 +1,206 @@
+"""The devkit's ScenarioFilter: its options as settings, and the scenarios that they choose."""
+
+# ruff: noqa: RUF009
+# (`setting` returns a dataclass field, which the rule cannot see.)
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional, Union
+
+import numpy as np
+from numpy.typing import NDArray
+
+import featcache as fc
+from featcache.recipes.nuplan import config
+from featcache.recipes.nuplan.filters import motion
+from featcache.recipes.nuplan.filters.thinning import UNTAGGED, thin
+from featcache.recipes.nuplan.filters.windows import Spans, read_windows, spans
+from featcache.recipes.nuplan.log import Log
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_MOTION = ("ego_displacement_minimum_m", "ego_start_speed_threshold", "ego_stop_speed_threshold")
+_LIMITS = ("num_scenarios_per_type", "limit_total_scenarios", "timestamp_threshold_s")
+_NUMBERS = (*_MOTION, "timestamp_threshold_s", "speed_noise_tolerance", "fraction_in_token_set_threshold")
+_LISTS = ("scenario_types", "scenario_tokens", "log_names", "map_names")
+_FLAGS = {"expand_scenarios": True, "remove_invalid_goals": False, "shuffle": False}
+# How the text of each option in a filter YAML is read
+_OPTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    **dict.fromkeys(_LISTS, (config.names, "a list of names, such as [a, b]")),
+    **dict.fromkeys(_FLAGS, (config.flag, "true or false")),
+    **dict.fromkeys((*_NUMBERS, "ego_route_radius"), (float, "a number")),
+    "num_scenarios_per_type": (int, "a whole number"),
+    "limit_total_scenarios": (config.number, "a count or a fraction"),
+    "token_set_path": (os.fspath, "a path"),
+}
+
+
+def setting(text: str, default: Any = None, *, compare: bool = False) -> Any:
+    return field(default=default, compare=compare, metadata={"help": text})
+
+
+class Listed(NamedTuple):
+    frame: int
+    anchor: Optional[int]  # iteration 0, or None if the scenario's window holds no frame
+    type: str
+    candidate: bool  # passes the filters that run before the limits
+    passes: bool  # and those that run after them
+
+
+@dataclass
+class ScenarioFilter:
+    """None stands for "not given": the filter file decides, and without one the option is off."""
+
+    filter: Optional[str] = setting("A ScenarioFilter YAML of the devkit. Settings override its options.")
+    scenario_types: Optional[list[str]] = setting("Keep frames with one of these tags; the greatest is the type.")
+    scenario_tokens: Optional[list[str]] = setting("Keep these tokens.")
+    log_names: Optional[list[str]] = setting("Keep these logs; the others are not opened.")
+    map_names: Optional[list[str]] = setting("Keep the logs of these maps.")
+    remove_invalid_goals: Optional[bool] = setting("Drop scenes without a mission goal.")
+    num_scenarios_per_type: Optional[int] = setting("Keep at most this many of each type.")
+    limit_total_scenarios: Optional[Union[int, float]] = setting("Keep this many, or this fraction, over all nodes.")
+    timestamp_threshold_s: Optional[float] = setting("Least seconds between two scenarios of one type.")
+    ego_displacement_minimum_m: Optional[float] = setting("Least metres that the ego drives.")
+    ego_start_speed_threshold: Optional[float] = setting("The ego's speed must rise above this, in m/s.")
+    ego_stop_speed_threshold: Optional[float] = setting("The ego's speed must fall to this, in m/s.")
+    speed_noise_tolerance: Optional[float] = setting("A smaller change of speed is no start or stop; 0.1 if unset.")
+    token_set_path: Optional[str] = setting("A JSON list of frame tokens.")
+    fraction_in_token_set_threshold: Optional[float] = setting("More of a scenario's frames must be in that list.")
+    ego_route_radius: Optional[float] = setting("Not supported: it needs maps.")
+    shuffle: Optional[bool] = setting("Draw the two limits' scenarios at random, by `seed`, not evenly spaced.")
+    seed: int = setting("Seeds `shuffle`.", 0)
+    expand_scenarios: Optional[bool] = setting("True if unset. False anchors features by the mapping.", compare=True)
+    scenario_mapping: Optional[str] = setting("A ScenarioMapping YAML of the devkit; its stock one if unset.")
+    # The mapping's contents, not its path, are what features depend on.
+    windows: Optional[dict[str, list[float]]] = field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        options = {} if self.filter is None else config.read_yaml(self.filter, "scenario_filter", _OPTIONS)
+        for name, text in options.items():
+            if text is not None and getattr(self, name) is None:
+                convert, expected = _OPTIONS[name]
+                with config.reading(self.filter, name, text, expected):
+                    setattr(self, name, convert(text))
+        for name, default in _FLAGS.items():
+            if getattr(self, name) is None:
+                setattr(self, name, default)
+        self._check()
+        self.windows = None if self.expand_scenarios else read_windows(self.scenario_mapping)
+        self._tokens = None if self.scenario_tokens is None else _tokens(self.scenario_tokens, "scenario_tokens")
+        self._token_set = None if self.token_set_path is None else _read_token_set(self.token_set_path)
+
+    def _given(self, *names: str) -> list[str]:
+        return [name for name in names if getattr(self, name) is not None]
+
+    def _check(self) -> None:
+        def require(name: str, holds: Callable[[Any], bool], expected: str) -> None:
+            value = getattr(self, name)
+            if value is not None and not holds(value):
+                raise fc.UsageError(f"{name} should be {expected}; got {value!r:.100}.")
+
+        if self.ego_route_radius is not None:
+            raise fc.UsageError(
+                "ego_route_radius is not supported, because scenarios are listed without maps. Remove it, and "
+                "either give the devkit's choice as scenario_tokens or have a builder return an invalid feature."
+            )
+        for name in _LISTS:
+            require(name, lambda names: not isinstance(names, str), "a list")
+        for name in _NUMBERS:
+            require(name, lambda number: 0 <= number < math.inf, "a number from 0 up")
+        require("num_scenarios_per_type", lambda count: count > 0, "1 or more")
+        require(
+            "limit_total_scenarios",
+            lambda limit: 0 < limit < (1 if isinstance(limit, float) else math.inf),
+            "a count written in digits alone, or a fraction between 0 and 1",
+        )
+        require("fraction_in_token_set_threshold", lambda fraction: fraction <= 1, "from 0 to 1")
+        if len(self._given("token_set_path", "fraction_in_token_set_threshold")) == 1:
+            raise fc.UsageError("token_set_path and fraction_in_token_set_threshold work only together. Set both.")
+        if self.expand_scenarios and (names := self._given(*_MOTION, "scenario_mapping")):
+            raise fc.UsageError(f"{names[0]} needs scenarios longer than one frame. Add --set expand_scenarios=false.")
+
+    def _chooses(self) -> bool:
+        """Whether any option needs `select`, and so a listing of all logs before the build."""
+        names = ("scenario_types", "scenario_tokens", "map_names", "token_set_path", *_LIMITS, *_MOTION)
+        return bool(self.remove_invalid_goals or self._given(*names))
+
+    def _list(self, log: Log) -> list[Listed]:
+        """All scenarios of a log. Filters only mark them, so that under other filters the listing stays the same."""
+        has_goal, tags = log.scenario_frames(), log.scenario_tags()
+        allowed = None if self.scenario_types is None else set(self.scenario_types)
+        on_map = self.map_names is None or log.map_name in self.map_names
+        types, candidates = [], []
+        for frame in has_goal:
+            token = log.tokens[frame]
+            own = tags.get(token, [])
+            matching = own if allowed is None else [tag for tag in own if tag in allowed]
+            types.append(max(matching or own, default=UNTAGGED))
+            candidates.append(
+                on_map
+                and (allowed is None or bool(matching))
+                and (self._tokens is None or token in self._tokens)
+                and (has_goal[frame] or not self.remove_invalid_goals)
+            )
+        found = spans(log.timestamps, list(has_goal), types, self.windows)
+        anchors = [first if first < stop else None for first, stop in zip(found.first.tolist(), found.stop.tolist())]
+        return list(map(Listed, has_goal, anchors, types, candidates, self._passes(log, found).tolist()))
+
+    def _passes(self, log: Log, found: Spans) -> NDArray[np.bool_]:
+        passes = np.ones(len(found.first), bool)
+        noise = 0.1 if self.speed_noise_tolerance is None else self.speed_noise_tolerance
+        if self.ego_displacement_minimum_m is not None:
+            passes &= motion.path_length(log, found) >= self.ego_displacement_minimum_m
+        if self.ego_start_speed_threshold is not None:
+            passes &= motion.speed_edges(log, found, self.ego_start_speed_threshold, noise)[0]
+        if self.ego_stop_speed_threshold is not None:
+            passes &= motion.speed_edges(log, found, self.ego_stop_speed_threshold, noise)[1]
+        if self._token_set is not None and (fraction := self.fraction_in_token_set_threshold) is not None:
+            inside = [token in self._token_set for token in log.tokens]
+            for at, (first, stop, step) in enumerate(zip(found.first, found.stop, found.step)):
+                window = inside[first:stop:step]
+                if fraction == 1:
+                    passes[at] &= sum(window) == len(window) == len(self._token_set)
+                else:
+                    passes[at] &= sum(window) / max(len(window), 1) > fraction
+        return passes
+
+    def _select(self, table: pa.Table) -> NDArray[np.bool_]:
+        if not len(table):
+            return np.zeros(0, bool)
+        mask: NDArray[np.bool_] = table["_candidate"].to_numpy()
+        if self._given(*_LIMITS):
+            mask = thin(
+                table,
+                mask,
+                per_type=self.num_scenarios_per_type,
+                total=self.limit_total_scenarios,
+                seconds=self.timestamp_threshold_s,
+                seed=self.seed if self.shuffle else None,
+            )
+        passes: NDArray[np.bool_] = table["_passes"].to_numpy()
+        return mask & passes
+
+
+def _tokens(tokens: list[str], source: str) -> dict[str, None]:
+    """A set that keeps an order, so the job's attributes are the same in every process."""
+    for token in tokens:
+        if not isinstance(token, str) or not re.fullmatch("[0-9a-fA-F]{16}", token):
+            raise fc.UsageError(f"{source} should hold tokens, each a text of 16 hex digits; got {token!r:.100}.")
+    return dict.fromkeys(sorted(token.lower() for token in tokens))
+
+
+def _read_token_set(path: str) -> dict[str, None]:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            tokens = json.load(file)
+    except (OSError, ValueError) as error:
+        raise fc.UsageError(f"Cannot read token_set_path {path} as JSON: {error}.") from None
+    if not isinstance(tokens, list) or not tokens:
+        raise fc.UsageError(f"token_set_path {path} should hold a JSON list of tokens, and not an empty one.")
+    return _tokens(tokens, f"token_set_path {path}")

@@ -1,0 +1,1 @@
+"""The `nuplan-cache` recipe, which converts a cache that the devkit wrote."""
