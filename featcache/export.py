@@ -44,15 +44,15 @@ def write_group(cache: str, out: str, options: dict[str, Any] | None) -> tuple[i
     if columns:
         features = list(dict.fromkeys(column.path[0] for column in columns))
         dataset = fc.open(cache, features=features, storage_options=options)
-    group = _Group(store, len(dataset), _batch_rows(dataset.schema if columns else {}, columns))
+    writer = _ZarrWriter(store, len(dataset), _batch_rows(dataset.schema if columns else {}, columns))
     try:
-        _fill(group, dataset, columns, left_out)
-        group.finish()
+        _fill(writer, dataset, columns, left_out)
+        writer.finish()
     except BaseException:
         with contextlib.suppress(fc.Error):
             store.remove([""])
         raise
-    return len(dataset), list(group.arrays), left_out
+    return len(dataset), list(writer.arrays), left_out
 
 
 def _check_free(store: Store) -> None:
@@ -92,20 +92,20 @@ def _batch_rows(schema: dict[tuple[Any, ...], Any], columns: list[Column]) -> in
     return max(1, min(BATCH_ROWS, BATCH_BYTES // max(size, 1)))
 
 
-def _fill(group: _Group, dataset: fc.Dataset, columns: list[Column], left_out: dict[str, str]) -> None:
+def _fill(writer: _ZarrWriter, dataset: fc.Dataset, columns: list[Column], left_out: dict[str, str]) -> None:
     table = dataset.tags
-    tags = {group.add(name, _tag_dtype(table[name]), ()): table[name] for name in ("key", "input")}
-    leaves = {group.add(_dotted(column.path), column.dtype, column.shape, "feature"): column for column in columns}
+    tags = {writer.add(name, _tag_dtype(table[name]), ()): table[name] for name in ("key", "input")}
+    leaves = {writer.add(_dotted(column.path), column.dtype, column.shape, "feature"): column for column in columns}
     for name in table.column_names:
         if name not in ("key", "input"):
-            tags[group.add(name, _tag_dtype(table[name]), (), "tag")] = table[name]
+            tags[writer.add(name, _tag_dtype(table[name]), (), "tag")] = table[name]
     with tqdm(total=len(dataset), unit=" samples", disable=None, leave=False) as bar:
-        for start in range(0, len(dataset), group.rows):
-            rows = range(start, min(start + group.rows, len(dataset)))
+        for start in range(0, len(dataset), writer.rows):
+            rows = range(start, min(start + writer.rows, len(dataset)))
             for name, tag in tags.items():
                 values = tag.slice(start, len(rows)).to_pylist()
                 dtype = _tag_dtype(tag)
-                group.write(name, start, _as_array([v or "" for v in values] if dtype == "str" else values, dtype))
+                writer.write(name, start, _as_array([v or "" for v in values] if dtype == "str" else values, dtype))
             batch = dataset.__getitems__(rows) if leaves else []
             for name, column in list(leaves.items()):
                 try:
@@ -114,10 +114,10 @@ def _fill(group: _Group, dataset: fc.Dataset, columns: list[Column], left_out: d
                         values = [value[step] for value in values]
                 except (KeyError, TypeError, IndexError):  # the schema does not say which leaves every sample has
                     left_out[_dotted(column.path)] = "some samples lack it"
-                    group.drop(name)
+                    writer.drop(name)
                     del leaves[name]
                 else:
-                    group.write(name, start, _as_array(values, column.dtype))
+                    writer.write(name, start, _as_array(values, column.dtype))
             bar.update(len(rows))
 
 
@@ -135,7 +135,7 @@ def _as_array(values: Any, dtype: str) -> NDArray[Any]:
     return np.asarray(values, dtype)
 
 
-class _Group:
+class _ZarrWriter:
     """zarr encodes into memory, and each chunk moves on to the store at once.
 
     The metadata goes last, because Zarr reads a missing chunk as zeros: until then, nothing there opens.

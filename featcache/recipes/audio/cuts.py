@@ -102,7 +102,7 @@ def supervisions_of(cut: Cut) -> list[dict[str, Any]]:
 
 
 @dataclass
-class Loader:
+class CutSounds:
     """Reads the sound of cuts. A relative source must be in exactly one of `folders`."""
 
     folders: list[str]

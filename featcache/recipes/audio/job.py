@@ -114,7 +114,7 @@ class Audio(fc.Job):
         root = self.audio_root and os.fspath(self.audio_root)
         folders = [root if is_url(root) else os.path.expanduser(root)] if root else [os.getcwd(), clip.folder]
         with _blame(clip.where):
-            sound = cuts.Loader(folders, self.run_commands).load(clip.cut)
+            sound = cuts.CutSounds(folders, self.run_commands).load(clip.cut)
             rate = cuts.rate_of(clip.cut)
             supervisions = cuts.supervisions_of(clip.cut)
             times = {name: np.array([s[name] for s in supervisions], np.float64) for name in ("start", "duration")}

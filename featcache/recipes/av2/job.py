@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 import featcache as fc
-from featcache.recipes.av2.scenario import HISTORY, SCORED, Scenario, map_path, read_scenario
+from featcache.recipes.av2.scenario import HISTORY, SCORED, Av2Scenario, map_path, read_scenario
 from featcache.recipes.common.geometry import Array, into_axes, wrap
 from featcache.recipes.common.reading import files_below
 
@@ -56,7 +56,7 @@ class Av2(fc.Job):
         for track in sorted({scenario.focal, *np.flatnonzero(scenario.categories >= SCORED).tolist()}):
             yield fc.Sample(f"{scenario.id}/{scenario.track_ids[track]}", (scenario, track), tags)
 
-    def compute(self, data: tuple[Scenario, int]) -> dict[str, Any]:
+    def compute(self, data: tuple[Av2Scenario, int]) -> dict[str, Any]:
         """A agents (the target, then the nearest), L lanes, C crossings. A state is x, y, heading, vx, vy."""
         scenario, target = data
         if not scenario.valid[target, NOW]:
@@ -93,7 +93,7 @@ class Av2(fc.Job):
             "heading": heading,
         }
 
-    def _kept(self, scenario: Scenario) -> Array:
+    def _kept(self, scenario: Av2Scenario) -> Array:
         return scenario.valid[:, NOW] if self.agents == "present" else np.ones(len(scenario.valid), bool)
 
     def _near(self, shapes: Array) -> Array:

@@ -36,7 +36,7 @@ COLUMNS = (*STATE, "track_id", "object_type", "object_category", "timestep", "sc
 
 
 @dataclass(frozen=True)
-class Scenario:
+class Av2Scenario:
     """T tracks, L lanes and C crossings, each in the order of its file."""
 
     id: str
@@ -58,7 +58,7 @@ def map_path(path: str) -> str:
     return f"{folder}/log_map_archive_{name.removeprefix('scenario_').removesuffix('.parquet')}.json"
 
 
-def read_scenario(path: str) -> Scenario:
+def read_scenario(path: str) -> Av2Scenario:
     try:
         tracks = _tracks(read(path, "a scenario"))
     except (pa.ArrowException, OSError, ValueError) as error:
@@ -71,7 +71,7 @@ def read_scenario(path: str) -> Scenario:
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise fc.Error(f"{map_path(path)} is cut off, or is no Argoverse 2 map: {cause}. Download it again.") from None
-    return Scenario(**tracks, **shapes)
+    return Av2Scenario(**tracks, **shapes)
 
 
 def _tracks(data: bytes) -> dict[str, Any]:

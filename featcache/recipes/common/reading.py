@@ -16,7 +16,7 @@ from typing import IO, Any, Callable, Generic, TypeVar, cast
 
 import featcache as fc
 
-Entry = TypeVar("Entry")
+T = TypeVar("T")
 
 
 def require(extra: str, *modules: str) -> None:
@@ -144,24 +144,24 @@ def check_text(text: str, where: str) -> None:
         raise fc.Error(f"{where} is binary data, not text.")
 
 
-class Parts(Generic[Entry]):
+class Parts(Generic[T]):
     """Cuts the entries of a long file into inputs of `size` entries, which spread over nodes and workers.
 
     A gzipped file cannot be entered in the middle. So a worker keeps its place between two parts,
     and passes through the file once, however many of them it is given.
     """
 
-    def __init__(self, entries: Callable[[str], Generator[Entry, None, None]], size: int) -> None:
+    def __init__(self, entries: Callable[[str], Generator[T, None, None]], size: int) -> None:
         self.entries, self.size = entries, size
         self.path, self.position = "", 0
-        self.stream: Iterator[Entry] = iter(())
+        self.stream: Iterator[T] = iter(())
 
     def inputs(self, path: str) -> list[Any]:
         """The path of a short file, or a `(path, part)` for each part of a long one."""
         count = -(-sum(1 for _ in self.entries(path)) // self.size)
         return [(path, part) for part in range(count)] if count > 1 else [path]
 
-    def read(self, item: Any) -> Iterator[Entry]:
+    def read(self, item: Any) -> Iterator[T]:
         """The entries of one of the `inputs`."""
         if isinstance(item, str):
             return self.entries(item)

@@ -13,7 +13,7 @@ import numpy as np
 import featcache as fc
 from featcache.recipes.common.geometry import Array, into_axes, wrap
 from featcache.recipes.common.reading import files_below
-from featcache.recipes.l5kit.store import FIELDS, Table
+from featcache.recipes.l5kit.store import FIELDS, ZarrTable
 
 IN_A_TABLE = re.compile(r"(.*)[/\\](?:scenes|frames|agents)[/\\](?:\.zarray|\d+)")
 SCENES_PER_INPUT = 10
@@ -68,7 +68,7 @@ class L5kit(fc.Job):
         stores = {match[1] for match in map(IN_A_TABLE.fullmatch, files_below(path)) if match}
         # An input's path is the `scenes` table: the store's own folder changes when l5kit saves a mask in it.
         for store in sorted(stores):
-            for first in range(0, Table(store, "scenes").length, SCENES_PER_INPUT):
+            for first in range(0, ZarrTable(store, "scenes").length, SCENES_PER_INPUT):
                 yield f"{store}/scenes", f"{first}-{first + SCENES_PER_INPUT - 1}"
 
     def companions(self, path: str) -> list[str]:
@@ -77,7 +77,7 @@ class L5kit(fc.Job):
     def samples(self, item: tuple[str, str]) -> Iterator[fc.Sample]:
         store, (first, last) = os.path.dirname(item[0]), map(int, item[1].split("-"))
         name = os.path.basename(store).removesuffix(".zarr")
-        all_scenes, all_frames, all_agents = (Table(store, table) for table in FIELDS)
+        all_scenes, all_frames, all_agents = (ZarrTable(store, table) for table in FIELDS)
         scenes = all_scenes.rows(first, min(last + 1, all_scenes.length))
         for scene, (start, stop) in enumerate(scenes["frame_index_interval"].tolist(), first):
             frames = all_frames.rows(start, stop)
@@ -89,7 +89,7 @@ class L5kit(fc.Job):
                 key = f"{name}/{scene}/{frame}/{'ego' if self.kind == 'ego' else track}"
                 yield fc.Sample(key, values, {"scene_index": scene, "frame_index": frame, "track_id": track})
 
-    def _agents(self, frames: Array, table: Table) -> tuple[Poses, Array]:
+    def _agents(self, frames: Array, table: ZarrTable) -> tuple[Poses, Array]:
         """A scene's agents, and the rows among them that l5kit's `select_agents` makes samples of."""
         starts, stops = frames["agent_index_interval"].T
         if (starts[1:] != stops[:-1]).any() or (stops < starts).any():

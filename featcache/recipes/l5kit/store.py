@@ -19,7 +19,7 @@ FIELDS = {
 }
 
 
-class Table:
+class ZarrTable:
     """One of a store's tables, for reading from front to back: it keeps the chunk that it decoded last."""
 
     def __init__(self, store: str, name: str) -> None:

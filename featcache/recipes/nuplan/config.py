@@ -16,7 +16,7 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-class _Loader(yaml.BaseLoader):
+class _TextYaml(yaml.BaseLoader):
     """Leaves every scalar as text, since YAML's own guess would turn the token 0123456701234567 into a number."""
 
     def construct_scalar(self, node: Any) -> Any:
@@ -34,7 +34,7 @@ def read_yaml(path: str | os.PathLike[str], section: str, known: Collection[str]
     """The options in a devkit config file, or in that `section` of a whole experiment's. Scalars are str or None."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            options = yaml.load(file, _Loader)
+            options = yaml.load(file, _TextYaml)
     except OSError as error:
         raise fc.UsageError(f"Cannot read the {section} file {path}: {error.strerror}.") from None
     except yaml.reader.ReaderError as error:

@@ -51,7 +51,7 @@ def import_scenarios() -> ModuleType | None:
     return devkit_module(_SCENARIO)
 
 
-class Scenarios:
+class ScenarioMaker:
     """Makes the scenarios of one log at a time, for one worker.
 
     The devkit opens the database for every query, and numbers all earlier or later frames to sample a few. Its query

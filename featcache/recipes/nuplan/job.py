@@ -13,8 +13,8 @@ import featcache as fc
 from featcache.recipes.common.reading import find
 from featcache.recipes.nuplan import native
 from featcache.recipes.nuplan.builders import find_builders, run_builder
-from featcache.recipes.nuplan.devkit import Scenarios, import_scenarios
-from featcache.recipes.nuplan.filters.scenario_filter import Listed, ScenarioFilter, setting
+from featcache.recipes.nuplan.devkit import ScenarioMaker, import_scenarios
+from featcache.recipes.nuplan.filters.scenario_filter import ScenarioFilter, ScenarioRow, setting
 from featcache.recipes.nuplan.filters.windows import window_of
 from featcache.recipes.nuplan.log import FRAME_SECONDS, OBJECT_TYPES, Log, frame_step, log_name
 
@@ -27,19 +27,19 @@ _PAST = ("past_poses", "past_horizon", "precise")
 
 
 @dataclass
-class Scenario:
+class ScenarioData:
     """A sample's data. Its features share what the first of them worked out."""
 
     log: Log
-    listed: Listed
+    row: ScenarioRow
     history: native.History | None = None
     devkit: Any = None
 
     @property
     def anchor(self) -> int:
-        if self.listed.anchor is None:
-            raise fc.Error(f"The window of {self.listed.type} lies outside the log. Check scenario_mapping.")
-        return self.listed.anchor
+        if self.row.anchor is None:
+            raise fc.Error(f"The window of {self.row.type} lies outside the log. Check scenario_mapping.")
+        return self.row.anchor
 
 
 @dataclass
@@ -91,23 +91,23 @@ class NuPlan(ScenarioFilter, fc.Job):
     def setup(self) -> None:
         if self.builders is not None:
             maps = self.map_root or os.environ.get("NUPLAN_MAPS_ROOT") or "map_root-is-not-set"
-            self._scenarios = Scenarios(os.path.expanduser(maps), self.map_version, self.sensor_root)
+            self._maker = ScenarioMaker(os.path.expanduser(maps), self.map_version, self.sensor_root)
 
     def samples(self, path: str) -> Iterator[fc.Sample]:
         if self.log_names is not None and log_name(path) not in self.log_names:
             return
         with closing(Log(path)) as log:
             timestamps = log.timestamps.tolist()
-            for listed in self._list(log):
+            for row in self._rows(log):
                 tags = {
                     "log": log.name,
-                    "type": listed.type,
+                    "type": row.type,
                     "map": log.map_name,
-                    "timestamp": timestamps[listed.frame],
-                    "_candidate": listed.candidate,
-                    "_passes": listed.passes,
+                    "timestamp": timestamps[row.frame],
+                    "_candidate": row.candidate,
+                    "_passes": row.passes,
                 }
-                yield fc.Sample(log.tokens[listed.frame], Scenario(log, listed), tags)
+                yield fc.Sample(log.tokens[row.frame], ScenarioData(log, row), tags)
 
     def select(self, table: pa.Table) -> Any:
         return self._select(table)
@@ -122,34 +122,34 @@ class NuPlan(ScenarioFilter, fc.Job):
             for name, builder in {**features, **targets}.items()
         }
 
-    def _computes(self, builder: Any) -> Callable[[Scenario], Any]:
-        def compute(scenario: Scenario) -> Any:
+    def _computes(self, builder: Any) -> Callable[[ScenarioData], Any]:
+        def compute(scenario: ScenarioData) -> Any:
             if scenario.devkit is None:
-                frame, kind = scenario.listed.frame, scenario.listed.type
+                frame, kind = scenario.row.frame, scenario.row.type
                 window = None if self.windows is None else window_of(self.windows, kind)
-                scenario.devkit = self._scenarios.make(scenario.log, frame, kind, window)
+                scenario.devkit = self._maker.make(scenario.log, frame, kind, window)
             return run_builder(builder, scenario.devkit)
 
         return compute
 
     @fc.feature(version=1, settings=(*_ANCHOR, *_FUTURE))
-    def trajectory(self, scenario: Scenario) -> Mapping[str, Any]:
+    def trajectory(self, scenario: ScenarioData) -> Mapping[str, Any]:
         """data: (future_poses, 3) x, y, heading."""
         return {"data": native.future(scenario.log, scenario.anchor, self.future_poses, self.future_horizon)}
 
     @fc.feature(version=1, settings=(*_ANCHOR, *_PAST, "object_type"))
-    def agents(self, scenario: Scenario) -> Mapping[str, Any]:
+    def agents(self, scenario: ScenarioData) -> Mapping[str, Any]:
         """ego: [(T, 3)] and agents: [(T, N, 8)]. The lists are the devkit's batch of one."""
         history = self._history(scenario)
         return {"ego": [history.ego[:, :3].copy()], "agents": [history.of_type(self.object_type)]}
 
     @fc.feature(version=1, settings=(*_ANCHOR, *_PAST, "agent_features"))
-    def generic_agents(self, scenario: Scenario) -> Mapping[str, Any]:
+    def generic_agents(self, scenario: ScenarioData) -> Mapping[str, Any]:
         """ego: [(T, 7)] and agents: {type: [(T, N, 8)]}."""
         history = self._history(scenario)
         return {"ego": [history.ego], "agents": {kind: [history.of_type(kind)] for kind in self.agent_features}}
 
-    def _history(self, scenario: Scenario) -> native.History:
+    def _history(self, scenario: ScenarioData) -> native.History:
         if scenario.history is None:
             sampling = self.past_poses, self.past_horizon, self.precise
             scenario.history = native.history(scenario.log, scenario.anchor, *sampling)

@@ -14,7 +14,7 @@ from tests.recipes.l5kit.l5kit_stores import chosen_agents, plain_sample, random
 JOBS = Path(__file__).parents[3] / "jobs"
 
 
-def listed(path, **options):
+def samples_of(path, **options):
     job = L5kit(**options)
     return {sample.key: sample.data for item in job.expand(str(path)) for sample in job.samples(item)}
 
@@ -40,7 +40,7 @@ def test_the_real_store_gives_l5kits_samples(shared, tmp_path, cli, kind, refere
 
 def test_the_rule_holds_for_other_minima_on_the_real_store(shared):
     before, after = np.load(shared / "data/l5kit/expected_agents.npz")["run_lengths"].T
-    samples = listed(shared / "data/l5kit", min_frame_history=1, min_frame_future=10)
+    samples = samples_of(shared / "data/l5kit", min_frame_history=1, min_frame_future=10)
     assert len(samples) == ((before >= 1) & (after >= 10)).sum()
 
 
@@ -61,7 +61,7 @@ def test_samples_equal_a_plain_reading_of_the_rules(tmp_path_factory, seed, leng
         for number, scene in enumerate(scenes)
         for step, track in chosen_agents(scene, *minima, threshold)
     }
-    samples = listed(
+    samples = samples_of(
         store,
         history_num_frames=window[0],
         future_num_frames=window[1],
@@ -78,7 +78,7 @@ def test_an_agent_that_vanishes_and_returns_is_available_again(tmp_path):
     frames, agents = random_scene(0, length=30, tracks=1, trouble=0)
     agents["track_id"][15:18] = 99
     agents["label_probabilities"][20] = 0  # no sample there, yet available as a target
-    samples = listed(write_store(tmp_path / "s.zarr", [(frames, agents)]))
+    samples = samples_of(write_store(tmp_path / "s.zarr", [(frames, agents)]))
     assert list(samples) == [f"s/0/{step}/1" for step in range(10, 14)]
     sample = samples["s/0/12/1"]
     assert sample["target_availabilities"].tolist() == [1] * 2 + [0] * 3 + [1] * 12 + [0] * 33
@@ -88,8 +88,8 @@ def test_an_agent_that_vanishes_and_returns_is_available_again(tmp_path):
 def test_scenes_without_agents_or_frames(tmp_path):
     empty = random_scene(0, length=3, tracks=0)
     store = write_store(tmp_path / "s.zarr", [empty, random_scene(0, length=0), empty])
-    assert listed(store) == {}
-    assert list(listed(store, kind="ego")) == [f"s/{scene}/{step}/ego" for scene in (0, 2) for step in range(3)]
+    assert samples_of(store) == {}
+    assert list(samples_of(store, kind="ego")) == [f"s/{scene}/{step}/ego" for scene in (0, 2) for step in range(3)]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_scenes_without_agents_or_frames(tmp_path):
 )
 def test_other_compressors(tmp_path, compressor, filters):
     scene = random_scene(1)
-    samples = listed(write_store(tmp_path / "s.zarr", [scene], compressor, filters))
+    samples = samples_of(write_store(tmp_path / "s.zarr", [scene], compressor, filters))
     assert len(samples) == len(chosen_agents(scene)) > 0
     step, track = chosen_agents(scene)[-1]
     assert_same(samples[f"s/0/{step}/{track}"], plain_sample(scene, step, track))
@@ -183,7 +183,7 @@ def test_a_bad_file_is_named(tmp_path, file, damage, message):
     store = write_store(tmp_path / "s.zarr", [random_scene(0)])
     damage(store / file)
     with pytest.raises(fc.Error, match=message):
-        listed(store)
+        samples_of(store)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ import featcache as fc
 from featcache.recipes.nuplan import config
 from featcache.recipes.nuplan.filters import motion
 from featcache.recipes.nuplan.filters.thinning import UNTAGGED, thin
-from featcache.recipes.nuplan.filters.windows import Spans, read_windows, spans
+from featcache.recipes.nuplan.filters.windows import FrameRanges, frame_ranges, read_windows
 from featcache.recipes.nuplan.log import Log
 
 if TYPE_CHECKING:
@@ -45,7 +45,9 @@ def setting(text: str, default: Any = None, *, compare: bool = False) -> Any:
     return field(default=default, compare=compare, metadata={"help": text})
 
 
-class Listed(NamedTuple):
+class ScenarioRow(NamedTuple):
+    """One scenario of a log, and what the filters say of it."""
+
     frame: int
     anchor: Optional[int]  # iteration 0, or None if the scenario's window holds no frame
     type: str
@@ -130,7 +132,7 @@ class ScenarioFilter:
         names = ("scenario_types", "scenario_tokens", "map_names", "token_set_path", *_LIMITS, *_MOTION)
         return bool(self.remove_invalid_goals or self._given(*names))
 
-    def _list(self, log: Log) -> list[Listed]:
+    def _rows(self, log: Log) -> list[ScenarioRow]:
         """All scenarios of a log. Filters only mark them, so that under other filters the listing stays the same."""
         has_goal, tags = log.scenario_frames(), log.scenario_tags()
         allowed = None if self.scenario_types is None else set(self.scenario_types)
@@ -147,22 +149,22 @@ class ScenarioFilter:
                 and (self._tokens is None or token in self._tokens)
                 and (has_goal[frame] or not self.remove_invalid_goals)
             )
-        found = spans(log.timestamps, list(has_goal), types, self.windows)
-        anchors = [first if first < stop else None for first, stop in zip(found.first.tolist(), found.stop.tolist())]
-        return list(map(Listed, has_goal, anchors, types, candidates, self._passes(log, found).tolist()))
+        ranges = frame_ranges(log.timestamps, list(has_goal), types, self.windows)
+        anchors = [first if first < stop else None for first, stop in zip(ranges.first.tolist(), ranges.stop.tolist())]
+        return list(map(ScenarioRow, has_goal, anchors, types, candidates, self._passes(log, ranges).tolist()))
 
-    def _passes(self, log: Log, found: Spans) -> NDArray[np.bool_]:
-        passes = np.ones(len(found.first), bool)
+    def _passes(self, log: Log, ranges: FrameRanges) -> NDArray[np.bool_]:
+        passes = np.ones(len(ranges.first), bool)
         noise = 0.1 if self.speed_noise_tolerance is None else self.speed_noise_tolerance
         if self.ego_displacement_minimum_m is not None:
-            passes &= motion.path_length(log, found) >= self.ego_displacement_minimum_m
+            passes &= motion.path_length(log, ranges) >= self.ego_displacement_minimum_m
         if self.ego_start_speed_threshold is not None:
-            passes &= motion.speed_edges(log, found, self.ego_start_speed_threshold, noise)[0]
+            passes &= motion.speed_edges(log, ranges, self.ego_start_speed_threshold, noise)[0]
         if self.ego_stop_speed_threshold is not None:
-            passes &= motion.speed_edges(log, found, self.ego_stop_speed_threshold, noise)[1]
+            passes &= motion.speed_edges(log, ranges, self.ego_stop_speed_threshold, noise)[1]
         if self._token_set is not None and (fraction := self.fraction_in_token_set_threshold) is not None:
             inside = [token in self._token_set for token in log.tokens]
-            for at, (first, stop, step) in enumerate(zip(found.first, found.stop, found.step)):
+            for at, (first, stop, step) in enumerate(zip(ranges.first, ranges.stop, ranges.step)):
                 window = inside[first:stop:step]
                 if fraction == 1:
                     passes[at] &= sum(window) == len(window) == len(self._token_set)

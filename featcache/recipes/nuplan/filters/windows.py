@@ -71,7 +71,7 @@ def window_of(windows: Windows, kind: str) -> Sequence[float]:
     return windows.get(kind, windows[OTHER])
 
 
-class Spans(NamedTuple):
+class FrameRanges(NamedTuple):
     """Scenario i's iterations are the frames range(first[i], stop[i], step[i]). Features anchor on the first."""
 
     first: NDArray[np.int64]
@@ -80,13 +80,15 @@ class Spans(NamedTuple):
     ratio: NDArray[np.float64]
 
 
-def spans(timestamps: NDArray[np.int64], frames: Sequence[int], types: Sequence[str], windows: Windows | None) -> Spans:
-    """The spans of the scenarios at these frames of a log. Without `windows`, each is its own frame alone."""
+def frame_ranges(
+    timestamps: NDArray[np.int64], frames: Sequence[int], types: Sequence[str], windows: Windows | None
+) -> FrameRanges:
+    """The frames of the scenarios at these frames of a log. Without `windows`, each is its own frame alone."""
     own = np.array(frames, np.int64)
     if windows is None:
-        return Spans(own, own + 1, np.ones_like(own), np.ones(len(own)))
+        return FrameRanges(own, own + 1, np.ones_like(own), np.ones(len(own)))
     duration, offset, ratio = np.array([window_of(windows, kind) for kind in types], np.float64).reshape(-1, 3).T
     start = (timestamps[own] + offset * 1e6).astype(np.int64)
     end = (start + duration * 1e6).astype(np.int64)
     step = (1 / ratio).astype(np.int64)
-    return Spans(timestamps.searchsorted(start), timestamps.searchsorted(end, "right"), step, ratio)
+    return FrameRanges(timestamps.searchsorted(start), timestamps.searchsorted(end, "right"), step, ratio)
