@@ -14,9 +14,12 @@ import pyarrow as pa
 import zarr
 from numpy.typing import NDArray
 from tqdm import tqdm
+from zarr.abc.buffer import Buffer
 from zarr.storage import MemoryStore
 
 import featcache as fc
+from featcache.format.schema import Schema
+from featcache.format.values import Path
 from featcache.storage import Store, is_remote, open_store
 
 BATCH_BYTES = 32 << 20
@@ -28,13 +31,20 @@ METADATA = "zarr.json"
 class Column:
     """A leaf that has one dtype and one shape in all samples. Text has the dtype "str"."""
 
-    path: tuple[Any, ...]
+    path: Path
     dtype: str
     shape: tuple[int, ...]
 
 
-def write_group(cache: str, out: str, options: dict[str, Any] | None) -> tuple[int, list[str], dict[str, str]]:
-    """Returns the number of samples, the arrays written, and why each other leaf was left out."""
+@dataclass(frozen=True)
+class Exported:
+    samples: int
+    arrays: list[str]
+    left_out: dict[str, str]  # each other leaf, and why
+
+
+def write_group(cache: str, out: str, options: dict[str, Any] | None) -> Exported:
+    """Write the fixed-shape features, keys and tags of `cache` to `out`, where nothing may be yet."""
     dataset = fc.open(cache, storage_options=options)
     # The options are the cache's, unless it is local: one kind of store refuses another's.
     same_kind = not is_remote(cache) or cache.partition(":")[0] == out.partition(":")[0]
@@ -52,7 +62,7 @@ def write_group(cache: str, out: str, options: dict[str, Any] | None) -> tuple[i
         with contextlib.suppress(fc.Error):
             store.remove([""])
         raise
-    return len(dataset), list(writer.arrays), left_out
+    return Exported(len(dataset), list(writer.arrays), left_out)
 
 
 def _check_free(store: Store) -> None:
@@ -61,11 +71,11 @@ def _check_free(store: Store) -> None:
         raise fc.UsageError(f"{store.url} exists, and export overwrites nothing. Remove it, or give another path.")
 
 
-def _dotted(path: tuple[Any, ...]) -> str:
+def _dotted(path: Path) -> str:
     return "".join("[]" if step is None else f".{step}" for step in path)[1:]
 
 
-def _choose(schema: dict[tuple[Any, ...], Any]) -> tuple[list[Column], dict[str, str]]:
+def _choose(schema: Schema) -> tuple[list[Column], dict[str, str]]:
     columns, left_out = [], {}
     for path, leaf in schema.items():
         if None in path:
@@ -85,7 +95,7 @@ def _choose(schema: dict[tuple[Any, ...], Any]) -> tuple[list[Column], dict[str,
     return columns, left_out
 
 
-def _batch_rows(schema: dict[tuple[Any, ...], Any], columns: list[Column]) -> int:
+def _batch_rows(schema: Schema, columns: list[Column]) -> int:
     """Samples to read at a time, and to a chunk. A nested feature is read whole, its ragged leaves too."""
     features = {column.path[0] for column in columns}
     size = sum(128 + 4 * math.prod(leaf.high or ()) for path, leaf in schema.items() if path[0] in features)
@@ -129,7 +139,7 @@ def _tag_dtype(column: pa.ChunkedArray) -> str:
     return "float64" if pa.types.is_primitive(column.type) else "str"  # a missing number is NaN, as in xarray
 
 
-def _as_array(values: Any, dtype: str) -> NDArray[Any]:
+def _as_array(values: list[Any], dtype: str) -> NDArray[Any]:
     if dtype == "str":  # Zarr's text is UTF-8, which has no lone surrogates
         return np.array([value.encode(errors="backslashreplace").decode() for value in values], object)
     return np.asarray(values, dtype)
@@ -142,10 +152,12 @@ class _ZarrWriter:
     """
 
     def __init__(self, store: Store, length: int, rows: int) -> None:
-        self.store, self.length, self.rows = store, length, max(1, min(rows, length))
-        self.files: dict[str, Any] = {}
+        self.store = store
+        self.length = length
+        self.rows = max(1, min(rows, length))  # of a chunk
+        self.files: dict[str, Buffer] = {}
         self.root = zarr.create_group(MemoryStore(self.files), attributes={"coordinates": "key"})
-        self.arrays: dict[str, Any] = {}
+        self.arrays: dict[str, zarr.Array[Any]] = {}
         self.taken = {"sample", METADATA}  # in lower case, since some disks ignore it
 
     def add(self, wanted: str, dtype: str, shape: tuple[int, ...], kind: str = "") -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from typing import Any, NoReturn
+from types import FrameType
+from typing import NoReturn
 
 import click
 
@@ -28,7 +29,7 @@ def featcache() -> None:
     """Compute a dataset's training features once, on any number of machines, and serve them to PyTorch."""
 
 
-def _terminate(number: int, _: Any) -> NoReturn:
+def _terminate(number: int, _: FrameType | None) -> NoReturn:
     sys.exit(128 + number)
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import click
 
-from featcache.cli.options import cache_argument
+from featcache.cli.options import Json, cache_argument
 from featcache.errors import UsageError
 from featcache.units import show_count, show_text
 
@@ -14,7 +12,7 @@ from featcache.units import show_count, show_text
 @click.command()
 @cache_argument
 @click.argument("out", metavar="OUT.zarr")
-def export(cache: str, storage_options: dict[str, Any] | None, out: str) -> None:
+def export(cache: str, storage_options: dict[str, Json] | None, out: str) -> None:
     """Write the fixed-shape features, keys and tags as one Zarr group, which xarray opens.
 
     OUT.zarr is a folder or a URL where nothing is yet.
@@ -30,7 +28,7 @@ def export(cache: str, storage_options: dict[str, Any] | None, out: str) -> None
         )
     from featcache.export import write_group
 
-    samples, arrays, left_out = write_group(cache, out, storage_options)
-    click.echo(f"Exported {show_count(samples, 'sample')}: {', '.join(map(show_text, arrays))}")
-    for name, reason in left_out.items():
+    exported = write_group(cache, out, storage_options)
+    click.echo(f"Exported {show_count(exported.samples, 'sample')}: {', '.join(map(show_text, exported.arrays))}")
+    for name, reason in exported.left_out.items():
         click.echo(f"Left out {show_text(name)}: {reason}")

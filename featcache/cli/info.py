@@ -3,25 +3,42 @@
 from __future__ import annotations
 
 import json
+import math
 import time
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import click
 
-from featcache.cli.options import cache_argument
+from featcache.cli.options import Json, cache_argument
 from featcache.storage import open_store
 from featcache.units import show_count, show_duration, show_size, show_text
 
-_LEAVES, _VALUES = 40, 5  # shown of a feature, and of a tag
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from featcache.draw.values import Tag
+
+_LEAVES = 40  # shown of a feature
+_VALUES = 5  # shown of a tag
+
+
+class TagFacts(TypedDict, total=False):
+    """A tag, as `--json` prints it. Only numbers have a range, and those with many values are not counted."""
+
+    type: str
+    min: Tag | None
+    max: Tag | None
+    distinct: int
+    common: list[tuple[Tag | None, int]]  # values, with their counts
 
 
 @click.command()
 @cache_argument
 @click.option("--json", "as_json", is_flag=True, help="Print it all as one JSON object.")
 @click.option("--failures", is_flag=True, help="List every failure, with its key, input and traceback.")
-def info(cache: str, storage_options: dict[str, Any] | None, as_json: bool, failures: bool) -> None:
+def info(cache: str, storage_options: dict[str, Json] | None, as_json: bool, failures: bool) -> None:
     """Describe a cache: its features, tags, job, failures and running nodes."""
     from featcache.ledger.info import Overview
 
@@ -31,17 +48,17 @@ def info(cache: str, storage_options: dict[str, Any] | None, as_json: bool, fail
         lines = overview.failure_lines()
     else:
         facts["tags"] = _tags(cache, storage_options) if overview.served else {}
-        facts |= {"failed": overview.failure_rows()} if failures else {}
-        lines = (
-            iter([json.dumps(facts, indent=2)])
-            if as_json
-            else _lines(facts, overview.cause_lines(), bool(overview.served))
-        )
+        if failures:
+            facts["failed"] = overview.failure_rows()
+        if as_json:
+            click.echo(json.dumps(facts, indent=2))
+            return
+        lines = _lines(facts, overview.cause_lines(), bool(overview.served))
     for line in lines:
         click.echo(line)
 
 
-def common_values(column: Any, limit: int) -> tuple[list[tuple[Any, int]], int]:
+def common_values(column: pa.ChunkedArray, limit: int) -> tuple[list[tuple[Tag | None, int]], int]:
     """The most common values with their counts, and how many different ones there are."""
     import pyarrow.compute as pc
 
@@ -50,69 +67,79 @@ def common_values(column: Any, limit: int) -> tuple[list[tuple[Any, int]], int]:
     return [(row["values"], row["counts"]) for row in top.to_pylist()], len(counted)
 
 
-def _tags(cache: str, storage_options: dict[str, Any] | None) -> dict[str, Any]:
-    import pyarrow.compute as pc
-
+def _tags(cache: str, storage_options: dict[str, Json] | None) -> dict[str, TagFacts]:
     import featcache as fc
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the cache is partial, which is shown anyway
         dataset = fc.open(cache, storage_options=storage_options)
-    found = {}
-    for name in dataset[:0].tags.column_names[2:]:
-        column = dataset.tag(name)
-        kind = str(getattr(column.type, "value_type", column.type))
-        found[name] = {"type": kind}
-        if kind in ("int64", "double"):
-            found[name] |= {side: _finite(value) for side, value in pc.min_max(column).as_py().items()}
-        # Counting millions of different numbers would take a gigabyte, and tell nothing.
-        if kind not in ("int64", "double") or len(pc.unique(column[:100_000])) <= 1000:
-            values, distinct = common_values(column, _VALUES)
-            found[name] |= {"distinct": distinct, "common": [(_finite(value), count) for value, count in values]}  # type: ignore[dict-item]
-    return found
+    names = dataset[:0].tags.column_names[2:]  # after `key` and `input`
+    return {name: _tag_facts(dataset.tag(name)) for name in names}
 
 
-def _finite(value: Any) -> Any:
-    return str(value) if isinstance(value, float) and value - value != 0 else value  # JSON has no NaN
+def _tag_facts(column: pa.ChunkedArray) -> TagFacts:
+    import pyarrow.compute as pc
+
+    facts = TagFacts(type=str(getattr(column.type, "value_type", column.type)))
+    is_number = facts["type"] in ("int64", "double")
+    if is_number:
+        extremes = pc.min_max(column).as_py()
+        facts["min"] = _finite(extremes["min"])
+        facts["max"] = _finite(extremes["max"])
+    # Counting millions of different numbers would take a gigabyte, and tell nothing.
+    if not is_number or len(pc.unique(column[:100_000])) <= 1000:
+        values, facts["distinct"] = common_values(column, _VALUES)
+        facts["common"] = [(_finite(value), count) for value, count in values]
+    return facts
+
+
+def _finite(value: Tag | None) -> Tag | None:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN
 
 
 def _lines(facts: dict[str, Any], causes: list[str], is_served: bool) -> Iterator[str]:
     state = "complete" if facts["complete"] else "incomplete"
-    state += "" if facts["indexed"] else ", not indexed as it stands (run `featcache index`)" * facts["complete"]
+    if facts["complete"] and not facts["indexed"]:
+        state += ", not indexed as it stands (run `featcache index`)"
     yield f"{facts['path']}: {state}"
-    yield from ["fc.open serves the manifest of an earlier build."] if is_served and not facts["indexed"] else []
+    if is_served and not facts["indexed"]:
+        yield "fc.open serves the manifest of an earlier build."
     yield f"samples   {facts['samples']:,} in {show_count(facts['shards'], 'shard')}, {show_size(facts['bytes'])}"
     if facts["job"] is not None:
-        yield f"inputs    {facts['inputs']:,}" + (
-            f", {facts['unfinished']:,} unfinished" if facts["unfinished"] else ""
-        )
+        unfinished = f", {facts['unfinished']:,} unfinished" if facts["unfinished"] else ""
+        yield f"inputs    {facts['inputs']:,}{unfinished}"
         yield f"job       {show_text(facts['job'])}"
     for name, value in facts["settings"].items():
         yield f"  {show_text(name)} = {show_text(value)}"
     yield "features"
     for name, feature in facts["features"].items():
         yield from _feature_lines(name, feature)
-    yield from ["tags"] if facts["tags"] else []
-    for name, tag in facts["tags"].items():
-        parts = [f"{tag['min']} to {tag['max']}"] if "min" in tag else []
-        if "common" in tag and (not parts or tag["common"][0][1] > 1):
-            common = ", ".join(f"{show_text(value)[:60]} ({count:,})" for value, count in tag["common"])
-            parts.append(f"{show_count(tag['distinct'], 'value')}: {common}" + ", ..." * (tag["distinct"] > _VALUES))
-        yield f"  {show_text(name)}  {tag['type']}, {'; '.join(parts)}"
-    for word in ("skipped", "failures"):
-        if facts[word]:
-            yield f"{word:<9} {facts[word]:,}" + " (--failures lists them)" * (word == "failures")
-            yield from causes if word == "failures" else (f"  {n:,} × {show_text(why)}" for why, n in facts["skips"])
+    if facts["tags"]:
+        yield "tags"
+        yield from (_tag_line(name, tag) for name, tag in facts["tags"].items())
+    if facts["skipped"]:
+        yield f"skipped   {facts['skipped']:,}"
+        yield from (f"  {count:,} × {show_text(why)}" for why, count in facts["skips"])
+    if facts["failures"]:
+        yield f"failures  {facts['failures']:,} (--failures lists them)"
+        yield from causes
     if not facts["complete"] or any(node["state"] == "running" for node in facts["nodes"]):
         yield from map(_node_line, facts["nodes"])
 
 
+def _tag_line(name: str, tag: TagFacts) -> str:
+    parts = [f"{tag['min']} to {tag['max']}"] if "min" in tag else []
+    # Numbers that each occur once are told by their range.
+    if "common" in tag and (not parts or any(count > 1 for _, count in tag["common"])):
+        common = ", ".join(f"{show_text(value)[:60]} ({count:,})" for value, count in tag["common"])
+        more = ", ..." if tag["distinct"] > _VALUES else ""
+        parts.append(f"{show_count(tag['distinct'], 'value')}: {common}{more}")
+    return f"  {show_text(name)}  {tag['type']}, {'; '.join(parts)}"
+
+
 def _feature_lines(name: str, feature: dict[str, Any]) -> Iterator[str]:
-    ratio = (
-        f", {feature['raw_bytes'] / feature['bytes']:.1f}× smaller"
-        if feature["raw_bytes"] > feature["bytes"] > 0
-        else ""
-    )
+    is_smaller = feature["raw_bytes"] > feature["bytes"] > 0
+    ratio = f", {feature['raw_bytes'] / feature['bytes']:.1f}× smaller" if is_smaller else ""
     stored = f"{show_size(feature['bytes'])} ({', '.join(feature['codecs'])}{ratio})" if feature["codecs"] else ""
     leaves = {path: _leaf(leaf) for path, leaf in feature["leaves"].items()}
     yield "  " + "  ".join(filter(None, [show_text(name), leaves.pop(name, ""), stored]))
@@ -124,8 +151,10 @@ def _feature_lines(name: str, feature: dict[str, Any]) -> Iterator[str]:
 def _leaf(leaf: dict[str, Any]) -> str:
     low, high = leaf["min_shape"], leaf["max_shape"]
     axes = "..." if low is None else ", ".join(str(a) if a == b else f"{a}..{b}" for a, b in zip(low, high))
-    if leaf["kind"] in ("array", "list"):
-        return f"{'list of ' * (leaf['kind'] == 'list')}{leaf['dtype']} [{axes}]"
+    if leaf["kind"] == "array":
+        return f"{leaf['dtype']} [{axes}]"
+    if leaf["kind"] == "list":
+        return f"list of {leaf['dtype']} [{axes}]"
     return str(leaf["dtype"] if leaf["kind"] == "scalar" else leaf["kind"])
 
 

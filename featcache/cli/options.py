@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-from typing import Any, Callable, TypeVar
+from typing import Callable, Optional, TypeVar, Union
 
 import click
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+Command = TypeVar("Command", bound=Callable[..., Optional[int]])  # it may return its exit status
+Json = Union[None, bool, int, float, str, list["Json"], dict[str, "Json"]]
 
 
-def _json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, Any] | None:
+def _json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, Json] | None:
     if text is None:
         return None
     try:

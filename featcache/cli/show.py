@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import click
 
-from featcache.cli.options import cache_argument
+from featcache.cli.options import Json, cache_argument
 from featcache.errors import Error, UsageError
 from featcache.units import show_count, show_text
+
+if TYPE_CHECKING:
+    from featcache.draw.values import Branch, Features, Tags, Value
+    from featcache.format.values import Path
 
 CHILDREN = 40  # shown of a dict; of a list, a fifth as many
 VALUES = 8  # an array up to this size is shown whole
@@ -25,7 +29,7 @@ CHARACTERS = 200
 )
 @click.option("--png", metavar="FILE", help="Also draw the sample into this file.")
 def show(
-    cache: str, storage_options: dict[str, Any] | None, key: str | None, index: int | None, png: str | None
+    cache: str, storage_options: dict[str, Json] | None, key: str | None, index: int | None, png: str | None
 ) -> None:
     """Print a sample as a tree, and draw it. Without KEY or --index, it is the first."""
     import featcache as fc
@@ -64,7 +68,7 @@ def show(
         _draw(sample, str(key), tags, png)
 
 
-def _draw(sample: dict[str, Any], key: str, tags: dict[str, Any], path: str) -> None:
+def _draw(sample: Features, key: str, tags: Tags, path: str) -> None:
     try:
         from featcache.draw.picture import draw
     except ModuleNotFoundError as error:
@@ -80,31 +84,38 @@ def _draw(sample: dict[str, Any], key: str, tags: dict[str, Any], path: str) -> 
     click.echo(f"Drew {show_text(path)}", err=True)
 
 
-def _tree(node: Any, indent: str, path: tuple[Any, ...], halves: set[Any]) -> Iterator[tuple[str, str]]:
+def _tree(node: Branch | Features, indent: str, path: Path, halves: set[Path]) -> Iterator[tuple[str, str]]:
     """A row for each descendant: its branch and name, and what it holds."""
-    is_dict = isinstance(node, dict)
-    limit = len(node) if not path else CHILDREN if is_dict else CHILDREN // 5
-    for place, (step, child) in enumerate(itertools.islice(node.items() if is_dict else enumerate(node), limit)):
+    children: Iterable[tuple[str, str | int | None, Value]]  # the name to show, the step in the schema, the child
+    if isinstance(node, Mapping):
+        children = ((show_text(key), key, child) for key, child in node.items())
+        limit = CHILDREN if path else len(node)  # every feature is shown
+    else:
+        children = ((f"[{place}]", None, child) for place, child in enumerate(node))
+        limit = CHILDREN // 5
+    for place, (label, step, child) in enumerate(itertools.islice(children, limit)):
         last = place == len(node) - 1
-        name = indent + ("└─ " if last else "├─ ") + (show_text(step) if is_dict else f"[{step}]")
-        below = (*path, step if is_dict else None)
+        name = indent + ("└─ " if last else "├─ ") + label
+        below = (*path, step)
         if not isinstance(child, (dict, list, tuple)):
             yield name, _describe(child, below in halves)
         elif isinstance(child, dict) or any(hasattr(part, "shape") or _is_container(part) for part in child):
             yield name, "" if child and isinstance(child, dict) else f"{type(child).__name__} of {len(child):,}"
             yield from _tree(child, indent + ("   " if last else "│  "), below, halves)
         else:
-            parts = [_short(part, 40) for part in child[:VALUES]] + ["…"] * (len(child) > VALUES)
+            parts = [_short(part, 40) for part in child[:VALUES]]
+            if len(child) > VALUES:
+                parts.append("…")
             yield name, f"{type(child).__name__} of {len(child):,}  {', '.join(parts)}"
     if len(node) > limit:
         yield f"{indent}└─ …", f"{len(node) - limit:,} more"
 
 
-def _is_container(value: Any) -> bool:
+def _is_container(value: Value) -> bool:
     return isinstance(value, (dict, list, tuple))
 
 
-def _describe(value: Any, is_bfloat16: bool) -> str:
+def _describe(value: Value, is_bfloat16: bool) -> str:
     import numpy as np
 
     if not isinstance(value, (np.ndarray, np.generic)):
@@ -122,11 +133,12 @@ def _describe(value: Any, is_bfloat16: bool) -> str:
             mean = finite.mean(dtype=np.float64)
         facts = [f"{_short(finite.min().item())} to {_short(finite.max().item())}", f"mean {mean:.4g}"]
     for count, name in ((np.isnan(array).sum(), "NaN"), (np.isinf(array).sum(), "inf")):
-        facts += [f"{count:,} {name}"] * bool(count)
+        if count:
+            facts.append(f"{count:,} {name}")
     return f"{head}  {', '.join(facts)}"
 
 
-def _short(value: Any, limit: int = CHARACTERS) -> str:
+def _short(value: Value, limit: int = CHARACTERS) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
     if isinstance(value, (str, bytes)) and len(value) > limit:

@@ -8,16 +8,15 @@ import math
 import textwrap
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from numpy.typing import NDArray
 
 from featcache.draw.scene import scene_of
+from featcache.draw.values import Array, Features, Tag, Tags, Value
 from featcache.errors import Error
 from featcache.units import show_text
 
@@ -35,7 +34,7 @@ STYLE = {
 }
 
 
-def draw(sample: dict[str, Any], key: str, tags: dict[str, Any]) -> bytes:
+def draw(sample: Features, key: str, tags: Tags) -> bytes:
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(dpi=110, layout="constrained")
@@ -63,12 +62,13 @@ def _cut(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-def _spectrogram(figure: Figure, channels: NDArray[Any], seconds: Any, text: Any) -> None:
+def _spectrogram(figure: Figure, channels: Array, seconds: Tag | None, text: Value) -> None:
     """`channels` is (channels, frames, filters)."""
     figure.set_size_inches(11, 1.4 + 2.4 * len(channels))
-    timed = isinstance(seconds, (int, float)) and 0 < seconds < math.inf
-    extent = (0, seconds if timed else channels.shape[1], 0, channels.shape[2])
-    values = channels[:, :: -(-channels.shape[1] // (4 * CELLS))].astype(np.float64)
+    duration = seconds if isinstance(seconds, (int, float)) and 0 < seconds < math.inf else None
+    _, frames, filters = channels.shape
+    extent = (0, duration or frames, 0, filters)
+    values = channels[:, :: math.ceil(frames / (4 * CELLS))].astype(np.float64)
     finite = values[np.isfinite(values)]
     # Digital silence lies far below everything else, and would take half the colours.
     low, high = (np.percentile(finite, 2), finite.max()) if finite.size else (0, 1)
@@ -76,13 +76,13 @@ def _spectrogram(figure: Figure, channels: NDArray[Any], seconds: Any, text: Any
     for axes, channel in zip(grid, values):
         image = axes.imshow(channel.T, "magma", aspect="auto", origin="lower", extent=extent, vmin=low, vmax=high)
         axes.set_ylabel("mel filter")
-    grid[-1].set_xlabel("seconds" if timed else "frame")
+    grid[-1].set_xlabel("seconds" if duration else "frame")
     if isinstance(text, str) and text:
         grid[0].set_title(textwrap.fill(_cut(text, 240), 125), style="italic")
     figure.colorbar(image, ax=list(grid), label="log energy", pad=0.01)
 
 
-def _arrays(value: Any, name: str) -> Iterator[tuple[str, NDArray[Any]]]:
+def _arrays(value: Value, name: str) -> Iterator[tuple[str, Array]]:
     if isinstance(value, dict):
         for step, child in value.items():
             yield from _arrays(child, f"{name}.{step}" if name else str(step))
@@ -96,8 +96,8 @@ def _arrays(value: Any, name: str) -> Iterator[tuple[str, NDArray[Any]]]:
         yield name, value
 
 
-def _panels(figure: Figure, sample: dict[str, Any]) -> None:
-    arrays = list(_arrays(sample, ""))
+def _panels(figure: Figure, sample: Features) -> None:
+    arrays = [found for name, value in sample.items() for found in _arrays(value, name)]
     if not arrays:
         raise Error("This sample holds no array to draw. Choose another, or leave out --png.")
     if len(arrays) > PANELS:
@@ -105,7 +105,7 @@ def _panels(figure: Figure, sample: dict[str, Any]) -> None:
         largest = sorted(range(len(arrays)), key=lambda place: -arrays[place][1].size)[:PANELS]
         arrays = [arrays[place] for place in sorted(largest)]
     columns = 1 if len(arrays) == 1 else 2 if len(arrays) <= 4 else 3
-    rows = -(-len(arrays) // columns)
+    rows = math.ceil(len(arrays) / columns)
     figure.set_size_inches(max(8, 4.2 * columns), 0.6 + (4.4 if len(arrays) == 1 else 3) * rows)
     for axes, found in itertools.zip_longest(figure.subplots(rows, columns, squeeze=False).flat, arrays):
         if found is None:
@@ -116,7 +116,7 @@ def _panels(figure: Figure, sample: dict[str, Any]) -> None:
             axes.set_title(f"{_cut(name, 28)}  {array.dtype} {array.shape}{note}")
 
 
-def _heat_map(figure: Figure, axes: Axes, array: NDArray[Any]) -> str:
+def _heat_map(figure: Figure, axes: Axes, array: Array) -> str:
     """Draws an array of any rank, and returns what the title should add."""
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
@@ -136,11 +136,15 @@ def _heat_map(figure: Figure, axes: Axes, array: NDArray[Any]) -> str:
     elif array.ndim > 2:
         array, note = array.reshape(-1, array.shape[-1]), ", stacked"
     height, width = array.shape
-    values: Any = np.ma.masked_invalid(array[:: -(-height // CELLS), :: -(-width // CELLS)].astype(np.float64))
-    values = values.clip(-1e300, 1e300)  # matplotlib subtracts the limits
+    thinned = array[:: math.ceil(height / CELLS), :: math.ceil(width / CELLS)].astype(np.float64)
+    values = np.ma.MaskedArray(
+        thinned.clip(-1e300, 1e300), mask=~np.isfinite(thinned)
+    )  # matplotlib subtracts the limits
     low, high = (values.min(), values.max()) if values.count() else (0, 1)
     signed = low < 0 < high and max(-low, high) < 10 * min(-low, high)
-    low, high = (-max(-low, high), max(-low, high)) if signed else (low, high)
+    if signed:  # so that zero is white
+        high = max(-low, high)
+        low = -high
     image = axes.imshow(
         values,
         matplotlib.colormaps["RdBu_r" if signed else "viridis"].with_extremes(bad="#b8bcc2"),
@@ -153,7 +157,7 @@ def _heat_map(figure: Figure, axes: Axes, array: NDArray[Any]) -> str:
     return note
 
 
-def _as_picture(array: NDArray[Any]) -> NDArray[Any] | None:
+def _as_picture(array: Array) -> Array | None:
     """(rows, columns, 3 or 4), if the array looks like a colour image with its channels first or last."""
     if array.ndim == 3 and array.shape[0] == 3:
         array = np.moveaxis(array, 0, -1)
@@ -164,7 +168,7 @@ def _as_picture(array: NDArray[Any]) -> NDArray[Any] | None:
     return array.astype(np.float32) if array.min() >= 0 and array.max() <= 1 else None
 
 
-def _tiled(planes: NDArray[Any]) -> tuple[NDArray[Any], str]:
+def _tiled(planes: Array) -> tuple[Array, str]:
     """The first of (planes, rows, columns) side by side, with gaps between."""
     shown = min(len(planes), 16)
     across = math.ceil(math.sqrt(shown))

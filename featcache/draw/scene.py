@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.collections import Collection, LineCollection, PolyCollection
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
+from featcache.draw.values import Array, Features, Tags, Value
 from featcache.units import show_text
 
-Array = NDArray[Any]
+if TYPE_CHECKING:
+    from matplotlib.typing import LineStyleType
 
 EGO, VEHICLE, PERSON, CYCLE, OTHER = "#d1372b", "#2a6fc9", "#e58a00", "#12996b", "#7d6b9e"
 LABELS = (VEHICLE, PERSON, CYCLE, OTHER, "#c9459b", "#1aa3b8", "#8a5a2b", "#73801c")
@@ -36,37 +41,60 @@ class Scene:
     """Gathers shapes in metres, then frames and draws them."""
 
     def __init__(self) -> None:
-        self.layers: list[Any] = []
-        self.legend: dict[str, Any] = {}
+        self.layers: list[Collection] = []
+        self.legend: dict[str, Artist] = {}
         self.framed: list[Array] = [np.zeros((0, 2))]
         self.cloud: Array | None = None
 
-    def lines(self, lines: Sequence[Array], colour: str, label: str = "", frame: bool = True, **style: Any) -> None:
+    def lines(
+        self,
+        lines: Sequence[Array],
+        colour: str,
+        label: str = "",
+        *,
+        frame: bool = True,
+        width: float,
+        zorder: int = 3,
+        alpha: float | None = None,
+        dashed: bool = False,
+    ) -> None:
         """Each line is (points, 2). `frame` says whether the view must hold them."""
         lines = [line for line in lines if len(line) > 1]
-        style = {"linewidth": 1.2, "zorder": 3, **style}
-        if lines:
-            self.layers.append(LineCollection(lines, colors=colour, **style))
-            self.legend.setdefault(label, Line2D([], [], color=colour, **style))
-            self.framed += lines if frame else []
+        if not lines:
+            return
+        dashes: LineStyleType = (0, (2, 1.2)) if dashed else "solid"
+        self.layers.append(
+            LineCollection(lines, colors=colour, linewidth=width, linestyle=dashes, alpha=alpha, zorder=zorder)
+        )
+        self.legend.setdefault(
+            label, Line2D([], [], color=colour, linewidth=width, linestyle=dashes, alpha=alpha, zorder=zorder)
+        )
+        if frame:
+            self.framed += lines
 
     def areas(self, corners: Array, colour: str, label: str, fill: float = 0.35, zorder: int = 4) -> None:
         """`corners` is (areas, points, 2)."""
         if len(corners):
-            style: dict[str, Any] = {"facecolor": to_rgba(colour, fill), "edgecolor": colour, "linewidth": 1}
-            self.layers.append(PolyCollection(list(corners), zorder=zorder, **style))
-            self.legend.setdefault(label, Patch(**style))
+            face = to_rgba(colour, fill)
+            self.layers.append(
+                PolyCollection(list(corners), facecolor=face, edgecolor=colour, linewidth=1, zorder=zorder)
+            )
+            self.legend.setdefault(label, Patch(facecolor=face, edgecolor=colour, linewidth=1))
 
-    def boxes(self, poses: Any, sizes: Any, colour: str, label: str, frame: bool = True, fill: float = 0.35) -> None:
+    def boxes(
+        self, poses: ArrayLike, sizes: ArrayLike, colour: str, label: str, frame: bool = True, fill: float = 0.35
+    ) -> None:
         """`poses` is (boxes, 3): x, y, heading. `sizes` is length and width. A tick points ahead."""
         poses = np.asarray(poses, float).reshape(-1, 3)
         halves = np.asarray(sizes, float).reshape(-1, 1, 2) / 2
         shape = np.array([(1, 1), (-1, 1), (-1, -1), (1, -1), (0.3, 0), (1, 0)]) * halves
+        # As complex numbers, points are turned by a multiplication.
         placed = (shape @ [1, 1j]) * np.exp(1j * poses[:, 2:]) + poses[:, :2] @ [[1], [1j]]
         points = np.stack([placed.real, placed.imag], -1)
         self.areas(points[:, :4], colour, label, fill)
-        self.lines(list(points[:, 4:]), colour, frame=False, zorder=5, linewidth=1)
-        self.framed += list(points) if frame else []
+        self.lines(list(points[:, 4:]), colour, frame=False, zorder=5, width=1)
+        if frame:
+            self.framed += list(points)
 
     def draw(self, figure: Figure) -> None:
         points = np.concatenate(self.framed).astype(float)
@@ -88,23 +116,30 @@ class Scene:
         axes.grid(color="#eef0f3")
         if entries := {label: handle for label, handle in self.legend.items() if label}:
             labels = [show_text(label[:24]) for label in entries]
-            place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2}
             axes.legend(
-                list(entries.values()), labels, ncols=min(len(labels), 7), columnspacing=1.2, frameon=False, **place
+                list(entries.values()),
+                labels,
+                ncols=min(len(labels), 7),
+                columnspacing=1.2,
+                frameon=False,
+                loc="lower left",
+                bbox_to_anchor=(0, 1),
+                borderaxespad=0.2,
             )
 
-    def _draw_cloud(self, figure: Figure, axes: Any, cloud: Array) -> None:
-        cloud = cloud[:: -(-len(cloud) // 300_000)]
+    def _draw_cloud(self, figure: Figure, axes: Axes, cloud: Array) -> None:
+        cloud = cloud[:: math.ceil(len(cloud) / 300_000)]
         cloud = cloud[np.argsort(cloud[:, 2])]  # what is higher hides what is lower
         low, high = np.percentile(cloud[:, 2], (2, 99))
         size = float(np.clip(12_000 / len(cloud), 0.35, 14))
-        limits = {"vmin": low - 0.3 * (high - low), "vmax": high}  # the lightest greys would not show
-        dots = axes.scatter(*cloud[:, :2].T, s=size, c=cloud[:, 2], cmap="bone_r", linewidths=0, zorder=2, **limits)
+        lightest = low - 0.3 * (high - low)  # the lightest greys would not show
+        x, y, z = cloud.T
+        dots = axes.scatter(x, y, s=size, c=z, cmap="bone_r", vmin=lightest, vmax=high, linewidths=0, zorder=2)
         axes.ignore_existing_data_limits = True  # a few far points must not set the view
         figure.colorbar(dots, ax=axes, label="z (m)", shrink=0.5, pad=0.015)
 
 
-def scene_of(sample: dict[str, Any], tags: dict[str, Any]) -> Scene | None:
+def scene_of(sample: Features, tags: Tags) -> Scene | None:
     """The view of a sample, or None if it is of no kind known here."""
     scene = Scene()
     _av2(scene, sample)
@@ -114,7 +149,7 @@ def scene_of(sample: dict[str, Any], tags: dict[str, Any]) -> Scene | None:
     return scene if scene.layers or scene.cloud is not None else None
 
 
-def _get(tree: Any, name: str, *shape: int | tuple[int, ...] | None) -> Array | None:
+def _get(tree: Features | Value, name: str, *shape: int | tuple[int, ...] | None) -> Array | None:
     """The array under `name`, if it has this shape. None is any length, and a tuple a choice of lengths."""
     value = tree.get(name) if isinstance(tree, dict) else None
     if isinstance(value, list) and len(value) == 1:  # nuPlan's features are batches of one
@@ -124,13 +159,15 @@ def _get(tree: Any, name: str, *shape: int | tuple[int, ...] | None) -> Array | 
     return value if all(want is None or got in np.ravel(want) for got, want in zip(value.shape, shape)) else None
 
 
-def _track(scene: Scene, past: Sequence[Array], future: Sequence[Array], colour: str, **style: Any) -> None:
-    labels = ("past", "future") if colour == EGO else ("", "")
-    scene.lines(past, colour, labels[0], alpha=0.55, **style)
-    scene.lines(future, colour, labels[1], linestyle=(0, (2, 1.2)), **style)
+def _track(
+    scene: Scene, past: Sequence[Array], future: Sequence[Array], colour: str, *, frame: bool = True, width: float = 1.2
+) -> None:
+    is_own = colour == EGO
+    scene.lines(past, colour, "past" if is_own else "", frame=frame, width=width, alpha=0.55)
+    scene.lines(future, colour, "future" if is_own else "", frame=frame, width=width, dashed=True)
 
 
-def _av2(scene: Scene, sample: dict[str, Any]) -> None:
+def _av2(scene: Scene, sample: Features) -> None:
     history = _get(sample, "history", None, None, 5)
     seen = None if history is None else _get(sample, "history_valid", *history.shape[:2])
     if history is not None and seen is not None and seen.size:
@@ -144,16 +181,16 @@ def _av2(scene: Scene, sample: dict[str, Any]) -> None:
             ahead = past[:0] if future is None or known is None else future[agent, known[agent] > 0, :2]
             if seen[agent, -1]:
                 scene.boxes(history[agent, -1, :3], size, colour, name, frame=not agent)
-            _track(scene, [past], [ahead], colour, frame=not agent, linewidth=1.1 if agent else 2.2)
+            _track(scene, [past], [ahead], colour, frame=not agent, width=1.1 if agent else 2.2)
         scene.framed.append(np.array([(-40, -30), (40, 30)]))
     lanes, crossings = _get(sample, "lanes", None, None, (2, 3)), _get(sample, "crossings", None, 4, 2)
     if lanes is not None:
-        scene.lines(list(lanes[..., :2]), "#bcc2cb", "lane", frame=seen is None, linewidth=0.9, zorder=1)
+        scene.lines(list(lanes[..., :2]), "#bcc2cb", "lane", frame=seen is None, width=0.9, zorder=1)
     if crossings is not None:
         scene.areas(crossings, "#d9c98a", "crossing", zorder=1)
 
 
-def _l5kit(scene: Scene, sample: dict[str, Any]) -> None:
+def _l5kit(scene: Scene, sample: Features) -> None:
     lines = []
     for part in ("history", "target"):
         positions = _get(sample, f"{part}_positions", None, 2)
@@ -162,21 +199,21 @@ def _l5kit(scene: Scene, sample: dict[str, Any]) -> None:
     if any(lines):
         extent = _get(sample, "extent", 3)
         scene.boxes((0, 0, 0), CAR if extent is None else extent[:2], EGO, "now")
-        _track(scene, lines[0], [np.vstack([(0, 0), line]) for line in lines[1]], EGO, linewidth=2.2)
+        _track(scene, lines[0], [np.vstack([(0, 0), line]) for line in lines[1]], EGO, width=2.2)
 
 
-def _nuplan(scene: Scene, sample: dict[str, Any]) -> None:
+def _nuplan(scene: Scene, sample: Features) -> None:
     features = [sample.get(name) for name in ("generic_agents", "agents")]
-    feature: Any = next((one for one in features if _get(one, "ego", None, (3, 7)) is not None), None)
+    feature = next((one for one in features if _get(one, "ego", None, (3, 7)) is not None), None)
     ego, future = _get(feature, "ego", None, (3, 7)), _get(sample.get("trajectory"), "data", None, 3)
     if ego is None and future is None:
         return
     scene.boxes((NUPLAN_AXLE, 0, 0), NUPLAN_EGO, EGO, "ego")
     ahead = [] if future is None else [np.vstack([(0, 0), future[:, :2]])]
-    _track(scene, [] if ego is None else [ego[:, :2]], ahead, EGO, linewidth=2.2)
-    agents = feature and feature.get("agents")
+    _track(scene, [] if ego is None else [ego[:, :2]], ahead, EGO, width=2.2)
+    agents = feature.get("agents") if isinstance(feature, dict) else None
     kinds = agents if isinstance(agents, dict) else {"agent": agents}
-    for kind in kinds:
+    for kind in map(str, kinds):
         states = _get(kinds, kind, None, None, 8)  # (frames, agents, 8), the present last
         if states is not None and states.size:
             colour = NUPLAN_COLOURS.get(kind, VEHICLE if kind == "agent" else OTHER)
@@ -186,10 +223,10 @@ def _nuplan(scene: Scene, sample: dict[str, Any]) -> None:
                 scene.boxes(chosen[-1, :, :3], chosen[-1, :, 6:], colour, name, frame)
                 _track(scene, list(chosen[..., :2].swapaxes(0, 1)), [], colour, frame=False)
     if (lanes := _get(sample.get("vector_map"), "coords", None, 2, 2)) is not None:
-        scene.lines(list(lanes), "#bcc2cb", "lane", frame=False, linewidth=0.9, zorder=1)
+        scene.lines(list(lanes), "#bcc2cb", "lane", frame=False, width=0.9, zorder=1)
 
 
-def _lidar(scene: Scene, sample: dict[str, Any], tags: dict[str, Any]) -> None:
+def _lidar(scene: Scene, sample: Features, tags: Tags) -> None:
     for name in ("xyz", "points"):
         points = _get(sample, name, None, (3, 4, 5, 6))
         if points is not None and (finite := np.isfinite(points[:, :3]).all(axis=1)).any():

@@ -10,13 +10,16 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import featcache as fc
 from featcache.recipes.audio.sound import Floats, resample
 from featcache.recipes.common.reading import is_url, open_bytes
+
+if TYPE_CHECKING:
+    from soundfile import SoundFile
 
 Cut = dict[str, Any]
 
@@ -29,7 +32,7 @@ def to_samples(seconds: float, rate: float) -> int:
 
 
 @contextmanager
-def open_sound(name: str, data: bytes | None = None) -> Iterator[Any]:
+def open_sound(name: str, data: bytes | None = None) -> Iterator[SoundFile]:
     """The `soundfile.SoundFile` at a path or URL, or in `data`."""
     import soundfile
 

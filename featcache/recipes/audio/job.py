@@ -13,7 +13,7 @@ import numpy as np
 import featcache as fc
 from featcache.recipes.audio import cuts, manifests
 from featcache.recipes.audio.sound import Filterbank, resample
-from featcache.recipes.common.reading import Parts, find, is_url, require
+from featcache.recipes.common.reading import Part, Parts, find, is_url, require
 
 SOUNDS = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".sph")
 PART = 256  # cuts to an input: about an hour of speech
@@ -67,7 +67,7 @@ class Audio(fc.Job):
         if self.channels not in ("first", "mean", "all"):
             raise fc.UsageError(f"channels is {self.channels!r}. Give first, mean or all.")
 
-    def expand(self, path: str) -> Iterator[Any]:
+    def expand(self, path: str) -> Iterator[Part]:
         for file in find(path, SOUNDS, manifests.SUFFIXES):
             yield from Parts(manifests.entries, PART).inputs(file) if _is_manifest(file) else [file]
 
@@ -75,7 +75,7 @@ class Audio(fc.Job):
         self.parts = Parts(manifests.entries, PART)
         self.filterbanks: dict[int, Filterbank] = {}
 
-    def samples(self, item: Any) -> Any:
+    def samples(self, item: Any) -> fc.Sample | Iterator[fc.Sample]:
         if isinstance(item, dict):  # a manifest given as @list, or on standard input
             return self._entry_sample(item, "The listed entry", os.getcwd())
         if not isinstance(item, (str, tuple)):
@@ -85,7 +85,7 @@ class Audio(fc.Job):
             return (self._entry_sample(entry, where, os.path.dirname(path)) for where, entry in self.parts.read(item))
         return self._sample(None, Clip(path, cuts.file_cut(path), ""))
 
-    def _entry_sample(self, text: Any, where: str, folder: str) -> fc.Sample:
+    def _entry_sample(self, text: manifests.Unparsed, where: str, folder: str) -> fc.Sample:
         key = None
         try:
             entry = manifests.parse(text, where)
@@ -97,7 +97,7 @@ class Audio(fc.Job):
             return fc.Sample(key, error)
 
     def _sample(self, key: str | None, clip: Clip) -> fc.Sample:
-        tags: dict[str, Any] = {
+        tags: dict[str, float | str] = {
             "duration": cuts.duration_of(clip.cut),
             "sampling_rate": self.sampling_rate or cuts.rate_of(clip.cut),
         }

@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Generator, Iterator
-from typing import IO, Any
+from typing import IO, Any, Union
 
 import yaml
 
@@ -15,11 +15,13 @@ from featcache.recipes.common.reading import check_text, open_text
 
 SUFFIXES = tuple(kind + packing for kind in (".jsonl", ".ndjson", ".json", ".yaml", ".yml") for packing in ("", ".gz"))
 
+Unparsed = Union[str, dict[str, Any]]  # an entry's JSON text, or its fields as YAML gave them
+
 _GAP = re.compile(r"[\s,\ufeff]*")
 _LONGEST = 64 << 20  # characters of one entry, beyond which a broken file is not searched for the entry's end
 
 
-def entries(path: str) -> Generator[tuple[str, Any], None, None]:
+def entries(path: str) -> Generator[tuple[str, Unparsed], None, None]:
     """Each entry's place in the file, and the entry for `parse`. A line stays text, so passing over it is cheap."""
     with open_text(path) as file:
         if re.search(r"\.ya?ml(\.gz)?$", path.lower()):
@@ -44,7 +46,7 @@ def _clean(file: IO[str], limit: int) -> str | None:
     return line.strip() if line else None
 
 
-def parse(entry: Any, where: str) -> dict[str, Any]:
+def parse(entry: Unparsed, where: str) -> dict[str, Any]:
     if isinstance(entry, str):
         check_text(entry, where)
         try:
@@ -58,7 +60,7 @@ def parse(entry: Any, where: str) -> dict[str, Any]:
     return entry
 
 
-def _json_entries(file: IO[str], path: str) -> Iterator[tuple[str, Any]]:
+def _json_entries(file: IO[str], path: str) -> Iterator[tuple[str, Unparsed]]:
     """The items of a list, or indented objects one after another, decoded one at a time."""
     decoder, text, at, in_list = json.JSONDecoder(), "", 0, False
     numbers = itertools.count(1)
@@ -81,7 +83,7 @@ def _json_entries(file: IO[str], path: str) -> Iterator[tuple[str, Any]]:
         at = end
 
 
-def _yaml_entries(file: IO[str], path: str) -> Iterator[tuple[str, Any]]:
+def _yaml_entries(file: IO[str], path: str) -> Iterator[tuple[str, Unparsed]]:
     try:
         loaded = yaml.load(file.read(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except (yaml.YAMLError, UnicodeError) as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -78,8 +77,9 @@ def _mirrored(sound: Floats, start: int, stop: int) -> Floats:
     return np.asarray(sound[np.minimum(places, 2 * len(sound) - 1 - places)], np.float32)
 
 
-def _mel(hertz: Any) -> Any:
-    return 1127 * np.log1p(hertz / 700)
+def _mel(hertz: float | NDArray[np.floating]) -> NDArray[np.floating]:
+    mels: NDArray[np.floating] = 1127 * np.log1p(hertz / 700)
+    return mels
 
 
 def resample(sound: Floats, old: int, new: int) -> Floats:

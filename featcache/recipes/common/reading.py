@@ -12,11 +12,12 @@ import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import IO, Any, Callable, Generic, TypeVar, cast
+from typing import IO, Any, Callable, Generic, TypeVar, Union, cast
 
 import featcache as fc
 
 T = TypeVar("T")
+Part = Union[str, tuple[str, int]]  # a whole file, or a file and the number of one of its parts
 
 
 def require(extra: str, *modules: str) -> None:
@@ -156,12 +157,12 @@ class Parts(Generic[T]):
         self.path, self.position = "", 0
         self.stream: Iterator[T] = iter(())
 
-    def inputs(self, path: str) -> list[Any]:
+    def inputs(self, path: str) -> list[Part]:
         """The path of a short file, or a `(path, part)` for each part of a long one."""
         count = -(-sum(1 for _ in self.entries(path)) // self.size)
         return [(path, part) for part in range(count)] if count > 1 else [path]
 
-    def read(self, item: Any) -> Iterator[T]:
+    def read(self, item: Part) -> Iterator[T]:
         """The entries of one of the `inputs`."""
         if isinstance(item, str):
             return self.entries(item)

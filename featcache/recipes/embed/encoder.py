@@ -13,6 +13,8 @@ from transformers.utils.hub import cached_file
 import featcache as fc
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from featcache.recipes.embed.job import Embed
 
 # sentence-transformers' names for what `_pool` does.
@@ -112,7 +114,7 @@ class Encoder:
         return self._finish(self._pool(self.model(**batch), batch["attention_mask"].bool(), "mean"))
 
     @torch.inference_mode()
-    def images(self, images: list[Any]) -> list[torch.Tensor]:
+    def images(self, images: list[Image]) -> list[torch.Tensor]:
         batch = self.processor(images=images, return_tensors="pt").to(self.device, self.dtype)
         if self.paired:
             return self._finish(_projected(self.model.get_image_features(**batch)))

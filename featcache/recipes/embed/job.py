@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Optional
+from typing import TYPE_CHECKING, Literal, NamedTuple, Optional
 
 import numpy as np
 
 import featcache as fc
-from featcache.recipes.common.reading import Parts, check_text, find, is_url, open_bytes, open_text, require
+from featcache.recipes.common.reading import Part, Parts, check_text, find, is_url, open_bytes, open_text, require
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from torch import Tensor
 
 IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 TEXTS = (".txt", ".txt.gz")
@@ -62,7 +63,7 @@ class Embed(fc.Job):
         if self.pooling not in ("auto", "mean", "cls", "pooler", "none"):
             raise fc.UsageError(f"pooling is {self.pooling!r}. Give auto, mean, cls, pooler or none.")
 
-    def expand(self, path: str) -> Iterator[Any]:
+    def expand(self, path: str) -> Iterator[Part]:
         for file in find(path, IMAGES, TEXTS):
             if file.lower().endswith(TABLES):
                 raise fc.UsageError(
@@ -76,7 +77,7 @@ class Embed(fc.Job):
         self.parts = Parts(_lines, PART)
         self.encoder = Encoder(self)
 
-    def samples(self, item: Any) -> Any:
+    def samples(self, item: Part) -> fc.Sample | Iterator[fc.Sample]:
         path = item[0] if isinstance(item, tuple) else item
         if not isinstance(path, str) or not (os.path.isabs(path) or is_url(path)):
             raise fc.Error(f"{item!r} is no file. Give a file of lines as --inputs lines.txt, without an @.")
@@ -91,7 +92,7 @@ class Embed(fc.Job):
             for number, text in self.parts.read(item)
         )
 
-    def compute_batch(self, items: list[Any]) -> list[dict[str, Any]]:
+    def compute_batch(self, items: list[Line | str]) -> list[dict[str, Tensor | str]]:
         """`embedding` is (width,) or, without pooling, (tokens, width). A line's sample has its `text` too."""
         lines = [item for item in items if isinstance(item, Line)]
         for line in lines:

@@ -7,7 +7,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Optional
+from typing import ClassVar, Optional, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from featcache.recipes.common.geometry import Array
 from featcache.recipes.common.reading import files_below, read, read_if_there
 from featcache.recipes.lidar.kitti_text import parse_calibration, parse_labels
 from featcache.recipes.lidar.points import in_range, make_pillars, points_in_boxes
+
+T = TypeVar("T")
 
 HELP = {
     "objects": "Build the object database, one sample per box, in place of frames.",
@@ -30,7 +32,7 @@ HELP = {
 _CALIBRATIONS: dict[tuple[type, bytes], dict[str, Array]] = {}
 
 
-def setting(name: str, default: Any) -> Any:
+def setting(name: str, default: T) -> T:
     """A field with its help, so that a dataset can change the default alone."""
     return field(default=default, metadata={"help": HELP[name]})
 
@@ -121,7 +123,7 @@ class LidarJob(fc.Job, ABC):
         folder, frame = _folder_and_frame(path)
         split = self.split(os.path.basename(folder), frame)
         key = f"testing/{frame}" if split == "testing" else frame  # that split's numbers start from 0 again
-        tags: dict[str, Any]
+        tags: dict[str, int | str]
         if self.objects:
             for box, members in zip(kept.tolist(), inside):
                 label, level = int(labels[box]), int(difficulty[box])

@@ -19,7 +19,9 @@ from featcache.recipes.nuplan.filters.windows import window_of
 from featcache.recipes.nuplan.log import FRAME_SECONDS, OBJECT_TYPES, Log, frame_step, log_name
 
 if TYPE_CHECKING:
+    import numpy as np
     import pyarrow as pa
+    from numpy.typing import NDArray
 
 _ANCHOR = ("expand_scenarios", "windows")
 _FUTURE = ("future_poses", "future_horizon")
@@ -109,7 +111,7 @@ class NuPlan(ScenarioFilter, fc.Job):
                 }
                 yield fc.Sample(log.tokens[row.frame], ScenarioData(log, row), tags)
 
-    def select(self, table: pa.Table) -> Any:
+    def select(self, table: pa.Table) -> NDArray[np.bool_]:
         return self._select(table)
 
     def features(self) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,7 +60,7 @@ def read_windows(path: str | None) -> dict[str, list[float]]:
     return windows
 
 
-def _window(*numbers: Any) -> list[float]:
+def _window(*numbers: str | float) -> list[float]:
     duration, offset, ratio = map(float, numbers)
     if not (duration > 0 and math.isfinite(duration + offset) and 0 < ratio <= 1 and (1 / ratio) % 1 <= 1e-3):
         raise ValueError

@@ -5,9 +5,11 @@ from __future__ import annotations
 import collections
 import io
 import pickle
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Callable, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from featcache import Error
 
@@ -78,7 +80,7 @@ def _dtype(*args: Any) -> np.dtype[Any]:
     return dtype
 
 
-def _empty_array(*_: Any) -> Any:
+def _empty_array(*_: Any) -> NDArray[np.uint8]:
     """The pickle's next step gives it its shape, dtype and contents."""
     return np.empty(0, np.uint8)
 
@@ -88,7 +90,9 @@ def _scalar(dtype: Any, data: bytes | str = b"") -> Any:
     return np.ndarray((), _dtype(dtype), data)[()]
 
 
-def _array_from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Any:
+def _array_from_buffer(
+    data: bytes, dtype: np.dtype[Any], shape: Sequence[int], order: Literal["C", "F"], axes: Sequence[int] | None = None
+) -> NDArray[Any]:
     flat = np.frombuffer(bytearray(data), _dtype(dtype))
     return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
 
@@ -106,7 +110,7 @@ class _Storage(NamedTuple):
 
 
 class _StorageHeader(_Restricted):
-    def persistent_load(self, pid: Any) -> Any:
+    def persistent_load(self, pid: tuple[str, ...]) -> str:
         return pid[1]
 
 
@@ -123,7 +127,13 @@ def _storage(data: bytes) -> _Storage:
 
 
 def _tensor(
-    storage: _Storage, offset: int, shape: Any, strides: Any, _grad: Any, _hooks: Any, flags: Any = None
+    storage: _Storage,
+    offset: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    _grad: bool,
+    _hooks: dict[int, Callable[..., None]],
+    flags: dict[str, bool] | None = None,
 ) -> Any:
     if flags:
         raise _refusal("a lazily negated or conjugated tensor")
@@ -143,7 +153,14 @@ def _tensor(
 
 
 def _typed_tensor(
-    storage: _Storage, offset: int, shape: Any, strides: Any, grad: Any, hooks: Any, dtype: str, flags: Any = None
+    storage: _Storage,
+    offset: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    grad: bool,
+    hooks: dict[int, Callable[..., None]],
+    dtype: str,
+    flags: dict[str, bool] | None = None,
 ) -> Any:
     return _tensor(_Storage(dtype, storage.data), offset, shape, strides, grad, hooks, flags)
 
