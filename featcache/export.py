@@ -18,8 +18,8 @@ from zarr.abc.buffer import Buffer
 from zarr.storage import MemoryStore
 
 import featcache as fc
+from featcache.format.chunks.values import Path
 from featcache.format.schema import Schema
-from featcache.format.values import Path
 from featcache.storage import Store, is_remote, open_store
 
 BATCH_BYTES = 32 << 20

@@ -14,7 +14,7 @@ from featcache.units import show_count, show_text
 
 if TYPE_CHECKING:
     from featcache.draw.values import Branch, Features, Tags, Value
-    from featcache.format.values import Path
+    from featcache.format.chunks.values import Path
 
 CHILDREN = 40  # shown of a dict; of a list, a fifth as many
 VALUES = 8  # an array up to this size is shown whole
