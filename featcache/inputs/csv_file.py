@@ -18,7 +18,7 @@ _BLANK = " \t\xa0\u200b\u3000\ufeff"
 HEAD = 200  # rows that decide the delimiter and the header
 
 
-class _Row(NamedTuple):
+class _CsvRow(NamedTuple):
     line: int
     cells: list[str]  # stripped, without the empty ones at the end
     width: int  # with them
@@ -103,7 +103,7 @@ def _has_quoting(text: str) -> bool:
     return '"' in text and all(cell[1] is not None for cell in cells)
 
 
-def _rows(text: str, delimiter: str, source: str, quoted: bool) -> Iterator[_Row]:
+def _rows(text: str, delimiter: str, source: str, quoted: bool) -> Iterator[_CsvRow]:
     """The rows that hold something. `#1,a` is a row, but `# note` and `#note` are comments."""
     start = 0  # the line on which the row being read began
     comment = re.compile(rf"\s*#(\s|#|[^{re.escape(delimiter)}]*$)")
@@ -123,7 +123,7 @@ def _rows(text: str, delimiter: str, source: str, quoted: bool) -> Iterator[_Row
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                yield _Row(start, cells, len(raw))
+                yield _CsvRow(start, cells, len(raw))
             start = 0
     except csv.Error as error:
         raise UsageError(f"{source}, line {start}: {error}. Check the quotes of that row.") from None
@@ -142,7 +142,7 @@ def _fit(text: str, delimiter: str) -> tuple[int, int]:
     return (count, width) if count >= widths[1] - 2 and count > 1 else (0, 0)
 
 
-def _header(rows: list[_Row]) -> _Row:
+def _header(rows: list[_CsvRow]) -> _CsvRow:
     """The first row that is as wide as the table, and no title."""
     widths = Counter(len(row.cells) for row in rows)
     width = max(widths, key=lambda width: (widths[width], width))
@@ -166,7 +166,7 @@ def _is_data(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+.\d:/ ]*\d|.*\d\d.*|\S*[-_]\d", cell)) or names_a_file(cell)
 
 
-def _is_values(header: _Row, below: list[_Row]) -> bool:
+def _is_values(header: _CsvRow, below: list[_CsvRow]) -> bool:
     """Whether the supposed header is like the rows below it, as in a table that has none."""
     for column, cell in enumerate(header.cells):
         others = [row.cells[column] for row in below if column < len(row.cells)]

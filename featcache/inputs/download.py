@@ -7,13 +7,28 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, Union
 
 from featcache.errors import StorageError
 from featcache.inputs.filesystem import public
+from featcache.inputs.names import Item
 from featcache.storage import Store, open_store
 
-_BLOCK, _IN_FLIGHT = 8 << 20, 32 << 20  # bytes
+_BLOCK = 8 << 20  # bytes
+_IN_FLIGHT = 32 << 20
+_USUAL_PROTOCOLS = {"s3a": "s3", "gcs": "gs"}  # for those that have two names
+
+FileInput = Union[str, tuple[str, Item]]  # a path, or a path and a part of what lies there
+
+
+class _Copy(NamedTuple):
+    size: int
+    local: str
+
+
+def usual_spelling(url: str) -> str:
+    protocol, separator, rest = url.partition("://")
+    return _USUAL_PROTOCOLS.get(protocol, protocol) + separator + rest
 
 
 @contextmanager
@@ -34,8 +49,22 @@ def fsspec_defaults(storage_options: Mapping[str, Any] | None, urls: Iterable[st
         conf.update(before)
 
 
+def options_in_force(url: str) -> dict[str, Any]:
+    """The options that `fsspec_defaults`, or the user's own fsspec settings, give for a URL.
+
+    fsspec would apply them unasked, but a Store must know them: to hide them, and to share no client of other options.
+    """
+    from fsspec.config import conf
+
+    options = {}
+    for protocol, some in conf.items():
+        if usual_spelling(url).startswith(usual_spelling(f"{protocol}://")):
+            options.update(some)
+    return options
+
+
 @contextmanager
-def fetched(value: Any, scratch: str, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
+def fetched(value: FileInput, scratch: str, storage_options: Mapping[str, Any] | None) -> Iterator[FileInput]:
     """The file, folder or `(path, part)` at a URL, copied below `scratch` with its base name, and removed after."""
     url = value[0] if isinstance(value, tuple) else value
     store = open_store(url, storage_options)
@@ -45,12 +74,15 @@ def fetched(value: Any, scratch: str, storage_options: Mapping[str, Any] | None)
             os.makedirs(scratch, exist_ok=True)
             folder = tempfile.mkdtemp(prefix="input-", dir=scratch)
             local = _below(folder, public(url).rpartition("/")[2] or "input", url)
-            entry = store.stat("")
-            entries = store.entries(recursive=True) if entry.is_folder else [entry._replace(name="")]
-            _download(store, {e.name: (e.size, _below(local, e.name, url) if e.name else local) for e in entries})
-            for entry in entries:  # blocks of two versions would make a file that never was
-                if entry.size > _BLOCK and store.stat(entry.name).change_token != entry.change_token:
-                    raise _changed(store, entry.name)
+            top = store.stat("")
+            files = store.entries(recursive=True) if top.is_folder else [top._replace(name="")]
+            copies = {
+                file.name: _Copy(file.size, _below(local, file.name, url) if file.name else local) for file in files
+            }
+            _download(store, copies)
+            for file in files:  # blocks of two versions would make a file that never was
+                if file.size > _BLOCK and store.stat(file.name).change_token != file.change_token:
+                    raise _changed(store, file.name)
         except FileNotFoundError:
             raise StorageError(f"{public(url)} is gone since the inputs were listed. Run the build again.") from None
         except OSError as error:
@@ -58,7 +90,7 @@ def fetched(value: Any, scratch: str, storage_options: Mapping[str, Any] | None)
                 f"Could not copy {public(url)} to {scratch}: {error.strerror or error}. Free some space there, or set "
                 "TMPDIR to a folder with room for one input per worker."
             ) from None
-        yield (local, *value[1:]) if isinstance(value, tuple) else local
+        yield (local, value[1]) if isinstance(value, tuple) else local
     finally:
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
@@ -72,8 +104,8 @@ def _below(folder: str, name: str, url: str) -> str:
     return path
 
 
-def _download(store: Store, files: Mapping[str, tuple[int, str]]) -> None:
-    """Copy each name to its local path, given its size. A few blocks, or many small files, are in flight at once."""
+def _download(store: Store, files: Mapping[str, _Copy]) -> None:
+    """Copy each name to its local path. A few blocks, or many small files, are in flight at once."""
     blocks: list[tuple[str, int, int]] = []
     held = 0
 
@@ -81,8 +113,8 @@ def _download(store: Store, files: Mapping[str, tuple[int, str]]) -> None:
         for (name, start, end), data in zip(blocks, store.read_ranges(blocks)):
             if len(data) != end - start:
                 raise _changed(store, name)
-            os.makedirs(os.path.dirname(files[name][1]), exist_ok=True)
-            with open(files[name][1], "ab") as file:
+            os.makedirs(os.path.dirname(files[name].local), exist_ok=True)
+            with open(files[name].local, "ab") as file:
                 file.write(data)
         blocks.clear()
 

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from featcache.errors import StorageError
 from featcache.storage import FileInfo, is_remote, open_store
@@ -27,14 +27,16 @@ _TIMED = 16  # files of each batch that tell how slow the file system is
 _SLOW_STAT = 100e-6  # seconds; a local disk answers from memory in a few microseconds
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*|\d{1,6}\.\.\d{1,6})\}")
 
+T = TypeVar("T")
+
 
 class Stamp(NamedTuple):
     size: int
-    mark: int
+    change_token: int  # a signed 64-bit number that changes with the content
     is_folder: bool
 
 
-def batches(values: Iterable[Any]) -> Iterator[list[Any]]:
+def batches(values: Iterable[T]) -> Iterator[list[T]]:
     """What is worked out for each input need not be held for a million at once."""
     rest = iter(values)
     return iter(lambda: list(islice(rest, 4096)), [])
@@ -102,17 +104,28 @@ def _hash(text: str) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def _stamp(entry: FileInfo) -> Stamp:
-    return Stamp(0, 0, True) if entry.is_folder else Stamp(entry.size, _hash(entry.change_token), False)
+def _stamp(info: FileInfo) -> Stamp:
+    return Stamp(0, 0, True) if info.is_folder else Stamp(info.size, _hash(info.change_token), False)
 
 
-class Files:
+def _joint_token(stamps: Iterable[Stamp | None]) -> int:
+    """Receipts hold this number, so the text that it is the hash of must stay as it is, to the letter."""
+    texts = (
+        f"Stamp(size={stamp.size}, mark={stamp.change_token}, is_folder={stamp.is_folder})" if stamp else "None"
+        for stamp in stamps
+    )
+    return _hash(f"[{', '.join(texts)}]")
+
+
+class FileTree:
     """The file systems as one listing of inputs sees them: without the cache `out`, and asking a server only once."""
 
-    def __init__(self, out: str, storage_options: Mapping[str, Any] | None) -> None:
+    def __init__(self, out: str | None, storage_options: Mapping[str, Any] | None) -> None:
         self.options = storage_options
-        self.out = absolute(out)
-        self._cache = (join(self.out, ""),) + (() if is_remote(out) else (join(os.path.realpath(self.out), ""),))
+        self.out = absolute(out) if out else ""
+        self._cache: tuple[str, ...] = (join(self.out, ""),) if out else ()  # how the paths in it start
+        if out and not is_remote(out):
+            self._cache += (join(os.path.realpath(self.out), ""),)
         self._stamps: dict[str, Stamp | None] = {}
         self._listings: dict[str, list[str]] = {}
         self._real: dict[str, str] = {}
@@ -154,28 +167,33 @@ class Files:
                 waits.append(time.perf_counter() - started)
                 yield stamp
             if len(batch) > _TIMED and statistics.median(waits) > _SLOW_STAT:
-                with ThreadPoolExecutor(16) as pool:
-                    stamps = list(pool.map(self.stamp, batch[_TIMED:]))
+                with ThreadPoolExecutor(16) as threads:
+                    stamps = list(threads.map(self.stamp, batch[_TIMED:]))
                 yield from stamps
             else:
                 yield from map(self.stamp, batch[_TIMED:])
 
     def folder_stamp(self, folder: str) -> Stamp:
         """A folder that is one input, by its direct children: a deep walk of a chunked store would take hours."""
-        size, marks = 0, []
+        total = 0
+        inside = []
         for name in self.children(folder):
             path = join(folder, name.rstrip("/"))
             if not self.in_cache(path) and (stamp := self.stamp(path)):
-                size += 0 if stamp.is_folder else stamp.size
-                marks.append((name, 0 if stamp.is_folder else stamp.size, stamp.mark))
-        return Stamp(size, _hash(ascii(marks)), True)
+                size = 0 if stamp.is_folder else stamp.size
+                total += size
+                inside.append((name, size, stamp.change_token))
+        return Stamp(total, _hash(ascii(inside)), True)
 
-    def joint_marks(self, groups: Sequence[Sequence[str]]) -> Iterator[int]:
-        """One mark for each group of files or folders, of which some may be missing; 0 for an empty group."""
+    def joint_tokens(self, groups: Sequence[Sequence[str]]) -> Iterator[int]:
+        """One change token for each group of files or folders, of which some may be missing; 0 for an empty group."""
         paths = [path for group in groups for path in group]
         self.prefetch(paths)
-        stamps = (self.folder_stamp(p) if s and s.is_folder else s for p, s in zip(paths, self.stamps(paths)))
-        return (_hash(ascii(list(islice(stamps, len(group))))) if group else 0 for group in groups)
+        stamps = (
+            self.folder_stamp(path) if stamp and stamp.is_folder else stamp
+            for path, stamp in zip(paths, self.stamps(paths))
+        )
+        return (_joint_token(islice(stamps, len(group))) if group else 0 for group in groups)
 
     def prefetch(self, paths: Sequence[str]) -> None:
         """Learn many remote stamps at once: by a listing where they share a folder, and else side by side."""
@@ -185,9 +203,9 @@ class Files:
                 folders[parent(path)].append(path)
         if folders:
             crowded = [f for f, some in folders.items() if len(some) >= _WORTH_A_LISTING and not is_web(f)]
-            with ThreadPoolExecutor(16) as pool:
-                list(pool.map(self._list_if_allowed, crowded))
-                list(pool.map(self.stamp, [p for some in folders.values() for p in some if p not in self._stamps]))
+            with ThreadPoolExecutor(16) as threads:
+                list(threads.map(self._list_if_allowed, crowded))
+                list(threads.map(self.stamp, [p for some in folders.values() for p in some if p not in self._stamps]))
 
     def _list_if_allowed(self, folder: str) -> None:
         try:
@@ -232,9 +250,32 @@ class Files:
         for here, names in found.items():
             self._listings[here] = sorted(name for name in names if not is_litter(name.rstrip("/")))
 
-    def walk(self, folder: str) -> list[str]:
-        """The files below a folder, sorted, hidden ones aside."""
-        return [path for path in self._match(folder, ["**", "*"]) if not path.endswith("/")]
+    def walk(self, folder: str, *, hidden_files: bool = False, links_once: bool = False) -> list[str]:
+        """The files below a folder, sorted. Hidden folders are left out.
+
+        With `links_once`, of several links to one folder only the first is followed, and none to a folder above it.
+        """
+        if is_remote(folder) and folder not in self._listings:
+            self._list_remote(folder, recursive=True)
+        followed: set[str] = set()
+        found: list[str] = []
+
+        def visit(here: str, above: tuple[str, ...]) -> None:
+            real = _resolved(here)
+            if self._is_off_limits(real, above):
+                return
+            if links_once and above and os.path.islink(here):
+                if real in followed or join(above[-1], "").startswith(join(real, "")):
+                    return
+                followed.add(real)
+            names = [name for name in self.children(here) if name[0] != "." or (hidden_files and name[-1] != "/")]
+            prefix = join(here, "")
+            found.extend(prefix + name for name in names if name[-1] != "/")
+            for inner in sorted(name[:-1] for name in names if name[-1] == "/"):
+                visit(prefix + inner, (*above, real))
+
+        visit(folder, ())
+        return sorted(found)
 
     def glob(self, pattern: str) -> tuple[str, list[str]]:
         """A pattern's fixed folder, and its sorted matches. Folders among them end in a slash."""
@@ -256,27 +297,42 @@ class Files:
         found = self._descend(top, parts, ())
         return sorted(set(found) if parts.count("**") > 1 else found)
 
+    def _is_off_limits(self, real: str, above: tuple[str, ...]) -> bool:
+        """Whether a folder is the cache, or one that a link has led back up to."""
+        return real in above or join(real, "").startswith(self._cache)
+
     def _descend(self, folder: str, parts: list[str], above: tuple[str, ...]) -> Iterator[str]:
-        real = folder if is_remote(folder) else os.path.realpath(folder)
-        if real in above or join(real, "").startswith(self._cache):  # a link back up, or the cache
+        """What matches a pattern's `parts` below `folder`. `above` has the real paths of the folders on the way."""
+        real = _resolved(folder)
+        if self._is_off_limits(real, above):
             return
-        names, prefix, above = self.children(folder), join(folder, ""), (*above, real)
+        names = self.children(folder)
+        prefix = join(folder, "")
+        above = (*above, real)
         while parts[0] == "**":
             for name in names:
                 if name[-1] == "/" and name[0] != ".":
                     yield from self._descend(prefix + name[:-1], parts, above)
             parts = parts[1:]
-        part, matches = parts[0], re.compile(fnmatch.translate(parts[0])).match
+        part, *rest = parts
+        matches = re.compile(fnmatch.translate(part)).match
         for name in names:
             bare = name.rstrip("/")
-            if (name[0] != "." or part[:1] == ".") and (part in ("*", bare) or matches(bare)):
-                if len(parts) > 1:
-                    yield from self._descend(prefix + bare, parts[1:], above) if bare != name else ()
-                elif bare == name or not self._leads_back(prefix + bare, above):
-                    yield prefix + name
+            is_folder = bare != name
+            is_hidden = name[0] == "." and part[:1] != "."
+            if is_hidden or not (part in ("*", bare) or matches(bare)):
+                continue
+            if rest and is_folder:
+                yield from self._descend(prefix + bare, rest, above)
+            elif not rest and not (is_folder and self._leads_back(prefix + bare, above)):
+                yield prefix + name
 
     def _leads_back(self, folder: str, above: tuple[str, ...]) -> bool:
         return not is_remote(folder) and os.path.islink(folder) and os.path.realpath(folder) in above
+
+
+def _resolved(folder: str) -> str:
+    return folder if is_remote(folder) else os.path.realpath(folder)
 
 
 def _unreadable(path: str, error: OSError) -> StorageError:

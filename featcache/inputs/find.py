@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import math
 import os
 import re
 from array import array
@@ -16,7 +17,7 @@ import numpy as np
 
 from featcache.errors import UsageError
 from featcache.inputs.filesystem import (
-    Files,
+    FileTree,
     Stamp,
     absolute,
     alternatives,
@@ -28,8 +29,8 @@ from featcache.inputs.filesystem import (
     public,
 )
 from featcache.inputs.list_file import read_list
-from featcache.inputs.names import common_parents, item_name, names_of, without_repeats
-from featcache.inputs.paths_or_items import as_paths, find_base, spellings
+from featcache.inputs.names import Item, common_parents, item_name, names_of, without_repeats
+from featcache.inputs.paths_or_items import as_paths, find_base, spellings, text_of
 from featcache.job.api import Job
 from featcache.storage import is_remote
 from featcache.units import show_some, show_text
@@ -42,7 +43,14 @@ log = logging.getLogger(__name__)
 # A part weighs this fraction of its file. The size is in the stamp, so dividing by the true number of parts would
 # make finished parts look changed whenever one is added.
 _PARTS = 16
-_SPREAD = np.int64(0x5851F42D4C957F2D)  # odd, so multiplying loses nothing, and a nanosecond reaches the high bits
+# A file's change token is multiplied by this. It is odd, so nothing is lost, and a nanosecond reaches the high bits.
+_SPREAD = np.int64(0x5851F42D4C957F2D)
+# A file's companions change only the low bits of its token, so the others tell whether the file itself has changed.
+COMPANION_BITS = 32
+_COMPANION_MASK = (1 << COMPANION_BITS) - 1
+# An item has no content to change. Its token tells 7 from "7", which have one name.
+_TEXT_TOKEN = 1
+_OTHER_TOKEN = 0
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,7 @@ def find_inputs(
         raise UsageError("No inputs were given. Pass --inputs (inputs= in Python) a folder, a glob or an @list.")
     if root is not None and not isinstance(root, (str, os.PathLike)):
         raise UsageError(f"--root is a folder's path or URL; got {root!r}.")
-    finder = _Finder(job, None if root is None else absolute(os.fspath(root)), Files(out, storage_options))
+    finder = _Finder(job, None if root is None else absolute(os.fspath(root)), FileTree(out, storage_options))
     if isinstance(given, (str, os.PathLike)):
         given, typed = [given], True
     entries = _entries(given)
@@ -85,17 +93,19 @@ def find_inputs(
     return finder.finish()
 
 
-def _is_list_word(entry: Any) -> bool:
+def _is_list_word(entry: Item) -> bool:
     return isinstance(entry, str) and entry.startswith("@") and os.path.isfile(os.path.expanduser(entry[1:]))
 
 
-def _as_a_glob_sorts(words: Sequence[Any]) -> Sequence[Any]:
+def _as_a_glob_sorts(words: Sequence[Item]) -> Sequence[Item]:
     """Undo the locale's part in the order of a glob that the shell expanded, so that quoting it changes nothing."""
-    if len(words) > 1 and all(isinstance(word, str) and os.path.lexists(word) for word in words):
-        plain = [word.casefold() for word in words]
-        orders = [words, *([re.sub(r"[\W_]", mark, word) for word in plain] for mark in (" ", ""))]
-        if any(list(order) == sorted(order) for order in orders):
-            return sorted(words, key=lambda word: join(word, "") if os.path.isdir(word) else word)
+    paths = [word for word in words if isinstance(word, str) and os.path.lexists(word)]
+    if len(paths) > 1 and len(paths) == len(words):
+        plain = [path.casefold() for path in paths]
+        # A locale takes punctuation for a space, or passes over it.
+        orders = [paths, *([re.sub(r"[\W_]", gap, path) for path in plain] for gap in (" ", ""))]
+        if any(order == sorted(order) for order in orders):
+            return sorted(paths, key=lambda path: join(path, "") if os.path.isdir(path) else path)
     return words
 
 
@@ -107,7 +117,7 @@ def _reads_only_files(job: Job) -> bool:
     return kind in (str, "str") or str(kind).startswith("tuple[str,")
 
 
-def _entries(given: Any) -> list[Any]:
+def _entries(given: Any) -> list[Item]:
     if hasattr(given, "to_pylist"):  # pyarrow
         return list(given.to_pylist())
     if hasattr(given, "columns") and hasattr(given, "to_dict"):  # a DataFrame iterates over its columns
@@ -125,24 +135,27 @@ def _entries(given: Any) -> list[Any]:
 class _Finder:
     """Collects inputs source by source. Files are named last, when their common parent is known."""
 
-    def __init__(self, job: Job, root: str | None, files: Files) -> None:
+    def __init__(self, job: Job, root: str | None, files: FileTree) -> None:
         self.expand = None if getattr(job.expand, "__func__", None) is Job.expand else job.expand
-        self.job, self.root, self.files = job, root, files
-        self.values: list[Any] = []
-        self.sizes, self.marks = array("q"), array("q")
+        self.job = job
+        self.root = root
+        self.files = files
+        self.values: list[Item] = []
+        self.sizes = array("q")
+        self.change_tokens = array("q")
         self.is_file = bytearray()
         self.anchors: set[str] = set()  # the folders whose common parent is the default root
         self.sources: list[str] = []
 
-    def add_words(self, words: Sequence[Any]) -> None:
+    def add_words(self, words: Sequence[Item]) -> None:
         words = _as_a_glob_sorts(words)
-        texts = [os.fspath(word) for word in words]
+        texts = [text_of(word) for word in words]
         self.files.prefetch([text for text in texts if is_remote(text)])
         empty = []
         for word, text in zip(words, texts):
             self.sources.append(public(text))
-            listed = text == "-" or (text.startswith("@") and not os.path.lexists(text))
-            if listed and isinstance(word, str):
+            is_list = text == "-" or (text.startswith("@") and not os.path.lexists(text))
+            if is_list and isinstance(word, str):
                 if text == "@":
                     raise UsageError("--inputs has an @ on its own. Write @FILE, with no space between.")
                 location = "-" if text in ("-", "@-") else absolute(text[1:])
@@ -155,8 +168,10 @@ class _Finder:
                 choices = alternatives(text)
                 missing = [choice for choice in choices if choice == text or not self._add_word(choice)]
                 # `*.{jpg,png}` needs only one kind, but each of `{train,val}` was asked for by name.
-                if named := missing if missing == choices else [choice for choice in missing if not is_pattern(choice)]:
-                    raise self._unmatched(named[0])
+                if missing != choices:
+                    missing = [choice for choice in missing if not is_pattern(choice)]
+                if missing:
+                    raise self._unmatched(missing[0])
             if len(self.values) == before:
                 empty.append(text)
         # One empty folder beside others may be a disk that is not mounted.
@@ -164,7 +179,8 @@ class _Finder:
             log.warning(f"No inputs are in {show_some(folders)}.")
 
     def _add_word(self, text: str) -> bool:
-        forms, bases = filter(None, (text, text.strip(), *spellings(text))), dict.fromkeys((None, self.root))
+        forms = filter(None, (text, text.strip(), *spellings(text)))
+        bases = [None, self.root] if self.root else [None]  # None is the current folder
         return any(self._add_path(form, base) for form in forms for base in bases)
 
     def _unmatched(self, text: str) -> UsageError:
@@ -180,7 +196,7 @@ class _Finder:
         path = absolute(text)
         return (is_remote(path) or is_pattern(text) or os.path.isdir(path)) and not self.files.in_cache(path)
 
-    def add_list(self, entries: list[Any], source: str, folder: str | None) -> None:
+    def add_list(self, entries: list[Item], source: str, folder: str | None) -> None:
         if not entries:
             raise UsageError(f"{source} is empty: there are no inputs to build.")
         bases = [base for base in (self.root, folder, absolute(".")) if base]
@@ -190,15 +206,16 @@ class _Finder:
         if base is None:
             self.values += entries
             self.sizes.frombytes(bytes(8 * len(entries)))
-            self.marks.extend(isinstance(entry, str) for entry in entries)  # 7 and "7" have one name
+            self.change_tokens.extend(_TEXT_TOKEN if isinstance(entry, str) else _OTHER_TOKEN for entry in entries)
             self.is_file += bytes(len(entries))
             return
-        texts = [os.fspath(entry) for entry in entries]
+        texts = [text_of(entry) for entry in entries]
         self.files.prefetch([absolute(text, base) for text in texts if is_remote(base) or "://" in text])
-        paths, missing = tee(absolute(text, base) for text in texts), []
+        paths, to_stamp = tee(absolute(text, base) for text in texts)
+        missing = []
         # A remote pattern is not asked for as a file.
-        stamps = self.files.stamps("" if "*" in path else path for path in paths[0])
-        for text, path, stamp in zip(texts, paths[1], stamps):
+        stamps = self.files.stamps("" if "*" in path else path for path in to_stamp)
+        for text, path, stamp in zip(texts, paths, stamps):
             if text and stamp:
                 self._add_existing(path, stamp)
             elif not (text and any(self._add_path(form, base) for form in (text, *spellings(text)))):
@@ -227,13 +244,14 @@ class _Finder:
             matches = [match for match in matches if match.endswith("/")]
         if matches:
             self.anchors.add(folder)
-        walked = "\0"
+        walked = None  # the last folder that was added, with all below it
         for match, stamp in zip(matches, self.files.stamps(match.rstrip("/") for match in matches)):
-            if match.startswith(walked) or (match[-1] == "/" and self.files.in_cache(match[:-1])):
+            if (walked and match.startswith(walked)) or (match[-1] == "/" and self.files.in_cache(match[:-1])):
                 continue
             if stamp:
                 self._add_given(match.rstrip("/"), stamp)
-                walked = match if stamp.is_folder else walked
+                if stamp.is_folder:
+                    walked = match
         return bool(matches)
 
     def _add_existing(self, path: str, stamp: Stamp) -> None:
@@ -250,12 +268,13 @@ class _Finder:
             below = self.files.walk(path)
             for file, found in zip(below, self.files.stamps(below)):
                 if found:
-                    self._add(file, found.size, found.mark)
+                    self._add(file, found.size, found.change_token)
         else:
-            self._add(path, stamp.size, stamp.mark)
+            self._add(path, stamp.size, stamp.change_token)
 
-    def _add_expanded(self, given: str, inside: Iterable[Any]) -> None:
-        pairs, paths = [], {}
+    def _add_expanded(self, given: str, inside: Iterable[Item]) -> None:
+        pairs = []
+        paths = {}
         for entry in inside:
             path, *part = entry if isinstance(entry, (tuple, list)) and len(entry) == 2 else (entry,)
             if not isinstance(path, (str, os.PathLike)):
@@ -273,13 +292,16 @@ class _Finder:
                 if path != given and not path.startswith(join(given, "")):
                     self.anchors.add(parent(path))
         for path, part in pairs:
-            if stamp := stamps.get(path):
-                self._add((path, *part) if part else path, -(-stamp.size // (_PARTS if part else 1)), stamp.mark)
+            stamp = stamps.get(path)
+            if stamp and part:
+                self._add((path, *part), math.ceil(stamp.size / _PARTS), stamp.change_token)
+            elif stamp:
+                self._add(path, stamp.size, stamp.change_token)
 
-    def _add(self, value: Any, size: int, mark: int) -> None:
+    def _add(self, value: Item, size: int, change_token: int) -> None:
         self.values.append(value)
         self.sizes.append(size)
-        self.marks.append(mark)
+        self.change_tokens.append(change_token)
         self.is_file.append(1)
 
     def _nothing(self) -> UsageError:
@@ -294,17 +316,18 @@ class _Finder:
             f"in the cache {public(self.files.out)}, are not inputs."
         )
 
-    def _marks(self) -> NDArray[np.int64]:
-        marks = np.array(self.marks, np.int64)
-        marks[np.frombuffer(self.is_file, bool)] *= _SPREAD
+    def _stored_tokens(self) -> NDArray[np.int64]:
+        """Each input's change token as receipts hold it: a file's own is spread, and its companions' mixed in."""
+        tokens = np.array(self.change_tokens, np.int64)
+        tokens[np.frombuffer(self.is_file, bool)] *= _SPREAD
         companions = self.job.companions
         if getattr(companions, "__func__", None) is not Job.companions:
             for rows in batches(row for row, is_file in enumerate(self.is_file) if is_file):
                 paths = [_path(self.values[row]) for row in rows]
                 others = {path: [absolute(os.fspath(p)) for p in companions(path) or ()] for path in set(paths)}
-                joint = dict(zip(others, self.files.joint_marks(list(others.values()))))
-                marks[rows] ^= np.array([joint[path] & 0xFFFFFFFF for path in paths], np.int64)
-        return marks
+                joint = dict(zip(others, self.files.joint_tokens(list(others.values()))))
+                tokens[rows] ^= np.array([joint[path] & _COMPANION_MASK for path in paths], np.int64)
+        return tokens
 
     def finish(self) -> Inputs:
         if not self.values:
@@ -312,17 +335,19 @@ class _Finder:
         names = names_of(self.values, self.is_file, [self.root] if self.root else common_parents(self.anchors))
         remote = np.zeros(len(names), bool)
         if any(map(is_remote, self.anchors)):
-            remote[:] = [f and is_remote(_path(v)) for v, f in zip(self.values, self.is_file)]
-        values, sizes, marks = self.values, np.array(self.sizes, np.int64), self._marks()
-        if rows := without_repeats(names, values):
-            names, values = [names[row] for row in rows], [values[row] for row in rows]
-            sizes, marks, remote = sizes[rows], marks[rows], remote[rows]
-        return Inputs(names, values, sizes, marks, remote)
+            remote[:] = [is_file and is_remote(_path(value)) for value, is_file in zip(self.values, self.is_file)]
+        sizes = np.array(self.sizes, np.int64)
+        tokens = self._stored_tokens()
+        rows = without_repeats(names, self.values)
+        if rows is None:
+            return Inputs(names, self.values, sizes, tokens, remote)
+        values = [self.values[row] for row in rows]
+        return Inputs([names[row] for row in rows], values, sizes[rows], tokens[rows], remote[rows])
 
 
 def _is_littered(path: str) -> bool:
     return is_litter(path.rpartition("/")[2]) or "/__MACOSX/" in path
 
 
-def _path(value: Any) -> str:
+def _path(value: Item) -> str:
     return str(value[0] if isinstance(value, tuple) else value)

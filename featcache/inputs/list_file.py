@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import json
 import os
 import re
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from featcache.errors import UsageError
 from featcache.inputs.csv_file import HEAD, is_table, lines_of, read_table
 from featcache.inputs.filesystem import public
+from featcache.inputs.names import Item
 from featcache.inputs.paths_or_items import names_a_file
+from featcache.inputs.text import GZIP, UTF_8, encoding_of
 from featcache.storage import is_remote, open_store
 
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # begins like UTF-16's, so it comes first
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+if TYPE_CHECKING:
+    from yaml import Node
+
 _BINARY = {b"PK\x03\x04": "a spreadsheet or a zip file", b"\xd0\xcf\x11\xe0": "a spreadsheet", b"PAR1": "Parquet"}
 _BLANK = " \t\n\xa0\u200b\u3000\ufeff\x1a\x0c"
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
@@ -34,12 +32,12 @@ _NOT_YAML = re.compile(r"^(?![\s#]|- |---|[\w-]+:(\s*$| \d)|$)", re.M)  # a line
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-def read_list(location: str, source: str, storage_options: Mapping[str, Any] | None) -> list[Any]:
+def read_list(location: str, source: str, storage_options: Mapping[str, Any] | None) -> list[Item]:
     """The entries of the file at `location`, or of standard input for `-`. Messages call it `source`."""
     text = _decode(_read(location, source, storage_options), source)
     suffix = os.path.splitext(public(location).lower().removesuffix(".gz"))[1]
     if text.endswith("\0"):  # from find -print0
-        entries: list[Any] = [entry for entry in text.split("\0") if entry.strip()]
+        entries: list[Item] = [entry for entry in text.split("\0") if entry.strip()]
     elif "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UsageError(f"{source}, line {line}: a NUL character stands in the text. Remove it.")
@@ -52,7 +50,7 @@ def read_list(location: str, source: str, storage_options: Mapping[str, Any] | N
     return entries
 
 
-def _may_stay(entry: Any) -> bool:
+def _may_stay(entry: Item) -> bool:
     if isinstance(entry, str):
         return not _UNDECODED.search(entry) or names_a_file(entry) or os.path.lexists(entry)
     return not _UNDECODED.search(json.dumps(entry, ensure_ascii=False))
@@ -69,7 +67,7 @@ def _read(location: str, source: str, storage_options: Mapping[str, Any] | None)
         else:
             with open(location, "rb") as file:  # it may be a pipe, as in @<(find ...)
                 data = file.read()
-        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        return gzip.decompress(data) if data.startswith(GZIP) else data
     except FileNotFoundError:
         raise UsageError(f"The list file {source} does not exist (looked for {public(location)}).") from None
     except IsADirectoryError:
@@ -82,15 +80,9 @@ def _decode(data: bytes, source: str) -> str:
     for magic, kind in _BINARY.items():
         if data.startswith(magic) and b"\0" in data[:512]:
             raise UsageError(f"{source} is {kind}, not a list. Save it as CSV, JSON Lines or text.")
-    encoding = next((name for bom, name in _BOMS.items() if data.startswith(bom)), None)
-    even, odd = data[0:512:2], data[1:512:2]
-    if encoding is None and len(data) % 2 == 0:  # UTF-16 without a mark: every other byte is mostly zero
-        if odd.count(0) > len(odd) / 2 and even.count(0) < len(even) / 8:
-            encoding = "utf-16-le"
-        elif even.count(0) > len(even) / 2 and odd.count(0) < len(odd) / 8:
-            encoding = "utf-16-be"
+    encoding = encoding_of(data, may_hold_nul=True)
     try:
-        text = data.decode(encoding) if encoding else data.decode("utf-8", "surrogateescape")
+        text = data.decode(encoding, "surrogateescape" if encoding == UTF_8 else "strict")
     except UnicodeError:
         raise UsageError(f"{source} starts as {encoding} text but is cut off or mixed. Save it as UTF-8.") from None
     if re.search("[\x01-\x08]|\0\0", text[:4096]):
@@ -98,7 +90,7 @@ def _decode(data: bytes, source: str) -> str:
     return text.lstrip("\ufeff").rstrip("\x1a")
 
 
-def _parse(text: str, suffix: str, source: str) -> list[Any]:
+def _parse(text: str, suffix: str, source: str) -> list[Item]:
     if fenced := re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.S):  # pasted from Markdown
         text = fenced[1]
     if suffix in (".json", ".jsonl", ".ndjson"):
@@ -112,7 +104,7 @@ def _parse(text: str, suffix: str, source: str) -> list[Any]:
     if suffix in (".csv", ".tsv") or is_table(lines):
         rows = read_table(text, source, tabs=suffix == ".tsv")
         if rows is not None:
-            return rows
+            return list(rows)
     elif lines[0][0] in "[{":
         try:
             return _json(text, source, lines=False)
@@ -121,7 +113,7 @@ def _parse(text: str, suffix: str, source: str) -> list[Any]:
                 raise
     elif suffix != ".txt" and re.match(r"---$|- |[\w-]+:$", lines[0]) and not _NOT_YAML.search(text):
         return _yaml(text, source)
-    return _text([*lines, *rest])
+    return list(_text([*lines, *rest]))
 
 
 def _text(lines: list[str]) -> list[str]:
@@ -138,11 +130,11 @@ def _unquote(line: str) -> str:
     return line[1:-1] if len(line) > 2 and line[-1] == close and close not in line[1:-1] else line
 
 
-def _json(text: str, source: str, *, lines: bool) -> list[Any]:
+def _json(text: str, source: str, *, lines: bool) -> list[Item]:
     """One document or many, with comment lines between them."""
     text = re.sub(r"(?m)^[ \t]*(#|//).*", "", text)  # no JSON string spans lines, so these are never inside one
     decode, position = json.JSONDecoder().raw_decode, 0
-    documents: list[Any] = []
+    documents: list[Item] = []
     try:
         while (gap := _GAP.match(text, position)) and gap.end() < len(text):
             if documents and not re.search(r"\s", gap[0]) and text[gap.end()] not in "[{":
@@ -159,14 +151,14 @@ def _json(text: str, source: str, *, lines: bool) -> list[Any]:
     return _unwrap(documents[0], source) if whole else documents
 
 
-def _yaml(text: str, source: str) -> list[Any]:
+def _yaml(text: str, source: str) -> list[Item]:
     import yaml
 
     try:
         # The node tree, not the loader's values: YAML would read 000123 as octal, `no` as false and 12:30 as 750.
         loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
         nodes = [node for node in yaml.compose_all(text.encode("utf-8", "surrogateescape"), loader) if node.value]
-        budget = [10 * len(text) + 100_000]
+        budget = iter(range(10 * len(text) + 100_000))
         documents = [_yaml_value(node, budget) for node in nodes]
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
@@ -176,32 +168,43 @@ def _yaml(text: str, source: str) -> list[Any]:
         raise UsageError(f"{source} is nested too deeply, or repeats its aliases too often, to be a list.") from None
     if len(documents) > 1 and all(isinstance(document, dict) for document in documents):
         return documents
-    entries = [entry for document in documents for entry in _unwrap(document, source) if entry is not None]
+    entries: list[Item] = [entry for document in documents for entry in _unwrap(document, source) if entry is not None]
     if any(isinstance(entry, str) for entry in entries):  # one token of many may be all digits
         return [json.dumps(entry) if isinstance(entry, (int, float)) else entry for entry in entries]
     return entries
 
 
-def _yaml_value(node: Any, budget: list[int]) -> Any:
-    """Plain scalars are numbers, booleans or null only where JSON would write them just so."""
-    budget[0] -= 1
-    if budget[0] < 0:
+def _yaml_value(node: Node, budget: Iterator[int]) -> Item:
+    """Each node takes one number from `budget`, since nested aliases make a short text a huge value."""
+    import yaml
+
+    if next(budget, None) is None:
         raise RecursionError
-    if node.id == "sequence":
+    if isinstance(node, yaml.ScalarNode):
+        return str(node.value) if node.style else _yaml_scalar(node.value)
+    if isinstance(node, yaml.SequenceNode):
         return [_yaml_value(child, budget) for child in node.value]
-    if node.id == "mapping":
-        pairs = {str(key.value): _yaml_value(value, budget) for key, value in node.value}
-        return {**pairs.pop("<<"), **pairs} if isinstance(pairs.get("<<"), dict) else pairs
-    if not node.style and node.value in ("", "~", "null"):
+    pairs = {str(key.value): _yaml_value(value, budget) for key, value in node.value}
+    merged = pairs.get("<<")
+    if isinstance(merged, dict):
+        del pairs["<<"]
+        return {**merged, **pairs}
+    return pairs
+
+
+def _yaml_scalar(text: str) -> Item:
+    """An unquoted scalar is a number, a boolean or null only where JSON would write it just so."""
+    if text in ("", "~", "null"):
         return None
-    if not node.style and node.value in ("true", "false", "True", "False"):
-        return node.value.lower() == "true"
-    if not node.style and _NUMBER.fullmatch(node.value) and str(number := json.loads(node.value)) == node.value:
-        return number
-    return node.value
+    if text in ("true", "false", "True", "False"):
+        return text.lower() == "true"
+    if _NUMBER.fullmatch(text):
+        number = float(text) if "." in text else int(text)
+        return number if str(number) == text else text
+    return text
 
 
-def _unwrap(document: Any, source: str) -> list[Any]:
+def _unwrap(document: Item, source: str) -> list[Item]:
     """A list, or the one list in a mapping such as {"files": [...]}."""
     if isinstance(document, list):
         return document

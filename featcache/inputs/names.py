@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Union
 
 import numpy as np
+from numpy.typing import NDArray
 
 from featcache.errors import UsageError
 from featcache.inputs.filesystem import join, parent, public
 from featcache.storage import is_remote
 from featcache.units import show_text
 
+# What an input may be: whatever has a name by `item_name`.
+Scalar = Union[None, bool, int, float, str, "os.PathLike[str]", np.generic]
+Item = Union[Scalar, NDArray[Any], Sequence["Item"], Mapping[str, "Item"]]
 
-def names_of(values: list[Any], are_files: Iterable[int], roots: list[str]) -> list[str]:
+
+def names_of(values: list[Item], are_files: Iterable[int], roots: list[str]) -> list[str]:
     prefixes = [join(public(root), "") for root in roots]
     names = (_file_name(value, prefixes) if is_file else item_name(value) for value, is_file in zip(values, are_files))
     return [name if name.isascii() else _printable(name) for name in names]
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Item) -> Item:
     if isinstance(value, (np.generic, np.ndarray)):
-        return value.tolist()
+        plain: Item = value.tolist()
+        return plain
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     raise TypeError(f"{type(value).__name__} is not JSON-able")
@@ -32,10 +38,12 @@ def _plain(value: Any) -> Any:
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True, default=_plain).encode
 
 
-def item_name(item: Any) -> str:
+def item_name(item: Item) -> str:
     """A string is its own name, and anything else is named by its compact JSON, with sorted keys."""
-    if type(item) in (str, int) or isinstance(item, str):
-        return str.__str__(item) if isinstance(item, str) else str(item)
+    if isinstance(item, str):
+        return str.__str__(item)  # the text itself, even of an enum
+    if type(item) is int:
+        return str(item)
     try:
         return _encode(item)
     except (TypeError, ValueError, RecursionError) as error:
@@ -54,10 +62,12 @@ def common_parents(folders: Iterable[str]) -> list[str]:
     return ["/".join(os.path.commonprefix(group)) + "/" for group in groups.values()]  # noqa: RUF071
 
 
-def _file_name(value: Any, prefixes: list[str]) -> str:
+def _file_name(value: Item, prefixes: list[str]) -> str:
     if isinstance(value, tuple):
         return f"{_file_name(value[0], prefixes)}#{item_name(value[1])}"
-    path: str = value if value[0] == "/" else public(value)
+    path = str(value)
+    if path[0] != "/":
+        path = public(path)
     for prefix in prefixes:
         if path.startswith(prefix):
             return path[len(prefix) :].lstrip("/") or path.rstrip("/").rpartition("/")[2]
@@ -80,7 +90,7 @@ def _printable(name: str) -> str:
         return name.encode("utf-8", "backslashreplace").decode()
 
 
-def without_repeats(names: list[str], values: list[Any]) -> list[int] | None:
+def without_repeats(names: list[str], values: list[Item]) -> list[int] | None:
     """The rows to keep, or None for all. Two different inputs of one name are refused."""
     hashes = np.sort(np.fromiter(map(hash, names), np.int64, len(names)))  # a tenth of the memory of a set
     if (hashes[1:] != hashes[:-1]).all():

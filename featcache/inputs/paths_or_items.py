@@ -8,10 +8,10 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from featcache.errors import StorageError, UsageError
-from featcache.inputs.filesystem import Files, absolute, is_pattern, is_web, public
+from featcache.inputs.filesystem import FileTree, absolute, is_pattern, is_web, public
+from featcache.inputs.names import Item
 from featcache.storage import is_remote
 from featcache.units import show_some, show_text
 
@@ -43,21 +43,28 @@ def spellings(text: str) -> Iterator[str]:
     yield from (form for form in dict.fromkeys(forms) if form and form != text)
 
 
-def as_paths(entries: list[Any], source: str, job: str) -> list[Any]:
+def as_paths(entries: list[Item], source: str, job: str) -> list[Item]:
     """For a job that reads only files, a table of one column is a list of them."""
     if not any(isinstance(entry, dict) for entry in entries):
         return [str(entry) if isinstance(entry, int) else entry for entry in entries]
-    columns = list(dict.fromkeys(name for entry in entries if isinstance(entry, dict) for name in entry))
-    if len(columns) == 1 and all(isinstance(row, dict) and isinstance(row.get(columns[0]), str) for row in entries):
-        return [row[columns[0]] for row in entries]
+    rows = [entry for entry in entries if isinstance(entry, dict)]
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    if len(columns) == 1 and len(rows) == len(entries) and all(isinstance(row.get(columns[0]), str) for row in rows):
+        return [row[columns[0]] for row in rows]
     raise UsageError(
         f"{source} holds rows with the columns {show_some(columns)}, but {job} reads files. Keep only the column of "
         "paths."
     )
 
 
+def text_of(path: Item) -> str:
+    if not isinstance(path, (str, os.PathLike)):
+        raise UsageError(f"The inputs mix paths with {show_text(repr(path)[:80])}. Give only paths, or only items.")
+    return os.fspath(path)
+
+
 def find_base(
-    entries: Sequence[Any], bases: Sequence[str], files: Files, *, source: str, rooted: bool, certain: bool
+    entries: Sequence[Item], bases: Sequence[str], files: FileTree, *, source: str, rooted: bool, certain: bool
 ) -> str | None:
     """The folder that a list's relative paths start from, or None if it holds items.
 
@@ -71,7 +78,7 @@ def find_base(
             raise UsageError(f"{source} mixes paths with values of other kinds. Give only paths, or only items.")
         return None
     count = min(len(entries), _PROBES)
-    probes = [os.fspath(entries[i * len(entries) // count]) for i in range(count)]
+    probes = [text_of(entries[i * len(entries) // count]) for i in range(count)]
     certain = certain or has_paths or rooted or set(probes) <= {".", "..", "./"}
     if not certain:  # text such as `*`, `/` or `...` matches something everywhere
         probes = [text for text in probes if re.search(r"\w", text) and len(text) < 4096 and _may_be_path(text)]
@@ -108,7 +115,7 @@ def _may_be_path(text: str) -> bool:
     return "://" in text and re.split("://|::", text)[0] in {*fsspec.available_protocols(), *fsspec.registry}
 
 
-def _existing(probes: list[str], base: str, files: Files) -> dict[str, str]:
+def _existing(probes: list[str], base: str, files: FileTree) -> dict[str, str]:
     """The local or relative entries that exist from `base`, with their paths."""
     probes = [text for text in probes if text and "\0" not in text and not is_remote(text)]
     files.prefetch([absolute(text, base) for text in probes])

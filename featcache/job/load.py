@@ -118,7 +118,7 @@ def find_job(spec: str) -> Any:
         )
     try:
         with importing():
-            module = _import_file(Path(where).expanduser()) if where.endswith(".py") else _import(where)
+            module = import_file(Path(where).expanduser()) if where.endswith(".py") else _import(where)
     except Error:
         raise
     except (Exception, SystemExit) as error:
@@ -136,16 +136,22 @@ def _import(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def _import_file(path: Path) -> ModuleType:
+def module_name(path: Path) -> str:
+    """The name under which a file, given by its resolved path, is imported or will be."""
+    name = path.stem.replace(".", "_")
+    while (known := sys.modules.get(name)) and Path(getattr(known, "__file__", None) or "").resolve() != path:
+        name += "_"
+    return name
+
+
+def import_file(path: Path) -> ModuleType:
     """With its folder on the path, so that it finds its siblings, and under its own name where that is free."""
     if not path.is_file():
         raise UsageError(f"There is no file {path} to take the job from. The current folder is {os.getcwd()}.")
     path = path.resolve()
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
-    name = path.stem.replace(".", "_")
-    while (known := sys.modules.get(name)) and getattr(known, "__file__", None) != str(path):
-        name += "_"
+    name = module_name(path)
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -1,1 +1,1 @@
-"""Jobs for well-known datasets, each written against the public surface alone. `builder/loading.py` names them."""
+"""Jobs for well-known datasets: ordinary ones, which read their files as the core does. `job/load.py` names them."""

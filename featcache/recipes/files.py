@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 import featcache as fc
-from featcache.recipes.common.reading import find, open_bytes, require
+from featcache.inputs.reading import read_bytes
+from featcache.recipes.common.dataset_files import find
+from featcache.recipes.common.extras import require
 
 SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
 PICKLE_HOLDERS = (b"\x80", b"\x93NUMPY", b"PK")  # how a pickle, a .npy and a zip file start
@@ -44,8 +46,7 @@ class Files(fc.Job):
         suffix = os.path.splitext(path)[1].lower()
         if suffix not in SUFFIXES:
             raise fc.Error(f"{path} does not end in one of {', '.join(SUFFIXES)}. Leave it out of --inputs.")
-        with open_bytes(path) as file:
-            data = file.read()
+        data = read_bytes(path)
         try:
             if suffix == ".safetensors":
                 value = _load_safetensors(data)

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import featcache as fc
+from featcache.inputs.reading import is_url, open_bytes
 from featcache.recipes.audio.sound import Floats, resample
-from featcache.recipes.common.reading import is_url, open_bytes
 
 if TYPE_CHECKING:
     from soundfile import SoundFile
@@ -40,7 +40,7 @@ def open_sound(name: str, data: bytes | None = None) -> Iterator[SoundFile]:
         with (
             open_bytes(name) if data is None else io.BytesIO(data) as file,
             # Given a path, libsndfile reads without calling back into Python.
-            soundfile.SoundFile(name if isinstance(file, io.BufferedReader) else file) as sound,
+            soundfile.SoundFile(name if data is None and not is_url(name) else file) as sound,
         ):
             # libsndfile takes a cut-off WAV for a shorter one, and only its log tells. A WAV that was written
             # to a pipe declares some size near 2 or 4 GB, which means nothing.

@@ -11,9 +11,12 @@ from typing import Any, Literal, NamedTuple, Optional
 import numpy as np
 
 import featcache as fc
+from featcache.inputs.reading import is_url
 from featcache.recipes.audio import cuts, manifests
 from featcache.recipes.audio.sound import Filterbank, resample
-from featcache.recipes.common.reading import Part, Parts, find, is_url, require
+from featcache.recipes.common.dataset_files import find
+from featcache.recipes.common.extras import require
+from featcache.recipes.common.parts import Part, Parts
 
 SOUNDS = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".sph")
 PART = 256  # cuts to an input: about an hour of speech

@@ -11,7 +11,7 @@ from typing import IO, Any, Union
 import yaml
 
 import featcache as fc
-from featcache.recipes.common.reading import check_text, open_text
+from featcache.inputs.text import check_text, open_text
 
 SUFFIXES = tuple(kind + packing for kind in (".jsonl", ".ndjson", ".json", ".yaml", ".yml") for packing in ("", ".gz"))
 

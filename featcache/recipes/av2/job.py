@@ -11,8 +11,8 @@ import numpy as np
 
 import featcache as fc
 from featcache.recipes.av2.scenario import HISTORY, SCORED, Av2Scenario, map_path, read_scenario
+from featcache.recipes.common.dataset_files import files_below
 from featcache.recipes.common.geometry import Array, into_axes, wrap
-from featcache.recipes.common.reading import files_below
 
 NOW = HISTORY - 1
 

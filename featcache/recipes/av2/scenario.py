@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import featcache as fc
+from featcache.recipes.common.dataset_files import read
 from featcache.recipes.common.geometry import Array
-from featcache.recipes.common.reading import read
 
 HISTORY, STEPS = 50, 110  # at 10 Hz
 SCORED = 2  # categories: fragment, unscored, scored, focal

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
@@ -10,7 +11,11 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Optional
 import numpy as np
 
 import featcache as fc
-from featcache.recipes.common.reading import Part, Parts, check_text, find, is_url, open_bytes, open_text, require
+from featcache.inputs.reading import is_url, read_bytes
+from featcache.inputs.text import check_text, open_text
+from featcache.recipes.common.dataset_files import find
+from featcache.recipes.common.extras import require
+from featcache.recipes.common.parts import Part, Parts
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -125,7 +130,7 @@ def _load_image(path: str) -> Image:
     """RGB, and upright as a viewer shows it."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
-    with open_bytes(path) as file:
+    with io.BytesIO(read_bytes(path)) as file:
         try:
             image = ImageOps.exif_transpose(Image.open(file))
             if image.mode.startswith("I;16"):  # converting would turn all but the darkest pixels white

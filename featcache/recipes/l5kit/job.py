@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 import featcache as fc
+from featcache.recipes.common.dataset_files import files_below
 from featcache.recipes.common.geometry import Array, into_axes, wrap
-from featcache.recipes.common.reading import files_below
 from featcache.recipes.l5kit.store import FIELDS, ZarrTable
 
 IN_A_TABLE = re.compile(r"(.*)[/\\](?:scenes|frames|agents)[/\\](?:\.zarray|\d+)")

@@ -9,8 +9,8 @@ import numpy as np
 from numcodecs.compat import ensure_contiguous_ndarray
 
 import featcache as fc
+from featcache.recipes.common.dataset_files import read
 from featcache.recipes.common.geometry import Array
-from featcache.recipes.common.reading import read
 
 FIELDS = {
     "scenes": ("frame_index_interval",),

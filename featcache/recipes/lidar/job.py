@@ -12,8 +12,8 @@ from typing import ClassVar, Optional, TypeVar
 import numpy as np
 
 import featcache as fc
+from featcache.recipes.common.dataset_files import files_below, read, read_if_there
 from featcache.recipes.common.geometry import Array
-from featcache.recipes.common.reading import files_below, read, read_if_there
 from featcache.recipes.lidar.kitti_text import parse_calibration, parse_labels
 from featcache.recipes.lidar.points import in_range, make_pillars, points_in_boxes
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 import featcache as fc
+from featcache.inputs.text import UTF_8, encoding_of
 from featcache.recipes.common.geometry import Array
-from featcache.recipes.common.reading import encoding_of
 
 LABEL = "type truncated occluded alpha left top right bottom height width length x y z rotation_y"
 NUMBERS = len(LABEL.split()) - 1
@@ -82,11 +82,11 @@ def _lines(data: bytes, path: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _decode(data: bytes, path: str) -> str:
-    encoding = encoding_of(data[:4])
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:
-        text = data.decode("cp1252" if encoding == "utf-8-sig" else encoding, "replace")
+        text = data.decode("cp1252" if encoding == UTF_8 else encoding, "replace")
     if "\0" in text:
         raise fc.Error(f"{path} is not text. Restore it from the dataset.")
     return text

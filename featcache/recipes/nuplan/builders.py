@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import featcache as fc
+from featcache.job.load import import_file, module_name
 
 _FORMS = "a list of feature and target builders, a model that has them, or a function that returns either"
 _SOURCES: dict[Path, bytes | None] = {}  # of the files that were run; None if that failed
@@ -89,13 +90,12 @@ def _run(path: Path) -> ModuleType:
     """The file as a module that finds its siblings. It runs again only after an edit, so that its classes pickle."""
     if not path.is_file():
         raise fc.UsageError(f"There is no file {path} to take builders from.")
-    name, source = path.stem.replace(".", "_"), path.read_bytes()
-    while (module := sys.modules.get(name)) and Path(getattr(module, "__file__", None) or "").resolve() != path:
-        name += "_"
+    source = path.read_bytes()
+    module = sys.modules.get(module_name(path))
     if module is None or _SOURCES.get(path, source) != source:
+        # Even if the folder is on the path already, a model's `utils` must come before an installed one.
         sys.path.insert(0, str(path.parent))
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__, _SOURCES[path] = str(path), None
-        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        _SOURCES[path] = None
+        module = import_file(path)
         _SOURCES[path] = source
     return module

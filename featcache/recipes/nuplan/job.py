@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import featcache as fc
-from featcache.recipes.common.reading import find
+from featcache.recipes.common.dataset_files import find
 from featcache.recipes.nuplan import native
 from featcache.recipes.nuplan.builders import find_builders, run_builder
 from featcache.recipes.nuplan.devkit import ScenarioMaker, import_scenarios

@@ -1,8 +1,10 @@
 """Users' builders, and training on what they cached, with builders of our own that follow the devkit's protocol."""
 
 import collections
+import os
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,6 +88,19 @@ def test_an_edit_to_one_builders_code_recomputes_it(logs, calls, tmp_path):
     dataset = build(tmp_path / "cache", logs[0], **settings)
     assert calls() == {"goal": len(dataset)}
     assert dataset[0]["goal"]["data"] == number(dataset.key(0)) + 1
+
+
+def test_a_builders_file_finds_its_siblings_before_installed_modules(logs, cli, tmp_path):
+    for folder in ("model", "installed"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "utils.py").write_text(f"SCALE = {2 if folder == 'model' else 3}")
+    source = Path(nuplan_model.__file__).read_text() + "\nimport utils\nbuilders = [Goal(utils.SCALE)]\n"
+    (tmp_path / "model/net.py").write_text(source)
+    path = os.pathsep.join(map(str, [ROOT, tmp_path / "installed", tmp_path / "model"]))
+    settings = ["--set", "builders=model/net.py:builders", "--set", "limit_total_scenarios=1"]
+    cli("build", "nuplan", "--inputs", logs[0], "--out", "cache", *settings, cwd=tmp_path, env={"PYTHONPATH": path})
+    dataset = fc.open(tmp_path / "cache")
+    assert dataset[0]["goal"]["data"] == 2 * number(dataset.key(0))
 
 
 def test_a_sample_with_an_invalid_feature_is_skipped_whole_and_counted(logs, dataset, tmp_path):

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, Optional
 
 import featcache as fc
-from featcache.recipes.common.reading import filesystem, is_url, read
+from featcache.inputs.reading import is_url, store_at
+from featcache.recipes.common.dataset_files import read
 from featcache.recipes.nuplan.old_cache import pickles
 
 _PROBED = 8  # this many logs, types in each and samples in each of those tell which features a cache has
@@ -102,16 +103,17 @@ def _name(path: str) -> str:
 
 
 def _is_folder(path: str) -> bool:
-    return bool(filesystem(path).isdir(path)) if is_url(path) else os.path.isdir(path)
+    return store_at(path).stat("").is_folder if is_url(path) else os.path.isdir(path)
 
 
 def _children(folder: str) -> list[str]:
     """Sorted paths, without hidden ones. A file has none."""
     folder = folder.rstrip("/")
     if is_url(folder):
-        remote = filesystem(folder)
-        own = remote._strip_protocol(folder)
-        names = [_name(path) for path in remote.ls(folder, detail=False) if path.rstrip("/") != own]
+        store = store_at(folder)
+        names = [child.name for child in store.entries()]
+        if not names:
+            store.stat("")  # a folder that is gone must not pass for an empty one
     else:
         try:
             names = os.listdir(folder or "/")

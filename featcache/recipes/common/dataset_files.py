@@ -1,0 +1,60 @@
+"""Finding and reading a dataset's files, on disk or at a URL."""
+
+from __future__ import annotations
+
+import os
+
+import featcache as fc
+from featcache.inputs.download import options_in_force, usual_spelling
+from featcache.inputs.filesystem import FileTree, public
+from featcache.inputs.reading import is_url, read_bytes
+
+
+def files_below(path: str) -> list[str]:
+    """The file `path`, or all the files below the folder `path`, sorted. Hidden ones count: Zarr has `.zarray`."""
+    tree = _tree(path)
+    return [path] if _is_file(tree, path) else _walk(tree, path)
+
+
+def find(path: str, *choices: tuple[str, ...]) -> list[str]:
+    """A file itself; or, below a folder, the files that end in the first choice of suffixes that any file has."""
+    tree = _tree(path)
+    if _is_file(tree, path):
+        return [path]
+    files = [file for file in _walk(tree, path) if not os.path.basename(file).startswith(".")]
+    for suffixes in choices:
+        if found := [file for file in files if file.lower().endswith(suffixes)]:
+            return found
+    return []
+
+
+def _tree(path: str) -> FileTree:
+    return FileTree(None, options_in_force(path) if is_url(path) else None)
+
+
+def _is_file(tree: FileTree, path: str) -> bool:
+    if not is_url(path):
+        return not os.path.isdir(path)
+    stamp = tree.stamp(path)
+    return stamp is not None and not stamp.is_folder
+
+
+def _walk(tree: FileTree, folder: str) -> list[str]:
+    # The inputs' names, and so caches' keys, follow from how these paths are spelled.
+    # Datasets are often put together from links to folders, and a second link to one would repeat its samples.
+    return tree.walk(usual_spelling(folder), hidden_files=True, links_once=True)
+
+
+def read_if_there(path: str) -> bytes | None:
+    try:
+        return read_bytes(path)
+    except FileNotFoundError:
+        return None
+
+
+def read(path: str, what: str) -> bytes:
+    """A file's bytes. `what` says what the file is, for the error if it is missing."""
+    data = read_if_there(path)
+    if data is None:
+        raise fc.Error(f"{public(path)} is missing: it is {what}. Copy or unpack the dataset again.")
+    return data
