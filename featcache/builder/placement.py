@@ -1,4 +1,4 @@
-"""Which share of a build is this process's: from flags, NODE_RANK/NUM_NODES, torchrun, Slurm or Kubernetes."""
+"""Which share of a build, or of an epoch, is this process's: from flags, or from its launcher's variables."""
 
 from __future__ import annotations
 
@@ -52,8 +52,9 @@ class _Launch:
 
 def find_placement(node_rank: int | None, num_nodes: int | None, environ: Mapping[str, str] = os.environ) -> Placement:
     """Flags are final. Variables are checked against the launcher, whose every process becomes a rank of its own."""
-    env = {name: value.strip() for name, value in environ.items() if value.strip()}
-    torchrun, step = _torchrun(env), _step(env)
+    env = _set_variables(environ)
+    torchrun = _torchrun(env)
+    step = _step(env)
     if node_rank is None and num_nodes is not None and _whole(num_nodes, "--num-nodes") == 1:
         node_rank = 0
     rank_name = "NODE_RANK" if node_rank is None else "--node-rank"
@@ -80,6 +81,29 @@ def find_placement(node_rank: int | None, num_nodes: int | None, environ: Mappin
             )
     local = (torchrun.local if torchrun else 1) * (step.local if step else 1)
     return Placement(launch.rank, launch.size, launch.name, local)
+
+
+def find_training_rank(environ: Mapping[str, str] = os.environ) -> tuple[int, int]:
+    """This process's rank and the world size, from torchrun, srun or Open MPI.
+
+    Only the innermost launcher counts: the tasks of a Slurm array, say, share one build, but train separate models.
+    """
+    if found := _rank_and_size(environ, "RANK", "WORLD_SIZE"):
+        return found
+    if "SLURM_PROCID" in environ and (step := _step(_set_variables(environ))):
+        return step.rank, step.size
+    return _rank_and_size(environ, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE") or (0, 1)
+
+
+def _rank_and_size(environ: Mapping[str, str], rank_name: str, size_name: str) -> tuple[int, int] | None:
+    rank = environ.get(rank_name, "")
+    size = environ.get(size_name, "")
+    return (int(rank), int(size)) if rank.isdigit() and size.isdigit() else None
+
+
+def _set_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """An empty variable counts as unset."""
+    return {name: value.strip() for name, value in environ.items() if value.strip()}
 
 
 def _alone(env: Mapping[str, str], rank: int | None, count: int | None, count_name: str) -> _Launch:

@@ -225,7 +225,7 @@ class Dataset:
                 raise UsageError(f"Sample {indices[place]!r} has no {name!r}. Leave it out with features=[...].")
         return columns
 
-    def locate(self, indices: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def locate(self, indices: Sequence[int] | NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each sample, the number of its cache in a `concat`, and that of its shard among all of theirs."""
         rows = view_rows.pick(self._rows, indices)
         caches, shards, before = np.searchsorted(self._bounds, rows, "right") - 1, np.zeros(len(rows), np.int64), 0

@@ -7,12 +7,18 @@ import os
 import sys
 import tempfile
 import weakref
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 _SMALL = 1 << 16  # bytes
+
+
+class HandedFile(Protocol):
+    """What `multiprocessing.reduction.DupFd` makes: an open file on its way to another process."""
+
+    def detach(self) -> int: ...
 
 
 def spawning() -> bool:
@@ -28,7 +34,7 @@ class Shared:
         self._array = array
         self._file: IO[bytes] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         array = self._array
         if array.nbytes < _SMALL or os.name == "nt":
             return np.asarray, (array,)
@@ -42,6 +48,6 @@ class Shared:
         return _mapped, (DupFd(self._file.fileno()), array.dtype, array.shape)
 
 
-def _mapped(handed: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+def _mapped(handed: HandedFile, dtype: DTypeLike, shape: tuple[int, ...]) -> NDArray[Any]:
     with open(handed.detach(), "rb") as file:
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype).reshape(shape)

@@ -2,36 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Callable, Union
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Union
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from featcache.errors import UsageError
 from featcache.units import show_some
 
-Names = Union[str, Iterable[str]]
-Empty = Callable[[tuple[int, ...], Any], NDArray[Any]]
-Path = tuple[Any, ...]
-# A field's batch, and what goes beside it, by the suffix of its key.
-Field = tuple[Any, dict[str, Any]]
+if TYPE_CHECKING:
+    from featcache.format.schema import Leaf, Schema
 
+    DType = np.dtype[Any]
+
+Names = Union[str, Iterable[str]]
+Axes = Union[int, Sequence[int]]
+Fill = Union[float, Mapping[str, float]]
+Empty = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
+Column = Union[list[Any], NDArray[Any]]  # one field of each sample
+
+_UNDESCRIBED = object()  # a step that no path of a schema has
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 _LONG_ROW = 16 << 10  # Below this many bytes, writing a row twice costs less than a second call for its padding.
 # torch has had the wide unsigned types since 2.3.
 _WIDER = {} if hasattr(torch, "uint16") else {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
 
 
+class _Form(NamedTuple):
+    """What the caller chose for a field."""
+
+    kind: str | None = None  # "stack", "pad", "concat" or "keep"; None leaves it to the schema
+    axes: Axes | None = None  # the ragged ones, where pad= gives them
+
+
+class _Field(NamedTuple):
+    """One place in the samples' trees, with the choices made for it or for a field that encloses it."""
+
+    path: tuple[Hashable, ...]  # as the schema has it
+    name: str  # as the caller writes it
+    form: _Form
+    fill: float
+    named: bool  # whether it has a key, for a mask or offsets to go beside
+
+
+class _Collated(NamedTuple):
+    batch: object
+    beside: dict[str, object]  # a mask or offsets, by the suffix of its key
+
+
 def collate(
     samples: Sequence[Any],
     *,
     stack: Names = (),
-    pad: Names | Mapping[str, int | Sequence[int]] = (),
+    pad: Names | Mapping[str, Axes] = (),
     concat: Names = (),
     keep: Names = (),
-    fill: float | Mapping[str, float] = 0,
+    fill: Fill = 0,
 ) -> Any:
     """One batch of tensors, nested like a sample. B is the number of samples.
 
@@ -46,7 +74,8 @@ def collate(
     - `concat`: joined along axis 0, with `x_offsets`, (B + 1,): sample i is `x[x_offsets[i]:x_offsets[i + 1]]`.
     - `keep`: a list with each sample's value.
     """
-    schema, transformed = getattr(samples, "schema", {}), getattr(samples, "transformed", False)
+    schema = getattr(samples, "schema", {})
+    transformed = getattr(samples, "transformed", False)
     return Collator(schema, transformed, stack=stack, pad=pad, concat=concat, keep=keep, fill=fill).rows(samples)
 
 
@@ -54,40 +83,59 @@ class Collator:
     """`collate` with its options read once. `empty` gives the memory of the batch's arrays."""
 
     def __init__(
-        self, schema: Mapping[Path, Any], transformed: bool, empty: Empty = np.empty, fill: Any = 0, **forms: Any
+        self,
+        schema: Schema,
+        transformed: bool,
+        empty: Empty = np.empty,
+        fill: Fill = 0,
+        **forms: Names | Mapping[str, Axes],
     ) -> None:
-        self.schema, self.transformed, self.empty = schema, transformed, empty
+        self.schema = schema
+        self.transformed = transformed
+        self.empty = empty
         self.fills = dict(fill) if isinstance(fill, Mapping) else {"": fill}
-        self.forms: dict[str, tuple[str, Any]] = {}
-        for form, names in forms.items():
+        self.forms: dict[str, _Form] = {}
+        for kind, names in forms.items():
             for name in [names] if isinstance(names, str) else names:
                 if name in self.forms:
-                    raise UsageError(f"{name!r} is in both {self.forms[name][0]}= and {form}=. Choose one.")
-                self.forms[name] = form, names[name] if form == "pad" and isinstance(names, Mapping) else None
+                    raise UsageError(f"{name!r} is in both {self.forms[name].kind}= and {kind}=. Choose one.")
+                axes = names[name] if kind == "pad" and isinstance(names, Mapping) else None
+                self.forms[name] = _Form(kind, axes)
         self.parents = {path[:end] for path in schema for end in range(len(path))}
         self.seen = {""}
+        self.root = _Field((), "", self.forms.get("", _Form()), self.fills.get("", 0), named=False)
 
-    def rows(self, samples: Sequence[Any]) -> Any:
+    def rows(self, samples: Sequence[object]) -> object:
         if isinstance(samples, Mapping) or not len(samples):
             raise UsageError("collate takes a list of one or more samples, such as [ds[0], ds[1]].")
-        return self._checked(self._field(list(samples), (), "", None, 0, named=False)[0])
+        batch = self._collate(list(samples), self.root).batch
+        self._check_names()
+        return batch
 
-    def columns(self, columns: Mapping[str, Any]) -> Any:
+    def columns(self, columns: Mapping[str, Column]) -> object:
         """The same batch from `Dataset.columns`."""
-        return self._checked(self._dict(columns, (), "", self.forms.get(""), self.fills.get("", 0)))
+        batch = self._dict(columns, self.root)
+        self._check_names()
+        return batch
 
-    def _checked(self, batch: Any) -> Any:
+    def _check_names(self) -> None:
         if unknown := [repr(name) for name in (*self.forms, *self.fills) if name not in self.seen]:
             raise UsageError(
                 f"There is no field {show_some(unknown)} to collate. The fields are "
                 f"{show_some(sorted(self.seen - {''}), limit=30)}."
             )
-        return batch
 
-    def _dict(self, columns: Mapping[Any, Any], path: Path, name: str, form: Any, fill: Any) -> dict[Any, Any]:
+    def _inner(self, outer: _Field, step: Hashable, label: object, named: bool) -> _Field:
+        """The field at one step inside another. It inherits what the caller did not choose for it."""
+        name = f"{outer.name}.{label}" if outer.name else str(label)
+        self.seen.add(name)
+        form = self.forms.get(name, outer.form)
+        return _Field((*outer.path, step), name, form, self.fills.get(name, outer.fill), named)
+
+    def _dict(self, columns: Mapping[str, Column], field: _Field) -> dict[str, object]:
         batch = {}
         for key, values in columns.items():
-            batch[key], beside = self._field(values, (*path, key), f"{name}.{key}" if name else str(key), form, fill)
+            batch[key], beside = self._collate(values, self._inner(field, key, key, named=True))
             for suffix, value in beside.items():
                 other = f"{key}{suffix}"
                 while other in columns:
@@ -95,102 +143,124 @@ class Collator:
                 batch[other] = value
         return batch
 
-    def _field(self, values: Any, path: Path, name: str, form: Any, fill: Any, named: bool = True) -> Field:
-        """`form` and `fill` come from the enclosing fields. Only a `named` field has a key for a mask to go beside."""
-        self.seen.add(name)
-        form, fill = self.forms.get(name, form), self.fills.get(name, fill)
-        if isinstance(values, np.ndarray):  # already stacked by Dataset.columns
-            if form is None or form[0] == "stack" or (values.ndim == 1 and form[0] != "keep"):
-                return _tensor(values), {}
-            values = list(values) if values.ndim > 1 else values.tolist()
-        first, leaf = values[0], self.schema.get(path)
-        # The schema tells a list of strings or arrays, or a field that may be None, where this batch does not.
-        listed = isinstance(first, list) and path in self.parents and not self.transformed
-        if form[0] == "keep" if form else listed or _irregular(leaf):
-            return [_tensors(value) for value in values], {}
-        if isinstance(first, (Mapping, tuple)):
-            return self._nested(values, path, name, form, fill, named)
-        kinds = set(map(type, values))
-        if all(issubclass(kind, _NUMBERS) for kind in kinds):
-            return _tensor(np.array(values)), {}
-        plain = kinds == {np.ndarray} and first.dtype.kind in "biufc"
-        arrays = values if plain else [_array(value) for value in values]
-        if plain or all(array is not None for array in arrays):
-            if not named and form and form[0] != "stack":
-                raise UsageError(f"{form[0]}= needs a key to put a mask or offsets beside. Make each sample a dict.")
-            return self._arrays(arrays, values, leaf, name, form if named else ("stack", None), fill)
-        if any(array is not None and array.size for array in arrays):
-            raise _misfit(name, "types", (type(value).__name__ for value in values))
-        return [_tensors(value) for value in values], {}
+    def _collate(self, column: Column, field: _Field) -> _Collated:
+        kind = field.form.kind
+        if not isinstance(column, np.ndarray):
+            values = column
+        elif kind is None or kind == "stack" or (column.ndim == 1 and kind != "keep"):
+            return _Collated(_tensor(column), {})  # already stacked by Dataset.columns
+        else:
+            values = list(column) if column.ndim > 1 else column.tolist()
 
-    def _nested(self, values: list[Any], path: Path, name: str, form: Any, fill: Any, named: bool) -> Field:
         first = values[0]
+        if kind == "keep" or (kind is None and self._stays_a_list(first, field)):
+            return _kept(values)
         if isinstance(first, Mapping):
-            if not all(isinstance(value, Mapping) and value.keys() == first.keys() for value in values):
-                raise _misfit(name, "keys", (sorted(map(str, v)) if isinstance(v, Mapping) else v for v in values))
-            return self._dict({key: [value[key] for value in values] for key in first}, path, name, form, fill), {}
+            return self._dicts(values, field)
+        if isinstance(first, tuple):
+            return self._tuples(values, field)
+        types = set(map(type, values))
+        if all(issubclass(each, _NUMBERS) for each in types):
+            return _Collated(_tensor(np.array(values)), {})
+        if types == {np.ndarray} and first.dtype.kind in "biufc":
+            return self._arrays(values, values, field)
+        arrays = [array for array in map(_array, values) if array is not None]
+        if len(arrays) == len(values):
+            return self._arrays(arrays, values, field)
+        if any(array.size for array in arrays):
+            raise _misfit(field.name, "types", (type(value).__name__ for value in values))
+        return _kept(values)
+
+    def _stays_a_list(self, first: object, field: _Field) -> bool:
+        """The schema tells a list of strings or arrays, or a field that may be None, where this batch does not."""
+        is_container = isinstance(first, list) and field.path in self.parents and not self.transformed
+        return is_container or _irregular(self.schema.get(field.path))
+
+    def _dicts(self, values: list[Any], field: _Field) -> _Collated:
+        keys = values[0].keys()
+        if not all(isinstance(value, Mapping) and value.keys() == keys for value in values):
+            found = (sorted(map(str, value)) if isinstance(value, Mapping) else value for value in values)
+            raise _misfit(field.name, "keys", found)
+        return _Collated(self._dict({key: [value[key] for value in values] for key in values[0]}, field), {})
+
+    def _tuples(self, values: list[Any], field: _Field) -> _Collated:
+        first = values[0]
         if not all(isinstance(value, tuple) and len(value) == len(first) for value in values):
-            raise _misfit(name, "lengths", (len(value) if isinstance(value, tuple) else None for value in values))
+            raise _misfit(field.name, "lengths", (len(value) if isinstance(value, tuple) else None for value in values))
         # The schema has one entry for all places of a tuple. If they are unlike, it says nothing about any of them.
-        inner = (*path, ... if _irregular(self.schema.get((*path, None))) else None)
+        step = _UNDESCRIBED if _irregular(self.schema.get((*field.path, None))) else None
         parts = [
-            self._field(list(column), inner, f"{name}.{place}" if name else str(place), form, fill, named)
+            self._collate(list(column), self._inner(field, step, place, field.named))
             for place, column in enumerate(zip(*values))
         ]
         make = getattr(first, "_make", tuple)
-        suffixes = dict.fromkeys(suffix for _, beside in parts for suffix in beside)
-        return make(part for part, _ in parts), {s: tuple(beside.get(s) for _, beside in parts) for s in suffixes}
+        suffixes = dict.fromkeys(suffix for part in parts for suffix in part.beside)
+        return _Collated(
+            make(part.batch for part in parts),
+            {suffix: tuple(part.beside.get(suffix) for part in parts) for suffix in suffixes},
+        )
 
-    def _arrays(self, arrays: list[Any], values: list[Any], leaf: Any, name: str, form: Any, fill: Any) -> Field:
+    def _arrays(self, arrays: list[NDArray[Any]], values: Sequence[object], field: _Field) -> _Collated:
+        """`arrays` are the samples' `values`, which may be lists, numbers or tensors too."""
+        if not field.named:
+            if field.form.kind not in (None, "stack"):
+                raise UsageError(
+                    f"{field.form.kind}= needs a key to put a mask or offsets beside. Make each sample a dict."
+                )
+            field = field._replace(form=_Form("stack"))
         # An empty array made without care, like np.array([]), has no say in the rank or the dtype.
-        model = next((place for place, array in enumerate(arrays) if array.size), 0)
-        rank, dtype = arrays[model].ndim, arrays[model].dtype
-        if len({array.dtype for array in arrays}) > 1 or len({array.ndim for array in arrays}) > 1:
-            full = [array for array in arrays if array.size]
-            if any(array.ndim != rank for array in full):
-                raise _misfit(name, "ranks", (array.shape for array in full))
-            if isinstance(values[model], (list, *_NUMBERS)):
-                dtype = np.result_type(dtype, *{array.dtype for array in full})
-            elif any(array.dtype != dtype for array in full):
-                raise _misfit(name, "dtypes", (array.dtype for array in full))
-            nothing = np.empty((0, *arrays[model].shape[1:]), dtype)
-            arrays = [array if array.ndim == rank else nothing for array in arrays]
-        if isinstance(values[model], list) and leaf and leaf.kind == "list" and not self.transformed:
+        place = next((place for place, array in enumerate(arrays) if array.size), 0)
+        model = values[place]
+        arrays, dtype = _alike(arrays, arrays[place], isinstance(model, (list, *_NUMBERS)), field.name)
+        leaf = self.schema.get(field.path)
+        if isinstance(model, list) and leaf and leaf.kind == "list" and not self.transformed:
             dtype = np.dtype(leaf.dtype if leaf.dtype not in ("", "mixed") else "float64")  # An empty list has none.
-        brain = isinstance(values[model], torch.Tensor) and values[model].dtype == torch.bfloat16
+        is_bfloat16 = isinstance(model, torch.Tensor) and model.dtype == torch.bfloat16
+        if field.form.kind == "concat" and arrays[place].ndim:
+            return self._concat(arrays, dtype, is_bfloat16, field)
+        return self._pad(arrays, dtype, is_bfloat16, field)
+
+    def _concat(self, arrays: list[NDArray[Any]], dtype: DType, is_bfloat16: bool, field: _Field) -> _Collated:
+        filled = [array for array in arrays if len(array)] or arrays[:1]
+        if any(array.shape[1:] != filled[0].shape[1:] for array in filled):
+            raise _misfit(field.name, "shapes beyond axis 0", (array.shape for array in filled), "pad")
+        offsets = np.append(0, np.cumsum(list(map(len, arrays)), dtype=np.int64))
+        out = self.empty((int(offsets[-1]), *filled[0].shape[1:]), dtype)
+        np.concatenate(filled, out=out, casting="unsafe")
+        return _Collated(_tensor(out, is_bfloat16), {"_offsets": _tensor(offsets)})
+
+    def _pad(self, arrays: list[NDArray[Any]], dtype: DType, is_bfloat16: bool, field: _Field) -> _Collated:
+        """With no axis to mask, this is a plain stack."""
         lengths = list(zip(*[array.shape for array in arrays]))  # by axis, then by sample
         varying = [axis for axis, along in enumerate(lengths) if along.count(along[0]) != len(along)]
         longest = tuple(max(along) if axis in varying else along[0] for axis, along in enumerate(lengths))
-        kind, axes = form or (None, None)
-
-        if kind == "concat" and rank:
-            filled = [array for array in arrays if len(array)] or arrays[:1]
-            if any(array.shape[1:] != filled[0].shape[1:] for array in filled):
-                raise _misfit(name, "shapes beyond axis 0", (array.shape for array in filled), "pad")
-            offsets = np.append(0, np.cumsum(lengths[0], dtype=np.int64))
-            out = self.empty((int(offsets[-1]), *filled[0].shape[1:]), dtype)
-            np.concatenate(filled, out=out, casting="unsafe")
-            return _tensor(out, brain), {"_offsets": _tensor(offsets)}
-
-        if kind == "stack" or not rank:
-            axes = []
-        elif axes is None:
-            axes = self._ragged(leaf, longest, varying) or (list(range(rank)) if kind == "pad" else [])
-        elif all(isinstance(axis, int) and -rank <= axis < rank for axis in np.ravel(axes).tolist()):
-            axes = sorted({axis % rank for axis in np.ravel(axes).tolist()})
-        else:
-            raise UsageError(f"pad= gives {name!r} the axes {axes!r}, but one sample of it has {rank} axes.")
+        axes = self._masked_axes(field, longest, varying)
         if not set(varying) <= set(axes):
-            raise _misfit(name, "shapes", (array.shape for array in arrays), "pad")
-
+            raise _misfit(field.name, "shapes", (array.shape for array in arrays), "pad")
         out = self.empty((len(arrays), *longest), dtype)
-        _copy(arrays, out, varying, _filler(fill, dtype, brain, name) if axes else 0)
-        return _tensor(out, brain), {"_mask": _tensor(self._mask([lengths[axis] for axis in axes]))} if axes else {}
+        _copy(arrays, out, varying, _filler(field, dtype, is_bfloat16) if axes else 0)
+        batch = _tensor(out, is_bfloat16)
+        if not axes:
+            return _Collated(batch, {})
+        return _Collated(batch, {"_mask": _tensor(self._mask([lengths[axis] for axis in axes]))})
 
-    def _ragged(self, leaf: Any, longest: tuple[int, ...], varying: list[int]) -> list[int]:
+    def _masked_axes(self, field: _Field, longest: tuple[int, ...], varying: list[int]) -> list[int]:
+        kind, given = field.form
+        rank = len(longest)
+        if kind == "stack" or not rank:
+            return []
+        if given is None:
+            ragged = self._ragged(self.schema.get(field.path), longest, varying)
+            return list(range(rank)) if kind == "pad" and not ragged else ragged
+        axes = np.ravel(given).tolist()
+        if not all(isinstance(axis, int) and -rank <= axis < rank for axis in axes):
+            raise UsageError(f"pad= gives {field.name!r} the axes {given!r}, but one sample of it has {rank} axes.")
+        return sorted({axis % rank for axis in axes})
+
+    def _ragged(self, leaf: Leaf | None, longest: tuple[int, ...], varying: list[int]) -> list[int]:
         """The axes that a mask must cover in every batch."""
         every = list(range(len(longest)))
-        if leaf is None or leaf.low is None or len(leaf.low) != len(longest):
+        if leaf is None or leaf.low is None or leaf.high is None or len(leaf.low) != len(longest):
             return every
         stored = [axis for axis in every if leaf.low[axis] != leaf.high[axis]]
         if not self.transformed:
@@ -207,22 +277,46 @@ class Collator:
             narrow = np.min_scalar_type(longest[0])  # Narrow numbers are compared many at a time.
             np.less(np.arange(longest[0], dtype=narrow), np.array(lengths[0], narrow)[:, None], out=mask)
             return mask
-        mask[...] = whole = list(map(min, lengths)) == longest
-        for place, shape in enumerate(() if whole else zip(*lengths)):
-            mask[place][tuple(map(slice, shape))] = True
+        all_full = list(map(min, lengths)) == longest
+        mask[...] = all_full
+        if not all_full:
+            for place, shape in enumerate(zip(*lengths)):
+                mask[place][tuple(map(slice, shape))] = True
         return mask
 
 
-def _copy(arrays: list[NDArray[Any]], out: NDArray[Any], varying: list[int], filler: Any) -> None:
+def _alike(
+    arrays: list[NDArray[Any]], model: NDArray[Any], may_widen: bool, name: str
+) -> tuple[list[NDArray[Any]], DType]:
+    """The arrays with the model's rank, and the batch's dtype. Those made of Python numbers `may_widen`."""
+    dtype = model.dtype
+    if len({array.dtype for array in arrays}) == 1 and len({array.ndim for array in arrays}) == 1:
+        return arrays, dtype
+    full = [array for array in arrays if array.size]
+    if any(array.ndim != model.ndim for array in full):
+        raise _misfit(name, "ranks", (array.shape for array in full))
+    if may_widen:
+        dtype = np.result_type(dtype, *{array.dtype for array in full})
+    elif any(array.dtype != dtype for array in full):
+        raise _misfit(name, "dtypes", (array.dtype for array in full))
+    nothing = np.empty((0, *model.shape[1:]), dtype)
+    return [array if array.ndim == model.ndim else nothing for array in arrays], dtype
+
+
+def _copy(arrays: list[NDArray[Any]], out: NDArray[Any], varying: list[int], filler: float) -> None:
     """Put each array at the start of its row of `out`, and `filler` in the rest."""
     if not varying:
         for place, array in enumerate(arrays):
             out[place] = array
     elif varying == [0] and out[0].nbytes >= _LONG_ROW:
         for row, array in zip(out, arrays):
-            row[: len(array)], row[len(array) :] = array, filler
+            row[: len(array)] = array
+            row[len(array) :] = filler
     else:
-        (out if filler else out.view(np.uint8)).fill(filler or 0)  # Bytes are filled by memset.
+        if filler:
+            out.fill(filler)
+        else:
+            out.view(np.uint8).fill(0)  # Bytes are filled by memset.
         if varying == [0]:
             for place, array in enumerate(arrays):
                 out[place, : len(array)] = array
@@ -231,11 +325,15 @@ def _copy(arrays: list[NDArray[Any]], out: NDArray[Any], varying: list[int], fil
                 row[tuple(map(slice, array.shape))] = array
 
 
-def _irregular(leaf: Any) -> bool:
+def _kept(values: Sequence[object]) -> _Collated:
+    return _Collated([_tensors(value) for value in values], {})
+
+
+def _irregular(leaf: Leaf | None) -> bool:
     return leaf is not None and (leaf.kind in ("mixed", "none") or leaf.low is None or leaf.dtype == "mixed")
 
 
-def _array(value: Any) -> Any:
+def _array(value: object) -> NDArray[Any] | None:
     """An array, a tensor, a number or a list of numbers as an array, and bfloat16 as its bits. Else None."""
     if isinstance(value, np.ndarray):
         return value if value.dtype.kind in "biufc" else None
@@ -246,37 +344,41 @@ def _array(value: Any) -> Any:
     return _array(np.array(value)) if all(issubclass(kind, _NUMBERS) for kind in kinds) else None
 
 
-def _tensor(array: NDArray[Any], brain: bool = False) -> Any:
+def _tensor(array: NDArray[Any], is_bfloat16: bool = False) -> torch.Tensor | list[int]:
     if array.dtype.kind == "O":  # Python ints beyond 64 bits
-        return array.tolist()
+        return list(array.tolist())
     if _WIDER and array.dtype.name in _WIDER:
         array = array.astype(_WIDER[array.dtype.name])
     tensor = torch.from_numpy(array)
-    return tensor.view(torch.bfloat16) if brain else tensor
+    return tensor.view(torch.bfloat16) if is_bfloat16 else tensor
 
 
-def _tensors(value: Any) -> Any:
+def _tensors(value: object) -> object:
     """One sample's value as it is, but for its arrays, which become tensors that a trainer can move."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return _tensor(np.require(value, requirements=["C", "W"]))
     if type(value) is dict:
         return {key: _tensors(item) for key, item in value.items()}
-    return type(value)(map(_tensors, value)) if type(value) in (list, tuple) else value
+    if type(value) is list or type(value) is tuple:
+        return type(value)(map(_tensors, value))
+    return value
 
 
-def _filler(fill: Any, dtype: Any, brain: bool, name: str) -> Any:
+def _filler(field: _Field, dtype: DType, is_bfloat16: bool) -> float:
+    """The field's fill, checked, and for bfloat16 as its bits."""
+    fill = field.fill
     if not isinstance(fill, _NUMBERS):
         raise UsageError(f"fill is {fill!r}. Give a number, or a dict from fields' names to numbers.")
-    if brain:
-        return _array(torch.tensor(fill, dtype=torch.bfloat16))
+    if is_bfloat16:
+        return torch.tensor(fill, dtype=torch.bfloat16).view(torch.int16).item()
     if fill and dtype.kind in "biu":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         if not low <= fill <= high or float(fill) % 1:
-            raise UsageError(f"{name!r} is {dtype}, which cannot hold {fill!r}. Give fill= a dict by field name.")
+            raise UsageError(f"{field.name!r} is {dtype}, which cannot hold {fill!r}. Give fill= a dict by field name.")
     return fill
 
 
-def _misfit(name: str, what: str, found: Iterable[Any], form: str = "keep") -> UsageError:
+def _misfit(name: str, what: str, found: Iterable[object], form: str = "keep") -> UsageError:
     fix = f"Give collate or loader {form}=[{name!r}]" if name else "Give every sample the same structure, in a dict"
     shown = show_some(list(dict.fromkeys(map(str, found))), limit=3)
     return UsageError(f"The samples' {what} differ{f' in {name!r}' if name else ''}: {shown}. {fix}.")

@@ -5,22 +5,21 @@ from __future__ import annotations
 import heapq
 import math
 import numbers
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sized
 
 import numpy as np
 from numpy.typing import NDArray
 
 from featcache.errors import UsageError
 from featcache.torch.epoch import EpochSampler
-from featcache.torch.groups import index_type, method
+from featcache.torch.groups import index_type, require_dataset
 from featcache.torch.shuffle import Ints, key, permute, subkeys
 
 _SIMILAR = 0.9  # Samples down to this share of a bucket's longest are mixed with it.
 _BLOCK = 1 << 14
 
 
-class BudgetSampler(EpochSampler):
+class BudgetSampler(EpochSampler[list[int]]):
     """Lists of indices, for a DataLoader's `batch_sampler`. A batch's size times its longest `tag` fits the `budget`.
 
     The batches' sizes, and so their count, are the same in every epoch; `shuffle` changes their members and order.
@@ -29,7 +28,7 @@ class BudgetSampler(EpochSampler):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Sized,
         tag: str,
         budget: float,
         *,
@@ -45,7 +44,9 @@ class BudgetSampler(EpochSampler):
         # Lightning calls set_epoch on a batch sampler's `sampler`.
         self.sampler = self
         lengths = _lengths(dataset, tag, budget)
-        self._order: NDArray[Any] = np.argsort(lengths, kind="stable")[::-1].astype(index_type(self._size))
+        self._order: NDArray[np.int32 | np.int64] = np.argsort(lengths, kind="stable")[::-1].astype(
+            index_type(self._size)
+        )
         buckets, edges = _cut(np.sort(lengths), float(budget))
         self._buckets: Ints = buckets
         self._edges: dict[int, Ints] = {1: edges}
@@ -53,18 +54,7 @@ class BudgetSampler(EpochSampler):
     def _batches(self, ranks: int) -> Ints:
         """Where each batch begins among the sorted samples, and where the last ends."""
         if ranks not in self._edges:
-            edges = self._edges[1]
-            sizes = np.diff(edges)
-            cuts: list[int] = []
-            needed = -len(sizes) % ranks
-            largest = [(-int(sizes[i]), int(edges[i])) for i in np.argsort(-sizes, kind="stable")[:needed]]
-            while len(cuts) < needed and largest[0][0] < -1:
-                size, first = heapq.heappop(largest)
-                half = -size // 2
-                cuts.append(first + half)
-                heapq.heappush(largest, (-half, first))
-                heapq.heappush(largest, (size + half, first + half))
-            self._edges[ranks] = np.sort(np.append(edges, np.array(cuts, np.int64)))
+            self._edges[ranks] = _halve(self._edges[1], ranks)
         return self._edges[ranks]
 
     def _total(self, ranks: int) -> int:
@@ -80,16 +70,18 @@ class BudgetSampler(EpochSampler):
             places = np.arange(ends[-1]) + np.repeat(edges[block + 1] - ends, sizes)
             if self.shuffle:
                 bucket = np.searchsorted(self._buckets, places, side="right") - 1
-                first, keys = self._buckets[bucket], subkeys(key(self.seed, epoch, "members"), bucket)
+                first = self._buckets[bucket]
+                keys = subkeys(key(self.seed, epoch, "members"), bucket)
                 places = first + permute(places - first, self._buckets[bucket + 1] - first, keys)
             yield from (batch.tolist() for batch in np.split(self._order[places], ends[:-1]))
 
 
-def _lengths(dataset: Any, tag: str, budget: float) -> NDArray[Any]:
-    column = method(dataset, "tag", "BudgetSampler")(tag)
+def _lengths(dataset: Sized, tag: str, budget: float) -> NDArray[np.float64]:
+    dataset = require_dataset(dataset, "tag", "BudgetSampler")
+    column = dataset.tag(tag)
     if not str(column.type).startswith(("int", "uint", "float", "double")):
         raise UsageError(f"The tag {tag!r} is no number. BudgetSampler needs a length, such as seconds or points.")
-    lengths: NDArray[Any] = column.to_numpy().astype(np.float64, copy=False)  # A missing tag becomes NaN.
+    lengths: NDArray[np.float64] = column.to_numpy().astype(np.float64, copy=False)  # A missing tag becomes NaN.
     if len(bad := np.flatnonzero(~((lengths >= 0) & (lengths <= budget)))):
         raise UsageError(
             f"{len(bad):,} of the samples do not have a {tag!r} between 0 and the budget of {budget}: "
@@ -99,17 +91,38 @@ def _lengths(dataset: Any, tag: str, budget: float) -> NDArray[Any]:
     return lengths
 
 
-def _cut(ascending: NDArray[Any], budget: float) -> tuple[Ints, Ints]:
+def _halve(edges: Ints, ranks: int) -> Ints:
+    """The batches' edges, with the largest batches halved until their count is a multiple of `ranks`."""
+    sizes = np.diff(edges)
+    needed = -len(sizes) % ranks
+    # A heap gives its least entry, so each is (minus the size, the first sample).
+    largest = [(-int(sizes[i]), int(edges[i])) for i in np.argsort(-sizes, kind="stable")[:needed]]
+    cuts: list[int] = []
+    while len(cuts) < needed:
+        minus_size, first = heapq.heappop(largest)
+        size = -minus_size
+        if size < 2:
+            break
+        half = size // 2
+        cuts.append(first + half)
+        heapq.heappush(largest, (-half, first))
+        heapq.heappush(largest, (-(size - half), first + half))
+    return np.sort(np.append(edges, np.array(cuts, np.int64)))
+
+
+def _cut(ascending: NDArray[np.float64], budget: float) -> tuple[Ints, Ints]:
     """The edges of the buckets and of the batches, among the samples from longest to shortest.
 
     A bucket is whole batches of the size that its longest sample allows, so its members can change places freely.
     """
     count = len(ascending)
-    buckets, batches = [0], []
+    buckets = [0]
+    batches = []
     while (first := buckets[-1]) < count:
         longest = float(ascending[count - 1 - first])
         size = count if longest * count <= budget else int(budget / longest)
-        size -= size * longest > budget  # The division may round up.
+        if size * longest > budget:  # The division may round up.
+            size -= 1
         similar = count - int(np.searchsorted(ascending, longest * _SIMILAR)) - first
         buckets.append(min(first + math.ceil(similar / size) * size, count))
         batches.append(np.arange(first, buckets[-1], size))

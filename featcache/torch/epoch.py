@@ -5,29 +5,29 @@ Training has therefore always seen a prefix of it, and one number says where to 
 
 from __future__ import annotations
 
+import itertools
 import numbers
-import os
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any, TypeVar
 
 import numpy as np
 import torch.distributed
 from torch.utils.data.distributed import DistributedSampler
 
+from featcache.builder.placement import find_training_rank
 from featcache.errors import UsageError
+from featcache.torch import cursor
+from featcache.torch.cursor import Place
 from featcache.torch.shuffle import Ints
 
+Item = TypeVar("Item")  # an index, or a batch of them
+Cursor = Place  # Only for release 1's pickles, which name it here.
+
 _BLOCK = 8192
-# torchrun, srun, Open MPI. The script of a plain sbatch has a SLURM_PROCID too, but runs once and has no step.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-)
 
 
-def whole(value: Any, name: str, least: int) -> int:
+def whole(value: object, name: str, least: int) -> int:
     if not isinstance(value, numbers.Integral) or int(value) < least:
         raise UsageError(f"{name} is {value!r}. Give a whole number, {least} or more.")
     return int(value)
@@ -36,129 +36,150 @@ def whole(value: Any, name: str, least: int) -> int:
 def _launched_as() -> tuple[int, int]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    for rank, size in _LAUNCHERS:
-        if os.environ.get(rank, "").isdigit() and os.environ.get(size, "").isdigit():
-            return int(os.environ[rank]), int(os.environ[size])
-    return 0, 1
+    return find_training_rank()
 
 
-class Cursor(NamedTuple):
-    """How far the job has come. `ranks` is the world size that the epoch began with, which may shape its order."""
-
-    epoch: int
-    position: int
-    ranks: int
-
-
-class EpochSampler(DistributedSampler):  # type: ignore[type-arg]
+class EpochSampler(DistributedSampler[Item]):
     """Base of the samplers. It is a DistributedSampler so that Lightning does not shard it a second time."""
 
     def __init__(
-        self, dataset: Any, shuffle: bool, seed: int, drop_last: bool, rank: int | None, num_replicas: int | None
+        self, dataset: Sized, shuffle: bool, seed: int, drop_last: bool, rank: int | None, num_replicas: int | None
     ) -> None:
         # DistributedSampler's own __init__ needs a process group, which Lightning starts later.
-        self.dataset, self.shuffle, self.drop_last = dataset, bool(shuffle), bool(drop_last)
+        self.dataset: Sized = dataset  # type: ignore[assignment]
+        self.shuffle = bool(shuffle)
+        self.drop_last = bool(drop_last)
         self.seed = whole(seed, "seed", -(2**63))
-        self.epoch = 0
         self._size = len(dataset)
         self._rank = None if rank is None else whole(rank, "rank", 0)
         self._replicas = None if num_replicas is None else whole(num_replicas, "num_replicas", 1)
-        if None not in (rank, num_replicas):
-            self._place()
-        self._settings: dict[str, Any] = {"shuffle": self.shuffle, "seed": self.seed}
-        self._reached: Cursor | None = None  # what state_dict saves; None is the start of the epoch
-        self._resume: Cursor | None = None  # where the next pass starts; likewise
-        self._used = False  # whether a pass has used this epoch since it was set
+        if rank is not None and num_replicas is not None:
+            self._rank_and_size()  # Two that do not fit are refused now.
+        self._settings: dict[str, str | float | None] = {"shuffle": self.shuffle, "seed": self.seed}
+        self._cursor = cursor.Cursor()
+
+    def __getstate__(self) -> dict[str, object]:
+        """With the cursor as plain fields: pickles have had those since release 1, and a copy gets its own cursor."""
+        state = dict(vars(self))
+        own = state.pop("_cursor")
+        return {**state, "epoch": own.epoch, "_resume": own.resume, "_reached": own.reached, "_used": own.used}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._cursor = cursor.Cursor(
+            state.pop("epoch"), state.pop("_resume"), state.pop("_reached"), state.pop("_used")
+        )
+        vars(self).update(state)
 
     def _total(self, ranks: int) -> int:
         """The length of an epoch's sequence."""
         raise NotImplementedError
 
-    def _items(self, positions: Ints, epoch: int, ranks: int) -> Iterator[Any] | list[Any]:
+    def _items(self, positions: Ints, epoch: int, ranks: int) -> Iterable[Item]:
         """What stands at these positions of an epoch's sequence."""
         raise NotImplementedError
 
-    def _place(self) -> tuple[int, int]:
-        found_rank, found_size = _launched_as()
-        size = found_size if self._replicas is None else self._replicas
-        if self._rank is None and size not in (1, found_size):
-            raise UsageError(f"num_replicas is {size}, but this job has {found_size} processes. Give rank= as well.")
-        rank = self._rank if self._rank is not None else found_rank if size > 1 else 0
+    def _rank_and_size(self) -> tuple[int, int]:
+        rank, size = self._rank, self._replicas
+        if size == 1 and rank is None:
+            rank = 0
+        if rank is None or size is None:
+            found_rank, found_size = _launched_as()
+            if rank is None and size not in (None, found_size):
+                raise UsageError(
+                    f"num_replicas is {size}, but this job has {found_size} processes. Give rank= as well."
+                )
+            size = found_size if size is None else size
+            if rank is None:
+                rank = found_rank if size > 1 else 0
         if rank >= size:
             raise UsageError(f"There is no rank {rank} among {size}. Give rank= and num_replicas=, with rank below it.")
         return rank, size
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return self._place()[0]
+        return self._rank_and_size()[0]
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return self._place()[1]
+        return self._rank_and_size()[1]
 
-    def _start(self) -> Cursor:
-        return self._resume or Cursor(self.epoch, 0, self.num_replicas)
+    @property
+    def epoch(self) -> int:
+        return self._cursor.epoch
 
-    def _count(self, start: Cursor) -> int:
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._cursor.epoch = epoch
+
+    def _start(self) -> Place:
+        """Where the next pass begins."""
+        return self._cursor.resume or Place(self.epoch, 0, self.num_replicas)
+
+    def _count(self, start: Place) -> int:
         """How many items this rank has from `start` to the end of the epoch."""
-        rank, size = self._place()
-        left = self._total(start.ranks) - start.position
-        if self.drop_last:
-            return left // size
-        return (left + size - 1 - (0 if self.shuffle else rank)) // size
+        rank, size = self._rank_and_size()
+        each, extra = divmod(self._total(start.ranks) - start.position, size)
+        if self.drop_last or not extra:
+            return each
+        # For training, the last round is padded. For validation, it ends at some rank.
+        return each + 1 if self.shuffle or rank < extra else each
 
-    def _share(self, start: Cursor) -> Iterator[Any]:
+    def _share(self, start: Place) -> Iterator[Item]:
         """This rank's items from `start` on."""
-        rank, size = self._place()
-        total, count = self._total(start.ranks), self._count(start)
+        return itertools.chain.from_iterable(self._blocks(start))
+
+    def _blocks(self, start: Place) -> Iterator[Iterable[Item]]:
+        rank, size = self._rank_and_size()
+        total = self._total(start.ranks)
+        count = self._count(start)
         for first in range(0, count, _BLOCK):
-            positions = start.position + rank + size * np.arange(first, min(first + _BLOCK, count), dtype=np.int64)
+            rounds = np.arange(first, min(first + _BLOCK, count), dtype=np.int64)
+            positions = start.position + rank + size * rounds
             # Padding repeats the epoch's end, so a resumed epoch never goes back to what was trained on.
             padding = total - 1 - (positions - total) % (total - start.position)
-            yield from self._items(np.where(positions < total, positions, padding), start.epoch, start.ranks)
+            yield self._items(np.where(positions < total, positions, padding), start.epoch, start.ranks)
 
     def __len__(self) -> int:
         """This rank's items in a whole epoch, also after a resume: Lightning and schedules count from its start."""
-        return self._count(Cursor(self.epoch, 0, self.num_replicas))
+        return self._count(Place(self.epoch, 0, self.num_replicas))
 
-    def __iter__(self) -> Iterator[Any]:
-        self._reached = self._resume
+    def __iter__(self) -> Iterator[Item]:
+        self._cursor.rewind()
         return self._pass()
 
-    def _pass(self) -> Iterator[Any]:
+    def _pass(self) -> Iterator[Item]:
         # Nothing here runs before the first item is asked for: DataLoaders make iterators early, and drop some unused.
-        if self._used and self.shuffle:
+        if self._cursor.used and self.shuffle:
             warnings.warn(
                 "This sampler is repeating the order of its last pass. Call sampler.set_epoch(epoch) before each "
                 "epoch, or use featcache.torch.loader, which does.",
                 stacklevel=2,
             )
-        start, self._resume = self._start(), None
-        (epoch, position, ranks), size = start, self.num_replicas
-        for item in self._share(start):
-            position += size
-            self._reached = (epoch, position, ranks)  # type: ignore[assignment]  # a Cursor costs five times as much
+        start = self._start()
+        self._cursor.spend_resume()
+        size = self.num_replicas
+        advance = self._cursor.advance
+        for count, item in zip(itertools.count(size, size), self._share(start)):
+            advance(start, count)
             yield item
-        self._used = self.epoch == epoch
+        self._cursor.use(start)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A loaded position is kept if it lies in this epoch."""
-        if whole(epoch, "epoch", 0) != self.epoch:
-            self.epoch, self._reached, self._resume = int(epoch), None, None
-        self._used = False
+        self._cursor.set_epoch(whole(epoch, "epoch", 0))
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> dict[str, str | float | None]:
         digest = getattr(self.dataset, "digest", None)
         return {"samples": self._size, "dataset": digest, "sampler": type(self).__name__, **self._settings}
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last item handed out, as plain values. One rank's state serves all."""
-        epoch, position, ranks = self._reached or self._start()
+        epoch, position, ranks = self._cursor.reached or self._start()
         return {"epoch": epoch, "position": min(position, self._total(ranks)), "ranks": ranks, **self._identity()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved place."""
-        if not isinstance(state, Mapping) or not {*Cursor._fields, "samples"} <= state.keys():
+        if not isinstance(state, Mapping) or not {*Place._fields, "samples"} <= state.keys():
             raise UsageError("This is not the state_dict() of a featcache sampler or loader. Pass what that returned.")
         differences = [
             f"{name} was {state.get(name)!r} and is {value!r}"
@@ -170,12 +191,12 @@ class EpochSampler(DistributedSampler):  # type: ignore[type-arg]
                 f"This state is from another dataset or sampler: {'; '.join(differences)}. Use the same cache, view "
                 f"and settings, or leave the state out and start an epoch afresh with set_epoch({state['epoch']})."
             )
-        cursor = Cursor(*(whole(state[name], f"The state's {name}", int(name == "ranks")) for name in Cursor._fields))
-        total = self._total(cursor.ranks)
-        if cursor.position > total:
-            raise UsageError(f"This state is damaged: its position is {cursor.position:,} in an epoch of {total:,}.")
-        if cursor.position == total and self.epoch == cursor.epoch + 1:
-            # StatefulDataLoader loads late, and would undo the set_epoch that follows a finished epoch.
-            cursor = cursor._replace(epoch=self.epoch, position=0)
-        self.epoch, self._used = cursor.epoch, False
-        self._reached = self._resume = cursor if cursor.position else None
+        place = Place(
+            whole(state["epoch"], "The state's epoch", 0),
+            whole(state["position"], "The state's position", 0),
+            whole(state["ranks"], "The state's ranks", 1),
+        )
+        total = self._total(place.ranks)
+        if place.position > total:
+            raise UsageError(f"This state is damaged: its position is {place.position:,} in an epoch of {total:,}.")
+        self._cursor.load(place, total)

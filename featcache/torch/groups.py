@@ -2,45 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Sized
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from featcache.errors import UsageError
 from featcache.torch.shuffle import Ints
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from typing_extensions import TypeGuard
+
+    from featcache.dataset.dataset import Dataset
+
 _BLOCK = 1 << 18
 
 
-def index_type(size: int) -> Any:
+def index_type(size: int) -> type[np.int32 | np.int64]:
     return np.int32 if size < 2**31 else np.int64
 
 
-def method(dataset: Any, name: str, option: str) -> Any:
-    """The Dataset's method that an option needs."""
-    if not hasattr(dataset, name):
+def _offers(dataset: Sized, method: str) -> TypeGuard[Dataset]:
+    """A wrapper that hands the method on is as good as a Dataset."""
+    return hasattr(dataset, method)
+
+
+def require_dataset(dataset: Sized, method: str, option: str) -> Dataset:
+    """The dataset, if it has the Dataset's method that an option needs."""
+    if not _offers(dataset, method):
         raise UsageError(
             f"{option} needs a featcache Dataset, and this is a {type(dataset).__name__}. "
             "Use ds.subset and fc.concat in place of torch's Subset and ConcatDataset."
         )
-    return getattr(dataset, name)
+    return dataset
 
 
 class Groups:
     """The members of numbered groups, kept as runs of neighbours: 8 bytes a run, and no Python object a sample."""
 
-    def __init__(self, size: int, blocks: Iterable[NDArray[Any]]) -> None:
+    def __init__(self, size: int, blocks: Iterable[Ints]) -> None:
         """`blocks` hold the group's number for each of `size` samples, in order."""
-        dtype, done = index_type(size), 0
-        starts, labels = [], []
+        dtype = index_type(size)
+        done = 0
+        starts = []  # each run's first sample
+        labels = []  # and its group
         for block in blocks:
             edges = np.flatnonzero(np.append(True, block[1:] != block[:-1]))
             starts.append((edges + done).astype(dtype))
             labels.append(block[edges].astype(np.min_scalar_type(block.max())))
             done += len(block)
-        start, label = np.concatenate([*starts, np.array([size], dtype)]), np.concatenate(labels or [np.zeros(0, "u1")])
+        start = np.concatenate([*starts, np.array([size], dtype)])
+        label = np.concatenate(labels or [np.zeros(0, np.uint8)])
         del starts
         runs = np.append(0, np.cumsum(np.bincount(label)))
         order = np.argsort(label, kind="stable")
@@ -63,21 +76,21 @@ def _blocks(size: int) -> Iterator[Ints]:
     return (np.arange(first, min(first + _BLOCK, size)) for first in range(0, size, _BLOCK))
 
 
-def by_cache(dataset: Any) -> Groups:
-    locate = method(dataset, "locate", "weights=")
+def by_cache(dataset: Sized) -> Groups:
+    locate = require_dataset(dataset, "locate", "weights=").locate
     return Groups(len(dataset), (locate(block)[0] for block in _blocks(len(dataset))))
 
 
-def by_shard(dataset: Any) -> Groups:
-    locate = method(dataset, "locate", "window=")
+def by_shard(dataset: Sized) -> Groups:
+    locate = require_dataset(dataset, "locate", "window=").locate
     return Groups(len(dataset), (locate(block)[1] for block in _blocks(len(dataset))))
 
 
-def by_tag(dataset: Any, tag: str) -> tuple[Groups, list[Any]]:
-    """The groups, and each one's value of the tag. Samples without the tag are the group None."""
-    values: dict[Any, int] = {}
+def by_tag(dataset: Sized, tag: str) -> tuple[Groups, list[Hashable]]:
+    """The groups, and each one's value of the tag. Samples without the tag, or with NaN, are the group None."""
+    values: dict[Hashable, int] = {}
 
-    def numbered(column: Any) -> Iterator[NDArray[Any]]:
+    def numbered(column: pa.ChunkedArray) -> Iterator[Ints]:
         for chunk in column.chunks:
             for first in range(0, len(chunk), _BLOCK):
                 encoded = chunk.slice(first, _BLOCK)
@@ -89,8 +102,9 @@ def by_tag(dataset: Any, tag: str) -> tuple[Groups, list[Any]]:
                 numbers = np.zeros(len(names), np.int64)
                 for code in present[np.argsort(firsts)]:
                     name = names[code]
-                    numbers[code] = values.setdefault(name if name == name else None, len(values))  # NaN too
+                    is_nan = name != name
+                    numbers[code] = values.setdefault(None if is_nan else name, len(values))
                 yield numbers[codes]
 
-    groups = Groups(len(dataset), numbered(method(dataset, "tag", "by=")(tag)))
+    groups = Groups(len(dataset), numbered(require_dataset(dataset, "tag", "by=").tag(tag)))
     return groups, list(values)

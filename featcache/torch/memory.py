@@ -18,13 +18,15 @@ import threading
 import uuid
 import warnings
 import weakref
+from dataclasses import dataclass
 from multiprocessing import reduction
-from typing import Any, Callable
+from typing import IO, Any, Callable, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from featcache.dataset.shared import HandedFile
 from featcache.units import show_size
 
 SHM = "/dev/shm"
@@ -32,12 +34,33 @@ _SMALL = 32 << 10  # Below this, a copy costs less than it would to tie a whole 
 _ALIGN = 64  # A slab's first byte says whether it is in use; its arrays start here.
 _RESERVE = 8 << 20  # Semaphores and NCCL need /dev/shm too.
 _SPARE = 8  # How many batches of one worker the trainer can hold before the next ones take the slow way.
+_FREE, _IN_USE = 0, 1
 
 Bytes = NDArray[np.uint8]
 
 
+class _Slot(NamedTuple):
+    """Names one slab among those of all workers."""
+
+    pid: int
+    number: int
+
+
+class _Packed(NamedTuple):
+    """An array on its way to the trainer."""
+
+    data: int | bytearray  # its offset in the batch's slab, or else its bytes
+    shape: tuple[int, ...]
+    dtype: str
+
+
 def _aligned(size: int) -> int:
     return -(-size // _ALIGN) * _ALIGN
+
+
+def _room_for(arrays: list[NDArray[Any]]) -> int:
+    """The bytes of a slab that these would take."""
+    return sum(_aligned(array.nbytes) for array in arrays if array.nbytes >= _SMALL)
 
 
 def _lend(slab: Bytes) -> Bytes:
@@ -49,10 +72,10 @@ def _lend(slab: Bytes) -> Bytes:
 
 def _release(slab: Bytes, owner: int) -> None:
     if os.getpid() == owner:  # A forked process may drop its copy of a batch that the trainer still holds.
-        slab[0] = 0
+        slab[0] = _FREE
 
 
-class Pool:
+class Slabs:
     """The slabs of one process that makes batches. While `make` runs, `empty` takes arrays from one of them."""
 
     def __init__(self, limit: int = _SPARE) -> None:
@@ -60,16 +83,17 @@ class Pool:
         self.slabs: list[Bytes] = []
         self.slot = 0
         self.slab: Bytes | None = None
-        self.used = self.largest = _ALIGN
+        self.used = _ALIGN  # bytes, by the batch that is being made
+        self.largest = _ALIGN  # bytes, by any batch so far
         self.lock = threading.Lock()  # Two threads may be in passes over one loader.
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "lock": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, lock=threading.Lock())
 
-    def make(self, read: Callable[[], Any]) -> Any:
+    def make(self, read: Callable[[], object]) -> object:
         with self.lock:
             self._begin()
             try:
@@ -77,7 +101,7 @@ class Pool:
             finally:
                 self.slab = None
 
-    def _send(self, batch: Any) -> Any:
+    def _send(self, batch: object) -> object:
         return batch
 
     def _create(self, size: int) -> Bytes | None:
@@ -85,39 +109,42 @@ class Pool:
         return slab[-slab.ctypes.data % _ALIGN :][:size]
 
     def _take(self, slab: Bytes) -> Bytes:
-        slab[0] = 1
+        slab[0] = _IN_USE
         return _lend(slab)
 
     def _begin(self) -> None:
-        self.slab, self.used = None, _ALIGN
+        """Take a free slab that would hold the largest batch so far, if there is one or one can be made."""
+        self.slab = None
+        self.used = _ALIGN
         if self.largest == _ALIGN:
             return
-        self.slot = next((slot for slot, slab in enumerate(self.slabs) if not slab[0]), len(self.slabs))
+        self.slot = next((slot for slot, slab in enumerate(self.slabs) if slab[0] == _FREE), len(self.slabs))
         if self.slot == len(self.slabs) or len(self.slabs[self.slot]) < self.largest:
             # The margin spares ragged batches a new slab at every record size.
             slab = self._create(self.largest + self.largest // 8) if self.slot < self.limit else None
             if slab is None:
                 return
-            self.slabs[self.slot : self.slot + 1] = [slab]
+            self.slabs[self.slot : self.slot + 1] = [slab]  # in place of a small one, or at the end
         self.slab = self._take(self.slabs[self.slot])
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size >= _SMALL:
-            start, self.used = self.used, self.used + _aligned(size)
+            start = self.used
+            self.used += _aligned(size)
             self.largest = max(self.largest, self.used)
             if self.slab is not None and self.used <= len(self.slab):
                 return np.ndarray(shape, dtype, self.slab, start)
         return np.empty(shape, dtype)
 
 
-class Outbox(Pool):
-    """A worker's pool. Its slabs are taken when a batch is sent, and freed by the trainer."""
+class SlabSender(Slabs):
+    """A worker's slabs, which are taken when a batch is sent, and freed by the trainer."""
 
-    def __init__(self, inbox: str, prefetch: int) -> None:
+    def __init__(self, receiver: str, prefetch: int) -> None:
         super().__init__(prefetch + _SPARE)
-        self.inbox = inbox
-        self.unsent: dict[int, Any] = {}  # the files of the slabs that the trainer has not mapped yet
+        self.receiver = receiver
+        self.unsent: dict[int, IO[bytes]] = {}  # the files of the slabs that the trainer has not mapped yet
         self.full = False
 
     def _create(self, size: int) -> Bytes | None:
@@ -138,34 +165,44 @@ class Outbox(Pool):
         return slab
 
     def _offset(self, array: NDArray[Any]) -> int | None:
-        offset = -1 if self.slab is None else array.ctypes.data - self.slab.ctypes.data
-        return offset if self.slab is not None and 0 <= offset < len(self.slab) and array.flags.c_contiguous else None
+        """Where an array begins in the batch's slab, if it lies there in one piece."""
+        if self.slab is None or not array.flags.c_contiguous:
+            return None
+        offset = array.ctypes.data - self.slab.ctypes.data
+        return offset if 0 <= offset < len(self.slab) else None
 
-    def _send(self, batch: Any) -> _Parcel:
+    def _send(self, batch: object) -> _Parcel:
         """Something that unpickles, in the trainer, as the batch."""
         packer = _Packer()
         packer.dump(batch)
-        arrays = packer.arrays
-        outside = sum(_aligned(a.nbytes) for a in arrays if a.nbytes >= _SMALL and self._offset(a) is None)
-        if outside and (self.slab is None or self.used + outside > len(self.slab)):
-            # The first batch, or the largest yet. Its arrays move, so the slab that holds some must not be reused.
-            arrays = [array if self._offset(array) is None else array.copy() for array in arrays]
-            self.largest = max(self.largest, _ALIGN + sum(_aligned(a.nbytes) for a in arrays if a.nbytes >= _SMALL))
-            self._begin()
-        places: list[Any] = []
-        for array in arrays:
-            if array.nbytes >= _SMALL and self.slab is not None and self._offset(array) is None:
-                array, source = self.empty(array.shape, array.dtype), array
-                array[...] = source
-            offset = self._offset(array)
-            places.append((bytearray(array.tobytes()) if offset is None else offset, array.shape, array.dtype.str))
-        slot = handle = None
-        if self.slab is not None and any(isinstance(place[0], int) for place in places):
-            self.slab[0], slot = 1, (os.getpid(), self.slot)
+        arrays = [self._pack(array) for array in self._make_room(packer.arrays)]
+        parcel = _Parcel(self.receiver, packer.file.getvalue(), arrays, self.largest, self.full)
+        if self.slab is not None and any(isinstance(array.data, int) for array in arrays):
+            self.slab[0] = _IN_USE
+            parcel.slot = _Slot(os.getpid(), self.slot)
             if self.slot in self.unsent:
                 with self.unsent.pop(self.slot) as file:
-                    handle = reduction.DupFd(file.fileno())
-        return _Parcel(self.inbox, packer.file.getvalue(), places, slot, handle, self.largest, self.full)
+                    parcel.file = reduction.DupFd(file.fileno())
+        return parcel
+
+    def _make_room(self, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+        """Change to a slab that holds all these arrays, where the present one does not."""
+        outside = _room_for([array for array in arrays if array.nbytes >= _SMALL and self._offset(array) is None])
+        if not outside or (self.slab is not None and self.used + outside <= len(self.slab)):
+            return arrays
+        # The first batch, or the largest yet. Its arrays move, so the slab that holds some must not be reused.
+        arrays = [array if self._offset(array) is None else array.copy() for array in arrays]
+        self.largest = max(self.largest, _ALIGN + _room_for(arrays))
+        self._begin()
+        return arrays
+
+    def _pack(self, array: NDArray[Any]) -> _Packed:
+        offset = self._offset(array)
+        if offset is None and array.nbytes >= _SMALL and self.slab is not None:
+            moved = self.empty(array.shape, array.dtype)
+            moved[...] = array
+            offset = self._offset(moved)
+        return _Packed(bytearray(array.tobytes()) if offset is None else offset, array.shape, array.dtype.str)
 
 
 def _map(descriptor: int) -> Bytes:
@@ -180,59 +217,69 @@ class _Packer(pickle.Pickler):
         self.arrays: list[NDArray[Any]] = []
         super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> tuple[int, bool] | None:
         if type(value) is not torch.Tensor:
             return None
-        brain = value.dtype == torch.bfloat16
+        is_bfloat16 = value.dtype == torch.bfloat16
         try:
-            self.arrays.append((value.view(torch.int16) if brain else value).numpy())
+            self.arrays.append((value.view(torch.int16) if is_bfloat16 else value).numpy())
         except (TypeError, RuntimeError):  # sparse, quantised, on a GPU or with a gradient: torch's own pickling
             return None
-        return len(self.arrays) - 1, brain
+        return len(self.arrays) - 1, is_bfloat16
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, tree: bytes, places: list[Any], slab: Bytes | None) -> None:
-        self.places, self.slab = places, slab
+    def __init__(self, tree: bytes, arrays: list[_Packed], slab: Bytes | None) -> None:
+        self.arrays = arrays
+        self.slab = slab
         super().__init__(io.BytesIO(tree))
 
-    def persistent_load(self, reference: Any) -> torch.Tensor:
-        number, brain = reference
-        data, shape, dtype = self.places[number]
-        buffer, offset = (self.slab, data) if isinstance(data, int) else (data, 0)
-        tensor = torch.from_numpy(np.ndarray(shape, dtype, buffer, offset))
-        return tensor.view(torch.bfloat16) if brain else tensor
+    def persistent_load(self, reference: tuple[int, bool]) -> torch.Tensor:
+        number, is_bfloat16 = reference
+        data, shape, dtype = self.arrays[number]
+        array = np.ndarray(shape, dtype, self.slab, data) if isinstance(data, int) else np.ndarray(shape, dtype, data)
+        tensor = torch.from_numpy(array)
+        return tensor.view(torch.bfloat16) if is_bfloat16 else tensor
 
 
+@dataclass
 class _Parcel:
-    def __init__(self, *contents: Any) -> None:
-        self.contents = contents
+    """A batch as it goes through a worker's pipe."""
 
-    def __reduce__(self) -> Any:
+    receiver: str
+    tree: bytes  # the pickled batch, without its tensors
+    arrays: list[_Packed]
+    size: int  # of the worker's largest batch
+    full: bool  # whether the worker has found /dev/shm full
+    slot: _Slot | None = None  # the slab, if any array lies in one
+    file: HandedFile | None = None  # that slab's file, the first time that it is sent
+
+    def __reduce__(self) -> tuple[object, ...]:
         # Unpacking while unpickling gives the DataLoader's pin_memory thread a plain batch.
-        return _receive, self.contents
+        return _receive, (vars(self),)
 
 
-_INBOXES: weakref.WeakValueDictionary[str, Inbox] = weakref.WeakValueDictionary()
+_RECEIVERS: weakref.WeakValueDictionary[str, SlabReceiver] = weakref.WeakValueDictionary()
 
 
-class Inbox:
+class SlabReceiver:
     """The trainer's side of one set of workers: their slabs, mapped for as long as this object lives."""
 
     def __init__(self, workers: int, prefetch: int) -> None:
         self.name = uuid.uuid4().hex
-        self.slabs: dict[tuple[int, int], Bytes] = {}
+        self.slabs: dict[_Slot, Bytes] = {}
         self.batches = workers * (prefetch + 1) + 1
         self.room = shutil.disk_usage(SHM)
         self.warned = False
-        _INBOXES[self.name] = self
+        _RECEIVERS[self.name] = self
 
     def check(self, size: int, full: bool) -> None:
         """Warn, once, if the batches in flight do not fit. The first batch's size is known before any has failed."""
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
         own = self.batches * (size + size // 8) + _RESERVE
         needed = own * (int(ranks) if ranks.isdigit() else 1)
-        if size > _ALIGN and not self.warned and (full or own > self.room.free or needed > self.room.total):
+        too_small = full or own > self.room.free or needed > self.room.total
+        if too_small and size > _ALIGN and not self.warned:
             self.warned = True
             warnings.warn(
                 f"{SHM} is too small for this loader: {self.batches} batches of {show_size(size)} in flight for each "
@@ -244,13 +291,16 @@ class Inbox:
             )
 
 
-def _receive(name: str, tree: bytes, places: list[Any], slot: Any, handle: Any, size: int, full: bool) -> Any:
-    inbox = _INBOXES.get(name)
-    if inbox is None:  # The loader is gone, and its pin_memory thread is emptying the queue.
+def _receive(fields: dict[str, Any]) -> object:
+    parcel = _Parcel(**fields)
+    receiver = _RECEIVERS.get(parcel.receiver)
+    if receiver is None:  # The loader is gone, and its pin_memory thread is emptying the queue.
         return None
-    if handle is not None:
-        with open(handle.detach(), "rb") as file:
-            inbox.slabs[slot] = _map(file.fileno())
-    lent = None if slot is None else _lend(inbox.slabs[slot])
-    inbox.check(size, full)
-    return _Unpacker(tree, places, lent).load()
+    lent = None
+    if parcel.slot is not None:
+        if parcel.file is not None:
+            with open(parcel.file.detach(), "rb") as file:
+                receiver.slabs[parcel.slot] = _map(file.fileno())
+        lent = _lend(receiver.slabs[parcel.slot])
+    receiver.check(parcel.size, parcel.full)
+    return _Unpacker(parcel.tree, parcel.arrays, lent).load()

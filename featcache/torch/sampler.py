@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence, Sized
 from typing import Any, Literal, Union
 
 import numpy as np
+from numpy.typing import NDArray
 
 from featcache.errors import UsageError
 from featcache.torch.epoch import EpochSampler, whole
@@ -17,10 +18,10 @@ from featcache.units import show_some
 Weights = Union[Literal["balanced"], Mapping[Any, float], Sequence[float]]
 
 
-class Sampler(EpochSampler):
+class Sampler(EpochSampler[int]):
     """This rank's indices, as a pure function of the seed, the epoch and the position.
 
-    With `shuffle`, for training, all ranks get the same count: fewer than `num_replicas` samples are repeated or, with
+    With `shuffle`, for training, all ranks get the same count: to that end a few samples are repeated or, with
     `drop_last`, left out. Without it, for validation, every sample comes exactly once over all ranks.
 
     - `repeats`: each drawn sample comes this many times, on different ranks. The epoch keeps its length, as in DeiT.
@@ -60,24 +61,24 @@ class Sampler(EpochSampler):
             raise UsageError("Weighted draws come from all shards at once. Give either window or weights.")
         if not self._size and (num_samples is not None or weights is not None):
             raise UsageError("The dataset is empty, so there is nothing to draw. Check its filter.")
-        self._shares: Any = None
+        self._shares: NDArray[np.float64] | None = None
         if weights is not None:
             self._groups, self._shares = _weigh(dataset, weights, by)
         elif window is not None:
             self._groups = by_shard(dataset)
-        shares = None if weights is None else hashlib.sha256(self._shares.tobytes()).hexdigest()[:16]
+        shares = None if self._shares is None else hashlib.sha256(self._shares.tobytes()).hexdigest()[:16]
         self._settings.update(repeats=self._repeats, weights=shares, by=by, window=self._window, length=self._length)
 
     def _total(self, ranks: int) -> int:
         return self._length
 
-    def _items(self, positions: Ints, epoch: int, ranks: int) -> list[Any]:
+    def _items(self, positions: Ints, epoch: int, ranks: int) -> list[int]:
         # Neighbouring positions belong to different ranks, so a sample's repeats do too.
         draws = positions // self._repeats
         if not self.shuffle:
             indices = positions
         elif self._shares is not None:
-            indices = self._weighted(draws, epoch)
+            indices = self._weighted(draws, self._shares, epoch)
         else:
             # An epoch that is longer than the dataset goes through it several times, each in an order of its own.
             laps, draws = np.divmod(draws, self._size)
@@ -90,12 +91,12 @@ class Sampler(EpochSampler):
                     indices[now] = self._by_shard(draws[now], self._window * ranks, (self.seed, epoch, lap))
         return list(indices.tolist())
 
-    def _weighted(self, draws: Ints, epoch: int) -> Ints:
+    def _weighted(self, draws: Ints, shares: NDArray[np.float64], epoch: int) -> Ints:
         """Line the epoch's draws up by group, each with its share of them, and shuffle the line."""
         count = -(-self._length // self._repeats)
         # Rounding at a random offset gives even a share of less than one draw its due, over the epochs.
         offset = int(key(self.seed, epoch, "offset")[0]) % 2**20 / 2**20
-        ends = np.cumsum(self._shares)
+        ends = np.cumsum(shares)
         edges = np.append(0, np.floor(ends / ends[-1] * count + offset).astype(np.int64).clip(max=count))
         slots = permute(draws, count, key(self.seed, epoch, "slots"))
         groups = np.searchsorted(edges, slots, side="right") - 1
@@ -117,32 +118,36 @@ class Sampler(EpochSampler):
         return self._groups.member(groups, permute(places % sizes, sizes, subkeys(key(*seed, "members"), groups)))
 
 
-def _weigh(dataset: Any, weights: Any, by: str | None) -> tuple[Groups, Any]:
+def _weigh(dataset: Sized, weights: Weights, by: str | None) -> tuple[Groups, NDArray[np.float64]]:
     """The groups, and each one's share of an epoch."""
-    balanced = isinstance(weights, str) and weights == "balanced"
-    listed = hasattr(weights, "__len__") and not isinstance(weights, (str, Mapping))
-    if not (balanced or (listed if by is None else isinstance(weights, Mapping))):
-        raise UsageError(
-            'weights must be "balanced"; a list, with a share for each cache of a concat; or, with by="TAG", a dict '
-            "with a share for each value of that tag."
-        )
-    if by is None:
+    if isinstance(weights, str) and weights == "balanced":
+        groups = by_cache(dataset) if by is None else by_tag(dataset, by)[0]
+        return groups, _shares_of(groups, (groups.sizes > 0).tolist())
+    if by is not None and isinstance(weights, Mapping):
+        groups, values = by_tag(dataset, by)
+        if missing := [repr(value) for value in values if value not in weights]:
+            raise UsageError(f"weights has no share for {by} = {show_some(missing)}. Give 0 to leave a value out.")
+        if absent := [repr(value) for value in weights if weights[value] and value not in values]:
+            raise UsageError(f"No sample has {by} = {show_some(absent)}. Take it out of weights.")
+        return groups, _shares_of(groups, [weights[value] for value in values])
+    if by is None and hasattr(weights, "__len__") and not isinstance(weights, (str, Mapping)):
         groups = by_cache(dataset)
-        if not balanced and len(weights) != len(groups.sizes):
+        if len(weights) != len(groups.sizes):
             raise UsageError(
                 f"There are {len(weights):,} weights, but the samples are from {len(groups.sizes)} caches. Give one "
                 'for each cache of the concat, or weigh by a tag with by="TAG".'
             )
-    else:
-        groups, values = by_tag(dataset, by)
-        if not balanced:
-            if missing := [repr(value) for value in values if value not in weights]:
-                raise UsageError(f"weights has no share for {by} = {show_some(missing)}. Give 0 to leave a value out.")
-            if absent := [repr(value) for value in weights if weights[value] and value not in values]:
-                raise UsageError(f"No sample has {by} = {show_some(absent)}. Take it out of weights.")
-            weights = [weights[value] for value in values]
+        return groups, _shares_of(groups, weights)
+    raise UsageError(
+        'weights must be "balanced"; a list, with a share for each cache of a concat; or, with by="TAG", a dict '
+        "with a share for each value of that tag."
+    )
+
+
+def _shares_of(groups: Groups, weights: Sequence[float]) -> NDArray[np.float64]:
+    """One weight for each group, checked and scaled to add up to 1."""
     try:
-        shares = np.array(groups.sizes > 0 if balanced else weights, np.float64)
+        shares = np.array(weights, np.float64)
     except (TypeError, ValueError):
         shares = np.array([np.nan])
     if shares.ndim != 1 or not (np.isfinite(shares).all() and shares.min() >= 0 and shares.max() > 0):
@@ -151,4 +156,5 @@ def _weigh(dataset: Any, weights: Any, by: str | None) -> tuple[Groups, Any]:
         )
     if len(empty := np.flatnonzero((shares > 0) & (groups.sizes == 0))):
         raise UsageError(f"Cache {empty[0]} of the concat has no samples in this view. Give it the weight 0.")
-    return groups, shares / shares.sum()
+    shares /= shares.sum()
+    return shares

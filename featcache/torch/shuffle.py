@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +20,7 @@ def key(*parts: object) -> Keys:
     return np.frombuffer(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "<u8")
 
 
-def subkeys(keys: Keys, numbers: NDArray[Any]) -> Keys:
+def subkeys(keys: Keys, numbers: Ints | Keys) -> Keys:
     """An unrelated key for each number."""
     x = numbers.astype(np.uint64)
     x *= np.uint64(_STEP)
@@ -60,6 +59,7 @@ def permute(places: Ints, sizes: int | Ints, keys: Keys) -> Ints:
         values = row * width + column
         result[todo] = values
         again = values >= size
-        todo, values = todo[again], values[again]
+        todo = todo[again]
+        values = values[again]
         size, height, width, keys = (x[again] if len(x) > 1 else x for x in (size, height, width, keys))
     return result

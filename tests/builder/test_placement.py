@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import featcache as fc
-from featcache.builder.placement import find_placement
+from featcache.builder.placement import find_placement, find_training_rank
 
 
 def torchrun(node, local, sizes):
@@ -180,4 +180,6 @@ def slurm_task(step, terminal):
 )
 def test_a_steps_variables_count_only_in_the_step_itself(step, terminal, inherited, ranks):
     with slurm_task(step, terminal) as pid:
-        assert place({**srun(0, 0, [2]), **inherited, "SLURM_TASK_PID": pid}).num_nodes == ranks
+        env = {**srun(0, 0, [2]), **inherited, "SLURM_TASK_PID": pid}
+        assert place(env).num_nodes == ranks
+        assert find_training_rank({name: str(value) for name, value in env.items()}) == (0, ranks)

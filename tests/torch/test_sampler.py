@@ -1,7 +1,11 @@
+import copy
 import itertools
 import json
 import math
 import pickle
+import re
+import subprocess
+import sys
 import tracemalloc
 from collections import Counter
 
@@ -112,6 +116,9 @@ def test_a_trillion_samples_need_no_memory():
     assert np.mean(first) == pytest.approx(5e11, rel=0.02)
 
 
+PTY_SHELL = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "4242"}
+
+
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
@@ -119,6 +126,10 @@ def test_a_trillion_samples_need_no_memory():
         ({"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "3"}, [2, 5]),
         ({"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}, [0, 2, 4]),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, [0, 1, 2, 3, 4, 5]),
+        # The shell of `srun -n 4 --pty bash` runs once, but torchrun may be started in it.
+        (PTY_SHELL, [0, 1, 2, 3, 4, 5]),
+        ({**PTY_SHELL, "RANK": "1", "WORLD_SIZE": "2"}, [1, 3, 5]),
+        ({"SLURM_ARRAY_TASK_ID": "1", "SLURM_ARRAY_TASK_COUNT": "2", "SLURM_PROCID": "0"}, [0, 1, 2, 3, 4, 5]),
     ],
 )
 def test_the_rank_is_found_when_it_is_needed(monkeypatch, variables, expected):
@@ -127,6 +138,22 @@ def test_the_rank_is_found_when_it_is_needed(monkeypatch, variables, expected):
         monkeypatch.setenv(name, value)
     assert list(sampler) == expected
     assert len(Sampler(range(6), shuffle=False, num_replicas=1)) == 6
+
+
+def test_of_the_builder_training_loads_only_the_rank_finder():
+    code = "import sys, featcache.torch; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    building = [name for name in loaded if re.match(r"featcache\.(builder|pool|worker|inputs|ledger)\.", name)]
+    assert building == ["featcache.builder.placement"]
+
+
+def test_a_copy_has_a_place_of_its_own():
+    sampler = Sampler(range(6))
+    other = copy.copy(sampler)
+    other.set_epoch(3)
+    next(iter(other))
+    assert (sampler.epoch, sampler.state_dict()["position"]) == (0, 0)
+    assert (other.epoch, other.state_dict()["position"]) == (3, 1)
 
 
 def test_repeats_go_to_different_ranks():
