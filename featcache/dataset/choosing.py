@@ -33,14 +33,21 @@ def _map(column: pa.ChunkedArray, function: Callable[[pa.Array], NDArray[Any]]) 
     return np.concatenate(parts)
 
 
-def listed(wanted: Any) -> list[Any]:
+def wanted_values(wanted: object) -> list[object]:
     """A filter's value or values, in a list of its own: the view pickles as this, whatever becomes of `wanted`."""
-    many = isinstance(wanted, Iterable) and not isinstance(wanted, (str, bytes)) and getattr(wanted, "ndim", 1) != 0
-    scalars = (value.as_py() if isinstance(value, pa.Scalar) else value for value in (wanted if many else [wanted]))
-    return [value.item() if getattr(value, "ndim", None) == 0 else value for value in scalars]
+    is_one = isinstance(wanted, (str, bytes)) or getattr(wanted, "ndim", None) == 0
+    values = wanted if isinstance(wanted, Iterable) and not is_one else [wanted]
+    return [_plain(value) for value in values]
 
 
-def matching(column: pa.ChunkedArray, name: str, values: list[Any]) -> NDArray[np.bool_]:
+def _plain(value: Any) -> object:
+    """A scalar of pyarrow, numpy or torch as Python's."""
+    if isinstance(value, pa.Scalar):
+        return value.as_py()
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def matching(column: pa.ChunkedArray, name: str, values: list[object]) -> NDArray[np.bool_]:
     """Where a tag has one of these values."""
     kind = getattr(column.type, "value_type", column.type)
     is_text = kind in (pa.string(), pa.large_string())
@@ -50,15 +57,16 @@ def matching(column: pa.ChunkedArray, name: str, values: list[Any]) -> NDArray[n
                 f"The tag {name!r} holds {'text' if is_text else 'numbers'}, so it is never {value!r}. "
                 "Give a value, a list of values, or a pyarrow expression such as pc.field('speed') > 5."
             )
-    present = [value for value in values if value is not None]
-    texts = arrow_texts(pack_texts(present)).cast(kind) if is_text else None
+    numeric = [value for value in values if isinstance(value, (int, float))]
+    strings = [value for value in values if isinstance(value, str)]
+    texts = arrow_texts(pack_texts(strings)).cast(kind) if is_text else None
 
     def match(chunk: pa.Array) -> NDArray[np.bool_]:
         if is_text:
             found = _flags(pc.is_in(chunk, texts))
         else:
             stored = np.float64 if kind == pa.float64() else np.int64
-            found = np.isin(numpy_numbers(chunk.cast(pa.from_numpy_dtype(stored)), stored), present)
+            found = np.isin(numpy_numbers(chunk.cast(pa.from_numpy_dtype(stored)), stored), numeric)
         return np.where(_flags(chunk.is_null()), None in values, found) if chunk.null_count else found
 
     return _map(column, match)
@@ -68,7 +76,7 @@ def _flags(array: pa.Array) -> NDArray[np.bool_]:
     return numpy_numbers(array.cast(pa.uint8()), np.bool_)
 
 
-def satisfying(columns: Mapping[str, pa.ChunkedArray], rows: int, expression: Any) -> NDArray[np.bool_]:
+def satisfying(columns: Mapping[str, pa.ChunkedArray], rows: int, expression: pc.Expression) -> NDArray[np.bool_]:
     mask = np.zeros(rows, bool)
     for start in range(0, max(rows, 1), _BLOCK):
         block = {name: column[start : start + _BLOCK] for name, column in columns.items()}

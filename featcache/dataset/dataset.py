@@ -10,29 +10,41 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Callable, NamedTuple, Optional, overload
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional, overload
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from featcache.dataset import rows as view_rows
-from featcache.dataset.reader import Reader
+from featcache.dataset.reader import Column, Reader, Sample
 from featcache.dataset.rows import Rows
 from featcache.dataset.shared import Shared, spawning
-from featcache.dataset.source import open_newest, take
+from featcache.dataset.source import join, open_newest, take
 from featcache.errors import UsageError
 from featcache.format import document, schema, tags
 from featcache.format.schema import Schema
 from featcache.storage import open_store
 from featcache.units import parse_size, show_count, show_some
 
-Transform = Callable[[dict[str, Any]], Any]
+if TYPE_CHECKING:
+    import pyarrow.compute as pc
+
+Transform = Callable[[Sample], object]
+_READ_AHEAD = 32  # samples whose requests run at once, in a loop over a remote Dataset
 
 
 class _Cache(NamedTuple):
     reader: Reader
     transform: Optional[Transform]
+
+
+class _Held(NamedTuple):
+    """Those of some rows that one cache holds."""
+
+    cache: _Cache
+    places: NDArray[np.int64]  # among the rows that were asked for
+    rows: NDArray[np.int64]  # their numbers in that cache
 
 
 class Batch(list[Any]):
@@ -50,7 +62,7 @@ def open(
     tensors: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: str | int | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Dataset:
     """Open an indexed cache, at a path or an fsspec URL. It reads one file's footer and lists nothing.
 
@@ -73,7 +85,9 @@ def open(
             "finished. Finish the build and index again.",
             stacklevel=2,
         )
-    names = None if features is None else [features] if isinstance(features, str) else list(dict.fromkeys(features))
+    if isinstance(features, str):
+        features = [features]
+    names = None if features is None else list(dict.fromkeys(features))
     return Dataset([_Cache(Reader(source, names, tensors), transform)], range(source.footer.rows))
 
 
@@ -101,7 +115,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
 class Dataset:
     """The samples of a cache, by index or by key. `fc.open` makes one."""
 
-    def __init__(self, caches: list[_Cache], rows: Rows | bytes, recipe: tuple[Any, ...] | None = None) -> None:
+    def __init__(self, caches: list[_Cache], rows: Rows | bytes, recipe: tuple[object, ...] | None = None) -> None:
         self._caches = caches
         self._bounds = [0, *accumulate(cache.reader.source.footer.rows for cache in caches)]
         self._rows = view_rows.load(rows)  # among those of all the caches, end to end
@@ -110,7 +124,7 @@ class Dataset:
         # How to make this view again, where that is shorter than its rows.
         self._recipe = None if isinstance(self._rows, range) else recipe
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if spawning():
             return Dataset, (self._caches, self._shared_rows)
         return self._recipe or (Dataset, (self._caches, view_rows.dump(self._rows)))
@@ -155,23 +169,27 @@ class Dataset:
     def __getitems__(self, indices: Sequence[int] | Sequence[str]) -> Batch:
         """The samples of one batch. From an object store, their requests run at once."""
         batch = Batch([None] * len(indices))
-        batch.schema, batch.transformed = self.schema, self.transform is not None
+        batch.schema = self.schema
+        batch.transformed = self.transform is not None
         for (reader, transform), places, rows in self._by_cache(self._resolve(indices)):
             for place, sample in zip(places.tolist(), reader.read_many(rows)):
                 batch[place] = sample if transform is None else transform(sample)
         return batch
 
     def __iter__(self) -> Iterator[Any]:
-        step = 1 if all(cache.reader.source.is_direct for cache in self._caches) else 32
-        for start in range(0, len(self), step):
-            yield from [self[start]] if step == 1 else self.__getitems__(range(start, min(start + step, len(self))))
+        if all(cache.reader.source.is_direct for cache in self._caches):
+            for index in range(len(self)):
+                yield self[index]
+        else:
+            for start in range(0, len(self), _READ_AHEAD):
+                yield from self.__getitems__(range(start, min(start + _READ_AHEAD, len(self))))
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and self._search([key])[0] >= 0
 
     def key(self, index: int) -> str:
-        (cache, _, rows), *_ = self._by_cache(view_rows.pick(self._rows, [index]))
-        return cache.reader.source.key(int(rows[0]))
+        (held,) = self._by_cache(view_rows.pick(self._rows, [index]))
+        return held.cache.reader.source.key(int(held.rows[0]))
 
     @property
     def features(self) -> list[str]:
@@ -211,14 +229,18 @@ class Dataset:
             )
         return self._column(name, dictionary=True)
 
-    def columns(self, indices: Sequence[int], *, empty: Callable[..., Any] = np.empty) -> dict[str, Any]:
+    def columns(
+        self, indices: Sequence[int], *, empty: Callable[[tuple[int, ...], DTypeLike], NDArray[Any]] = np.empty
+    ) -> dict[str, Any]:
         """A batch by feature, without the transform.
 
         A feature of one fixed shape is decoded straight into one `empty((n, *shape), dtype)`. Any other is a list.
         """
         count = len(indices)
         stacks = {name: empty((count, *shape), dtype) for name, (shape, dtype) in self._fixed.items()}
-        columns = {name: stacks[name] if name in stacks else [None] * count for name in self.features}
+        columns: dict[str, Column] = {
+            name: stacks[name] if name in stacks else [None] * count for name in self.features
+        }
         for (reader, _), places, rows in self._by_cache(self._resolve(indices)):
             for name in reader.read_into(rows, columns, places.tolist()):
                 place = next(place for place, sample in zip(places, reader.read_many(rows)) if name not in sample)
@@ -228,23 +250,27 @@ class Dataset:
     def locate(self, indices: Sequence[int] | NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each sample, the number of its cache in a `concat`, and that of its shard among all of theirs."""
         rows = view_rows.pick(self._rows, indices)
-        caches, shards, before = np.searchsorted(self._bounds, rows, "right") - 1, np.zeros(len(rows), np.int64), 0
+        caches = np.searchsorted(self._bounds, rows, "right") - 1
+        shards = np.zeros(len(rows), np.int64)
+        before = 0  # the shards of earlier caches
         for number, cache in enumerate(self._caches):
-            footer, own = cache.reader.source.footer, caches == number
-            for runs in footer.runs[:1]:
+            footer = cache.reader.source.footer
+            own = caches == number
+            if footer.runs:
+                runs = footer.runs[0]
                 shards[own] = runs.shards[np.searchsorted(runs.starts, rows[own] - self._bounds[number], "right") - 1]
             shards[own] += before
             before += len(footer.shard_ids)
         return caches, shards
 
-    def filter(self, expression: Any = None, /, **wanted: Any) -> Dataset:
+    def filter(self, expression: pc.Expression | None = None, /, **wanted: object) -> Dataset:
         """The samples whose tags satisfy a pyarrow expression and have the given values, or one from a list."""
         from featcache.dataset import choosing
 
         mask = np.ones(len(self), bool)
-        wanted = {name: choosing.listed(value) for name, value in wanted.items()}
-        for name, value in wanted.items():
-            mask &= choosing.matching(self.tag(name), name, value)
+        allowed = {name: choosing.wanted_values(value) for name, value in wanted.items()}
+        for name, values in allowed.items():
+            mask &= choosing.matching(self.tag(name), name, values)
         if expression is not None:
             if not isinstance(expression, pa.compute.Expression):
                 raise UsageError("filter takes tag=value, or a pyarrow expression such as pc.field('speed') > 5.")
@@ -259,13 +285,11 @@ class Dataset:
                 raise UsageError(
                     f"Cannot filter by {expression}: {problem}. The tags are: {show_some(names, limit=50)}."
                 ) from None
-        return self._view(self._masked(mask), _filter, expression, wanted)
+        return self._view(self._masked(mask), _filter, expression, allowed)
 
     def subset(self, samples: Iterable[int] | Iterable[str]) -> Dataset:
         """The samples at these indices, with these keys, or under this boolean mask; in the order given."""
-        if isinstance(samples, range) and (
-            not samples or 0 <= min(samples[0], samples[-1]) <= max(samples[0], samples[-1]) < len(self)
-        ):
+        if isinstance(samples, range) and view_rows.lies_within(samples, len(self)):
             return self[samples.start :: samples.step][: len(samples)]
         if not isinstance(samples, Iterable):
             raise UsageError(f"subset takes a list of indices, of keys or of booleans; got {samples!r}.")
@@ -297,14 +321,14 @@ class Dataset:
                 )
         return views
 
-    def _view(self, rows: Rows, function: Callable[..., Dataset], *arguments: Any) -> Dataset:
+    def _view(self, rows: Rows, function: Callable[..., Dataset], *arguments: object) -> Dataset:
         return Dataset(self._caches, rows, (function, (self, *arguments)))
 
     def _masked(self, mask: NDArray[np.bool_]) -> Rows:
         places = np.flatnonzero(mask)
         return view_rows.compact(places if self._is_whole else view_rows.pick(self._rows, places))
 
-    def _resolve(self, samples: Any) -> NDArray[np.int64]:
+    def _resolve(self, samples: Sequence[Any]) -> NDArray[np.int64]:
         """The rows of some indices, or of some keys."""
         if not len(samples) or not isinstance(samples[0], str):
             return view_rows.pick(self._rows, samples)
@@ -312,13 +336,13 @@ class Dataset:
             raise UsageError("Give indices or keys, not some of each.")
         return self._find(samples)
 
-    def _by_cache(self, rows: NDArray[np.int64]) -> list[tuple[_Cache, NDArray[np.int64], NDArray[np.int64]]]:
-        """For each cache that holds some of these rows: their places in `rows`, and their numbers in that cache."""
+    def _by_cache(self, rows: NDArray[np.int64]) -> list[_Held]:
+        """One entry for each cache that holds some of these rows."""
         if len(self._caches) == 1:
-            return [(self._caches[0], np.arange(len(rows)), rows)]
+            return [_Held(self._caches[0], np.arange(len(rows)), rows)]
         numbers = np.searchsorted(self._bounds, rows, "right") - 1
         found = [(number, np.flatnonzero(numbers == number)) for number in np.flatnonzero(np.bincount(numbers))]
-        return [(self._caches[number], places, rows[places] - self._bounds[number]) for number, places in found]
+        return [_Held(self._caches[number], places, rows[places] - self._bounds[number]) for number, places in found]
 
     def _find(self, keys: Sequence[str]) -> NDArray[np.int64]:
         rows = self._search(keys)
@@ -355,19 +379,17 @@ class Dataset:
         }
 
     def _column(self, name: str, *, dictionary: bool) -> pa.ChunkedArray:
-        groups: list[Any] = [(cache, None, None) for cache in self._caches]
-        if not self._is_whole:
-            groups = self._by_cache(view_rows.as_array(self._rows)) or [(self._caches[0], *[np.zeros(0, np.int64)] * 2)]
         kind = self._tag_types.get(name)
-        parts = [cache.reader.source.column(name, rows, kind, dictionary=dictionary) for cache, _, rows in groups]
-        if len(parts) == 1:
-            return parts[0]
-        widest = next((part.type for part in parts if part.type == pa.large_string()), parts[0].type)
-        column = pa.chunked_array([chunk for part in parts for chunk in part.cast(widest).chunks], widest)
-        return column if self._is_whole else take(column, np.argsort(np.concatenate([group[1] for group in groups])))
+        if self._is_whole:
+            sources = [cache.reader.source for cache in self._caches]
+            return join([source.column(name, None, kind, dictionary=dictionary) for source in sources])
+        nothing = np.zeros(0, np.int64)
+        held = self._by_cache(view_rows.as_array(self._rows)) or [_Held(self._caches[0], nothing, nothing)]
+        column = join([cache.reader.source.column(name, rows, kind, dictionary=dictionary) for cache, _, rows in held])
+        return column if len(held) == 1 else take(column, np.argsort(np.concatenate([each.places for each in held])))
 
 
-def _filter(parent: Dataset, expression: Any, wanted: dict[str, Any]) -> Dataset:
+def _filter(parent: Dataset, expression: pc.Expression | None, wanted: dict[str, object]) -> Dataset:
     return parent.filter(expression, **wanted)
 
 

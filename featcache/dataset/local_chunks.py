@@ -5,13 +5,11 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from crc32c import crc32c
 from numpy.typing import NDArray
 
-from featcache.format.chunks.chunk_file import CHECKSUM, ENTRY, RESIDUE, ChunkFile, Damage, parse_index
+from featcache.format.chunks.chunk_file import CHECKSUM, ENTRY, RESIDUE, Chunk, ChunkFile, Damage, crc32c, parse_index
 from featcache.storage import Store
 from featcache.storage.descriptors import Descriptor, Holder, read_at, read_into
 from featcache.storage.local import explain
@@ -32,7 +30,7 @@ class LocalFile(Holder):
         self._index_start = file.index_start
         self.stride: int | None = None  # the chunks' common length, or 0 where they differ
 
-    def read(self, row: int) -> Any:
+    def read(self, row: int) -> Chunk:
         """A chunk, writable, with its checksum verified and still attached."""
         try:
             descriptor = self.descriptor or self.open()
@@ -46,7 +44,7 @@ class LocalFile(Holder):
                 offset, length = _entry(read_at(descriptor.number, ENTRY, self._index_start + row * ENTRY))
                 if not 0 <= length <= self._index_start:
                     raise Damage("has a damaged chunk index")
-            chunk: Any = bytearray(length) if length < _SMALL else np.empty(length, np.uint8)
+            chunk = bytearray(length) if length < _SMALL else np.empty(length, np.uint8)
             if read_into(descriptor.number, (chunk,), offset) != length:
                 raise Damage("is cut off")
             if crc32c(chunk) != RESIDUE:
@@ -73,7 +71,8 @@ class LocalFile(Holder):
             offsets, lengths = parse_index(self.file, tail).T
             bounds = np.append(0, np.cumsum(lengths))
             in_order = (offsets == bounds[:-1]).all()
-            self.stride = int(lengths[0]) if in_order and (lengths == lengths[0]).all() else 0
+            all_alike = in_order and (lengths == lengths[0]).all()
+            self.stride = int(lengths[0]) if all_alike else 0
             if in_order and not self.stride and bounds[-1] < 1 << 32:
                 descriptor.bounds = bounds.astype(np.uint32).data
         return self.hold(descriptor)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, TypeVar, Union
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +16,16 @@ from numpy.typing import NDArray
 from featcache.dataset.local_chunks import LocalFile, read_table
 from featcache.dataset.source import Source
 from featcache.errors import CorruptError, Error, UsageError
-from featcache.format.chunks.chunk_file import CHECKSUM, ChunkFile, Damage
+from featcache.format.chunks.chunk_file import CHECKSUM, Chunk, ChunkFile, Damage, view_of
 from featcache.format.chunks.codec import decompress
 from featcache.format.shard import Array
 from featcache.storage.descriptors import Absent
 from featcache.units import show_some
 
 Sample = dict[str, Any]
+Column = Union[list[Any], NDArray[Any]]  # one feature of a batch: a list, or a stack
+Target = TypeVar("Target")  # what a chunk is decoded into: a sample, or a row of a stack
+
 _MAX_SHARDS = 16_384  # whose descriptions are kept as Python objects
 _LARGE = 256 << 10  # bytes of a chunk, from which threads pay
 _SMALL = 4096  # bytes of a chunk, up to which the calls for it cost more than one more copy of it
@@ -31,19 +34,19 @@ _SMALL = 4096  # bytes of a chunk, up to which the calls for it cost more than o
 class _Stored(NamedTuple):
     """One array of one shard, ready to read."""
 
-    read: Callable[[int], Any]  # from a local disk: the cache's own, or that of its `cache_dir`
-    decode: Callable[[Any, Sample], None]
+    read: Callable[[int], Chunk]  # from a local disk: the cache's own, or that of its `cache_dir`
+    decode: Callable[[Chunk, Sample], None]
     array: Array
     file: ChunkFile
-    local: Any  # its LocalFile, if it has one
+    local: LocalFile | None  # where the cache's own file is read
 
 
-class _Group(NamedTuple):
-    """A batch's chunks in like arrays: for each, its sample's number in the batch, its array and its row there."""
+class _Reads(NamedTuple):
+    """A batch's chunks in arrays that are alike, which may be of many shards. Each field has an entry a chunk."""
 
-    numbers: Sequence[int]
+    numbers: Sequence[int]  # its sample's number in the batch
     stored: Sequence[_Stored]
-    ats: Sequence[int]
+    shard_rows: Sequence[int]
 
 
 class _Shards(dict[int, list[_Stored]]):
@@ -61,7 +64,8 @@ class _Shards(dict[int, list[_Stored]]):
     def __missing__(self, shard: int) -> list[_Stored]:
         if len(self) >= _MAX_SHARDS:
             self.clear()
-        source, stored = self._source, []
+        source = self._source
+        stored = []
         for array, file in source.footer.files(shard):
             if array in self._decoders:
                 local = LocalFile(source.store, file) if source.is_direct else None
@@ -91,7 +95,7 @@ class Reader:
         # One number comes out of a memoryview several times sooner than out of an array.
         self._tables = [(runs.starts.data, runs.shards.data, runs.offsets.data, shards) for runs, shards in self._runs]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Reader, self._arguments
 
     def read(self, row: int, fetch: bool = True) -> Sample:
@@ -115,92 +119,113 @@ class Reader:
             return [self.read(row, False) for row in rows.tolist()]
         return self._fetch_samples(rows)
 
-    def read_into(self, rows: NDArray[np.int64], columns: dict[str, Any], places: list[int]) -> list[str]:
+    def read_into(self, rows: NDArray[np.int64], columns: dict[str, Column], places: list[int]) -> list[str]:
         """Put a batch at `places` in some lists and stacks, one for each feature. Returns those that a sample lacks."""
-        groups = self._groups(rows)
+        planned = self._plan_reads(rows)
         try:
-            filled = self._fill(rows, groups, [None] * len(groups), columns, places)
+            filled = self._fill(rows, planned, [None] * len(planned), columns, places)
         except Absent:
-            filled = self._fill(rows, groups, self._fetch(rows, groups), columns, places)
+            filled = self._fill(rows, planned, self._fetch(rows, planned), columns, places)
         return [name for name in columns if filled[name] < len(rows)]
 
-    def _groups(self, rows: NDArray[np.int64]) -> list[_Group]:
-        groups, layouts = [], self.source.footer.shard_table[:, 1]
+    def _plan_reads(self, rows: NDArray[np.int64]) -> list[_Reads]:
+        planned = []
         for runs, shards in self._runs:
             run = runs.starts.searchsorted(rows, "right") - 1
-            numbers, ats = runs.shards[run], rows - runs.starts[run] + runs.offsets[run]
-            kinds = layouts[numbers]
-            for kind in set(kinds.tolist()):
-                own = np.flatnonzero(kinds == kind)
-                batch, rows_there = own.tolist(), ats[own].tolist()
-                arrays = zip(*map(shards.__getitem__, numbers[own].tolist()))
-                groups += [_Group(batch, stored, rows_there) for stored in arrays]
-        return groups
+            shard_numbers = runs.shards[run]
+            shard_rows = rows - runs.starts[run] + runs.offsets[run]
+            layouts = self.source.footer.shard_layouts[shard_numbers]
+            for layout in set(layouts.tolist()):
+                own = np.flatnonzero(layouts == layout)
+                numbers, own_rows = own.tolist(), shard_rows[own].tolist()
+                by_array = zip(*map(shards.__getitem__, shard_numbers[own].tolist()))
+                planned += [_Reads(numbers, stored, own_rows) for stored in by_array]
+        return planned
 
-    def _fetch(self, rows: NDArray[np.int64], groups: list[_Group]) -> list[Any]:
-        """Each group's chunks, with all their requests under way at once."""
-        wanted = [(stored.file, at) for group in groups for stored, at in zip(group.stored, group.ats)]
+    def _fetch(self, rows: NDArray[np.int64], planned: list[_Reads]) -> list[list[NDArray[np.uint8]]]:
+        """The chunks for each of `planned`, with all their requests under way at once."""
+        wanted = [(stored.file, at) for reads in planned for stored, at in zip(reads.stored, reads.shard_rows)]
         try:
             chunks = iter(self.source.remote.read_many(wanted))
         except Damage as damage:
-            numbers = (number for group in groups for number in group.numbers)
-            number, (file, _) = next(
-                w for w in zip(numbers, wanted) if damage.file == w[1][0] and damage.row in (None, w[1][1])
+            numbers = (number for reads in planned for number in reads.numbers)
+            number, file = next(
+                (number, file)
+                for number, (file, at) in zip(numbers, wanted)
+                if damage.file == file and damage.row in (None, at)
             )
             raise self._corrupt(rows[number], file, damage) from None
-        return [[next(chunks) for _ in group.ats] for group in groups]
+        return [[next(chunks) for _ in reads.shard_rows] for reads in planned]
 
     def _fetch_samples(self, rows: NDArray[np.int64]) -> list[Sample]:
-        groups, samples = self._groups(rows), [dict[str, Any]() for _ in rows]
-        for group, chunks in zip(groups, self._fetch(rows, groups)):
-            self._decode(rows, group, chunks, group.stored[0].decode, [samples[number] for number in group.numbers])
+        planned = self._plan_reads(rows)
+        samples: list[Sample] = [{} for _ in rows]
+        for reads, chunks in zip(planned, self._fetch(rows, planned)):
+            self._decode(rows, reads, chunks, reads.stored[0].decode, [samples[number] for number in reads.numbers])
         return [{name: sample[name] for name in self.features if name in sample} for sample in samples]
 
     def _fill(
         self,
         rows: NDArray[np.int64],
-        groups: list[_Group],
-        fetched: list[Any],
-        columns: dict[str, Any],
+        planned: list[_Reads],
+        fetched: Sequence[Sequence[Chunk] | None],
+        columns: dict[str, Column],
         places: list[int],
     ) -> Counter[str]:
         filled: Counter[str] = Counter()
-        for group, chunks in zip(groups, fetched):
-            _, decode, array, _, local = group.stored[0]
-            own = places if len(group.numbers) == len(places) else [places[number] for number in group.numbers]
-            stack, size = columns.get(array.feature or ""), array.chunk_limit
-            if array.kind == "record" or not isinstance(stack, np.ndarray):
-                samples: list[Sample] = [{} for _ in own]
-                self._decode(rows, group, chunks, decode, samples)
-                for name, column in columns.items() if array.feature is None else [(array.feature, stack)]:
-                    filled[name] += _spread(name, samples, column, own)
+        for reads, chunks in zip(planned, fetched):
+            array = reads.stored[0].array
+            own = places if len(reads.numbers) == len(places) else [places[number] for number in reads.numbers]
+            names = list(columns) if array.feature is None else [array.feature]
+            if array.kind != "record" and isinstance(stack := columns[names[0]], np.ndarray):
+                self._fill_stack(rows, reads, chunks, stack, own)
+                filled[names[0]] += len(own)
                 continue
-            flat = stack.reshape(len(stack), -1).view(np.uint8)
-            is_small = local and array.codec.name == "none" and size <= _SMALL
-            table = read_table([stored.local for stored in group.stored], group.ats, size) if is_small else None
-            if table is not None:
-                flat[slice(None) if len(own) == len(flat) else own] = table
-            else:
-                self._decode(
-                    rows, group, chunks, _copy if array.codec.name == "none" else _inflate, map(flat.__getitem__, own)
-                )
-            filled[array.feature or ""] += len(own)
+            samples: list[Sample] = [{} for _ in own]
+            self._decode(rows, reads, chunks, reads.stored[0].decode, samples)
+            for name in names:
+                filled[name] += _spread(name, samples, columns[name], own)
         return filled
 
+    def _fill_stack(
+        self,
+        rows: NDArray[np.int64],
+        reads: _Reads,
+        chunks: Sequence[Chunk] | None,
+        stack: NDArray[Any],
+        places: list[int],
+    ) -> None:
+        """Decode the chunks of a typed array straight into their places."""
+        array = reads.stored[0].array
+        is_raw = array.codec.name == "none"
+        flat = stack.reshape(len(stack), -1).view(np.uint8)
+        if is_raw and array.chunk_limit <= _SMALL and self.source.is_direct:
+            files = [stored.local for stored in reads.stored if stored.local is not None]
+            table = read_table(files, reads.shard_rows, array.chunk_limit)
+            if table is not None:
+                flat[slice(None) if len(places) == len(flat) else places] = table
+                return
+        self._decode(rows, reads, chunks, _copy if is_raw else _inflate, map(flat.__getitem__, places))
+
     def _decode(
-        self, rows: NDArray[np.int64], group: _Group, chunks: Any, decode: Callable[..., Any], targets: Any
+        self,
+        rows: NDArray[np.int64],
+        reads: _Reads,
+        chunks: Sequence[Chunk] | None,
+        decode: Callable[[Chunk, Target], None],
+        targets: Iterable[Target],
     ) -> None:
         """Without `chunks`, each is read just before it is decoded, and so is still in the processor's cache."""
-        turns = enumerate(list(zip(group.stored, group.ats, targets)))
+        turns = enumerate(list(zip(reads.stored, reads.shard_rows, targets)))
 
         def work() -> None:
             for turn, (stored, at, target) in turns:
                 try:
                     decode(chunks[turn] if chunks else stored.read(at), target)
                 except Damage as damage:
-                    raise self._corrupt(rows[group.numbers[turn]], stored.file, damage) from None
+                    raise self._corrupt(rows[reads.numbers[turn]], stored.file, damage) from None
 
-        helpers = _helpers(group)
+        helpers = _helpers(reads)
         if not helpers:
             work()
             return
@@ -222,15 +247,16 @@ class Reader:
         )
 
 
-def _helpers(group: _Group) -> int:
+def _helpers(reads: _Reads) -> int:
     """Threads for large chunks, whose reading and decoding release the GIL. torch allows none in a loader's worker."""
-    array, torch = group.stored[0].array, sys.modules.get("torch")
+    array = reads.stored[0].array
+    torch = sys.modules.get("torch")
     if array.kind == "record" or array.chunk_limit < _LARGE or torch is None:
         return 0
-    return int(min(torch.get_num_threads(), 4, -(-len(group.ats) // 8))) - 1
+    return int(min(torch.get_num_threads(), 4, -(-len(reads.shard_rows) // 8))) - 1
 
 
-def _spread(name: str, samples: list[Sample], column: Any, places: list[int]) -> int:
+def _spread(name: str, samples: list[Sample], column: Column, places: list[int]) -> int:
     """Move one feature of some samples into its column. Returns how many had it."""
     try:
         values = [sample[name] for sample in samples]
@@ -244,11 +270,11 @@ def _spread(name: str, samples: list[Sample], column: Any, places: list[int]) ->
     return len(values)
 
 
-def _copy(chunk: Any, row: NDArray[np.uint8]) -> None:
+def _copy(chunk: Chunk, row: NDArray[np.uint8]) -> None:
     if len(chunk) != len(row) + CHECKSUM:
         raise Damage("holds a chunk of the wrong size")
-    row.data[:] = memoryview(chunk)[:-CHECKSUM]
+    row.data[:] = view_of(chunk)[:-CHECKSUM]
 
 
-def _inflate(chunk: Any, row: NDArray[np.uint8]) -> None:
+def _inflate(chunk: Chunk, row: NDArray[np.uint8]) -> None:
     decompress(chunk, len(row), row)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage, intact, parse_index
 from featcache.storage import Store
 from featcache.storage.descriptors import Absent
-from featcache.storage.disk_cache import DiskCache, Shelf
+from featcache.storage.disk_cache import CachedFile, DiskCache
 
 PAGE_ROWS = 256  # an index is kept in pages, so finding one chunk reads 4 KB
 LONGEST_REQUEST = 4 << 20  # bytes; beyond it, several connections are faster than one
@@ -23,7 +23,9 @@ INDEXES_AT_ONCE = 32 << 20  # bytes
 Wanted = tuple[ChunkFile, int]
 
 
-class _Span(NamedTuple):
+class _Part(NamedTuple):
+    """The bytes of a chunk, or of a file's index. Damage to them is reported for `row`."""
+
     file: ChunkFile
     start: int
     end: int
@@ -37,20 +39,20 @@ class RemoteChunks:
         self._store = store
         self._cache = DiskCache.at(cache_dir, cache_size) if cache_dir is not None else None
         self._index_cache = self._cache or DiskCache.private()
-        self._shelves: dict[ChunkFile, Shelf] = {}
-        self._index_shelves: dict[ChunkFile, Shelf] = {}
+        self._cached_files: dict[ChunkFile, CachedFile] = {}
+        self._cached_indexes: dict[ChunkFile, CachedFile] = {}
         self._held_indexes: OrderedDict[ChunkFile, NDArray[np.int64]] = OrderedDict()
 
     def kept(self, file: ChunkFile) -> Callable[[int], NDArray[np.uint8]]:
         """Reads a row's chunk from the local disk alone, as `read_many` would give it, or raises Absent."""
-        return self._shelf(file).read if self._cache else _nothing
+        return self._cached_file(file).read if self._cache else _nothing
 
     def read_many(self, wanted: Sequence[Wanted]) -> list[NDArray[np.uint8]]:
         """The chunk of each (file, row): writable, on its own, with its checksum verified and still attached."""
         chunks: list[NDArray[np.uint8]] = []
         absent = []
         for file, row in wanted:
-            chunk = (self._shelves.get(file) or self._shelf(file)).get(row) if self._cache else None
+            chunk = (self._cached_files.get(file) or self._cached_file(file)).get(row) if self._cache else None
             if chunk is None:
                 absent.append(len(chunks))
             chunks.append(chunk)  # type: ignore[arg-type]
@@ -64,105 +66,113 @@ class RemoteChunks:
         """Part of a file that never changes."""
         if self._cache is None or end <= start:
             return self._store.read(path, start, end)
-        shelf = self._cache.shelf((self._store.where(path), start, end), 1, end - start)
-        if (kept := shelf.get(0)) is not None:
+        cached = self._cache.file((self._store.where(path), start, end), 1, end - start)
+        if (kept := cached.get(0)) is not None:
             return kept.tobytes()
         data = self._store.read(path, start, end)
         if len(data) == end - start:
-            self._cache.put({shelf: [(0, data)]})
+            self._cache.put({cached: [(0, data)]})
         return data
 
-    def _shelf(self, file: ChunkFile) -> Shelf:
-        # A path holds its shard's random id, so a cache rebuilt under the same URL shares no shelf with the old one.
+    def _cached_file(self, file: ChunkFile) -> CachedFile:
+        # A path holds its shard's random id, so a cache rebuilt under the same URL shares no copy with the old one.
         assert self._cache
-        shelf = self._cache.shelf((self._store.url, *file), file.rows, file.size)
-        return self._shelves.setdefault(file, shelf)
+        cached = self._cache.file((self._store.url, *file), file.rows, file.size)
+        return self._cached_files.setdefault(file, cached)
 
-    def _index_shelf(self, file: ChunkFile) -> Shelf:
+    def _cached_index(self, file: ChunkFile) -> CachedFile:
         assert self._index_cache
-        if file not in self._index_shelves:
-            identity, pages = (self._store.url, *file, "index"), -(-file.rows // PAGE_ROWS)
-            self._index_shelves[file] = self._index_cache.shelf(identity, pages, PAGE_ROWS * ENTRY, is_index=True)
-        return self._index_shelves[file]
+        if file not in self._cached_indexes:
+            identity = (self._store.url, *file, "index")
+            pages = -(-file.rows // PAGE_ROWS)
+            self._cached_indexes[file] = self._index_cache.file(identity, pages, PAGE_ROWS * ENTRY, is_index=True)
+        return self._cached_indexes[file]
 
     def _fetch(self, wanted: list[Wanted]) -> dict[Wanted, bytes]:
-        spans = self._locate(wanted)
-        chunks = dict(zip(wanted, self._download(spans)))
+        parts = self._locate(wanted)
+        chunks = dict(zip(wanted, self._download(parts)))
         pieces = defaultdict(list)
-        for span in spans:
-            if not intact(chunks[span.file, span.row]):  # the fault may have been the network's
-                (again,) = self._download([span])
+        for part in parts:
+            if not intact(chunks[part.file, part.row]):  # the fault may have been the network's
+                (again,) = self._download([part])
                 if not intact(again):
-                    raise Damage("fails its checksum", span.file, span.row)
-                chunks[span.file, span.row] = again
+                    raise Damage("fails its checksum", part.file, part.row)
+                chunks[part.file, part.row] = again
             if self._cache:
-                pieces[self._shelves[span.file]].append((span.row, chunks[span.file, span.row]))
+                pieces[self._cached_files[part.file]].append((part.row, chunks[part.file, part.row]))
         if self._cache:
             self._cache.put(pieces)
         return chunks
 
-    def _download(self, spans: list[_Span]) -> list[bytes]:
-        """The bytes of each span, with one request for spans that touch."""
-        runs: list[list[_Span]] = []
-        for span in sorted(spans):
-            run = runs[-1] if runs else None
-            if run and run[-1].file == span.file and run[-1].end == span.start <= run[0].start + LONGEST_REQUEST:
-                run.append(span)
+    def _download(self, parts: list[_Part]) -> list[bytes]:
+        """The bytes of each part, with one request for parts that touch."""
+        runs: list[list[_Part]] = []
+        for part in sorted(parts):
+            if runs and _continues(runs[-1], part):
+                runs[-1].append(part)
             else:
-                runs.append([span])
+                runs.append([part])
         try:
             replies = self._store.read_ranges([(run[0].file.path, run[0].start, run[-1].end) for run in runs])
         except FileNotFoundError as error:
-            lost = next(span for span in spans if self._store.where(span.file.path) == error.filename)
+            lost = next(part for part in parts if self._store.where(part.file.path) == error.filename)
             raise Damage("is missing", lost.file, lost.row) from None
         found = {}
         for run, reply in zip(runs, replies):
-            for span in run:
-                found[span] = reply[span.start - run[0].start : span.end - run[0].start]
-                if len(found[span]) != span.end - span.start:
-                    raise Damage("is cut off", span.file, span.row)
-        return [found[span] for span in spans]
+            for part in run:
+                found[part] = reply[part.start - run[0].start : part.end - run[0].start]
+                if len(found[part]) != part.end - part.start:
+                    raise Damage("is cut off", part.file, part.row)
+        return [found[part] for part in parts]
 
-    def _locate(self, wanted: list[Wanted]) -> list[_Span]:
-        spans = {item: self._look_up(*item) for item in wanted}
+    def _locate(self, wanted: list[Wanted]) -> list[_Part]:
+        parts = {item: self._look_up(*item) for item in wanted}
         unknown: dict[ChunkFile, list[int]] = defaultdict(list)
-        for (file, row), span in spans.items():
-            if span is None:
+        for (file, row), part in parts.items():
+            if part is None:
                 unknown[file].append(row)
-        # The workers of a machine start together, and want the same indexes. Each is fetched by the first to ask.
-        taken = self._index_cache.claim(list(map(self._index_shelf, unknown))) if unknown and self._index_cache else ()
-        awaited = {file: unknown.pop(file) for file in list(unknown) if taken and self._index_shelf(file) in taken}
-        spans.update(self._fetch_indexes(unknown))
+        awaited = {file: unknown.pop(file) for file in self._claimed_by_others(list(unknown))}
+        parts.update(self._fetch_indexes(unknown))
         if awaited:
-            assert self._index_cache
-            while any(self._index_shelf(file).is_claimed() for file in awaited):
-                time.sleep(0.005)
-            self._index_cache.put({})  # waits for a writer that is half-way
-            spans.update({(file, row): self._look_up(file, row) for file, rows in awaited.items() for row in rows})
-            left = {file: rows for file, rows in awaited.items() if not all(spans[file, row] for row in rows)}
-            spans.update(self._fetch_indexes(left))
-        return [span for span in spans.values() if span]
+            self._wait_for(list(awaited))
+            parts.update({(file, row): self._look_up(file, row) for file, rows in awaited.items() for row in rows})
+            left = {file: rows for file, rows in awaited.items() if not all(parts[file, row] for row in rows)}
+            parts.update(self._fetch_indexes(left))
+        return [part for part in parts.values() if part]
 
-    def _look_up(self, file: ChunkFile, row: int) -> _Span | None:
+    def _claimed_by_others(self, files: list[ChunkFile]) -> list[ChunkFile]:
+        """The workers of a machine start together, and want the same indexes. Each is fetched by the first to ask."""
+        if not files or not self._index_cache:
+            return []
+        taken = self._index_cache.claim([self._cached_index(file) for file in files])
+        return [file for file in files if self._cached_index(file) in taken]
+
+    def _wait_for(self, files: list[ChunkFile]) -> None:
+        assert self._index_cache
+        while any(self._cached_index(file).is_claimed() for file in files):
+            time.sleep(0.005)
+        self._index_cache.put({})  # waits for a writer that is half-way
+
+    def _look_up(self, file: ChunkFile, row: int) -> _Part | None:
         index = self._held_indexes.get(file)
         if index is not None:
-            return _span(file, row, index[row])
-        page = self._index_shelf(file).get(row // PAGE_ROWS) if self._index_cache else None
-        return None if page is None else _span(file, row, page.view("<i8").reshape(-1, 2)[row % PAGE_ROWS])
+            return _part(file, row, index[row])
+        page = self._cached_index(file).get(row // PAGE_ROWS) if self._index_cache else None
+        return None if page is None else _part(file, row, page.view("<i8").reshape(-1, 2)[row % PAGE_ROWS])
 
-    def _fetch_indexes(self, rows: dict[ChunkFile, list[int]]) -> dict[Wanted, _Span]:
-        spans = {}
-        tails = [_Span(file, file.index_start, file.size, rows[file][0]) for file in rows]
+    def _fetch_indexes(self, rows: dict[ChunkFile, list[int]]) -> dict[Wanted, _Part]:
+        parts = {}
+        tails = [_Part(file, file.index_start, file.size, rows[file][0]) for file in rows]
         step = max(1, INDEXES_AT_ONCE // max((tail.end - tail.start for tail in tails), default=1))
         for first in range(0, len(tails), step):
-            group = tails[first : first + step]
-            indexes = {tail.file: self._parse(tail, data) for tail, data in zip(group, self._download(group))}
+            batch = tails[first : first + step]
+            indexes = {tail.file: self._parse(tail, data) for tail, data in zip(batch, self._download(batch))}
             self._keep(indexes)
             for file, index in indexes.items():
-                spans.update({(file, row): _span(file, row, index[row]) for row in rows[file]})
-        return spans
+                parts.update({(file, row): _part(file, row, index[row]) for row in rows[file]})
+        return parts
 
-    def _parse(self, tail: _Span, data: bytes) -> NDArray[np.int64]:
+    def _parse(self, tail: _Part, data: bytes) -> NDArray[np.int64]:
         try:
             return parse_index(tail.file, data if intact(data) else self._download([tail])[0])
         except Damage as damage:
@@ -171,21 +181,27 @@ class RemoteChunks:
     def _keep(self, indexes: dict[ChunkFile, NDArray[np.int64]]) -> None:
         kept = set()
         if self._index_cache:
-            kept = self._index_cache.put({self._index_shelf(file): _pages(index) for file, index in indexes.items()})
+            kept = self._index_cache.put({self._cached_index(file): _pages(index) for file, index in indexes.items()})
         held = self._held_indexes
-        held.update({file: index for file, index in indexes.items() if self._index_shelves.get(file) not in kept})
+        held.update({file: index for file, index in indexes.items() if self._cached_indexes.get(file) not in kept})
         excess = sum(file.rows for file in list(held)) * ENTRY - INDEX_MEMORY
         while excess > 0 and len(held) > 1:
             excess -= held.popitem(last=False)[1].nbytes
+
+
+def _continues(run: list[_Part], part: _Part) -> bool:
+    """Whether one request for the run can take this part too."""
+    touches = run[-1].file == part.file and run[-1].end == part.start
+    return touches and part.start - run[0].start <= LONGEST_REQUEST
 
 
 def _nothing(row: int) -> NDArray[np.uint8]:
     raise Absent
 
 
-def _span(file: ChunkFile, row: int, entry: NDArray[np.int64]) -> _Span:
+def _part(file: ChunkFile, row: int, entry: NDArray[np.int64]) -> _Part:
     offset, length = entry.tolist()
-    return _Span(file, offset, offset + length, row)
+    return _Part(file, offset, offset + length, row)
 
 
 def _pages(index: NDArray[np.int64]) -> list[tuple[int, bytes]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Union
 
 import numpy as np
@@ -23,20 +24,26 @@ def compact(rows: NDArray[Any]) -> NDArray[Any]:
     return rows.astype(np.uint32) if rows.max(initial=0) < 1 << 32 else rows
 
 
-def pick(rows: Rows, indices: Any) -> NDArray[np.int64]:
+def pick(rows: Rows, indices: Sequence[object] | NDArray[Any]) -> NDArray[np.int64]:
     """The rows at some indices, which may be negative."""
     places = as_array(indices) if isinstance(indices, range) else np.asarray(indices)
     if places.ndim != 1 or (places.size and places.dtype.kind not in "iu"):
         raise UsageError(f"Indices must be a flat list of integers; got {places.dtype} of shape {places.shape}.")
     if not places.size:
         return np.zeros(0, np.int64)
-    low, high, count = int(places.min()), int(places.max()), len(rows)
+    low, high = int(places.min()), int(places.max())
+    count = len(rows)
     if low < -count or high >= count:
         raise out_of_range(low if low < -count else high, count)
     places = places.astype(np.int64, copy=False)
     if low < 0:
         places = places % count
     return places * rows.step + rows.start if isinstance(rows, range) else rows[places].astype(np.int64)
+
+
+def lies_within(indices: range, count: int) -> bool:
+    """Whether all are from 0 to `count` - 1, so that a slice can stand for them."""
+    return not indices or (0 <= indices[0] < count and 0 <= indices[-1] < count)
 
 
 def out_of_range(index: int, count: int) -> IndexError:
@@ -49,4 +56,7 @@ def dump(rows: Rows) -> Union[range, bytes]:
 
 
 def load(data: Union[Rows, bytes]) -> Rows:
-    return compact(np.cumsum(document.load(data, {}, dict)[1]["steps"])) if isinstance(data, bytes) else data
+    if not isinstance(data, bytes):
+        return data
+    _, columns = document.load(data, {}, dict)
+    return compact(np.cumsum(columns["steps"]))

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Optional
+from typing import TYPE_CHECKING, Optional
 
 import numpy as np
 import pyarrow as pa
@@ -23,14 +23,16 @@ from featcache.format.tags import KEY_HASH, arrow_numbers, arrow_type, hash_keys
 from featcache.storage import Store
 
 if TYPE_CHECKING:
+    import pyarrow.parquet as pq
+
     from featcache.dataset.remote_chunks import RemoteChunks
 
-DiskCache = tuple[Optional[str], Optional[int]]  # cache_dir and cache_size
+CacheDir = tuple[Optional[str], Optional[int]]  # cache_dir and cache_size
 _SCANS = 8  # key lookups that scan the hashes, before sorting them starts to pay
 _KEY_GROUPS = 4  # row groups of keys kept in memory
 
 
-def open_newest(store: Store, disk_cache: DiskCache) -> Source:
+def open_newest(store: Store, disk_cache: CacheDir) -> Source:
     try:
         footer, metadata = manifest.read_footer(store, layout.MANIFEST)
     except FileNotFoundError:
@@ -57,7 +59,7 @@ def _marked_since_index(store: Store) -> bool:
         return False
 
 
-def _open_pinned(store: Store, disk_cache: DiskCache, digest: str) -> Source:
+def _open_pinned(store: Store, disk_cache: CacheDir, digest: str) -> Source:
     try:
         footer, metadata = manifest.read_footer(store, layout.manifest_path(digest))
     except FileNotFoundError:
@@ -71,15 +73,19 @@ def _open_pinned(store: Store, disk_cache: DiskCache, digest: str) -> Source:
 
 
 class Source:
-    def __init__(self, store: Store, disk_cache: DiskCache, footer: Footer) -> None:
-        self.store, self.disk_cache, self.footer = store, disk_cache, footer
-        self.is_direct = store.is_local and disk_cache[0] is None
+    def __init__(self, store: Store, disk_cache: CacheDir, footer: Footer) -> None:
+        self.store = store
+        self.disk_cache = disk_cache
+        self.footer = footer
+        cache_dir, _ = disk_cache
+        self.is_direct = store.is_local and cache_dir is None
         self._path = layout.manifest_path(footer.digest)
         self._keys: dict[int, pa.ChunkedArray] = {}
         self._lookups = 0
-        self._remote: tuple[int, RemoteChunks] | None = None
+        self._remote: RemoteChunks | None = None
+        self._remote_pid = 0  # the process that made it
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if spawning():
             return Source, (self.store, self.disk_cache, self._shared_footer)
         return _open_pinned, (self.store, self.disk_cache, self.footer.digest)
@@ -90,18 +96,19 @@ class Source:
         return replace(self.footer, runs=runs)
 
     @cached_property
-    def metadata(self) -> Any:
+    def metadata(self) -> pq.FileMetaData:
         return _open_pinned(self.store, self.disk_cache, self.footer.digest).metadata
 
     @property
     def remote(self) -> RemoteChunks:
-        if self._remote is None or self._remote[0] != os.getpid():
+        if self._remote is None or self._remote_pid != os.getpid():
             from featcache.dataset.remote_chunks import RemoteChunks
 
-            self._remote = os.getpid(), RemoteChunks(self.store, *self.disk_cache)
-        return self._remote[1]
+            self._remote = RemoteChunks(self.store, *self.disk_cache)
+            self._remote_pid = os.getpid()
+        return self._remote
 
-    def _groups(self, name: str, groups: Sequence[int], dictionary: bool = False) -> list[pa.Array]:
+    def _row_groups(self, name: str, groups: Sequence[int], dictionary: bool = False) -> list[pa.Array]:
         def read_group(group: int) -> pa.Table:
             read = partial(
                 manifest.read_group, metadata=self.metadata, group=group, names=[name], dictionary=dictionary
@@ -122,7 +129,9 @@ class Source:
 
         `kind` is a tag's type, which other caches of a `concat` may widen; here the tag may even be absent.
         """
-        plain = arrow_type(kind) if kind else pa.uint64() if name == KEY_HASH else pa.string()
+        plain = pa.uint64() if name == KEY_HASH else pa.string()
+        if kind:
+            plain = arrow_type(kind)
         dictionary = dictionary and plain == pa.string() and name != "key"
         wanted = pa.dictionary(pa.int32(), plain) if dictionary else plain
         if kind and name not in self.footer.tags:
@@ -131,18 +140,22 @@ class Source:
         if rows is not None:
             needed[rows // ROW_GROUP] = True
         widened = self.footer.tags.get(name) != kind
-        chunks = self._groups(name, np.flatnonzero(needed).tolist(), dictionary and not widened)
+        chunks = self._row_groups(name, np.flatnonzero(needed).tolist(), dictionary and not widened)
         if kind and widened:
             chunks = [widen(chunk, kind).cast(wanted) for chunk in chunks]
         column = pa.chunked_array(chunks, wanted)
-        return column if rows is None else take(column, rows - np.cumsum(~needed)[rows // ROW_GROUP] * ROW_GROUP)
+        if rows is None:
+            return column
+        unread_before = np.cumsum(~needed)[rows // ROW_GROUP] * ROW_GROUP
+        return take(column, rows - unread_before)
 
     def key(self, row: int) -> str:
         group, place = divmod(row, ROW_GROUP)
         keys = self._keys.get(group)
         if keys is None:
-            keys = pa.chunked_array(self._groups("key", [group]))
-            self._keys = {**dict(list(self._keys.items())[1 - _KEY_GROUPS :]), group: keys}
+            keys = pa.chunked_array(self._row_groups("key", [group]))
+            newest = list(self._keys.items())[1 - _KEY_GROUPS :]
+            self._keys = dict([*newest, (group, keys)])  # a new dict, as other threads may be reading the old
         return str(keys[place].as_py())
 
     @cached_property
@@ -155,12 +168,14 @@ class Source:
 
     def find(self, keys: Sequence[str]) -> NDArray[np.int64]:
         """Each key's row, or -1. The hashes have 64 bits, so strings are compared only where two rows share one."""
-        hashes, wanted = self._hashes, hash_keys(keys)
+        hashes = self._hashes
+        wanted = hash_keys(keys)
         self._lookups += len(keys)
         if self._lookups <= _SCANS or not len(hashes):
             return np.array([self._among(np.flatnonzero(hashes == h), key) for h, key in zip(wanted, keys)], np.int64)
         order = self._hash_order
-        first, end = hashes.searchsorted(wanted, "left", order), hashes.searchsorted(wanted, "right", order)
+        first = hashes.searchsorted(wanted, "left", order)
+        end = hashes.searchsorted(wanted, "right", order)
         rows = np.where(end > first, order.take(first, mode="clip"), -1)
         for place in np.flatnonzero(end - first > 1).tolist():
             rows[place] = self._among(order[first[place] : end[place]], keys[place])
@@ -168,6 +183,14 @@ class Source:
 
     def _among(self, rows: NDArray[np.intp], key: str) -> int:
         return next((row for row in rows.tolist() if len(rows) == 1 or self.key(row) == key), -1)
+
+
+def join(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
+    """One column of several caches, end to end."""
+    if len(columns) == 1:
+        return columns[0]
+    widest = next((column.type for column in columns if column.type == pa.large_string()), columns[0].type)
+    return pa.chunked_array([chunk for column in columns for chunk in column.cast(widest).chunks], widest)
 
 
 def take(column: pa.ChunkedArray, rows: NDArray[np.int64]) -> pa.ChunkedArray:

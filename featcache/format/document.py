@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from featcache.errors import CorruptError
 from featcache.format import forms
 from featcache.format.chunks import record
-from featcache.format.chunks.chunk_file import Damage, checksum, intact
+from featcache.format.chunks.chunk_file import Damage, checksum, intact, view_of
 from featcache.format.chunks.codec import Codec, decompress
 from featcache.format.chunks.values import MAX_RECORD, flatten
 
@@ -22,13 +22,14 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 Texts = dict[str, NDArray[Any]]  # many strings as two arrays: their UTF-8 end to end, and their lengths
-TEXTS = {"utf8": forms.column("uint8"), "lengths": forms.column("uint32")}
+TEXTS: forms.Form = {"utf8": forms.column("uint8"), "lengths": forms.column("uint32")}
 
 
-def dump(facts: Mapping[str, Any], columns: Mapping[str, Any]) -> bytes:
+def dump(facts: Mapping[str, object], columns: Mapping[str, object]) -> bytes:
     raw = record.encode(*flatten({"facts": json.dumps(facts), "columns": columns}, "the document"))
+    raw += bytes(-len(raw) % 4)
     # Shuffling helps columns of numbers and hurts text.
-    packed: bytes = min((Codec("zstd", shuffle).compress(raw + bytes(-len(raw) % 4)) for shuffle in (0, 4)), key=len)
+    packed = min(Codec("zstd").compress(raw), Codec("zstd", shuffle=4).compress(raw), key=len)
     return packed + checksum(packed)
 
 
@@ -37,7 +38,8 @@ def load(data: bytes, facts_form: Any, columns_form: Any) -> tuple[dict[str, Any
     if not intact(data):
         raise Damage("fails its checksum")
     value = record.decode(decompress(data, MAX_RECORD + 2 * record.PREFIX))
-    facts, columns = json.loads(value["facts"]), value["columns"]
+    facts = json.loads(value["facts"])
+    columns = value["columns"]
     forms.expect([facts, columns], (facts_form, columns_form))
     return facts, columns
 
@@ -53,12 +55,12 @@ def parsing(file: str, fix: str) -> Iterator[None]:
         ) from error
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     """A name for some content: JSON-able values and contiguous arrays."""
     hasher = hashlib.sha256()
     for part in parts:
-        data: Any = part if isinstance(part, np.ndarray) else json.dumps(part, sort_keys=True).encode()
-        hasher.update(b"%d:" % memoryview(data).nbytes)
+        data = view_of(part if isinstance(part, np.ndarray) else json.dumps(part, sort_keys=True).encode())
+        hasher.update(b"%d:" % data.nbytes)
         hasher.update(data)
     return hasher.hexdigest()[:24]
 
@@ -70,7 +72,7 @@ def utf8(text: str) -> bytes:
 
 def pack_texts(texts: Sequence[str]) -> Texts:
     joined = "".join(texts)
-    parts: Any = texts if joined.isascii() else map(utf8, texts)
+    parts: Iterable[Sized] = texts if joined.isascii() else map(utf8, texts)
     return {
         "utf8": np.frombuffer(utf8(joined), np.uint8),
         "lengths": np.fromiter(map(len, parts), np.uint32, len(texts)),
@@ -85,7 +87,8 @@ def check_texts(texts: Texts, count: int) -> None:
 
 
 def unpack_texts(texts: Texts) -> list[str]:
-    data, ends = texts["utf8"].tobytes(), np.cumsum(texts["lengths"], dtype=np.int64).tolist()
+    data = texts["utf8"].tobytes()
+    ends = np.cumsum(texts["lengths"], dtype=np.int64).tolist()
     return [data[start:end].decode() for start, end in zip([0, *ends], ends)]
 
 

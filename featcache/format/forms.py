@@ -6,47 +6,51 @@ that length; a dict of forms, a dict with those keys; or a function that says wh
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Union
 
 import numpy as np
 
 from featcache.format.chunks.chunk_file import Damage
 
+Check = Callable[[object], object]
+Form = Union[type, frozenset[str], Sequence["Form"], Mapping[str, "Form"], Check]
 
-def expect(value: Any, form: Any) -> None:
+
+def expect(value: object, form: Form) -> None:
     if not fits(value, form):
         raise Damage("is malformed")
 
 
-def fits(value: Any, form: Any) -> bool:
-    kind = type(form)
-    if kind is type:
+def fits(value: object, form: Form) -> bool:
+    if isinstance(form, type):
         return type(value) is form
-    if kind is frozenset:
+    if callable(form):
+        return bool(form(value))
+    if isinstance(form, frozenset):
         return type(value) is str and value in form
-    if kind is list:
+    if isinstance(form, list):
         return type(value) is list and all(fits(item, form[0]) for item in value)
-    if kind is tuple:
+    if isinstance(form, tuple):
         return type(value) is list and len(value) == len(form) and all(map(fits, value, form))
-    if kind is dict:
-        return type(value) is dict and value.keys() == form.keys() and all(fits(value[k], form[k]) for k in form)
-    return bool(form(value))
+    assert isinstance(form, dict)
+    return type(value) is dict and value.keys() == form.keys() and all(fits(value[key], form[key]) for key in form)
 
 
-def count(value: Any) -> bool:
+def count(value: object) -> bool:
     return type(value) is int and 0 <= value < 1 << 62
 
 
-def maybe(form: Any) -> Any:
+def maybe(form: Form) -> Check:
     return lambda value: value is None or fits(value, form)
 
 
-def mapping(form: Any) -> Any:
+def mapping(form: Form) -> Check:
     """A dict with any keys."""
     return lambda value: type(value) is dict and all(fits(item, form) for item in value.values())
 
 
-def column(dtype: str, *shape: int | None) -> Any:
+def column(dtype: str, *shape: int | None) -> Check:
     """An array, by default of one axis. None stands for any length."""
     axes = shape or (None,)
     return lambda value: (

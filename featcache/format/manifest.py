@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,7 @@ from featcache.storage import Store
 
 ROW_GROUP = 65_536  # rows; one group of keys is what `ds.key(i)` reads
 _FIRST_READ = 1 << 18
+_FIRST_SIZE = 2  # the column of `shard_table` where the files' sizes begin
 _FOOTER, _VERSION, _CHECKSUMS = b"featcache", b"featcache.format", b"featcache.checksums"
 # Parquet's own checksums leave out its footer and its page headers, where a flipped bit can change values or crash
 # the reader. So after this mark come ours, in hex: one for the whole footer, then one for each column of each group.
@@ -55,6 +56,13 @@ class Runs(NamedTuple):
     shards: NDArray[np.uint32]  # its shard's number
     offsets: NDArray[np.uint32]  # its first row in that shard
 
+    @classmethod
+    def load(cls, producers: list[str], stored: NDArray[np.uint32]) -> Runs:
+        lengths, shards, offsets = stored
+        starts = np.zeros(len(lengths) + 1, np.int64)
+        np.cumsum(lengths, out=starts[1:])
+        return cls(producers, starts, shards, offsets)
+
 
 @dataclass
 class Footer:
@@ -68,6 +76,14 @@ class Footer:
     shard_table: NDArray[np.int64]  # for each shard: its rows, its layout, and its files' sizes
     runs: list[Runs]
     digest: str = ""
+
+    @property
+    def shard_rows(self) -> NDArray[np.int64]:
+        return self.shard_table[:, 0]
+
+    @property
+    def shard_layouts(self) -> NDArray[np.int64]:
+        return self.shard_table[:, 1]
 
     def files(self, shard: int) -> list[tuple[Array, ChunkFile]]:
         name = self.shard_ids[shard].tobytes().hex()
@@ -93,28 +109,42 @@ class Footer:
     @classmethod
     def load(cls, data: bytes) -> Footer:
         facts, columns = document.load(data, _FACTS, _COLUMNS)
-        table, all_runs = columns["shard_table"], []
-        layouts = [[Array.from_json(array) for array in layout] for layout in facts["layouts"]]
-        for producers, (lengths, shards, offsets) in zip(facts["runs"], columns["runs"]):
-            starts = np.zeros(len(lengths) + 1, np.int64)
-            np.cumsum(lengths, out=starts[1:])
-            if starts[-1] != facts["rows"] or (lengths > table[:, 0][shards] - offsets).any():
-                raise Damage("contradicts itself")
-            all_runs.append(Runs(producers, starts, shards, offsets))
-        for number, layout in enumerate(layouts):
-            own = table[table[:, 1] == number]
-            sizes = own[:, 2 : 2 + len(layout)]
-            if sizes.shape[1] < len(layout) or (sizes // ENTRY < own[:, :1]).any():
-                raise Damage("contradicts itself")
-        if (
-            len(columns["shard_ids"]) != len(table)
-            or table.min(initial=0) < 0
-            or (table[:, 1] >= len(layouts)).any()
-            or {producer for _, producer in facts["features"]} - {name for runs in all_runs for name in runs.producers}
-        ):
+        footer = cls(
+            rows=facts["rows"],
+            features=dict(facts["features"]),
+            schema=schema.from_json(facts["schema"]),
+            tags=dict(facts["tags"]),
+            unfinished=facts["unfinished"],
+            layouts=[[Array.from_json(array) for array in layout] for layout in facts["layouts"]],
+            shard_ids=columns["shard_ids"],
+            shard_table=columns["shard_table"],
+            runs=[Runs.load(producers, stored) for producers, stored in zip(facts["runs"], columns["runs"])],
+            digest=facts["digest"],
+        )
+        if not (footer._runs_fit() and footer._shards_fit()):
             raise Damage("contradicts itself")
-        described = dict(facts["features"]), schema.from_json(facts["schema"]), dict(facts["tags"]), facts["unfinished"]
-        return cls(facts["rows"], *described, layouts, columns["shard_ids"], table, all_runs, facts["digest"])
+        return footer
+
+    def _runs_fit(self) -> bool:
+        """Whether each feature has runs that cover all rows, each within its shard."""
+        for runs in self.runs:
+            room = self.shard_rows[runs.shards] - runs.offsets
+            if runs.starts[-1] != self.rows or (np.diff(runs.starts) > room).any():
+                return False
+        return set(self.features.values()) <= {producer for runs in self.runs for producer in runs.producers}
+
+    def _shards_fit(self) -> bool:
+        """Whether each shard has an id, a known layout, and files that are long enough for their indexes."""
+        for number, layout in enumerate(self.layouts):
+            own = self.shard_layouts == number
+            sizes = self.shard_table[own, _FIRST_SIZE : _FIRST_SIZE + len(layout)]
+            if sizes.shape[1] < len(layout) or (sizes // ENTRY < self.shard_rows[own, None]).any():
+                return False
+        return bool(
+            len(self.shard_ids) == len(self.shard_table)
+            and self.shard_table.min(initial=0) >= 0
+            and (self.shard_layouts < len(self.layouts)).all()
+        )
 
 
 def arrow_schema(tags: dict[str, str]) -> pa.Schema:
@@ -124,7 +154,8 @@ def arrow_schema(tags: dict[str, str]) -> pa.Schema:
 
 def write_manifest(file: str, footer: bytes, tags: dict[str, str], groups: Iterable[pa.Table]) -> None:
     """Write a local file from tables of `ROW_GROUP` rows."""
-    columns, count = arrow_schema(tags), 0
+    columns = arrow_schema(tags)
+    count = 0  # of checksums
     with pq.ParquetWriter(
         file,
         columns,
@@ -144,10 +175,11 @@ def write_manifest(file: str, footer: bytes, tags: dict[str, str], groups: Itera
 
 def _fill_checksums(path: str) -> None:
     with open(path, "r+b") as file:
-        metadata, checksums = pq.read_metadata(path), bytearray()
+        metadata = pq.read_metadata(path)
+        checksums = bytearray()
         for group in range(metadata.num_row_groups):
             for number in range(metadata.num_columns):
-                start, end = _span(metadata, group, number)
+                start, end = _byte_range(metadata, group, number)
                 file.seek(start)
                 checksums += _hex_checksum(file.read(end - start))
         start = file.seek(-8 - metadata.serialized_size, io.SEEK_END)
@@ -159,14 +191,14 @@ def _fill_checksums(path: str) -> None:
         file.write(tail)
 
 
-def _hex_checksum(*parts: Any) -> bytes:
+def _hex_checksum(*parts: bytes | bytearray) -> bytes:
     value = 0
     for part in parts:
         value = crc32c(part, value)
     return b"%08x" % value
 
 
-def _span(metadata: pq.FileMetaData, group: int, number: int) -> tuple[int, int]:
+def _byte_range(metadata: pq.FileMetaData, group: int, number: int) -> tuple[int, int]:
     """The bytes of one column of one row group."""
     column = metadata.row_group(group).column(number)
     start = column.dictionary_page_offset or column.data_page_offset
@@ -180,11 +212,13 @@ def parsing(store: Store, path: str) -> AbstractContextManager[None]:
 def read_footer(store: Store, path: str) -> tuple[Footer, pq.FileMetaData]:
     """One read of the file's tail, or two where the footer is long."""
     with parsing(store, path):
-        wanted, tail = _FIRST_READ, b""
+        wanted = _FIRST_READ
+        tail = b""
         while len(tail) < wanted:  # a third read is needed only if `index` replaced the file meanwhile
             tail = store.read(path, -wanted)
             length = int.from_bytes(tail[-8:-4], "little") + 8
-            if tail[-4:] != b"PAR1" or length > len(tail) < wanted:
+            is_whole_file = len(tail) < wanted
+            if tail[-4:] != b"PAR1" or (is_whole_file and length > len(tail)):
                 raise Damage("is cut off, or is no Parquet file")
             wanted = length
         tail = tail[-wanted:]
@@ -211,13 +245,14 @@ class _Ranges(io.RawIOBase):
     """Some ranges of a file, by their starts, for pyarrow to seek in. With the footer in hand it needs no more."""
 
     def __init__(self, ranges: dict[int, bytes]) -> None:
-        self._ranges, self._at = ranges, 0
+        self._ranges = ranges
+        self._at = 0
 
     def readable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, 1 << 60)[whence]
+        self._at = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: 1 << 60}[whence]
         return self._at
 
     def read(self, size: int = -1) -> bytes:
@@ -236,11 +271,12 @@ def read_group(
 ) -> pa.Table:
     """Some columns of one row group, verified, from a file whose byte ranges `read` gives."""
     # By number, because pyarrow takes a dot in a name for nesting.
-    numbers, ranges = [metadata.schema.names.index(name) for name in names], {}
+    numbers = [metadata.schema.names.index(name) for name in names]
+    ranges = {}
     checksums = metadata.metadata[_CHECKSUMS][len(_MARK) + _DIGITS * (1 + group * metadata.num_columns) :]
     try:
         for number in numbers:
-            start, end = _span(metadata, group, number)
+            start, end = _byte_range(metadata, group, number)
             ranges[start] = read(start, end)
             if not checksums.startswith(_hex_checksum(ranges[start]), _DIGITS * number):
                 raise Damage("has a damaged column")

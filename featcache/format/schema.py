@@ -62,19 +62,21 @@ def settle(schema: Schema) -> Schema:
     }
 
 
-def _is_path(path: Any) -> bool:
-    return type(path) is list and forms.fits(path[:1], (str,)) and not set(map(type, path)) - {str, int, type(None)}
+def _is_path(path: object) -> bool:
+    """A feature's name, then dict keys, and None for a place in a list."""
+    return type(path) is list and forms.fits(path[:1], (str,)) and set(map(type, path)) <= {str, int, type(None)}
 
 
-FORM = [(_is_path, str, frozenset([*DTYPES, "", "mixed"]), *[forms.maybe([forms.count])] * 2)]
+_SHAPE = forms.maybe([forms.count])
+FORM: forms.Form = [(_is_path, str, frozenset([*DTYPES, "", "mixed"]), _SHAPE, _SHAPE)]
 
 
-def to_json(schema: Schema) -> list[Any]:
+def to_json(schema: Schema) -> list[list[object]]:
     return [[path, *leaf] for path, leaf in schema.items()]
 
 
 def from_json(rows: list[Any]) -> Schema:
-    def shape(axes: Any) -> tuple[int, ...] | None:
+    def shape(axes: list[int] | None) -> tuple[int, ...] | None:
         return None if axes is None else tuple(axes)
 
     return {tuple(path): Leaf(kind, dtype, shape(low), shape(high)) for path, kind, dtype, low, high in rows}
@@ -90,7 +92,8 @@ class Survey:
     def add(self, structure: Structure, shapes: list[list[int]]) -> None:
         """Take in values of one structure, a dict of features: for each, its arrays' shapes end to end."""
         axes = np.array(shapes, np.int64).reshape(len(shapes), len(shapes[0]))
-        low, high, at = axes.min(0).tolist(), axes.max(0).tolist(), 0
+        low, high = axes.min(0).tolist(), axes.max(0).tolist()
+        at = 0
         for steps, node in walk(structure):
             if not steps:
                 continue
@@ -101,7 +104,9 @@ class Survey:
                 continue
             kind: str = node[0]
             dtype, rank = node[1:]
-            own = slice(at, at := at + rank)
+            own = slice(at, at + rank)
+            at += rank
             merge(self.schema, [(path, Leaf(_KINDS.get(kind, kind), dtype, tuple(low[own]), tuple(high[own])))])
             size = int(axes[:, own].prod(1).sum()) * DTYPES[dtype].itemsize
-            self.sizes[path[0]] = self.sizes.get(path[0], 0) + size
+            feature = path[0]
+            self.sizes[feature] = self.sizes.get(feature, 0) + size

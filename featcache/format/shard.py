@@ -12,14 +12,15 @@ import numpy as np
 
 from featcache.format import forms
 from featcache.format.chunks import record
-from featcache.format.chunks.chunk_file import CHECKSUM, ChunkFile, Damage
+from featcache.format.chunks.chunk_file import CHECKSUM, Chunk, ChunkFile, Damage
 from featcache.format.chunks.codec import CODECS, Codec, decompress
 from featcache.format.chunks.values import DTYPES, MAX_RECORD, converter, is_leaf
 from featcache.format.layout import SHARDS
 
 SAFE_NAME = re.compile(r"(?!__)[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
 GROUP = json.dumps({"zarr_format": 3, "node_type": "group", "attributes": {}}).encode()
-ARRAY_FORM = (str, str, forms.maybe(str), str, str, [forms.count], (frozenset(CODECS), forms.count))
+_NUMBER_CODES = {"bool": "?", "int": "q", "float": "d"}  # struct's
+ARRAY_FORM: forms.Form = (str, str, forms.maybe(str), str, str, [forms.count], (frozenset(CODECS), forms.count))
 
 
 class Array(NamedTuple):
@@ -81,12 +82,13 @@ class Array(NamedTuple):
         }
         return json.dumps(document).encode()
 
-    def decoder(self, tensors: bool) -> Callable[[Any, dict[str, Any]], None]:
+    def decoder(self, tensors: bool) -> Callable[[Chunk, dict[str, object]], None]:
         """What puts the features in a verified chunk into a sample."""
-        compressed, limit = self.codec.name != "none", self.chunk_limit
+        compressed = self.codec.name != "none"
+        limit = self.chunk_limit
         if self.kind == "record":
 
-            def decode_record(chunk: Any, sample: dict[str, Any]) -> None:
+            def decode_record(chunk: Chunk, sample: dict[str, object]) -> None:
                 features = record.decode(decompress(chunk, limit) if compressed else chunk, tensors)
                 if type(features) is not dict:
                     raise Damage("holds a malformed record")
@@ -94,20 +96,23 @@ class Array(NamedTuple):
 
             return decode_record
 
-        feature, shape, dtype = self.feature or "", self.shape, DTYPES[self.dtype]
-        convert, length = converter(self.kind, self.dtype, tensors), limit + CHECKSUM
+        feature = self.feature or ""
+        shape = self.shape
+        dtype = DTYPES[self.dtype]
+        convert = converter(self.kind, self.dtype, tensors)
+        length = limit + CHECKSUM
 
-        if self.kind in ("bool", "int", "float") and not compressed:
-            unpack = struct.Struct("<" + {"bool": "?", "int": "q", "float": "d"}[self.kind] + f"{CHECKSUM}x").unpack
+        if self.kind in _NUMBER_CODES and not compressed:
+            unpack: Callable[..., tuple[float]] = struct.Struct(f"<{_NUMBER_CODES[self.kind]}{CHECKSUM}x").unpack
 
-            def decode_number(chunk: Any, sample: dict[str, Any]) -> None:
+            def decode_number(chunk: Chunk, sample: dict[str, object]) -> None:
                 if len(chunk) != length:
                     raise Damage("holds a chunk of the wrong size")
                 (sample[feature],) = unpack(chunk)
 
             return decode_number
 
-        def decode_typed(chunk: Any, sample: dict[str, Any]) -> None:
+        def decode_typed(chunk: Chunk, sample: dict[str, object]) -> None:
             if compressed:
                 array = decompress(chunk, limit, np.empty(shape, dtype))
             elif len(chunk) == length:

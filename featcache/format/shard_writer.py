@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Optional
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Optional
 
-from crc32c import crc32c
+import numpy as np
 
 from featcache.format.chunks import record
-from featcache.format.chunks.chunk_file import CHECKSUM, ENTRY, make_index
+from featcache.format.chunks.chunk_file import CHECKSUM, ENTRY, Buffer, crc32c, make_index
 from featcache.format.chunks.codec import Codec, choose
 from featcache.format.chunks.values import DTYPES, Flat, Structure
 from featcache.format.schema import Schema, Survey
 from featcache.format.shard import GROUP, SAFE_NAME, Array
 
 Features = dict[str, Flat]  # one producer's part of a sample
+_Form = tuple[Structure, Optional[tuple[int, ...]]]  # a value's structure, and its first array's shape if it has one
 
 TRIAL_SAMPLES, TRIAL_BYTES = 32, 4 << 20
 PACK_ABOVE = 4  # features; each array costs a read, and from a cold disk or an object store that is what counts
@@ -29,23 +30,31 @@ def copied(features: Features) -> Features:
     return {name: (structure, [array.copy() for array in arrays]) for name, (structure, arrays) in features.items()}
 
 
+def _form_of(flat: Flat) -> _Form:
+    structure, arrays = flat
+    return structure, arrays[0].shape if arrays else None
+
+
 class LayoutHints:
     """What one producer's features have turned out to be like. It outlives a shard, so a misfit is met only once."""
 
     def __init__(self, producer: str, pack: bool | None) -> None:
-        self.producer, self.pack = producer, pack
+        self.producer = producer
+        self.pack = pack
         self.ragged: set[str] = set()
-        self._first: dict[str, Any] | None = None
+        self._first: dict[str, _Form] | None = None
 
     def learn(self, features: Features) -> None:
-        forms = {name: (structure, arrays and arrays[0].shape) for name, (structure, arrays) in features.items()}
+        forms = {name: _form_of(flat) for name, flat in features.items()}
         if self._first is None:
             self._first = forms
             self.pack = len(forms) > PACK_ABOVE if self.pack is None else self.pack
         if forms.keys() != self._first.keys() or not forms:
             self.pack = True
         for name, (structure, shape) in forms.items():
-            typed = structure[0] in _TYPED_KINDS and 0 not in shape and len(shape) <= _MAX_TYPED_RANK
+            typed = (
+                structure[0] in _TYPED_KINDS and shape is not None and 0 not in shape and len(shape) <= _MAX_TYPED_RANK
+            )
             if not typed or self._first.get(name) != (structure, shape):
                 self.ragged.add(name)
 
@@ -73,8 +82,10 @@ class _ArrayWriter:
         element = 4
         if feature is not None and feature not in hints.ragged:
             structure, (first,) = trials[0][feature]
-            self.form, element = (structure, first.shape), DTYPES[structure[1]].itemsize
-            self.array = self.array._replace(kind=structure[0], dtype=structure[1], shape=first.shape)
+            kind, dtype, _ = structure
+            self.form = (structure, first.shape)
+            self.array = self.array._replace(kind=kind, dtype=dtype, shape=first.shape)
+            element = DTYPES[dtype].itemsize
         self.array = self.array._replace(
             codec=choose(codec, [self._raw(trial, False) for trial in trials[:8]], element)
         )
@@ -82,24 +93,26 @@ class _ArrayWriter:
         self._is_small = self.array.chunk_limit < 1024
         os.mkdir(os.path.join(folder, name))
         self._file = open(os.path.join(folder, self.array.file_name), "wb", buffering=1 << 18)  # noqa: SIM115
-        self._write = self._file.write
+        self._write: Callable[..., int] = self._file.write
 
-    def _raw(self, features: Features, survey: bool = True) -> Any:
+    def _raw(self, features: Features, survey: bool = True) -> Buffer:
+        """A sample's chunk, before compression."""
         if self.feature is not None:
             if self.form:
-                return features[self.feature][1][0]
+                _, (array,) = features[self.feature]
+                return array
             features = {self.feature: features[self.feature]}
-        structure = ("dict", tuple(features), tuple([flat[0] for flat in features.values()]))
-        arrays = [array for flat in features.values() for array in flat[1]]
+        structure = ("dict", tuple(features), tuple([inner for inner, _ in features.values()]))
+        arrays = [array for _, own in features.values() for array in own]
         if survey:
             self._shapes.setdefault(structure, []).append([axis for array in arrays for axis in array.shape])
         return record.encode(structure, arrays)
 
     def add(self, features: Features) -> int:
-        chunk: Any = features[self.feature or ""][1][0] if self.form else self._raw(features)
+        chunk = self._raw(features)
         if self._compress:
             chunk = self._compress(chunk)
-        elif self._is_small:  # a copy costs less than lending an array's memory twice
+        elif self._is_small and isinstance(chunk, np.ndarray):  # a copy costs less than lending its memory twice
             chunk = chunk.tobytes()
         length = self._write(chunk) + self._write(crc32c(chunk).to_bytes(CHECKSUM, "little"))
         self._lengths.append(length)
@@ -119,7 +132,8 @@ class _ArrayWriter:
         with open(os.path.join(self._folder, self.array.name, "zarr.json"), "wb") as file:
             file.write(self.array.metadata(rows))
         if self.form:
-            self._shapes[("dict", (self.feature,), (self.form[0],))] = [list(self.form[1])] * rows
+            structure, shape = self.form
+            self._shapes[("dict", (self.feature,), (structure,))] = [list(shape)] * rows
         self._fold_shapes()
         size = sum(self._lengths) + rows * ENTRY + CHECKSUM
         return Written(self.array, size, self._survey.schema, self._survey.sizes)
@@ -131,7 +145,8 @@ class ShardWriter:
     def __init__(self, folder: str, hints: Sequence[LayoutHints], codec: str) -> None:
         self.folder = folder
         self.size = 0  # bytes so far
-        self._hints, self._codec = hints, codec
+        self._hints = hints
+        self._codec = codec
         self._held: list[list[Features]] = []
         self._writers: list[list[_ArrayWriter]] = []  # for each producer
 
@@ -143,7 +158,7 @@ class ShardWriter:
             for writer in writers:
                 if writer.feature is not None:
                     flat = features.get(writer.feature)
-                    if not flat or (writer.form and writer.form != (flat[0], flat[1] and flat[1][0].shape)):
+                    if not flat or (writer.form and writer.form != _form_of(flat)):
                         return False
         return True
 
@@ -171,7 +186,8 @@ class ShardWriter:
             self._writers.append(
                 [_ArrayWriter(self.folder, _folder_name(f, taken), hints, f, self._codec, trials) for f in features]
             )
-        held, self._held, self.size = self._held, [], 0
+        held, self._held = self._held, []
+        self.size = 0
         for sample in held:
             self.add(sample)
 
@@ -188,6 +204,7 @@ def _folder_name(feature: str | None, taken: set[str]) -> str:
     name = "packed" if feature is None else feature
     number = len(taken)
     while not SAFE_NAME.fullmatch(name) or name.lower() in taken or _DEVICE.fullmatch(name.lower()):
-        name, number = f"_{number}", number + 1
+        name = f"_{number}"
+        number += 1
     taken.add(name.lower())
     return name

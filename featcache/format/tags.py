@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, Union
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from featcache.errors import Error
 from featcache.format import forms
-from featcache.format.document import TEXTS, arrow_texts, check_texts, pack_texts, utf8
+from featcache.format.document import TEXTS, Texts, arrow_texts, check_texts, pack_texts, utf8
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -22,8 +22,16 @@ KEY_HASH = "__key_hash"
 TYPES = ("bool", "int", "float", "str")  # each can hold the ones before it
 _DTYPES = {"bool": np.bool_, "int": np.int64, "float": np.float64}
 
+Tag = Union[bool, int, float, str, None]
 
-def check_key(key: Any) -> str:
+
+class TagColumn(TypedDict, total=False):
+    values: NDArray[Any]  # the numbers, or for text each row's place in `texts`
+    texts: Texts
+    valid: NDArray[np.bool_]  # only where some rows lack the tag
+
+
+def check_key(key: object) -> str:
     if not isinstance(key, str):
         raise Error(f"A key must be a str, not {type(key).__name__}. Write fc.Sample(key=str(...)).")
     if len(key) > MAX_KEY:
@@ -31,7 +39,7 @@ def check_key(key: Any) -> str:
     return key
 
 
-def check_tags(tags: Any) -> dict[str, Any]:
+def check_tags(tags: object) -> dict[str, Tag]:
     """A copy of a sample's tags, as plain Python scalars."""
     if type(tags) is not dict and not isinstance(tags, Mapping):
         raise Error(f"Tags must be a dict, not {type(tags).__name__}.")
@@ -49,7 +57,7 @@ def check_tags(tags: Any) -> dict[str, Any]:
     return plain
 
 
-def _plain(name: str, value: Any) -> Any:
+def _plain(name: str, value: Any) -> Tag:
     if getattr(value, "ndim", None) == 0 and value.dtype not in ("M8[ns]", "m8[ns]"):
         value = value.item()
     for kind in (bool, int, float):
@@ -64,13 +72,13 @@ def hash_keys(keys: Iterable[str]) -> NDArray[np.uint64]:
     return np.frombuffer(b"".join([blake2b(utf8(key), digest_size=8).digest() for key in keys]), "<u8")
 
 
-def pack_tags(rows: Sequence[Mapping[str, Any]]) -> tuple[dict[str, str], dict[str, Any]]:
+def pack_tags(rows: Sequence[Mapping[str, Tag]]) -> tuple[dict[str, str], dict[str, TagColumn]]:
     """Each tag's type and its column. A tag that is None in every row has neither."""
     types, columns = {}, {}
     for name in dict.fromkeys(name for row in rows for name in row):
         values = [row.get(name) for row in rows]
         kinds = {kind.__name__ for kind in set(map(type, values))}
-        column: dict[str, Any] = {}
+        column: TagColumn = {}
         if kinds == {"NoneType"}:
             continue
         if "NoneType" in kinds:
@@ -79,17 +87,17 @@ def pack_tags(rows: Sequence[Mapping[str, Any]]) -> tuple[dict[str, str], dict[s
         name = utf8(name).decode()
         types[name] = kind = widest(kinds - {"NoneType"})
         if kind == "str":
-            codes: dict[str, int] = {}
+            codes: dict[Tag, int] = {}
             texts = values if kinds <= {"str", "NoneType"} else map(_as_text, values)
             column["values"] = np.array([codes.setdefault(text or "", len(codes)) for text in texts], np.int32)
-            column["texts"] = pack_texts(list(codes))
+            column["texts"] = pack_texts(list(map(str, codes)))
         else:
             column["values"] = np.array(values, _DTYPES[kind])
         columns[name] = column
     return types, columns
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: Tag) -> str:
     """As `widen` spells it, so that it makes no difference which samples share a shard."""
     return value if type(value) is str else str(widen(arrow_numbers(np.array([value])), "str")[0])
 
@@ -122,7 +130,7 @@ def arrow_numbers(values: NDArray[Any], valid: NDArray[np.bool_] | None = None) 
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [mask, pa.py_buffer(data)])
 
 
-def numpy_numbers(column: pa.Array | pa.ChunkedArray, dtype: Any) -> NDArray[Any]:
+def numpy_numbers(column: pa.Array | pa.ChunkedArray, dtype: DTypeLike) -> NDArray[Any]:
     """A column of numbers without nulls, as numpy; also without pandas."""
     size = np.dtype(dtype).itemsize
     chunks = [chunk for chunk in getattr(column, "chunks", [column]) if len(chunk)]
@@ -136,7 +144,7 @@ def arrow_type(kind: str) -> pa.DataType:
     return pa.string() if kind == "str" else pa.from_numpy_dtype(_DTYPES[kind])
 
 
-def arrow_tags(columns: Mapping[str, Any], rows: int, types: Mapping[str, str]) -> dict[str, pa.Array]:
+def arrow_tags(columns: Mapping[str, TagColumn], rows: int, types: Mapping[str, str]) -> dict[str, pa.Array]:
     """The columns named in `types`, widened to those types; null where `columns` lacks one."""
     import pyarrow as pa
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from featcache.errors import UsageError
 from featcache.storage.local import LocalStore
@@ -20,7 +19,7 @@ def is_remote(location: str) -> bool:
     return bool(_URL.match(location))
 
 
-def open_store(location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Store:
+def open_store(location: str | os.PathLike[str], storage_options: Mapping[str, object] | None = None) -> Store:
     """The store for a path or an fsspec URL. Nothing is read or created yet."""
     if not isinstance(location, (str, os.PathLike)) or not os.fspath(location):
         raise UsageError(f"A cache is named by a path or a URL; got {location!r}.")

@@ -9,19 +9,25 @@ import os
 import posixpath
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import fsspec
 import fsspec.asyn
+from fsspec import AbstractFileSystem
 
 from featcache.errors import UsageError
 from featcache.storage.local import TEMPORARY
 from featcache.storage.retry import GaveUp, Retrier, answer_of
+
+if TYPE_CHECKING:
+    import aiohttp
+
+Details = dict[str, Any]  # fsspec's facts about a file: its name, size and type, and whatever else its store tells
 
 CONNECTIONS = 128
 PART = 5 << 20  # bytes of an upload that are sent together; S3 takes no less
@@ -30,8 +36,8 @@ SILENCE = 30.0  # seconds without a byte, after which a request to GCS or a web 
 _UNCACHED = {"skip_instance_cache": True, "use_listings_cache": False}  # a cached listing hides other nodes' files
 
 _SILENT = logging.NullHandler()
-_alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_inherited: list[Any] = []
+_alive: weakref.WeakValueDictionary[int, AbstractFileSystem] = weakref.WeakValueDictionary()
+_inherited: list[AbstractFileSystem] = []
 
 
 def _after_fork() -> None:
@@ -52,7 +58,7 @@ class Backend:
     notices_cuts = False  # whether a reply is short only where the file ends
     credentials = "the credentials in the URL or in storage_options"
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, options: Mapping[str, object]) -> None:
         self.retry = Retrier()
         self.fs = self._connect(url, {**options, **_UNCACHED})
         _alive[id(self.fs)] = self.fs
@@ -61,14 +67,14 @@ class Backend:
         self.is_flat = all(isinstance(fs, fsspec.asyn.AsyncFileSystem) and fs.async_impl for fs in layers)
         self._thread = ThreadPoolExecutor(1, "featcache-storage")
 
-    def _connect(self, url: str, options: dict[str, Any]) -> Any:
+    def _connect(self, url: str, options: dict[str, Any]) -> AbstractFileSystem:
         filesystem, self._root = fsspec.core.url_to_fs(url, **options)
         return filesystem
 
     def name(self, url: str, path: str) -> str:
         return posixpath.join(self._root, path) if path else str(self._root)
 
-    async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+    async def call(self, method: str, *args: object, **kwargs: object) -> Any:
         if self.is_flat:
             return await getattr(self.fs, f"_{method}")(*args, **kwargs)
         work = partial(getattr(self.fs, method), *args, **kwargs)
@@ -82,10 +88,10 @@ class Backend:
             start = max(0, (await self.info(name))["size"] + start)
         return bytes(await self.call("cat_file", name, start=start, end=end))
 
-    async def info(self, name: str) -> dict[str, Any]:
+    async def info(self, name: str) -> Details:
         return dict(await self.call("info", name))
 
-    async def listing(self, name: str, recursive: bool) -> list[dict[str, Any]]:
+    async def listing(self, name: str, recursive: bool) -> list[Details]:
         if recursive:
             found = await self.call("find", name, detail=True)
             return [{**info, "name": path} for path, info in found.items()]  # a wrapper may rename the keys alone
@@ -97,11 +103,11 @@ class Backend:
     async def upload(self, name: str, local: str) -> None:
         await self._create(name, partial(self.call, "put_file", local))
 
-    async def _create(self, name: str, fill: Any) -> None:
+    async def _create(self, name: str, fill: Callable[[str], Awaitable[object]]) -> None:
         folder, base = posixpath.split(name)
         if not self.is_flat:
             await self.call("makedirs", folder, exist_ok=True)
-        if self.is_flat or type(self.fs).mv is fsspec.AbstractFileSystem.mv:  # that one copies, and renames nothing
+        if self.is_flat or type(self.fs).mv is AbstractFileSystem.mv:  # that one copies, and renames nothing
             await fill(name)
         else:
             temporary = posixpath.join(folder, f"{TEMPORARY}{base}-{os.urandom(6).hex()}")
@@ -130,7 +136,8 @@ class _Buckets(Backend):
         return f"{root}/{path}" if path else root
 
     async def read(self, name: str, start: int, end: int | None) -> bytes:
-        return bytes(await self.call("cat_file", name, start=start or (None if end is None else 0), end=end))
+        is_whole = start == 0 and end is None
+        return bytes(await self.call("cat_file", name, start=None if is_whole else start, end=end))
 
     async def lacks_bucket(self, name: str) -> bool:
         try:
@@ -152,7 +159,7 @@ class S3(_Buckets):
     notices_cuts = True
     credentials = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or storage_options (anon, for public data)"
 
-    def _connect(self, url: str, options: dict[str, Any]) -> Any:
+    def _connect(self, url: str, options: dict[str, Any]) -> AbstractFileSystem:
         given = {**fsspec.config.conf.get("s3", {}), **options}.get("config_kwargs") or {}
         config = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}, **given}
         filesystem = fsspec.filesystem("s3", **{**options, "config_kwargs": config})
@@ -176,7 +183,7 @@ class S3(_Buckets):
         finally:
             body.close()
 
-    async def listing(self, name: str, recursive: bool) -> list[dict[str, Any]]:
+    async def listing(self, name: str, recursive: bool) -> list[Details]:
         if recursive:
             return await super().listing(name, recursive)
         # For an empty folder, `ls` would list its parent too, which may be huge or another team's.
@@ -206,7 +213,7 @@ class Gcs(_Buckets):
     needs = ("gcsfs", "gcs")
     credentials = "GOOGLE_APPLICATION_CREDENTIALS, `gcloud auth application-default login`, or storage_options"
 
-    def _connect(self, url: str, options: dict[str, Any]) -> Any:
+    def _connect(self, url: str, options: dict[str, Any]) -> AbstractFileSystem:
         if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default"):
             options.setdefault("token", "anon")  # as Google's own clients do
         if "session_kwargs" not in options:  # older releases wait for ever
@@ -229,7 +236,7 @@ class Http(Backend):
     needs = ("aiohttp", "http")
     can_write = can_list = False
 
-    def _connect(self, url: str, options: dict[str, Any]) -> Any:
+    def _connect(self, url: str, options: dict[str, Any]) -> AbstractFileSystem:
         options["client_kwargs"] = {"timeout": _timeouts(), **options.get("client_kwargs", {})}
         return fsspec.filesystem(url.partition(":")[0].lower(), **options)
 
@@ -237,12 +244,13 @@ class Http(Backend):
         root, mark, query = url.partition("?")
         return f"{root.rstrip('/')}/{quote(path)}{mark}{query}" if path else url
 
-    async def _get(self, name: str, span: str | None) -> Any:
+    async def _get(self, name: str, span: str | None) -> aiohttp.ClientResponse:
         options = dict(self.fs.kwargs)
         options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
         if span:
             options["headers"]["Range"] = span
-        reply = await (await self.fs.set_session()).get(self.fs.encode_url(name), **options)
+        session: aiohttp.ClientSession = await self.fs.set_session()
+        reply = await session.get(self.fs.encode_url(name), **options)
         if reply.status in (404, 410):
             reply.release()
             raise FileNotFoundError
@@ -260,7 +268,8 @@ class Http(Backend):
         async with reply:
             if reply.status == 206:
                 return bytes(await reply.read())
-            kept, position = bytearray(), 0  # the whole file is coming: keep what was asked for
+            kept = bytearray()  # the whole file is coming: keep what was asked for
+            position = 0
             async for block in reply.content.iter_any():
                 kept += block[max(0, start - position) :]
                 position += len(block)
@@ -270,7 +279,7 @@ class Http(Backend):
                     return bytes(kept[: end - start])
             return bytes(kept)
 
-    async def info(self, name: str) -> dict[str, Any]:
+    async def info(self, name: str) -> Details:
         try:  # a signed URL is good for GET alone
             reply = await self._get(name, _range(0, 1))
         except Exception as error:
@@ -286,8 +295,10 @@ class Http(Backend):
             return {"type": "file", "size": size, **stamps}
 
 
-def _timeouts() -> Any:
-    return importlib.import_module("aiohttp").ClientTimeout(total=None, sock_connect=10, sock_read=SILENCE)
+def _timeouts() -> aiohttp.ClientTimeout:
+    import aiohttp
+
+    return aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=SILENCE)
 
 
 def _range(start: int, end: int | None) -> str:
@@ -303,7 +314,10 @@ def kind_of(url: str, shown: str) -> type[Backend]:
     for protocol in protocols:
         needs = _KINDS.get(protocol, Backend).needs
         try:
-            importlib.import_module(needs[0]) if needs else fsspec.get_filesystem_class(protocol)
+            if needs:
+                importlib.import_module(needs[0])
+            else:
+                fsspec.get_filesystem_class(protocol)
         except ImportError as error:
             fix = f'needs {needs[0]}: pip install ".[{needs[1]}]"' if needs else f"needs another library: {error}"
             raise UsageError(f"{shown} {fix}") from None

@@ -6,7 +6,7 @@ import io
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 MAX_OPEN_FILES = 128  # for the whole process, however many Datasets it has
@@ -27,7 +27,7 @@ class Descriptor:
         self.bounds: memoryview | None = None  # of the file's parts, for as long as it is open
         self.number = os.open(path, os.O_RDONLY | BINARY)
 
-    def __del__(self, close: Any = os.close) -> None:
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.number >= 0:
             close(self.number)
 

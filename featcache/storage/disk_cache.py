@@ -1,12 +1,12 @@
 """Copies of remote bytes on a local disk, shared by all processes of a machine and kept within a size.
 
-Each remote file has a *shelf*: one local file with a table of (offset, length), an entry per slot, followed by the
-records in the order they came. A record ends in a crc32c that is seeded with its shelf and slot. So a reader takes
+Each remote file has one *cached file*, with a table of (offset, length), an entry per slot, followed by the
+records in the order they came. A record ends in a crc32c that is seeded with its file and slot. So a reader takes
 no lock and trusts nothing: after a kill, an eviction or any damage, a record is either right or absent. The crc32c
 cannot move to the table: a chunk ends in its own, so all chunks of one length have the same, and a stale entry
 would pass for another row's chunk.
 
-Writers take turns. They book their bytes in a ledger first, and make room by removing the shelves unused for longest.
+Writers take turns. They book their bytes in a tally first, and make room by removing the files unused for longest.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from crc32c import crc32c
@@ -41,18 +41,29 @@ except ImportError:
 log = logging.getLogger(__name__)
 
 PRIVATE_SIZE = 2 << 30  # the chunk indexes of 40 million samples of three arrays
-CLAIM_SECONDS = 2.0  # how long others wait for the process that said it would fill a shelf
+CLAIM_SECONDS = 2.0  # how long others wait for the process that said it would fill a file
 _STALE_LOCK_SECONDS = 10.0
 _INDEX_GRACE_SECONDS = 600.0  # a lost index costs a request for every sample of its file, so data goes first
-_BLOCK, _NAME = 4096, 128  # bytes: the disk's unit, and a file's share of its folder
-_OVERHEAD = 3 * _BLOCK  # the folders and the ledger
-_SHELF = re.compile(r"[0-9a-f]{32}\.(data|index)")
+_BLOCK = 4096  # bytes: the disk's unit
+_NAME = 128  # bytes: a file's share of its folder
+_CHECKSUM = 4  # bytes
+_OVERHEAD = 3 * _BLOCK  # the folders and the tally
+_TALLY = "ledger"  # its file, under the name that other releases on the machine lock too
+_FILE_NAME = re.compile(r"[0-9a-f]{32}\.(data|index)")
 _ENTRY = struct.Struct("<qq")
 _unpack = _ENTRY.unpack
 _RESIDUE = crc32c(bytes(4))  # of any bytes followed by their crc32c, under any seed
 
 
-class Shelf(Holder):
+class _OnDisk(NamedTuple):
+    """A cached file as eviction sees it. The least goes first."""
+
+    last_used: float
+    cost: int
+    path: str
+
+
+class CachedFile(Holder):
     """The local copies of `slots` pieces of one immutable thing, none longer than `longest` bytes."""
 
     __slots__ = ("_longest", "_seed", "path", "slots")
@@ -63,7 +74,7 @@ class Shelf(Holder):
         self.path = os.path.join(folder, f"{digest[:16].hex()}.{'index' if is_index else 'data'}")
         self.slots = slots
         self._seed = int.from_bytes(digest[16:], "little")
-        self._longest = longest + 4
+        self._longest = longest + _CHECKSUM
 
     def read(self, slot: int) -> NDArray[np.uint8]:
         """A writable copy of a piece. Raises Absent."""
@@ -71,13 +82,13 @@ class Shelf(Holder):
         try:
             descriptor = held or Descriptor(self.path)
             offset, length = _unpack(read_at(descriptor.number, 16, slot * 16))
-            if 4 <= length <= self._longest:
+            if _CHECKSUM <= length <= self._longest:
                 record = np.empty(length, np.uint8)
                 whole = read_into(descriptor.number, (record,), offset) == length
                 if whole and crc32c(record, self._seed ^ slot) == _RESIDUE:  # type: ignore[arg-type]
                     if not held:
                         self._mark_used(descriptor)
-                    return record[:-4]
+                    return record[:-_CHECKSUM]
         except (OSError, struct.error):
             pass
         self.descriptor = None
@@ -92,7 +103,7 @@ class Shelf(Holder):
             return None
 
     def is_claimed(self) -> bool:
-        """Whether a process made this shelf a moment ago, and has yet to fill it."""
+        """Whether a process made this file a moment ago, and has yet to fill it."""
         try:
             status = os.stat(self.path)
         except OSError:
@@ -109,8 +120,8 @@ class Shelf(Holder):
                 file.write(crc32c(data, self._seed ^ slot).to_bytes(4, "little"))
             for slot, data in pieces:
                 file.seek(slot * _ENTRY.size)
-                file.write(_ENTRY.pack(offset, len(data) + 4))
-                offset += len(data) + 4
+                file.write(_ENTRY.pack(offset, len(data) + _CHECKSUM))
+                offset += len(data) + _CHECKSUM
 
     def _mark_used(self, descriptor: Descriptor) -> None:
         self.hold(descriptor)
@@ -127,10 +138,10 @@ class DiskCache:
         self._mode = mode
         self._warned = False
         self.size = size or 0
-        with self._harmless(), self._ledger() as ledger:
-            used = self._used(ledger)
+        with self._harmless(), self._tally() as tally:
+            used = self._used(tally)
             self.size = size or (used + shutil.disk_usage(folder).free) // 2
-            _record(ledger, self._evict(self.size) if used > self.size else used)
+            _record(tally, self._evict(self.size) if used > self.size else used)
 
     @classmethod
     def at(cls, cache_dir: str, size: int | None) -> DiskCache:
@@ -157,70 +168,73 @@ class DiskCache:
         cache.size = min(cache.size, PRIVATE_SIZE)
         return cache
 
-    def shelf(self, identity: object, slots: int, longest: int, *, is_index: bool = False) -> Shelf:
-        return Shelf(self.folder, identity, slots, longest, is_index)
+    def file(self, identity: object, slots: int, longest: int, *, is_index: bool = False) -> CachedFile:
+        return CachedFile(self.folder, identity, slots, longest, is_index)
 
-    def put(self, pieces: dict[Shelf, list[tuple[int, bytes]]]) -> set[Shelf]:
-        """Keep (slot, bytes) on each shelf, as far as there is room. Returns the shelves that took theirs."""
+    def put(self, pieces: dict[CachedFile, list[tuple[int, bytes]]]) -> set[CachedFile]:
+        """Keep (slot, bytes) in each file, as far as there is room. Returns the files that took theirs."""
         kept = set()
-        with self._harmless(), self._ledger() as ledger:
-            for shelf, wanted in pieces.items():
-                absent = [piece for piece in wanted if shelf.get(piece[0]) is None]  # another process may be ahead
-                if not absent or self._add(ledger, shelf, absent):
-                    kept.add(shelf)
+        with self._harmless(), self._tally() as tally:
+            for cached, wanted in pieces.items():
+                absent = [piece for piece in wanted if cached.get(piece[0]) is None]  # another process may be ahead
+                if not absent or self._add(tally, cached, absent):
+                    kept.add(cached)
         return kept
 
-    def claim(self, shelves: Sequence[Shelf]) -> set[Shelf]:
-        """Say that this process will fill the shelves. Returns those that another one is filling already."""
+    def claim(self, files: Sequence[CachedFile]) -> set[CachedFile]:
+        """Say that this process will fill the files. Returns those that another one is filling already."""
         taken = set()
-        with self._harmless(), self._ledger() as ledger:
-            for shelf in shelves:
-                if shelf.is_claimed() or shelf.get(0) is not None:
-                    taken.add(shelf)
-                elif not os.path.exists(shelf.path):
-                    self._add(ledger, shelf, [])
+        with self._harmless(), self._tally() as tally:
+            for cached in files:
+                if cached.is_claimed() or cached.get(0) is not None:
+                    taken.add(cached)
+                elif not os.path.exists(cached.path):
+                    self._add(tally, cached, [])
         return taken
 
-    def _add(self, ledger: BinaryIO, shelf: Shelf, pieces: Sequence[tuple[int, bytes]]) -> bool:
-        table, records = shelf.slots * _ENTRY.size, sum(len(data) + 4 for _, data in pieces)
+    def _add(self, tally: BinaryIO, cached: CachedFile, pieces: Sequence[tuple[int, bytes]]) -> bool:
+        table = cached.slots * _ENTRY.size
+        records = sum(len(data) + _CHECKSUM for _, data in pieces)
         alone = _cost(table + records)
         if alone + _OVERHEAD > self.size:
             return False
 
         def growth() -> int:
             try:
-                size = os.path.getsize(shelf.path)
+                size = os.path.getsize(cached.path)
             except FileNotFoundError:
                 return alone
             return _cost(max(size, table) + records) - _cost(size)
 
-        used = self._used(ledger)
+        used = self._used(tally)
         if used + growth() > self.size:  # a tenth at a time, since it takes a listing
             used = self._evict(min(self.size * 0.9, self.size - alone))
-        _record(ledger, used + growth())
-        shelf.append(pieces)
+        _record(tally, used + growth())
+        cached.append(pieces)
         return True
 
-    def _used(self, ledger: BinaryIO) -> int:
+    def _used(self, tally: BinaryIO) -> int:
         """Never less than the truth: a writer that is killed has booked more than it wrote."""
-        ledger.seek(0)
-        text = ledger.read(12)
-        return int.from_bytes(text[:8], "little") if len(text) == 12 and crc32c(text) == _RESIDUE else self._scan()[0]
+        tally.seek(0)
+        text = tally.read(12)
+        if len(text) == 12 and crc32c(text) == _RESIDUE:
+            return int.from_bytes(text[:8], "little")
+        return self._scan()[0]
 
-    def _scan(self) -> tuple[int, list[tuple[float, int, str]]]:
-        """The bytes in use, and each shelf's time of last use, cost and path."""
-        shelves = []
+    def _scan(self) -> tuple[int, list[_OnDisk]]:
+        """The bytes in use, and the cached files."""
+        files = []
         with os.scandir(self.folder) as listing:
             for entry in listing:
-                if match := _SHELF.fullmatch(entry.name):
+                if match := _FILE_NAME.fullmatch(entry.name):
                     status = entry.stat()
                     grace = _INDEX_GRACE_SECONDS if match[1] == "index" else 0
-                    shelves.append((status.st_mtime + grace, _cost(status.st_size), entry.path))
-        return _OVERHEAD + sum(cost for _, cost, _ in shelves), shelves
+                    files.append(_OnDisk(status.st_mtime + grace, _cost(status.st_size), entry.path))
+        return _OVERHEAD + sum(file.cost for file in files), files
 
     def _evict(self, target: float) -> int:
-        used, shelves = self._scan()
-        for _, cost, path in sorted(shelves):
+        used, files = self._scan()
+        for _, cost, path in sorted(files):
             if used <= target:
                 break
             with suppress(PermissionError):
@@ -230,10 +244,10 @@ class DiskCache:
         return used
 
     @contextmanager
-    def _ledger(self) -> Iterator[BinaryIO]:
+    def _tally(self) -> Iterator[BinaryIO]:
         os.makedirs(self.folder, self._mode, exist_ok=True)  # a cleaner of temporary files may have come by
-        with _open(os.path.join(self.folder, "ledger"), 0) as ledger, _locked(ledger, self.folder):
-            yield ledger
+        with _open(os.path.join(self.folder, _TALLY), 0) as tally, _locked(tally, self.folder):
+            yield tally
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
@@ -254,20 +268,20 @@ def _open(path: str, buffering: int = -1) -> BinaryIO:
     return open(os.open(path, os.O_RDWR | os.O_CREAT | BINARY, 0o666), "r+b", buffering)
 
 
-def _record(ledger: BinaryIO, used: int) -> None:
+def _record(tally: BinaryIO, used: int) -> None:
     text = used.to_bytes(8, "little")
-    ledger.seek(0)
-    ledger.write(text + crc32c(text).to_bytes(4, "little"))
+    tally.seek(0)
+    tally.write(text + crc32c(text).to_bytes(4, "little"))
 
 
 @contextmanager
-def _locked(ledger: BinaryIO, folder: str) -> Iterator[None]:
+def _locked(tally: BinaryIO, folder: str) -> Iterator[None]:
     if HAS_FLOCK:  # ends with its process
-        flock(ledger, LOCK_EX)
+        flock(tally, LOCK_EX)
         try:
             yield
         finally:
-            flock(ledger, LOCK_UN)  # closing would not do: a child forked meanwhile has the file open too
+            flock(tally, LOCK_UN)  # closing would not do: a child forked meanwhile has the file open too
         return
     lock = os.path.join(folder, "lock")
     while True:

@@ -14,13 +14,13 @@ from datetime import datetime, timezone
 from email.utils import parsedate_to_datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import fsspec.asyn
 
 from featcache.errors import Error, StorageError, UsageError
 from featcache.storage import retry
-from featcache.storage.backends import CONNECTIONS, PART, Backend, kind_of
+from featcache.storage.backends import CONNECTIONS, PART, Backend, Details, kind_of
 from featcache.storage.secrets import public_url, redact
 from featcache.storage.store import FileInfo, Store
 
@@ -37,7 +37,7 @@ _SHARED_LIMIT = 8
 class RemoteStore(Store):
     is_local = False
 
-    def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, url: str, storage_options: Mapping[str, object] | None = None) -> None:
         if not isinstance(storage_options or {}, Mapping):
             raise UsageError(f"storage_options must be a dict, not a {type(storage_options).__name__}.")
         self._kind = kind_of(url, public_url(url))
@@ -50,7 +50,7 @@ class RemoteStore(Store):
     def __repr__(self) -> str:
         return f"RemoteStore({self.url!r})"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_link": None}
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
@@ -84,11 +84,12 @@ class RemoteStore(Store):
 
         async def upload_all(backend: Backend) -> None:
             # Either lane holds at most four parts in memory.
-            lanes = [(large, 2), ([file for file in files if file not in large], 32)]
+            lanes = [(large, 2), (small, 32)]
             await _each(lambda lane: _each(partial(upload, backend), *lane), lanes, 2)
 
         files = [file for file in Path(staged).rglob("*") if file.is_file()]
         large = [file for file in files if file.stat().st_size > PART // 8]
+        small = [file for file in files if file not in large]
         try:
             self._change(path, upload_all)
         finally:
@@ -148,7 +149,9 @@ class RemoteStore(Store):
 
     async def _read(self, backend: Backend, path: str, start: int, end: int | None) -> bytes:
         name = self._name(backend, path)
-        wanted = -start if start < 0 else None if end is None else end - start
+        wanted = None if end is None else end - start  # bytes; None for all the rest
+        if start < 0:
+            wanted = -start
 
         async def attempt() -> bytes:
             try:
@@ -277,7 +280,7 @@ async def _each(work: Callable[[U], Awaitable[T]], items: Sequence[U], limit: in
     return [results[number] for number in range(len(items))]
 
 
-def _entry(name: str, info: Mapping[str, Any]) -> FileInfo:
+def _entry(name: str, info: Details) -> FileInfo:
     is_folder = info.get("type") == "directory"
     modified = next((_seconds(info[field]) for field in _TIMES if info.get(field)), 0.0)
     # GCS changes an object's ETag with its metadata too; its checksum follows the content alone.
@@ -286,14 +289,15 @@ def _entry(name: str, info: Mapping[str, Any]) -> FileInfo:
     return FileInfo(name, size, modified, tag.strip('"') if tag else repr(modified), is_folder)
 
 
-def _seconds(time: Any) -> float:
+def _seconds(time: str | float | datetime) -> float:
     """Seconds since the epoch, from a number, a datetime, or a date as HTTP, FTP or ISO 8601 writes it."""
     if isinstance(time, str):
         digits = re.match(r"(\d{4})-?(\d\d)-?(\d\d)[T ]?(\d\d):?(\d\d):?(\d\d)", time)
         try:
-            time = (
-                datetime.strptime("".join(digits.groups()), "%Y%m%d%H%M%S") if digits else parsedate_to_datetime(time)
-            )
+            if digits:
+                time = datetime.strptime("".join(digits.groups()), "%Y%m%d%H%M%S")
+            else:
+                time = parsedate_to_datetime(time)
         except (TypeError, ValueError):
             return 0.0
     if isinstance(time, datetime):

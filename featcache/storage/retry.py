@@ -83,7 +83,8 @@ class Retrier:
         self._random = random.Random()  # a job's or a trainer's seeded stream must not move
 
     async def __call__(self, request: Callable[[], Awaitable[T]]) -> T:
-        attempts, deadline = 0, None
+        attempts = 0
+        deadline = None
         while True:
             try:
                 result = await request()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 from urllib.parse import unquote
 
 _LOGIN = re.compile(
@@ -27,7 +26,7 @@ def public_url(text: str) -> str:
     return _QUERY.sub(lambda match: match[1] or match[3], _LOGIN.sub("", text))
 
 
-def redact(text: str, url: str, options: Mapping[str, Any]) -> str:
+def redact(text: str, url: str, options: Mapping[str, object]) -> str:
     """Another library's or a server's message, without whatever secret of `url` and `options` it repeats."""
     found = {*_in_url(url), *_in_options(options), *(os.environ.get(name, "") for name in _VARIABLES)}
     text = public_url(text)

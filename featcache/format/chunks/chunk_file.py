@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Union
 
 import numpy as np
-from crc32c import crc32c
+from crc32c import crc32c as _crc32c
 from numpy.typing import NDArray
+
+Chunk = Union[bytearray, NDArray[np.uint8]]  # as it is read: writable, and with its checksum attached
+Buffer = Union[bytes, bytearray, memoryview, NDArray[np.generic]]
+
+# Before Python 3.12, numpy's types do not say that an array is a buffer.
+crc32c: Callable[[Buffer], int] = _crc32c  # type: ignore[assignment, unused-ignore]
+view_of: Callable[[Buffer], memoryview] = memoryview  # type: ignore[assignment, unused-ignore]
 
 CHECKSUM = 4  # bytes
 ENTRY = 16  # bytes of index for each chunk: its offset and its length
@@ -28,29 +36,36 @@ class Damage(Exception):
 
     def __init__(self, problem: str, file: ChunkFile | None = None, row: int | None = None) -> None:
         super().__init__(problem)
-        self.file, self.row = file, row
+        self.file = file
+        self.row = row
 
 
-def checksum(buffer: Any) -> bytes:
+def checksum(buffer: Buffer) -> bytes:
     return crc32c(buffer).to_bytes(CHECKSUM, "little")
 
 
-def intact(buffer: Any) -> bool:
+def intact(buffer: Buffer) -> bool:
     return crc32c(buffer) == RESIDUE
 
 
-def make_index(lengths: Any) -> bytes:
+def make_index(lengths: Sequence[int]) -> bytes:
     index = np.empty((len(lengths), 2), "<u8")
     index[:, 1] = lengths
     index[:, 0] = np.cumsum(index[:, 1]) - index[:, 1]
     return index.tobytes() + checksum(index.tobytes())
 
 
-def parse_index(file: ChunkFile, buffer: Any) -> NDArray[np.int64]:
+def _lies_within(index: NDArray[np.int64], end: int) -> bool:
+    offsets, lengths = index.T
+    # Each number is checked too, since a sum may overflow.
+    return bool(index.min() >= 0 and index.max() <= end and (offsets + lengths).max() <= end)
+
+
+def parse_index(file: ChunkFile, buffer: Buffer) -> NDArray[np.int64]:
     """The chunks' (offset, length), shape (rows, 2), from a file's bytes from `index_start` on."""
     if len(buffer) != file.rows * ENTRY + CHECKSUM:
         raise Damage("is cut off", file)
     index = np.frombuffer(buffer, "<i8", file.rows * 2).reshape(-1, 2)
-    if not intact(buffer) or index.min() < 0 or max(index.max(), (index[:, 0] + index[:, 1]).max()) > file.index_start:
+    if not intact(buffer) or not _lies_within(index, file.index_start):
         raise Damage("has a damaged chunk index", file)
     return index

@@ -3,47 +3,51 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.format.chunks.chunk_file import CHECKSUM, Damage
+from featcache.format.chunks.chunk_file import CHECKSUM, Buffer, Damage, view_of
 
 CODECS = ("lz4", "zstd", "none")
 _LEVELS = {"lz4": 9, "zstd": 3}  # at 9, lz4 halves a sparse raster, which then also decodes sooner than at 5
 _SMALLEST = {"lz4": 1024, "zstd": 256}  # bytes a sample, below which the call costs more than it saves
-_sizes = struct.Struct("<4xI4xI").unpack_from  # of a Blosc frame: its content's, and its own
-_blocks = struct.Struct("<2xB5xI4xI").unpack_from  # its flags, its block size, and where its first block starts
-_FRAME_HEADER, _STORED = 16, 2  # bytes; and the flag of a frame whose content did not compress
+_Unpack = Callable[..., tuple[int, ...]]
+_sizes: _Unpack = struct.Struct("<4xI4xI").unpack_from  # of a Blosc frame: its content's, and its own
+_blocks: _Unpack = struct.Struct("<2xB5xI4xI").unpack_from  # its flags, its block size, and its first block's start
+_FRAME_HEADER = 16  # bytes
+_STORED = 2  # the flag of a frame whose content did not compress
 _TRUSTED = 4 << 20  # bytes that are allocated on the word of one field. No block is longer.
 
 
 @cache
-def blosc() -> Any:
+def blosc() -> ModuleType:
     from numcodecs import blosc
 
     # With threads, Blosc uses one global context, which is safe neither across threads nor across a fork.
     blosc.use_threads = False
-    return blosc
+    module: ModuleType = blosc
+    return module
 
 
 class Codec(NamedTuple):
     name: str = "none"
     shuffle: int = 0  # the element size to byte-shuffle by, or 0
 
-    def compress(self, raw: Any) -> Any:
-        if self.name == "none":
-            return raw
+    def compress(self, raw: Buffer) -> bytes:
+        """A Blosc frame. Not for the codec "none", whose chunks are stored as they are."""
         # Blosc takes the element size from the buffer.
         data = np.frombuffer(raw, np.uint8)
         if self.shuffle and not data.size % self.shuffle:
             data = data.view(f"u{self.shuffle}")
-        return blosc().compress(data, self.name.encode(), _LEVELS[self.name], int(self.shuffle > 0), 0)
+        frame: bytes = blosc().compress(data, self.name.encode(), _LEVELS[self.name], int(self.shuffle > 0), 0)
+        return frame
 
-    def zarr(self) -> list[dict[str, Any]]:
+    def zarr(self) -> list[dict[str, object]]:
         if self.name == "none":
             return []
         settings = {"cname": self.name, "clevel": _LEVELS[self.name], "blocksize": 0}
@@ -51,19 +55,23 @@ class Codec(NamedTuple):
         return [{"name": "blosc", "configuration": settings | shuffle}]
 
 
-def choose(name: str, trials: Sequence[Any], element: int) -> Codec:
+def choose(name: str, trials: Sequence[Buffer], element: int) -> Codec:
     """The codec for an array whose first chunks are `trials`: each step must save enough to pay for its time."""
-    raw = sum(memoryview(trial).nbytes for trial in trials)
+    raw = sum(view_of(trial).nbytes for trial in trials)
     if name == "none" or raw < _SMALLEST[name] * len(trials):
         return Codec()
-    best, size = Codec(), raw
-    for codec, worth in ((Codec(name), 0.9), (Codec(name, element), 0.8 if name == "lz4" else 0.95)):
-        if codec.shuffle != 1 and (packed := sum(len(codec.compress(trial)) for trial in trials)) < worth * size:
-            best, size = codec, packed
+    steps = [(Codec(name), 0.9)]  # each with the share of the best size so far that it must get under
+    if element != 1:
+        steps.append((Codec(name, element), 0.8 if name == "lz4" else 0.95))
+    best, best_size = Codec(), raw
+    for codec, worth in steps:
+        size = sum(len(codec.compress(trial)) for trial in trials)
+        if size < worth * best_size:
+            best, best_size = codec, size
     return best
 
 
-def decompress(chunk: Any, limit: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
+def decompress(chunk: Buffer, limit: int, out: NDArray[np.generic] | None = None) -> NDArray[np.generic]:
     """The content of a chunk that still ends in its checksum: at most `limit` bytes, or exactly those of `out`."""
     try:
         size, framed = _sizes(chunk)
@@ -79,9 +87,12 @@ def decompress(chunk: Any, limit: int, out: NDArray[Any] | None = None) -> NDArr
     return out
 
 
-def _has_room(chunk: Any, size: int) -> bool:
+def _has_room(chunk: Buffer, size: int) -> bool:
     """Whether a frame lists as many blocks as `size` bytes need."""
     flags, block, first = _blocks(chunk)
     if flags & _STORED:
         return size < len(chunk)
-    return bool(0 < block <= _TRUSTED and first == _FRAME_HEADER + 4 * -(-size // block) < len(chunk))
+    if not 0 < block <= _TRUSTED:
+        return False
+    table_end = _FRAME_HEADER + 4 * -(-size // block)
+    return first == table_end and first < len(chunk)

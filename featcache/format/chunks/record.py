@@ -15,7 +15,7 @@ from typing import Any, Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.format.chunks.chunk_file import Damage
+from featcache.format.chunks.chunk_file import Buffer, Damage, view_of
 from featcache.format.chunks.values import (
     DTYPES,
     MAX_RECORD,
@@ -29,8 +29,11 @@ from featcache.format.chunks.values import (
 
 PREFIX = 16  # bytes before the JSON header: vlen-bytes' item count and length, then safetensors' header length
 _prefix = struct.Struct("<IIQ")
-_START, _SHAPES = b'{"__metadata__":{"structure":', b',"shapes":"'
-_LONG, _MANY = 1 << 14, 512  # the bytes, and about the arrays, of a long structure
+_header_length: Callable[..., tuple[int, ...]] = struct.Struct("<8xQ").unpack_from
+_START = b'{"__metadata__":{"structure":'
+_SHAPES = b',"shapes":"'
+_LONG = 1 << 14  # bytes of a long structure
+_MANY = 512  # about as many arrays as that has
 _CODES = {"bool": "BOOL", "bfloat16": "BF16"}
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError, struct.error)
 
@@ -43,7 +46,8 @@ def _widest_first(nodes: list[Structure]) -> list[int]:
 def _make_template(structure: Structure) -> tuple[bytes, bytes, list[int]]:
     found = leaves(structure)
     order = _widest_first([node for _, node in found])
-    entries, taken = [], {"__metadata__"}
+    entries = []
+    taken = {"__metadata__"}
     for place in order:
         path, (_, dtype, rank) = found[place]
         name = ".".join(str(step[0] if isinstance(step, tuple) else step) for step in path)
@@ -52,7 +56,8 @@ def _make_template(structure: Structure) -> tuple[bytes, bytes, list[int]]:
             name += f"#{place}"
         taken.add(name)
         code = _CODES.get(dtype) or dtype[0].upper() + str(DTYPES[dtype].itemsize * 8)
-        name, shape = json.dumps(name).replace("%", "%%"), ",".join(["%d"] * rank)
+        name = json.dumps(name).replace("%", "%%")
+        shape = ",".join(["%d"] * rank)
         entries.append(f',{name}:{{"dtype":"{code}","shape":[{shape}],"data_offsets":[%d,%d]}}')
     start = _START + json.dumps(json.dumps(structure, separators=(",", ":"))).encode() + _SHAPES
     return start, ('"}' + "".join(entries) + "}").encode(), order
@@ -67,7 +72,9 @@ def encode(structure: Structure, arrays: list[NDArray[Any]]) -> bytes:
     size = 0
     for array in arrays:
         shapes += array.shape
-        numbers += (*array.shape, size, size := size + array.nbytes)
+        end = size + array.nbytes
+        numbers += (*array.shape, size, end)
+        size = end
     header = start + struct.pack(f">{len(shapes)}I", *shapes).hex().encode() + entries % tuple(numbers)
     header += b" " * (-len(header) % 8)
     if size + len(header) > MAX_RECORD:
@@ -76,20 +83,28 @@ def encode(structure: Structure, arrays: list[NDArray[Any]]) -> bytes:
     return b"".join(parts)
 
 
-def _make_parser(start: bytes, tensors: bool) -> Callable[[bytes, int, Any, int], Any]:
+def _make_parser(start: bytes, tensors: bool) -> Callable[[bytes, int, Buffer, int], object]:
     structure = json.loads(json.loads(start[len(_START) :]))
     nodes = [node for _, node in leaves(structure)]
     if not all(is_leaf(*node) for node in nodes):
         raise ValueError("an impossible leaf")
-    steps, rank = [], 0
+    steps = []  # for each array in the record: its place in the structure, its axes among all, and its dtype
+    axis_count = 0
     for place in _widest_first(nodes):
-        steps.append((place, slice(rank, rank := rank + nodes[place][2]), DTYPES[nodes[place][1]]))
+        _, dtype, rank = nodes[place]
+        steps.append((place, slice(axis_count, axis_count + rank), DTYPES[dtype]))
+        axis_count += rank
     converts = [(place, converter(kind, dtype, tensors)) for place, (kind, dtype, _) in enumerate(nodes)]
     needed = [(place, convert) for place, convert in converts if convert]
-    unpack, assemble, count, view = struct.Struct(f">{rank}I").unpack, assembler(structure), len(nodes), np.ndarray
+    # `parse` runs for every sample, so all that it needs is looked up here.
+    unpack = struct.Struct(f">{axis_count}I").unpack
+    digits = 8 * axis_count
+    assemble = assembler(structure)
+    count = len(nodes)
+    view = np.ndarray
 
-    def parse(header: bytes, at: int, buffer: Any, offset: int) -> Any:
-        shapes = unpack(unhexlify(header[at : at + 8 * rank]))
+    def parse(header: bytes, at: int, buffer: Any, offset: int) -> object:
+        shapes = unpack(unhexlify(header[at : at + digits]))
         values: list[Any] = [None] * count
         for place, axes, dtype in steps:
             values[place] = array = view(shapes[axes], dtype, buffer, offset)
@@ -102,15 +117,17 @@ def _make_parser(start: bytes, tensors: bool) -> Callable[[bytes, int, Any, int]
 
 
 # Where dict keys or list lengths are data, every sample has its own structure, and these would fill the memory.
-_parser, _long_parser = lru_cache(256)(_make_parser), lru_cache(4)(_make_parser)
-_template, _long_template = lru_cache(256)(_make_template), lru_cache(4)(_make_template)
+_parser = lru_cache(256)(_make_parser)
+_long_parser = lru_cache(4)(_make_parser)
+_template = lru_cache(256)(_make_template)
+_long_template = lru_cache(4)(_make_template)
 
 
-def decode(buffer: Any, tensors: bool = False) -> Any:
+def decode(buffer: Buffer, tensors: bool = False) -> Any:
     """The value in a framed record. Its arrays are views of `buffer`, so no size in it can cause an allocation."""
     try:
-        end = PREFIX + _prefix.unpack_from(buffer)[2]
-        header = memoryview(buffer)[PREFIX:end].tobytes()
+        end = PREFIX + _header_length(buffer)[0]
+        header = view_of(buffer)[PREFIX:end].tobytes()
         split = header.index(_SHAPES)
         parse = (_parser if split < _LONG else _long_parser)(header[:split], tensors)
         return parse(header, split + len(_SHAPES), buffer, end)

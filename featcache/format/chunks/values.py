@@ -7,7 +7,7 @@ A structure is a nested tuple: `("dict", keys, children)`, `("list", children)`,
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Callable, Optional
 
 import numpy as np
@@ -17,9 +17,9 @@ from featcache.errors import Error
 from featcache.units import show_size
 
 Structure = tuple[Any, ...]
-Path = tuple[Any, ...]
+Path = tuple[Any, ...]  # a feature's name, then dict keys and places in lists
 Flat = tuple[Structure, list[NDArray[Any]]]
-Convert = Optional[Callable[[NDArray[Any]], Any]]
+Convert = Optional[Callable[[NDArray[Any]], object]]
 
 MAX_DEPTH = 64
 MAX_NODES = 200_000
@@ -45,14 +45,14 @@ class Unstorable(Error):
 
     def __init__(self, what: str, fix: str) -> None:
         super().__init__(what, fix)
-        self.path: list[Any] = []
+        self.path: list[str | int] = []
 
     def __str__(self) -> str:
         shown = "".join(f".{step}" if isinstance(step, str) else f"[{step}]" for step in self.path[:12])
         return f"Cannot store {shown.removeprefix('.')}: {self.args[0]}. {self.args[1]}"
 
 
-def flatten(value: Any, name: str) -> Flat:
+def flatten(value: object, name: str) -> Flat:
     """A value's structure and its C-ordered arrays, which may share memory with it. Errors call it `name`."""
     if type(value) is np.ndarray and value.flags.c_contiguous and 0 < value.nbytes <= MAX_BYTES:
         dtype = _NAME_OF.get(value.dtype)
@@ -78,7 +78,8 @@ class _Walk:
 
     def __init__(self) -> None:
         self.arrays: list[NDArray[Any]] = []
-        self.nodes = self.size = 0
+        self.nodes = 0
+        self.size = 0
 
     def visit(self, value: Any, depth: int) -> Structure:
         kind = type(value)
@@ -96,18 +97,17 @@ class _Walk:
             return self.text("str", value.encode("utf-8", "surrogatepass"))
         if isinstance(value, (bytes, bytearray)):
             return self.text("bytes", value)
-        if isinstance(value, (list, tuple)):
-            numbers = self.numbers(value) if isinstance(value, list) and value else None
-            return numbers or (
-                "list" if isinstance(value, list) else "tuple",
-                self.children(range(len(value)), value, depth),
-            )
+        if isinstance(value, list):
+            numbers = self.numbers(value) if value else None
+            return numbers or ("list", self.children(range(len(value)), value, depth))
+        if isinstance(value, tuple):
+            return "tuple", self.children(range(len(value)), value, depth)
         if isinstance(value, Mapping):
             keys = tuple(key if type(key) is str else _plain_key(key) for key in value)
             return "dict", keys, self.children(keys, value.values(), depth)
         return self.rare(value, depth)
 
-    def rare(self, value: Any, depth: int) -> Structure:
+    def rare(self, value: object, depth: int) -> Structure:
         if isinstance(value, np.generic):
             return self.leaf("scalar", np.asarray(value))
         if isinstance(value, np.ndarray):
@@ -128,7 +128,7 @@ class _Walk:
         fix = "Return arrays, tensors, numbers, str, bytes or None, or lists, tuples and dicts of them."
         raise Unstorable(type(value).__name__, fix)
 
-    def children(self, steps: Sequence[Any], values: Any, depth: int) -> tuple[Structure, ...]:
+    def children(self, steps: Sequence[str | int], values: Iterable[object], depth: int) -> tuple[Structure, ...]:
         self.nodes += len(steps)
         if depth >= MAX_DEPTH:
             raise Unstorable(f"nested more than {MAX_DEPTH} deep", "Does it contain itself?")
@@ -143,7 +143,7 @@ class _Walk:
             raise
         return tuple(found)
 
-    def numbers(self, values: list[Any]) -> Structure | None:
+    def numbers(self, values: list[object]) -> Structure | None:
         """A list of Python numbers of one type, such as token ids, is one array."""
         kind = type(values[0])
         if kind not in _PYTHON or len(set(map(type, values))) > 1:
@@ -153,7 +153,7 @@ class _Walk:
         except OverflowError:
             return None
 
-    def text(self, kind: str, data: Any) -> Structure:
+    def text(self, kind: str, data: bytes | bytearray) -> Structure:
         return self.leaf(kind, np.frombuffer(data, np.uint8))
 
     def leaf(self, kind: str, array: NDArray[Any], dtype: str | None = None) -> Structure:
@@ -171,7 +171,7 @@ class _Walk:
         return kind, dtype, array.ndim
 
 
-def _plain_key(key: Any) -> Any:
+def _plain_key(key: object) -> str | int:
     if isinstance(key, str):
         return "".join(key)
     if isinstance(key, (int, np.integer)) and not isinstance(key, bool):
@@ -195,7 +195,7 @@ def leaves(structure: Structure) -> list[tuple[Path, Structure]]:
     return [(path, node) for path, node in walk(structure) if node[0] not in ("dict", "list", "tuple", "none")]
 
 
-def is_leaf(kind: Any, dtype: Any, rank: Any) -> bool:
+def is_leaf(kind: object, dtype: object, rank: object) -> bool:
     """Whether `flatten` can make this node. Others may convert to far more than their bytes."""
     if kind in ("array", "scalar"):
         return dtype in DTYPES and type(rank) is int and 0 <= rank <= (_MAX_RANK if kind == "array" else 0)
@@ -234,7 +234,7 @@ _CONVERTERS: dict[str, Convert] = {
 }
 
 
-def assembler(structure: Structure) -> Callable[[Iterator[Any]], Any]:
+def assembler(structure: Structure) -> Callable[[Iterator[object]], object]:
     """What builds the value from an iterator over its leaves' values."""
     kind = structure[0]
     if kind == "none":
