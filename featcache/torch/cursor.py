@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+Item = TypeVar("Item")  # an index, or a batch of them
 
 
 class Place(NamedTuple):
@@ -49,6 +52,14 @@ class Cursor:
         """The pass that began at `start` has handed out `count` items, over all ranks."""
         epoch, position, ranks = start
         self.reached = (epoch, position + count, ranks)
+
+    def follow(self, start: Place, items: Iterable[Item], stride: int) -> Iterator[Item]:
+        """The items, with an advance of `stride` for each. Calling `advance` would make a sampler a third slower."""
+        epoch, position, ranks = start
+        for item in items:
+            position += stride
+            self.reached = (epoch, position, ranks)
+            yield item
 
     def spend_resume(self) -> None:
         """A loaded place serves one pass only."""

@@ -9,7 +9,7 @@ import itertools
 import numbers
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch.distributed
@@ -18,10 +18,9 @@ from torch.utils.data.distributed import DistributedSampler
 from featcache.builder.placement import find_training_rank
 from featcache.errors import UsageError
 from featcache.torch import cursor
-from featcache.torch.cursor import Place
+from featcache.torch.cursor import Item, Place
 from featcache.torch.shuffle import Ints
 
-Item = TypeVar("Item")  # an index, or a batch of them
 Cursor = Place  # Only for release 1's pickles, which name it here.
 
 _BLOCK = 8192
@@ -157,11 +156,7 @@ class EpochSampler(DistributedSampler[Item]):
             )
         start = self._start()
         self._cursor.spend_resume()
-        size = self.num_replicas
-        advance = self._cursor.advance
-        for count, item in zip(itertools.count(size, size), self._share(start)):
-            advance(start, count)
-            yield item
+        yield from self._cursor.follow(start, self._share(start), self.num_replicas)
         self._cursor.use(start)
 
     def set_epoch(self, epoch: int) -> None:
