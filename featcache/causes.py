@@ -6,14 +6,17 @@ import os
 import re
 import signal
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from featcache.errors import Error
+from featcache.errors import BuildError, Error
 from featcache.storage.secrets import public_url
 
 # A recipe is a job like any other, so its frames stay in a traceback.
 _STEPS = ("builder", "pool", "worker", "inputs", "job", "ledger")
 _BUILDER = tuple(os.path.join(os.path.dirname(__file__), step, "") for step in _STEPS)
+_PLUMBING = (__file__, "<frozen importlib")
 _LINE, _TRACE = 1000, 8000  # characters
 
 
@@ -34,7 +37,7 @@ class Cause(NamedTuple):
 def cause_of(error: BaseException) -> Cause:
     """An `fc.Error` speaks for itself. Any other exception comes with its traceback, without the builder's frames."""
     summary = traceback.TracebackException.from_exception(error)
-    own = [f for f in summary.stack if not f.filename.startswith((*_BUILDER, "<frozen importlib"))]
+    own = [f for f in summary.stack if not f.filename.startswith((*_BUILDER, *_PLUMBING))]
     summary.stack = traceback.StackSummary.from_list(own)
     if isinstance(error, Error):
         return Cause(public_url(str(error))[:_TRACE])
@@ -42,6 +45,17 @@ def cause_of(error: BaseException) -> Cause:
     trace = "".join(summary.format()).rstrip()
     trace = trace if len(trace) <= _TRACE else f"{trace[: _TRACE // 2]}\n...\n{trace[-_TRACE // 2 :]}"
     return Cause(public_url(line.splitlines()[0])[:_LINE], public_url(trace))
+
+
+@contextmanager
+def users_code(failure: str) -> Iterator[None]:
+    """Shows an exception in the job's own code after the words `failure`, with its traceback and without ours."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise BuildError(f"{failure}\n{cause_of(error).text}") from None
 
 
 def death_of(status: int) -> str:

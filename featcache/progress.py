@@ -6,13 +6,17 @@ import os
 import sys
 import time
 from collections import deque
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from featcache.units import show_count, show_duration, show_size
 
-_LINE_SECONDS = (2, 60)  # between lines in a log: at first, and at most
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+_FIRST_PAUSE = 2.0  # seconds between lines in a log
+_LONGEST_PAUSE = 60.0
 _WINDOW = 30.0  # seconds over which the rate is taken
-_bars: list[Any] = []
+_bars: list[tqdm[NoReturn]] = []
 
 
 class Status(NamedTuple):
@@ -22,6 +26,10 @@ class Status(NamedTuple):
     fraction: float  # of this run's work
     workers: int
     memory: int
+
+    @property
+    def attempts(self) -> int:
+        return self.computed + self.skipped + self.failed
 
 
 def say(text: str) -> None:
@@ -45,9 +53,10 @@ def _has_columns() -> bool:
 class Progress:
     def __init__(self, title: str) -> None:
         self._title, self._started = title, time.monotonic()
-        self._due, self._pause = self._started + _LINE_SECONDS[0], float(_LINE_SECONDS[0])
+        self._pause = _FIRST_PAUSE
+        self._due = self._started + self._pause
         self._history = deque([(self._started, 0)])
-        self._bar: Any = None
+        self._bar: tqdm[NoReturn] | None = None
         if _has_columns() or "ipykernel" in sys.modules:
             from tqdm import tqdm
 
@@ -81,7 +90,7 @@ class Progress:
         ]
         if self._bar is None:
             say(f"{self._title} {status.fraction:.0%}: {', '.join(parts)}")
-            self._pause = min(2 * self._pause, _LINE_SECONDS[1])
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             self._due = now + self._pause
         else:
             self._bar.n, self._due = min(status.fraction, 1), now + 0.2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import os
 import time
@@ -10,33 +11,39 @@ from typing import Any
 
 import numpy as np
 
-from featcache.builder.executors import build_on
+from featcache.builder.executors import Submitter, build_on
+from featcache.builder.node import Node, start_node
 from featcache.builder.options import Options
 from featcache.builder.placement import find_placement
-from featcache.builder.planning import Planning, start
+from featcache.builder.planning import Outlook, find_node_inputs, look_up, make_plan, read_earlier, settle_producers
+from featcache.builder.selection import find_selection
+from featcache.builder.tasks import backlog_of, worker_config, writing_to
 from featcache.errors import BuildError
 from featcache.format import layout
-from featcache.format.receipt import read_receipts
 from featcache.job.api import Job
 from featcache.job.load import make_job
 from featcache.ledger.heartbeat import Heartbeat, Run
 from featcache.ledger.ledger import Ledger
-from featcache.ledger.report import Budget, Report, too_many_failures
+from featcache.ledger.report import FailureBudget, Report, too_many_failures
+from featcache.ledger.shares import share_of
+from featcache.ledger.spans import Mask
 from featcache.pool.supervisor import Supervisor
 from featcache.progress import Progress, say
 from featcache.storage import Store
 from featcache.units import show_count, show_size, show_some
 
-_HOPELESS = (16, 256)  # failures without a success: over several inputs, and even within one
+# Failures without one success, after which a build stops.
+_HOPELESS_OVER_SEVERAL_INPUTS = 16
+_HOPELESS_IN_ONE_INPUT = 256
 
 
 def build(
-    job: Any,
+    job: object,
     out: str | os.PathLike[str],
     *,
-    inputs: Any = None,
+    inputs: object = None,
     root: str | os.PathLike[str] | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
     workers: int | None = None,
     threads_per_node: int | None = None,
     max_memory: str | int | None = None,
@@ -50,7 +57,7 @@ def build(
     shard_size: str | int = "256M",
     codec: str = "lz4",
     storage_options: Mapping[str, Any] | None = None,
-    executor: Any = None,
+    executor: Submitter | None = None,
 ) -> Report:
     """Compute this node's share of a cache, as `featcache build` does. A build on one node indexes it too.
 
@@ -59,95 +66,126 @@ def build(
     cache is indexed. Raises a BuildError where it is left incomplete.
     """
     options = Options(
-        out, inputs, root, threads_per_node if workers is None else workers, max_memory, node_rank, num_nodes, timeout,
-        max_failures, keep, rebuild, prune, shard_size, codec, storage_options,
-    )  # fmt: skip
+        out=out,
+        inputs=inputs,
+        root=root,
+        workers=threads_per_node if workers is None else workers,
+        max_memory=max_memory,
+        node_rank=node_rank,
+        num_nodes=num_nodes,
+        timeout=timeout,
+        max_failures=max_failures,
+        keep=keep,
+        rebuild=rebuild,
+        prune=prune,
+        shard_size=shard_size,
+        codec=codec,
+        storage_options=storage_options,
+    )
     if executor is not None:
         return build_on(executor, make_job(job, settings), options, build_node)
     return build_node(make_job(job, settings), options)
 
 
-def build_node(job: Job, options: Options, *, judge: bool = True) -> Report:
-    """Without `judge`, failures and indexing are left to the caller."""
+def build_node(job: Job, options: Options, *, concludes: bool = True) -> Report:
+    """Unless it `concludes`, failures and indexing are left to the caller."""
     placement = find_placement(options.node_rank, options.num_nodes)
     say(f"Node {placement.rank} of {placement.num_nodes} ({placement.source})")
-    with start(job, options, placement) as planning:
-        store = planning.store
+    indexes = concludes and placement.num_nodes == 1
+    with start_node(job, options, placement) as node:
+        store = node.store
         assert store
-        if judge and placement.num_nodes == 1 and not options.typed:
-            importlib.import_module("featcache.ledger.index")  # now, while the host's interpreter is starting
-        planning.settle(planning.find_selection())
-        opening = planning.claim(planning.owners == placement.rank)
-        if not planning.exists:
+        if indexes and not options.owns_process:
+            importlib.import_module("featcache.ledger.index")  # now, while the fork server's interpreter is starting
+        inputs = find_node_inputs(node)
+        earlier = read_earlier(node)
+        producers = settle_producers(node, inputs, earlier)
+        plan = make_plan(node, inputs, producers, find_selection(node, inputs))
+        outlook = look_up(node, inputs, plan, share_of(plan, placement.rank, placement.num_nodes))
+
+        if not node.found_cache:
             layout.create(store)
-        if planning.is_new:
-            planning.plan.write(store, planning.number + 1)
-        with Heartbeat(store, Run(planning.run, placement.rank, placement.num_nodes)) as heart:
-            if opening:
-                opening.write(store)
-            _compute(planning, store, heart)
-            planning.pool.close()
-            return _conclude(planning, store, judge=judge)
+        if not earlier.has_only(plan):
+            plan.write(store, earlier.number + 1)
+        with Heartbeat(store, Run(node.run, placement.rank, placement.num_nodes)) as heart:
+            if outlook.opening:
+                outlook.opening.write(store)
+            _compute(node, outlook, store, heart)
+            node.pool.close()
+            ledger = outlook.ledger.refreshed(store)
+            report = _report(node, ledger, outlook.share.own, store, judges_failures=concludes)
+            return _index(node, ledger, store, report) if indexes else report
 
 
-def _compute(planning: Planning, store: Store, heart: Heartbeat) -> None:
-    backlog, limits, budget = planning.backlog(), planning.limits, Budget.parse(planning.options.max_failures)
-    own, total = int(planning.share.sum()), len(planning.plan)
-    share = show_count(total, "input") if planning.placement.num_nodes == 1 else f"{own:,} of {total:,} inputs"
-    changed = f" ({planning.revised:,} changed)" if planning.revised else ""
-    means = f"; up to {show_count(limits.workers, 'worker')} in {show_size(limits.memory)}" if backlog else ""
-    say(f"{planning.stages.name}: {share}, {own - backlog.inputs:,} done, {backlog.inputs:,} to do{changed}{means}")
-    untested = any(not len(pieces.starts) for pieces in planning.ledger.pieces)
+def _compute(node: Node, outlook: Outlook, store: Store, heart: Heartbeat) -> None:
+    backlog = backlog_of(node, outlook)
+    say(_announcement(node, outlook, backlog.inputs))
+    budget = FailureBudget.parse(node.options.max_failures)
+    is_untested = any(not len(pieces.starts) for pieces in outlook.ledger.pieces)
 
     def watch(supervisor: Supervisor) -> None:
         status = supervisor.status
         progress.show(status)
         heart.update(status)
-        spread = len(supervisor.failed_inputs) >= min(4, backlog.inputs)
-        failing = untested and not status.computed + status.skipped and status.failed >= _HOPELESS[not spread]
-        if failing and supervisor.first_failure and not budget.allows(status.failed, max(total, status.failed)):
+        failures = supervisor.failures
+        if not is_untested or status.computed or status.skipped or failures.first is None:
+            return
+        is_spread = len(failures.inputs) >= min(4, backlog.inputs)
+        hopeless = _HOPELESS_OVER_SEVERAL_INPUTS if is_spread else _HOPELESS_IN_ONE_INPUT
+        if status.failed >= hopeless and not budget.allows(status.failed, max(len(outlook.plan), status.failed)):
             supervisor.stop(
                 BuildError(
                     f"Stopped: the first {status.failed:,} attempts all failed, on "
-                    f"{show_some(sorted(supervisor.failed_inputs), limit=3)}.\n{supervisor.first_failure.text}\n"
+                    f"{show_some(sorted(failures.inputs), limit=3)}.\n{failures.first.text}\n"
                     "Fix the job or its inputs. If only some inputs are bad, allow for them with --max-failures."
                 )
             )
 
+    config = worker_config(node, outlook.inputs, writing_to(node, store), outlook.plan.producers)
     with Progress("Building") as progress:
         try:
-            Supervisor(planning.pool, planning.terms(store), backlog, limits, watch).run()
+            Supervisor(node.pool, config, backlog, node.limits, watch).run()
         except (KeyboardInterrupt, SystemExit):
             say("Stopped. The same command goes on from what is committed.")
             raise
 
 
-def _conclude(planning: Planning, store: Store, *, judge: bool) -> Report:
-    started, receipts = time.monotonic(), read_receipts(store, planning.receipts)
-    ledger, budget = (
-        Ledger(planning.plan, receipts, planning.relists_under),
-        Budget.parse(planning.options.max_failures),
-    )
-    counts = ledger.counts(planning.share)
-    computed = sum(receipt.rows for receipt in receipts if receipt.id.startswith(planning.run))
-    computed = min(computed, counts.samples)  # a failed input's rows are not served
+def _announcement(node: Node, outlook: Outlook, left: int) -> str:
+    own = int(outlook.share.own.sum())
+    total = len(outlook.plan)
+    share = show_count(total, "input") if node.placement.num_nodes == 1 else f"{own:,} of {total:,} inputs"
+    text = f"{node.stages.name}: {share}, {own - left:,} done, {left:,} to do"
+    if outlook.changed:
+        text += f" ({outlook.changed:,} changed)"
+    if left:
+        text += f"; up to {show_count(node.limits.workers, 'worker')} in {show_size(node.limits.memory)}"
+    return text
+
+
+def _report(node: Node, ledger: Ledger, own: Mask, store: Store, *, judges_failures: bool) -> Report:
+    counts = ledger.counts(own)
     if counts.unfinished:
-        raise BuildError(_unfinished(ledger, planning.share, store))
-    if judge and not budget.allows(counts.failures, counts.attempts):
-        raise BuildError(too_many_failures(ledger, counts, store, planning.share))
-    indexes = judge and planning.placement.num_nodes == 1
-    if indexes:
-        from featcache.ledger.index import index_ledger
-
-        index_ledger(store, ledger, budget)
-        if time.monotonic() > started + 5:
-            say(f"Indexed in {time.monotonic() - started:.0f} s.")
-    return Report(counts.samples, computed, counts.skipped, counts.failures, indexes)
+        raise BuildError(_unfinished(ledger, own, store))
+    if judges_failures and not FailureBudget.parse(node.options.max_failures).allows(counts.failures, counts.attempts):
+        raise BuildError(too_many_failures(ledger, counts, store, own))
+    written = sum(receipt.rows for receipt in ledger.receipts if receipt.id.startswith(node.run))
+    computed = min(written, counts.samples)  # a failed input's rows are not served
+    return Report(counts.samples, computed, counts.skipped, counts.failures, complete=False)
 
 
-def _unfinished(ledger: Ledger, share: Any, store: Store) -> str:
-    places = np.flatnonzero(share & ~ledger.tried)
+def _unfinished(ledger: Ledger, own: Mask, store: Store) -> str:
+    places = np.flatnonzero(own & ~ledger.tried)
     names = ledger.plan.show(places)
-    if ledger.unsteady[places].any():
+    if ledger.inputs.unsteady[places].any():
         return f"`samples` listed different keys or tags each time for {names}. It must be repeatable: sort, and seed."
     return f"Another run changed {store.url} meanwhile, and these are unfinished: {names}. Run the build again."
+
+
+def _index(node: Node, ledger: Ledger, store: Store, report: Report) -> Report:
+    from featcache.ledger.index import index_ledger
+
+    started = time.monotonic()
+    index_ledger(store, ledger, FailureBudget.parse(node.options.max_failures))
+    if time.monotonic() > started + 5:
+        say(f"Indexed in {time.monotonic() - started:.0f} s.")
+    return dataclasses.replace(report, complete=True)

@@ -7,27 +7,34 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain, islice
 from typing import NamedTuple, Optional
 
 import numpy as np
 
+from featcache.builder.node import Node, start_node
 from featcache.builder.options import Options
 from featcache.builder.placement import find_placement
-from featcache.builder.planning import Planning, start
+from featcache.builder.planning import Outlook, find_node_inputs, look_up, make_plan, read_earlier, settle_producers
+from featcache.builder.selection import Chosen, choose, selection_digest
+from featcache.builder.tasks import WorkMaker, can_split, worker_config, writing_to
 from featcache.causes import Cause
 from featcache.format import layout
 from featcache.format.document import unpack_texts
 from featcache.format.plan import save_selection
 from featcache.format.receipt import Entry, read_receipts
 from featcache.job.api import Job
+from featcache.ledger.shares import share_of
 from featcache.ledger.spans import Ints
 from featcache.pool.backlog import Backlog
 from featcache.pool.supervisor import Supervisor
 from featcache.storage import LocalStore
-from featcache.worker.protocol import Work
+from featcache.worker.protocol import Checkpoint, Work
 
 _TRIAL_SECONDS = 10.0
-_LISTED, _LISTING_SECONDS = 100_000, 120.0  # up to which samples are counted, where no selection needs them all
+# Where no selection needs them all, samples are counted only for so many inputs, and in so much time.
+_COUNTED_INPUTS = 100_000
+_COUNTING_SECONDS = 120.0
 _LONGEST = 120.0  # seconds to wait for a first sample
 
 
@@ -43,83 +50,111 @@ class Estimate(NamedTuple):
     is_floor: bool  # no trial input was listed to its end, so there may be far more
 
 
+class DryRun(NamedTuple):
+    node: Node
+    outlook: Outlook  # of all nodes' shares together
+    chosen: Optional[Chosen]  # if all inputs were listed
+    can_split: bool
+
+
 @contextmanager
-def dry_run(job: Job, options: Options, *, save: bool) -> Iterator[Planning]:
-    """The planning of all nodes' shares together. With `save`, its selection is kept for them."""
+def dry_run(job: Job, options: Options, *, save: bool) -> Iterator[DryRun]:
+    """With `save`, the selection is kept for the nodes."""
     # Only the count matters here, so it may come without a rank.
-    counted = options.num_nodes is not None or "NUM_NODES" in os.environ
-    placement = find_placement(0 if counted and options.node_rank is None else options.node_rank, options.num_nodes)
-    with start(job, options, placement) as planning:
-        stages, store, inputs = planning.stages, planning.store, planning.inputs
-        selection = planning.select() if stages.selects else None
-        planning.settle(selection)
-        planning.claim(np.ones(len(planning.plan), bool))
-        if save and selection and store:
-            layout.create(store)
-            save_selection(store, planning.basis, selection)
-        if not selection and planning.splits and len(inputs.sizes) <= _LISTED and not inputs.remote.any():
-            planning.select(patience=_LISTING_SECONDS)
-        yield planning
+    is_counted = options.num_nodes is not None or "NUM_NODES" in os.environ
+    placement = find_placement(0 if is_counted and options.node_rank is None else options.node_rank, options.num_nodes)
+    with start_node(job, options, placement) as node:
+        inputs = find_node_inputs(node)
+        producers = settle_producers(node, inputs, read_earlier(node))
+        chosen = choose(node, inputs) if node.stages.selects else None
+        plan = make_plan(node, inputs, producers, chosen.selection if chosen else None)
+        everything = share_of(plan, 0, placement.num_nodes)._replace(own=np.ones(len(plan), bool))
+        outlook = look_up(node, inputs, plan, everything)
+        if save and plan.selection and node.store:
+            layout.create(node.store)
+            save_selection(node.store, selection_digest(node, inputs), plan.selection)
+        splits = can_split(node, inputs)
+        if not chosen and splits and len(plan) <= _COUNTED_INPUTS and not inputs.remote.any():
+            chosen = choose(node, inputs, patience=_COUNTING_SECONDS)
+        yield DryRun(node, outlook, chosen, splits)
 
 
-def estimate(planning: Planning) -> Estimate | None:
+def estimate(dry: DryRun) -> Estimate | None:
     """Of all that is left, on any node. None where that is nothing."""
-    left = np.flatnonzero(~planning.ledger.done)
+    ledger = dry.outlook.ledger
+    left = np.flatnonzero(~ledger.done)
     if not len(left):
         return None
-    store = LocalStore(os.path.join(planning.pool.scratch, "trial"))
+    store = LocalStore(os.path.join(dry.node.pool.scratch, "trial"))
     layout.create(store)
-    trial = _run_trial(planning, left, store)
-    receipts, attempts = read_receipts(store), max(1, sum(trial.status[:3]))
+    trial = _run_trial(dry, left, store)
+    receipts = read_receipts(store)
+    attempts = max(1, trial.status.attempts)
     entries = [Entry(*entry) for receipt in receipts for entry in receipt.entries.tolist()]
     closed = [entry for entry in entries if entry.closed]
-    seen = closed or entries
 
-    # How many inputs like the trial's are left: by their bytes, where those seem to matter.
-    size, listed, count = sum(e.size for e in seen), sum(e.listed for e in seen), max(1, len(seen))
-    by_size = size > 0 and len({entry.listed for entry in seen}) > 1
-    inputs = planning.plan.sizes[left].sum() / size * count if by_size else len(left)
-    known = planning.listed
-    samples = known.counts[left].sum() if known else listed / count * inputs
-    counts = planning.ledger.counts(~planning.ledger.done)
-    samples = max(float(samples - counts.samples - counts.skipped), 1)
+    inputs, samples = _extrapolate(closed or entries, ledger.plan.sizes[left])
+    if dry.chosen:
+        samples = float(dry.chosen.selection.counts[left].sum())
+    counts = ledger.counts(~ledger.done)
+    samples = max(samples - counts.samples - counts.skipped, 1)
 
     # An input's first sample bears the cost of opening it, and the worker's very first that of its imports too.
-    warm_up, firsts, others = trial.seconds
+    spent = trial.departed
     opened = len({name for receipt in receipts for name in unpack_texts(receipt.names)})
-    each_input = firsts / (opened - 1) if opened > 1 else warm_up + firsts
-    seconds = each_input * inputs + others / max(1, attempts - opened) * max(0, samples - len(left))
+    each_input = spent.per_input_ns / (opened - 1) if opened > 1 else spent.warm_up_ns + spent.per_input_ns
+    each_sample = spent.per_sample_ns / max(1, attempts - opened)
 
-    stored = sum(written.size for receipt in receipts for written in receipt.arrays) / attempts
-    need = max(trial.policy.need, trial.peak)
-    memory = trial.base, need, trial.policy.fitting(trial.base, need)
-    rows = sum(receipt.rows for receipt in receipts)
-    return Estimate(rows, trial.first_failure, samples, seconds, stored * samples, *memory, not (closed or known))
+    memory = trial.memory
+    need = max(memory.policy.need, memory.largest_worker)
+    return Estimate(
+        trials=sum(receipt.rows for receipt in receipts),
+        failure=trial.failures.first,
+        samples=samples,
+        seconds=(each_input * inputs + each_sample * max(0, samples - len(left))) / 1e9,
+        size=sum(written.size for receipt in receipts for written in receipt.arrays) / attempts * samples,
+        base=memory.base,
+        need=need,
+        fitting=memory.policy.fitting(memory.base, need),
+        is_floor=not (closed or dry.chosen),
+    )
 
 
-def _run_trial(planning: Planning, left: Ints, store: LocalStore) -> Supervisor:
+def _extrapolate(tried: list[Entry], sizes: Ints) -> tuple[float, float]:
+    """How many inputs like the trial's are left, by their bytes where those seem to matter; and how many samples."""
+    count = max(1, len(tried))
+    size = sum(entry.size for entry in tried)
+    size_matters = size > 0 and len({entry.listed for entry in tried}) > 1
+    inputs = float(sizes.sum() / size * count if size_matters else len(sizes))
+    return inputs, sum(entry.listed for entry in tried) / count * inputs
+
+
+def _run_trial(dry: DryRun, left: Ints, store: LocalStore) -> Supervisor:
     """About a hundredth of the work, from all over the plan, and no more than fits in a few seconds."""
+    node, outlook = dry.node, dry.outlook
     count = min(len(left), max(3, min(len(left) // 100, 200)))
     places = np.random.default_rng(0).permutation(left[np.linspace(0, len(left) - 1, count).round().astype(int)])
-    total = int(planning.listed.counts.sum()) if planning.listed else 1 << 40
-    most = max(3, min(total // (100 * count), 64), 2 * planning.stages.batch_size)
+    total = int(dry.chosen.selection.counts.sum()) if dry.chosen else 1 << 40
+    most = max(3, min(total // (100 * count), 64), 2 * node.stages.batch_size)  # samples of each input
+    maker = WorkMaker(node, outlook.inputs)
 
     def trial_work(place: int) -> Work:
-        work = planning.work(place)
-        if not planning.stages.lists_cheaply:
+        work = maker.what_is_left(outlook.ledger, place)
+        if not node.stages.lists_cheaply:
             return work
         bounds = work.chosen or [0, most]
-        positions = [p for start, end in zip(bounds[::2], bounds[1::2][:most]) for p in range(start, end)[:most]]
-        chosen = [bound for position in positions[:most] for bound in (position, position + 1)]
-        return work._replace(chosen=chosen, checkpoint=(0, 0, 0), held=None)
+        positions = islice(chain.from_iterable(map(range, bounds[::2], bounds[1::2])), most)
+        chosen = [bound for position in positions for bound in (position, position + 1)]
+        return work._replace(chosen=chosen, checkpoint=Checkpoint(), held=None)
 
     def watch(supervisor: Supervisor) -> None:
         spent = time.monotonic() - started - (supervisor.setup_seconds or 0)
-        if spent > (_TRIAL_SECONDS if sum(supervisor.status[:3]) else _LONGEST):
+        if spent > (_TRIAL_SECONDS if supervisor.status.attempts else _LONGEST):
             supervisor.stop()
 
-    backlog, limits = Backlog(places, planning.weights, trial_work), replace(planning.limits, workers=1)
-    trial = Supervisor(planning.pool, planning.terms(store), backlog, limits, watch)
+    config = worker_config(node, outlook.inputs, writing_to(node, store), outlook.plan.producers)
+    backlog = Backlog(places, outlook.share.weights, trial_work)
+    trial = Supervisor(node.pool, config, backlog, replace(node.limits, workers=1), watch)
     started = time.monotonic()
     trial.run()
     return trial

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Callable
+from typing import Callable, Protocol
 
 from featcache.builder.options import Options
 from featcache.errors import Error, UsageError
@@ -20,7 +20,18 @@ _lock = threading.Lock()
 _left: list[str] = []  # for each rank that runs in this process, the folder that it found
 
 
-def build_on(executor: Any, job: Job, options: Options, build_node: Callable[..., Report]) -> Report:
+class Pending(Protocol):
+    def result(self) -> int | Error: ...
+
+
+class Submitter(Protocol):
+    """What a `concurrent.futures`-style executor has."""
+
+    @property
+    def submit(self) -> Callable[..., Pending]: ...
+
+
+def build_on(executor: Submitter, job: Job, options: Options, build_node: Callable[..., Report]) -> Report:
     from featcache.ledger.index import index
 
     if options.node_rank is not None or not isinstance(options.num_nodes, int) or options.num_nodes < 1:
@@ -30,24 +41,28 @@ def build_on(executor: Any, job: Job, options: Options, build_node: Callable[...
     # The id is there because Dask would answer from memory a call that it has seen before.
     shared = build_node, dump_job(job), os.getcwd(), new_id()
     futures = [executor.submit(_build_rank, rank, *shared) for rank in ranks]
-    results = []
+    computed = 0
+    errors: list[Exception] = []
     for future in futures:
         try:
-            results.append(future.result())
+            result = future.result()
+            if isinstance(result, Error):
+                raise result
+            computed += result
         except Exception as error:  # the other ranks' work is worth waiting for
-            results.append(error)
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    assert options.out is not None
     report = index(options.out, max_failures=options.max_failures, storage_options=options.storage_options)
-    return dataclasses.replace(report, computed=sum(results))
+    return dataclasses.replace(report, computed=computed)
 
 
 def _build_rank(options: Options, build_node: Callable[..., Report], job: bytes, folder: str, _: str) -> int | Error:
     """An error of ours is returned, since some executors would wrap it in one of their own."""
     try:
         with _standing_in(folder):
-            return build_node(load_job(job), options, judge=False).computed
+            return build_node(load_job(job), options, concludes=False).computed
     except Error as error:
         return error
 

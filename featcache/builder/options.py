@@ -11,16 +11,16 @@ from typing import Any, Optional, Union
 
 from featcache.errors import UsageError
 from featcache.format.chunks.codec import CODECS
-from featcache.ledger.report import Budget
+from featcache.ledger.report import FailureBudget
 from featcache.units import parse_size
 
 
 @dataclass(frozen=True)
 class Options:
-    """As `fc.build` takes them. `typed` marks the command line's own process, whose inputs are words."""
+    """As `fc.build` takes them, and then what only the command line sets."""
 
-    out: Union[str, os.PathLike[str]]
-    inputs: Any = None
+    out: Union[str, os.PathLike[str], None]
+    inputs: object = None
     root: Union[str, os.PathLike[str], None] = None
     workers: Optional[int] = None
     max_memory: Union[str, int, None] = None
@@ -34,7 +34,9 @@ class Options:
     shard_size: Union[str, int] = "256M"
     codec: str = "lz4"
     storage_options: Optional[Mapping[str, Any]] = None
-    typed: bool = False
+    inputs_are_words: bool = False  # as typed after --inputs, and so never items
+    owns_process: bool = False  # this process does nothing but the build
+    needs_out: bool = True  # a dry run can do without
 
     def __post_init__(self) -> None:
         if self.workers is not None and not (isinstance(self.workers, numbers.Integral) and self.workers >= 1):
@@ -48,4 +50,4 @@ class Options:
         if self.max_memory is not None:
             parse_size(self.max_memory, "--max-memory", 1 << 40)
         parse_size(self.shard_size, "--shard-size")
-        Budget.parse(self.max_failures)
+        FailureBudget.parse(self.max_failures)

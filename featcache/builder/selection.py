@@ -1,82 +1,75 @@
-"""A job's `select`: list every input, show it the table of all samples, and keep what it chose."""
+"""A job's `select`: list every input and let it choose, or find the choice that `featcache plan --save` kept."""
 
 from __future__ import annotations
 
-from typing import Any
+import math
+import time
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from featcache.causes import cause_of
-from featcache.errors import BuildError, Error, UsageError
+from featcache.builder.node import Node
+from featcache.builder.tasks import WorkMaker, worker_config
+from featcache.errors import UsageError
 from featcache.format import document
-from featcache.format.plan import UNLISTED, Selection
-from featcache.format.tags import arrow_numbers, arrow_tags, merge_types, numpy_numbers
-from featcache.job.api import Job
-from featcache.ledger.spans import Ints, joined
-from featcache.worker.listing import Part
+from featcache.format.plan import Selection, saved_selection
+from featcache.inputs.find import Inputs
+from featcache.job import identity
+from featcache.pool.backlog import Backlog
+from featcache.pool.supervisor import Supervisor
+from featcache.progress import Progress, say
+from featcache.worker.protocol import ListOnly
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
-class Listings:
-    """Gathers what the workers list, in any order."""
+class Chosen(NamedTuple):
+    """The samples to build, with their keys and tags. For a job without `select`, it is all of them."""
 
-    def __init__(self, names: document.Texts) -> None:
-        self._names = document.arrow_texts(names)
-        self._parts: list[Part] = []
-        self.digests = np.full(len(self._names), UNLISTED, np.int64)
-
-    def add(self, parts: list[Part], digests: dict[int, int]) -> None:
-        if not (self.digests[list(digests)] != UNLISTED).any():  # a worker may die between sending and confirming
-            self._parts += parts
-            self.digests[list(digests)] = list(digests.values())
-
-    def table(self) -> tuple[pa.Table, Ints, Ints]:
-        """The samples in the cache's order, with each one's input and position."""
-        parts, self._parts = self._parts, []
-        types = merge_types(part.types for part in parts)
-        places, positions = joined([part.places for part in parts]), joined([part.positions for part in parts])
-        order = np.lexsort((positions, places))
-        order = order[self.digests[places[order]] != UNLISTED]
-        rows = arrow_numbers(order.astype(np.int64))
-        columns = {
-            "key": document.arrow_texts(*(part.keys for part in parts)).take(rows),
-            "input": self._names.take(arrow_numbers(places[order])),
-        }
-        for name, kind in types.items():  # one at a time, which halves the peak
-            chunks = [arrow_tags(part.tags, len(part.places), {name: kind})[name] for part in parts]
-            column = pa.chunked_array(chunks)
-            columns[name] = (column.cast(pa.large_string()) if kind == "str" else column).take(rows)
-        return pa.table({name: _narrow(column) for name, column in columns.items()}), places[order], positions[order]
-
-    def select(self, job: Job | None) -> tuple[Selection, pa.Table]:
-        """What the job chooses, and those samples' rows. Without a job it is all of them."""
-        table, places, positions = self.table()
-        mask = _mask(job, table) if job and len(table) else np.ones(len(table), bool)
-        counts = np.bincount(places[mask], minlength=len(self.digests)).astype(np.int64)
-        return Selection(counts, positions[mask].astype(np.uint32), self.digests), table.filter(arrow_numbers(mask))
+    selection: Selection
+    table: pa.Table
 
 
-def _narrow(column: Any) -> Any:
-    return column.cast(pa.string()) if column.type == pa.large_string() and column.nbytes < 1 << 31 else column
+def selection_digest(node: Node, inputs: Inputs) -> str:
+    """Nodes that share it would make the same selection."""
+    return document.digest(identity.choice_of(node.stages), *inputs.texts.values(), inputs.sizes, inputs.change_tokens)
 
 
-def _mask(job: Job, table: pa.Table) -> Any:
-    try:
-        mask = job.select(table)
-        if isinstance(mask, pc.Expression):
-            numbered = table.append_column("__row", arrow_numbers(np.arange(len(table), dtype=np.int64)))
-            return np.isin(np.arange(len(table)), numpy_numbers(numbered.filter(mask)["__row"], np.int64))
-    except Error:
-        raise
-    except Exception as error:
-        raise BuildError(f"The job's select failed.\n{cause_of(error).text}") from None
-    if isinstance(mask, (pa.Array, pa.ChunkedArray)) and mask.type == pa.bool_():
-        mask = numpy_numbers(pc.and_kleene(mask, mask.is_valid()).cast("uint8"), np.bool_)
-    mask = np.asarray(mask)
-    if mask.dtype != bool or mask.shape != (len(table),):
+def find_selection(node: Node, inputs: Inputs) -> Selection | None:
+    if not node.stages.selects:
+        return None
+    if node.store and node.found_cache:
+        saved = saved_selection(node.store, selection_digest(node, inputs), len(inputs.sizes))
+        if saved:
+            say("Using the selection that `featcache plan --save` made.")
+            return saved
+    if node.placement.num_nodes > 1 and inputs.remote.any():
         raise UsageError(
-            f"The job's select must return one bool for each of the table's {len(table):,} rows; "
-            f"it returned {mask.dtype} of shape {mask.shape}."
+            "This job selects among the samples of all inputs, so every node would download every input. First run "
+            "`featcache plan --save` once, with the same job, --set, --inputs and --out; then start the nodes."
         )
-    return mask
+    chosen = choose(node, inputs)
+    return chosen.selection if chosen else None
+
+
+def choose(node: Node, inputs: Inputs, patience: float = math.inf) -> Chosen | None:
+    """List all inputs, and let the job choose. None where that would take more than `patience` seconds."""
+    from featcache.builder.sample_table import SampleTable
+
+    table = SampleTable(inputs.texts)
+    weights = inputs.sizes.astype(np.float64) + 1
+    backlog = Backlog(np.arange(len(weights)), weights, WorkMaker(node, inputs).whole)
+    started = time.monotonic()
+
+    def watch(supervisor: Supervisor) -> None:
+        status = supervisor.status
+        progress.show(status)
+        if time.monotonic() - started > patience * max(status.fraction, 0.25):
+            supervisor.stop()
+
+    with Progress("Listing") as progress:
+        Supervisor(node.pool, worker_config(node, inputs, ListOnly()), backlog, node.limits, watch, table.add).run()
+    if len(backlog):
+        return None
+    return Chosen(*table.select(node.stages.job if node.stages.selects else None))

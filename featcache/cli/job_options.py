@@ -121,7 +121,9 @@ def read_job(job: str, inputs: list[str], settings: list[str], **flags: Any) -> 
     from featcache.builder.options import Options
     from featcache.job.load import make_job
 
-    options = Options(inputs=inputs or None, typed=True, **flags)
+    options = Options(
+        inputs=inputs or None, inputs_are_words=True, owns_process=True, needs_out=flags["out"] is not None, **flags
+    )
     if loose := [word for word in settings if "=" not in word]:
         raise UsageError(f"--set takes NAME=VALUE, with no spaces round the =; got {loose[0]!r}.")
     return make_job(job, dict(word.split("=", 1) for word in settings)), options

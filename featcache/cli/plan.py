@@ -13,8 +13,7 @@ from featcache.errors import BuildError, UsageError
 from featcache.units import show_count, show_duration, show_size, show_some, show_text
 
 if TYPE_CHECKING:
-    from featcache.builder.estimate import Estimate
-    from featcache.builder.planning import Planning
+    from featcache.builder.estimate import DryRun, Estimate
 
 _NODES, _VALUES = 32, 100  # that are listed one by one
 
@@ -32,42 +31,43 @@ def plan(save: bool, **arguments: Any) -> None:
 
     if save and not arguments["out"]:
         raise UsageError("--save needs --out, the cache that the nodes will build.")
-    with dry_run(*read_job(**arguments), save=save) as planning:
-        for line in _describe(planning):
+    with dry_run(*read_job(**arguments), save=save) as dry:
+        for line in _describe(dry):
             click.echo(line)
         if save:
-            click.echo("Saved the selection." if planning.plan.selection else "The job has no selection to save.")
-        found = estimate(planning)
+            click.echo("Saved the selection." if dry.outlook.plan.selection else "The job has no selection to save.")
+        found = estimate(dry)
     if found is None:
         click.echo("Nothing is left to build.")
-    elif found.failure and not found.trials and planning.ledger.done.any():
+    elif found.failure and not found.trials and dry.outlook.ledger.done.any():
         click.echo(f"What is left still fails: {show_text(found.failure.line)}")
     elif found.failure and not found.trials:
         raise BuildError(f"Every trial sample failed.\n{found.failure.text}")
     else:
-        for line in _forecast(planning, found):
+        for line in _forecast(dry, found):
             click.echo(line)
 
 
-def _describe(planning: Planning) -> Iterator[str]:
-    plan, ledger, nodes = planning.plan, planning.ledger, planning.placement.num_nodes
+def _describe(dry: DryRun) -> Iterator[str]:
+    plan, ledger, nodes = dry.outlook.plan, dry.outlook.ledger, dry.node.placement.num_nodes
     counts, size = ledger.counts(), f", {show_size(plan.sizes.sum())}" if plan.sizes.any() else ""
     yield f"job       {plan.job}"
-    yield f"inputs    {len(plan):,}{size}: {show_some(planning.inputs.names[:3], len(plan))}"
-    changed = f" ({planning.revised:,} changed)" if planning.revised else ""
+    yield f"inputs    {len(plan):,}{size}: {show_some(dry.outlook.inputs.names[:3], len(plan))}"
+    changed = f" ({dry.outlook.changed:,} changed)" if dry.outlook.changed else ""
     yield f"done      {show_count(int(ledger.done.sum()), 'input')}, {show_count(counts.samples, 'sample')}"
     yield f"left      {show_count(int((~ledger.done).sum()), 'input')}{changed}"
     for rank in range(min(nodes, _NODES) if nodes > 1 else 0):
-        own = planning.owners == rank
+        own = dry.outlook.share.owners == rank
         size = f", {show_size(plan.sizes[own].sum())}" if plan.sizes.any() else ""
         yield f"node {rank:<4} {show_count(int(own.sum()), 'input')}{size}; {(own & ~ledger.done).sum():,} left"
     if nodes > _NODES:
         yield f"          and {nodes - _NODES:,} more nodes"
-    if planning.chosen is None:
+    if dry.chosen is None:
         return
-    yield f"samples   {len(planning.chosen):,}" + (" selected" if plan.selection else "")
-    for name in planning.chosen.column_names[2:]:
-        column = planning.chosen[name]
+    table = dry.chosen.table
+    yield f"samples   {len(table):,}" + (" selected" if plan.selection else "")
+    for name in table.column_names[2:]:
+        column = table[name]
         if "string" in str(column.type) and not name.startswith("_"):
             values, distinct = common_values(column, _VALUES)
             yield f"{show_text(name)}: {show_count(distinct, 'value')}"
@@ -75,12 +75,12 @@ def _describe(planning: Planning) -> Iterator[str]:
             yield from (f"  {count:>12,}  {show_text(value)}" for value, count in shown)
 
 
-def _forecast(planning: Planning, found: Estimate) -> Iterator[str]:
+def _forecast(dry: DryRun, found: Estimate) -> Iterator[str]:
     from featcache.machine import usable_cores
 
-    limits, nodes, about = planning.limits, planning.placement.num_nodes, "at least" if found.is_floor else "about"
+    limits, nodes, about = dry.node.limits, dry.node.placement.num_nodes, "at least" if found.is_floor else "about"
     workers = min(limits.workers, found.fitting)
-    busy = min(workers * nodes, found.samples if planning.splits else int((~planning.ledger.done).sum()))
+    busy = min(workers * nodes, found.samples if dry.can_split else int((~dry.outlook.ledger.done).sum()))
     crowded = f", if each has a core (this machine has {usable_cores()})" if workers > usable_cores() else ""
     yield f"From {show_count(found.trials, 'trial sample')}, for {about} {found.samples:,.0f} left:"
     crew = f"{show_count(workers, 'worker')} on each of {nodes} nodes" if nodes > 1 else show_count(workers, "worker")

@@ -27,12 +27,12 @@ def verify(cache: str, storage_options: dict[str, Any] | None, repair: bool) -> 
         total=verification.findings.size, unit="B", unit_scale=True, unit_divisor=1024, disable=None, leave=False
     ) as bar:
         found = verification.run(bar.update)
-    for wound in found.wounds:
-        click.echo(f"{store.where(wound.target.file.path)} {wound.problem}:")
-        click.echo("\n".join(f"  {show_text(key)}" for key in wound.keys))
+    for damage in found.damaged:
+        click.echo(f"{store.where(damage.target.file.path)} {damage.problem}:")
+        click.echo("\n".join(f"  {show_text(key)}" for key in damage.keys))
     for problem in dict(found.others):
         click.echo(problem)
-    keys = {key for wound in found.wounds for key in wound.keys}
+    keys = {key for damage in found.damaged for key in damage.keys}
     parts = [
         show_count(count, noun)
         for count, noun in ((len(keys), "sample"), (len(dict(found.others)), "other file"))

@@ -60,7 +60,7 @@ class Selection(NamedTuple):
     listings: NDArray[np.int64]  # for each input, the digest of its listing
 
     @classmethod
-    def checked(cls, columns: dict[str, Any], inputs: int) -> Selection:
+    def checked(cls, columns: dict[str, NDArray[Any]], inputs: int) -> Selection:
         selection = cls(**columns)
         counts, positions, listings = selection
         if not len(counts) == len(listings) == inputs or counts.min(initial=0) < 0 or counts.sum() != len(positions):
@@ -133,17 +133,17 @@ def current_plan(store: Store) -> Plan:
     return read_plan(store, names[0])
 
 
-def _selection_path(basis: str) -> str:
-    return f"{PLANS}/{basis}.selection"
+def _selection_path(selection_digest: str) -> str:
+    return f"{PLANS}/{selection_digest}.selection"
 
 
-def save_selection(store: Store, basis: str, selection: Selection) -> None:
-    """Keep a selection for every node that has the same `basis`: a digest of the job, its settings and its inputs."""
-    store.write(_selection_path(basis), document.dump({}, selection._asdict()))
+def save_selection(store: Store, selection_digest: str, selection: Selection) -> None:
+    """Keep a selection for every node that has the same digest of the job, its settings and its inputs."""
+    store.write(_selection_path(selection_digest), document.dump({}, selection._asdict()))
 
 
-def saved_selection(store: Store, basis: str, inputs: int) -> Selection | None:
-    path = _selection_path(basis)
+def saved_selection(store: Store, selection_digest: str, inputs: int) -> Selection | None:
+    path = _selection_path(selection_digest)
     try:
         with document.parsing(store.where(path), "Run `featcache plan --save` again."):
             return Selection.checked(document.load(store.read(path), {}, _SELECTION)[1], inputs)

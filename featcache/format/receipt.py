@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ from featcache.format.document import TEXTS, Texts
 from featcache.format.layout import ID, RECEIPTS
 from featcache.format.shard import ARRAY_FORM, Array
 from featcache.format.shard_writer import Written
-from featcache.format.tags import KEY_HASH, TYPES, arrow_numbers, arrow_tags, hash_keys, pack_tags
+from featcache.format.tags import KEY_HASH, TYPES, Tag, arrow_numbers, arrow_tags, hash_keys, pack_tags
 from featcache.storage import Store
 
 if TYPE_CHECKING:
@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 
 SUFFIX = ".receipt"
 LISTING = -1  # in place of a sample's position: the input itself failed
+ALL_PRODUCERS = -1  # in place of one producer's number
+# A file's companions change only these low bits of its change token, so the rest tell whether the file has changed.
+COMPANION_BITS = 32
 _FIRST_READ = 1 << 16
 _MAX_LISTED = 1 << 40
 
@@ -39,7 +42,7 @@ class Entry(NamedTuple):
     revision: int
     origin: int  # a digest of the stamp with which the revision began; it tells apart two that share a number
     size: int  # the stamp: the input's size,
-    mark: int  # and a hash of its modification time or ETag
+    change_token: int  # and a hash of its modification time or ETag
     listed: int  # how many samples had been listed,
     listing: int  # and a digest of those
     closed: int  # 1 where that is all of them
@@ -50,7 +53,7 @@ class Outcome(NamedTuple):
 
     entry: int
     position: int
-    producer: int  # its place in `Receipt.producers`, or -1 for all
+    producer: int  # its place in `Receipt.producers`, or ALL_PRODUCERS
     failed: int
     cause: int  # its place in `Receipt.causes`
 
@@ -72,7 +75,7 @@ _COLUMNS = {
 }
 
 
-def table(rows: Sequence[Any], width: int) -> NDArray[np.int64]:
+def table(rows: Sequence[Sequence[int]], width: int) -> NDArray[np.int64]:
     return np.array(rows, np.int64).reshape(len(rows), width)
 
 
@@ -99,7 +102,7 @@ class Receipt:
         rows = self.rows
         return ((written.array, written.array.file(self.id, written.size, rows)) for written in self.arrays)
 
-    def write(self, store: Store, keys: Sequence[str] = (), tags: Sequence[Mapping[str, Any]] = ()) -> None:
+    def write(self, store: Store, keys: Sequence[str] = (), tags: Sequence[Mapping[str, Tag]] = ()) -> None:
         self.tags, tag_columns = pack_tags(tags)
         facts = {name: getattr(self, name) for name in _FACTS}
         facts["arrays"] = [(array, size, schema.to_json(leaves), sizes) for array, size, leaves, sizes in self.arrays]
@@ -135,26 +138,27 @@ def read_receipt(store: Store, receipt: str) -> Receipt:
 
 def _check(receipt: Receipt) -> None:
     document.check_texts(receipt.names, len(receipt.entries))
-    entries: Any = Entry(*receipt.entries.T)
-    outcomes: Any = Outcome(*receipt.outcomes.T)
-    (entry, position, count), listed, rows = receipt.spans.T, entries.listed, receipt.rows
+    entries = dict(zip(Entry._fields, receipt.entries.T))
+    outcomes = dict(zip(Outcome._fields, receipt.outcomes.T))
+    entry, position, count = receipt.spans.T
+    listed = entries["listed"]
 
-    def within(values: Any, low: Any, end: Any) -> bool:
+    def within(values: NDArray[np.int64], low: int, end: int | NDArray[np.int64]) -> bool:
         return bool(((low <= values) & (values < end)).all())
 
     if not (
         within(listed, 0, _MAX_LISTED)
-        and within(entries.revision, 0, _MAX_LISTED)
+        and within(entries["revision"], 0, _MAX_LISTED)
         and within(entry, 0, len(listed))
         and within(position, 0, listed[entry])
         and within(count, 1, listed[entry] - position + 1)
-        and within(outcomes.entry, 0, len(listed))
-        and within(outcomes.position, LISTING, listed[outcomes.entry])
-        and within(outcomes.producer, -1, len(receipt.producers))
-        and within(outcomes.failed, 0, 2)
-        and within(outcomes.cause, 0, len(receipt.causes))
-        and outcomes.failed.sum() == len(receipt.failed_keys)
-        and all(written.size > rows * ENTRY > 0 for written in receipt.arrays)
+        and within(outcomes["entry"], 0, len(listed))
+        and within(outcomes["position"], LISTING, listed[outcomes["entry"]])
+        and within(outcomes["producer"], ALL_PRODUCERS, len(receipt.producers))
+        and within(outcomes["failed"], 0, 2)
+        and within(outcomes["cause"], 0, len(receipt.causes))
+        and outcomes["failed"].sum() == len(receipt.failed_keys)
+        and all(written.size > receipt.rows * ENTRY > 0 for written in receipt.arrays)
         and all(first <= end for _, _, first, end in receipt.voids)
     ):
         raise Damage("contradicts itself")

@@ -10,12 +10,15 @@ import re
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import tee
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from featcache.errors import UsageError
+from featcache.format import document
+from featcache.format.receipt import COMPANION_BITS
 from featcache.inputs.filesystem import (
     FileTree,
     Stamp,
@@ -45,8 +48,6 @@ log = logging.getLogger(__name__)
 _PARTS = 16
 # A file's change token is multiplied by this. It is odd, so nothing is lost, and a nanosecond reaches the high bits.
 _SPREAD = np.int64(0x5851F42D4C957F2D)
-# A file's companions change only the low bits of its token, so the others tell whether the file itself has changed.
-COMPANION_BITS = 32
 _COMPANION_MASK = (1 << COMPANION_BITS) - 1
 # An item has no content to change. Its token tells 7 from "7", which have one name.
 _TEXT_TOKEN = 1
@@ -60,15 +61,18 @@ class Inputs:
     names: list[str]  # unique, with forward slashes
     values: list[Any]  # what the job receives: an absolute path or URL, a (path, part) pair, or the item itself
     sizes: NDArray[np.int64]  # bytes; 0 for an item
-    marks: NDArray[
-        np.int64
-    ]  # changes with the content, the low 32 bits with its companions' too; 1 for a text item, else 0
+    change_tokens: NDArray[np.int64]  # each changes with its input's content, and with its companions'
     remote: NDArray[np.bool_]  # a file or folder at a URL
+
+    @cached_property
+    def texts(self) -> document.Texts:
+        """The names, as plans hold them."""
+        return document.pack_texts(self.names)
 
 
 def find_inputs(
     job: Job,
-    given: Any,
+    given: object,
     root: str | os.PathLike[str] | None,
     storage_options: Mapping[str, Any] | None,
     *,

@@ -12,6 +12,8 @@ from featcache.errors import UsageError
 if TYPE_CHECKING:
     import pyarrow as pa
 
+Function = Callable[..., Any]  # a user's
+
 
 @dataclass
 class Sample:
@@ -36,33 +38,33 @@ class Skip(Exception):
 class Feature:
     """A function that computes one feature, with what its identity is made of."""
 
-    function: Callable[..., Any]
+    function: Function
     name: Optional[str] = None
-    version: Any = None
+    version: object = None
     settings: Optional[tuple[str, ...]] = None
 
-    def __get__(self, job: Any, owner: Any = None) -> Feature:
+    def __get__(self, job: Job | None, owner: type | None = None) -> Feature:
         return self if job is None else replace(self, function=MethodType(self.function, job))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.function(*args, **kwargs)
 
 
 @overload
 def feature(
-    function: Callable[..., Any], *, name: str | None = ..., version: Any = ..., settings: Sequence[str] | None = ...
+    function: Function, *, name: str | None = ..., version: object = ..., settings: Sequence[str] | None = ...
 ) -> Feature: ...
 @overload
 def feature(
-    *, name: str | None = ..., version: Any = ..., settings: Sequence[str] | None = ...
-) -> Callable[[Callable[..., Any]], Feature]: ...
+    *, name: str | None = ..., version: object = ..., settings: Sequence[str] | None = ...
+) -> Callable[[Function], Feature]: ...
 def feature(
-    function: Callable[..., Any] | None = None,
+    function: Function | None = None,
     *,
     name: str | None = None,
-    version: Any = None,
+    version: object = None,
     settings: Sequence[str] | None = None,
-) -> Any:
+) -> Feature | Callable[[Function], Feature]:
     """Mark a method, or wrap a function for `Job.features`, as one feature with an identity of its own.
 
     `version` stands in for the code: any value, or an object whose class and attributes define the feature.
@@ -72,7 +74,7 @@ def feature(
         raise UsageError(f"fc.feature takes its options by keyword, as in @fc.feature(version=2); got {function!r}.")
     names = (settings,) if isinstance(settings, str) else None if settings is None else tuple(settings)
 
-    def mark(function: Callable[..., Any]) -> Feature:
+    def mark(function: Function) -> Feature:
         return Feature(function, name, version, names)
 
     return mark if function is None else mark(function)
@@ -123,7 +125,7 @@ class Job:
         """One dict of features for each of up to `batch_size` samples' `data`."""
         return [self.compute(data) for data in items]
 
-    def features(self) -> Mapping[str, Callable[[Any], Any]] | Iterable[Callable[[Any], Any]]:
+    def features(self) -> Mapping[str, Function] | Iterable[Function]:
         """The separately computed features, by name: by default, the methods marked `@fc.feature`."""
         names = dict.fromkeys(name for cls in reversed(type(self).__mro__) for name in vars(cls))
         marked = {name: getattr(self, name) for name in names if isinstance(getattr(type(self), name, None), Feature)}

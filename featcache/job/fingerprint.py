@@ -15,7 +15,7 @@ import random
 import re
 import types
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,12 +32,12 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 class Describer:
     """Describes each function once, so recursion ends. Objects that are `opaque` are described elsewhere."""
 
-    def __init__(self, *opaque: Any) -> None:
-        self._seen: dict[int, Any] = {id(value): value for value in opaque}
+    def __init__(self, *opaque: object) -> None:
+        self._seen: dict[int, object] = {id(value): value for value in opaque}
         self._files: dict[str, ast.Module | None] = {}
         self.names: set[str] = set()  # the globals and attributes that the described code mentions
 
-    def text(self, value: Any, depth: int = 0) -> str:
+    def text(self, value: object, depth: int = 0) -> str:
         if isinstance(value, enum.Enum):
             return f"{type(value).__name__}.{value.name} = {self.text(value.value, depth + 1)}"
         if isinstance(value, np.generic):
@@ -67,28 +67,28 @@ class Describer:
         self._seen[id(value)] = value
         return self._object(value, text)
 
-    def _object(self, value: Any, text: Any) -> str:
+    def _object(self, value: Any, text: Callable[[object], str]) -> str:
         if isinstance(value, Feature):
-            return str(text(value.function if value.version is None else value.version))
+            return text(value.function if value.version is None else value.version)
         if isinstance(value, functools.partial):
-            return str(text([value.func, value.args, value.keywords]))
+            return text([value.func, value.args, value.keywords])
         if isinstance(value, types.MethodType):
-            return str(text([value.__func__, value.__self__]))
+            return text([value.__func__, value.__self__])
         if isinstance(value, (staticmethod, classmethod)):
-            return str(text(value.__func__))
+            return text(value.__func__)
         if isinstance(value, (property, functools.cached_property)):
-            return str(text(value.fget if isinstance(value, property) else value.func))
+            return text(value.fget if isinstance(value, property) else value.func)
         if isinstance(value, types.FunctionType):
             return self._function(value)
         if isinstance(value, enum.EnumMeta):
-            return str(text(list(value)))
+            return text(list(value))
         if isinstance(value, type):
             own = [base for base in reversed(value.__mro__) if not _is_installed(base)]
             return value.__name__ + (text([members(base) for base in own]) if own else "")
         if isinstance(value, np.vectorize):
-            return str(text(value.pyfunc))
+            return text(value.pyfunc)
         if callable(value) and hasattr(value, "__wrapped__"):  # as from functools.lru_cache
-            return str(text(value.__wrapped__))
+            return text(value.__wrapped__)
         if hasattr(value, "detach") and hasattr(value, "numpy"):  # a tensor
             return f"{value.dtype} {text(value.detach().cpu().double().numpy())}"
         if isinstance(value, (types.BuiltinFunctionType, np.ufunc)):
@@ -126,12 +126,12 @@ class Describer:
         # The depth starts again: a chain of helpers ends because each is described once.
         return (_dump([node.args, node.body]) if node else _bytecode(code)) + self.text(rest)
 
-    def _globals(self, names: list[str], scope: dict[str, Any], module: ast.Module | None) -> dict[str, Any]:
+    def _globals(self, names: list[str], scope: dict[str, object], module: ast.Module | None) -> dict[str, object]:
         """What the same file defines under these names: its helpers, and the source of its other globals.
 
         Not their values, since a rank or a cache differs between nodes; but a notebook's cells have nothing else.
         """
-        found: dict[str, Any] = {}
+        found: dict[str, object] = {}
         waiting, is_notebook = list(names), module is not None and "__file__" not in scope
         while waiting:
             name = waiting.pop()
@@ -144,7 +144,7 @@ class Describer:
                 waiting += [node.id for value in values for node in ast.walk(value) if isinstance(node, ast.Name)]
         return found
 
-    def _parsed(self, file: str, scope: dict[str, Any]) -> ast.Module | None:
+    def _parsed(self, file: str, scope: dict[str, object]) -> ast.Module | None:
         if file not in self._files:
             linecache.checkcache(file)
             try:
@@ -156,7 +156,7 @@ class Describer:
         return self._files[file]
 
 
-def members(cls: type) -> dict[str, Any]:
+def members(cls: type) -> dict[str, object]:
     """The methods, constants and fields' defaults written in one class's body."""
     made = {
         "__doc__",
@@ -186,7 +186,7 @@ def members(cls: type) -> dict[str, Any]:
     return found
 
 
-def _is_written(value: Any) -> bool:
+def _is_written(value: object) -> bool:
     """Not one of the methods that `dataclass` and `NamedTuple` generate, which differ between Pythons."""
     if not isinstance(value, types.FunctionType):
         return False
@@ -198,14 +198,14 @@ def _is_standard(file: str) -> bool:
     return file.startswith((os.path.dirname(os.__file__), "<frozen")) and "-packages" not in file
 
 
-def _is_installed(value: Any) -> bool:
+def _is_installed(value: object) -> bool:
     """From the standard library or a common framework, whose code differs between machines."""
     top = (getattr(value, "__module__", None) or "").partition(".")[0]
     file = getattr(inspect.getmodule(value), "__file__", None) or ""
     return _is_standard(file) or top in ("builtins", "abc", "numpy", "torch", "featcache")
 
 
-def _is_helper(value: Any, scope: dict[str, Any]) -> bool:
+def _is_helper(value: object, scope: dict[str, object]) -> bool:
     """A function or class from the same file."""
     if isinstance(value, type):
         return value.__module__ == scope.get("__name__")
@@ -213,7 +213,7 @@ def _is_helper(value: Any, scope: dict[str, Any]) -> bool:
     return callable(inner) and getattr(inspect.unwrap(inner), "__globals__", None) is scope
 
 
-def _is_data(value: Any) -> bool:
+def _is_data(value: object) -> bool:
     if isinstance(value, (list, tuple, set, frozenset, dict)):
         return all(map(_is_data, value.values() if isinstance(value, dict) else value))
     if isinstance(value, str):
@@ -236,7 +236,7 @@ def _assigned(module: ast.Module | None, name: str) -> list[ast.expr]:
     ]
 
 
-def _content(cell: types.CellType) -> Any:
+def _content(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
@@ -279,7 +279,7 @@ def _bytecode(code: types.CodeType) -> str:
     return re.sub(r"'[^']*<locals>[^']*'", "", Describer().text(parts))
 
 
-def _dump(node: Any) -> str:
+def _dump(node: object) -> str:
     if isinstance(node, list):
         # Bare strings are docstrings, and Python 3.12 adds empty ones to f-strings.
         kept = [item for item in node if not (isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant))]

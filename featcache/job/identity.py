@@ -66,19 +66,19 @@ def _known(job: Job) -> dict[str, Setting]:
     return fields if is_plain else {name: Setting(Any, REQUIRED) for name in vars(job)} | fields
 
 
-def _version(job: Job) -> Any:
+def _version(job: Job) -> object:
     """A field of text by that name, such as a dataset's "v1.0-trainval", is a setting like any other."""
     version = getattr(job.function if isinstance(job, FunctionJob) else job, "version", None)
     return None if isinstance(version, str) and "version" in getattr(job, "__dataclass_fields__", ()) else version
 
 
-def _value(job: Job, name: str) -> Any:
+def _value(job: Job, name: str) -> object:
     if isinstance(job, FunctionJob):
         return job.settings.get(name, settings_of(job.function)[name].default)
     return getattr(job, name, None)
 
 
-def _spelled(value: Any, setting: Setting) -> str:
+def _spelled(value: object, setting: Setting) -> str:
     whole = Describer().text(float(value) if setting.kind is float and type(value) is int else value)
     text = public_url(whole) if "://" in whole else whole
     if text != whole and (queries := re.findall(r"\?[^\s']*", whole)):  # it may be a secret, or choose the data
@@ -90,7 +90,7 @@ def _is_default(spelled: str, setting: Setting) -> bool:
     return spelled == _spelled(setting.default, setting)
 
 
-def _methods(job: Job, classes: Sequence[type], left_out: set[str]) -> dict[str, Any]:
+def _methods(job: Job, classes: Sequence[type], left_out: set[str]) -> dict[str, object]:
     """The job's own code and constants, its features aside."""
     own = [cls for cls in reversed(classes) if cls.__module__.partition(".")[0] not in ("featcache", "builtins")]
     found = {name: value for cls in own for name, value in members(cls).items()}
@@ -112,7 +112,7 @@ def _code(stages: Stages, feature: Feature | None) -> str:
     if _version(job) is not None:
         # A version speaks for the class that declares it, and not for what a subclass adds.
         depth = next((place for place, cls in enumerate(classes) if "version" in vars(cls)), 0)
-        added: list[Any] = [_methods(job, classes[:depth], _CHOOSERS | _TUNING)]
+        added: list[object] = [_methods(job, classes[:depth], _CHOOSERS | _TUNING)]
         added += [feature.function] if feature and any(_defines(cls, feature) for cls in classes[:depth]) else []
         source = f", source {digest(describer.text(added))}" if added != [{}] else ""
         return f"{stages.name} version {describer.text(_version(job))}{source}"

@@ -15,11 +15,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any
 
 from featcache.causes import cause_of
 from featcache.errors import Error, UsageError
-from featcache.job.api import Job
+from featcache.job.api import Function, Job
 from featcache.job.settings import REQUIRED, read_settings, settings_of
 
 # By name only: the builder imports no recipe, and a recipe is an ordinary job.
@@ -40,14 +40,14 @@ _importing = ContextVar("importing", default=False)
 class FunctionJob(Job):
     """A job whose `samples` is a function of the input and of its settings."""
 
-    def __init__(self, function: Callable[..., Any], settings: dict[str, Any]) -> None:
+    def __init__(self, function: Function, settings: dict[str, object]) -> None:
         self.function, self.settings = function, settings
 
-    def samples(self, item: Any, /) -> Any:
+    def samples(self, item: object, /) -> object:
         return self.function(item, **self.settings)
 
 
-def name_of(source: Any) -> str:
+def name_of(source: object) -> str:
     source = source.function if isinstance(source, FunctionJob) else source
     source = source.func if isinstance(source, functools.partial) else source
     return str(getattr(source, "__name__", type(source).__name__))
@@ -62,7 +62,7 @@ def importing() -> Iterator[None]:
         _importing.reset(token)
 
 
-def make_job(source: Any, settings: Mapping[str, Any] | None) -> Job:
+def make_job(source: Any, settings: Mapping[str, object] | None) -> Job:
     """`source` is a function, a Job, a Job's class, or the name of one of these."""
     if _importing.get():  # each new process would start another
         raise UsageError('fc.build ran while its job was imported. Put the call under `if __name__ == "__main__":`.')
@@ -107,7 +107,7 @@ def _check_fields(cls: type) -> None:
                 )
 
 
-def find_job(spec: str) -> Any:
+def find_job(spec: str) -> object:
     """What `file.py:name`, `package.module:name` or a recipe's name stands for."""
     where, _, name = RECIPES.get(spec, spec).rpartition(":")
     if not where or not name or name.endswith(".py"):

@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple, Union
 
 from featcache.errors import UsageError
 
-REQUIRED: Any = inspect.Parameter.empty
+REQUIRED = inspect.Parameter.empty
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _UNIONS = (Union, getattr(types, "UnionType", Union))
 _LISTS = (list, tuple, set, frozenset, collections.abc.Sequence, collections.abc.Iterable, collections.abc.Collection)
@@ -25,13 +25,13 @@ _LISTS = (list, tuple, set, frozenset, collections.abc.Sequence, collections.abc
 
 class Setting(NamedTuple):
     kind: Any  # its annotation, evaluated
-    default: Any
+    default: object
     help: str = ""
     compared: bool = True
     settable: bool = True
 
 
-def settings_of(source: Any) -> dict[str, Setting]:
+def settings_of(source: object) -> dict[str, Setting]:
     """A dataclass's fields, or a function's parameters after the input."""
     if dataclasses.is_dataclass(source):
         cls = source if isinstance(source, type) else type(source)
@@ -60,7 +60,7 @@ def _from_field(cls: type, field: dataclasses.Field[Any]) -> Setting:
     return Setting(kind, default, field.metadata.get("help", ""), field.compare, field.init)
 
 
-def _evaluate(annotation: Any, scope: dict[str, Any], default: Any) -> Any:
+def _evaluate(annotation: object, scope: dict[str, object], default: object) -> object:
     if isinstance(annotation, str):
         # Python 3.9 cannot evaluate `int | None`.
         for text in (annotation, f"Union[{annotation.replace('|', ',')}]"):
@@ -87,7 +87,7 @@ def show_kind(kind: Any) -> str:
     return str(names.get(kind) or getattr(origin or kind, "__name__", kind))
 
 
-def read_settings(job: str, known: Mapping[str, Setting], given: Mapping[str, Any]) -> dict[str, Any]:
+def read_settings(job: str, known: Mapping[str, Setting], given: Mapping[str, object]) -> dict[str, object]:
     """The given values, with text read by each setting's type."""
     names = [name for name, setting in known.items() if setting.settable]
     values = {}
@@ -106,7 +106,7 @@ def read_settings(job: str, known: Mapping[str, Setting], given: Mapping[str, An
     return values
 
 
-def _read(value: Any, kind: Any) -> Any:
+def _read(value: object, kind: Any) -> object:
     """`value` is text as typed, or a part of some JSON."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     text = value if isinstance(value, str) else json.dumps(value)
@@ -143,13 +143,13 @@ def _read(value: Any, kind: Any) -> Any:
     raise TypeError(kind)
 
 
-def _read_dict(found: Any, kinds: tuple[Any, ...]) -> dict[Any, Any]:
+def _read_dict(found: object, kinds: tuple[object, ...]) -> dict[object, object]:
     if not isinstance(found, dict):
         raise ValueError(found)
     return {_read(key, kinds[0]): _read(part, kinds[1]) for key, part in found.items()}
 
 
-def _read_list(value: Any, container: Any, kinds: tuple[Any, ...]) -> Any:
+def _read_list(value: Any, container: Any, kinds: tuple[object, ...]) -> object:
     if isinstance(value, str):
         try:
             parts = json.loads(value)
@@ -169,7 +169,7 @@ def _read_list(value: Any, container: Any, kinds: tuple[Any, ...]) -> Any:
     return (container if container in (tuple, set, frozenset) else list)(map(_read, parts, kinds))
 
 
-def _guess(text: str) -> Any:
+def _guess(text: str) -> object:
     try:
         return json.loads(text)
     except ValueError:

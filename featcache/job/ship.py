@@ -8,19 +8,18 @@ import os
 import pickle
 import sys
 from types import ModuleType
-from typing import Any, Callable
 
 import cloudpickle
 
 from featcache.errors import UsageError
-from featcache.job.api import Job
+from featcache.job.api import Function, Job
 from featcache.job.load import importing, name_of
 
 
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     """cloudpickle sends a function under `functools.lru_cache` by its name, which a script's has nowhere else."""
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if isinstance(value, functools._lru_cache_wrapper):
             module = sys.modules.get(value.__module__)
             if (
@@ -29,18 +28,18 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
                 or "<" in value.__wrapped__.__qualname__
                 or not _importable(module)
             ):
-                return _cached, (value.__wrapped__, value.cache_parameters())
+                return _cached, (value.__wrapped__, *value.cache_parameters().values())
         return super().reducer_override(value)
 
     @classmethod
-    def dumps(cls, value: Any) -> bytes:
+    def dumps(cls, value: object) -> bytes:
         file = io.BytesIO()
         cls(file).dump(value)
         return file.getvalue()
 
 
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
+def _cached(function: Function, maxsize: int | None, typed: bool) -> Function:
+    return functools.lru_cache(maxsize, typed)(function)
 
 
 def dump_job(job: Job) -> bytes:

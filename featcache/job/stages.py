@@ -46,7 +46,7 @@ class Stages:
             raise UsageError(f"features() gave {producers} at first, and {self.producers} in a worker. It must repeat.")
         self.producers = producers
 
-    def listing(self, name: str, value: Any) -> Iterator[tuple[str, Tags, Any]]:
+    def listing(self, name: str, value: object) -> Iterator[tuple[str, Tags, object]]:
         """The key, tags and data of each sample of one input."""
         found = self.job.samples(value)
         if not self._is_many(found):
@@ -59,7 +59,7 @@ class Stages:
             if isinstance(found, Iterator) and hasattr(found, "close"):
                 found.close()
 
-    def _is_many(self, found: Any) -> bool:
+    def _is_many(self, found: object) -> bool:
         if type(found) is dict or type(found) is Sample:
             return False
         if found is None:
@@ -73,13 +73,19 @@ class Stages:
             return all(isinstance(sample, (Mapping, Sample)) for sample in found[:1])
         return isinstance(found, Iterator)
 
-    def produce(self, producer: int, data: Any) -> Features:
+    def produce(self, producer: int, data: object) -> Features:
         name = self.producers[producer]
-        if name is None:
-            return self.flat(self.job.compute(data))
-        return {name: flatten(self.features[name](data), name)}
+        if name is not None:
+            return {name: flatten(self.features[name](data), name)}
+        return self.flat(self.compute_batch([data])[0] if self.batch_size else self.job.compute(data))
 
-    def flat(self, result: Any) -> Features:
+    def compute_batch(self, items: list[object]) -> list[object]:
+        results = self.job.compute_batch(items)
+        if isinstance(results, dict) or results is None or len(results := list(results)) != len(items):
+            raise Error(f"compute_batch must return a list with one dict for each of the {len(items)} items it got.")
+        return list(results)
+
+    def flat(self, result: object) -> Features:
         """What `compute` gave, checked and ready to write."""
         if type(result) is not dict and not isinstance(result, Mapping):
             hint = "Keys and tags come from `samples`." if isinstance(result, Sample) else 'Return {"name": value}.'
@@ -100,7 +106,7 @@ class Stages:
         return features
 
 
-def _named(sample: Any, name: str, suffix: str) -> tuple[str, Tags, Any]:
+def _named(sample: object, name: str, suffix: str) -> tuple[str, Tags, object]:
     if not isinstance(sample, Sample):
         return check_key(name + suffix), _NO_TAGS, sample
     key = check_key(name + suffix if sample.key is None else sample.key)

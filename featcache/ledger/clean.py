@@ -12,7 +12,7 @@ import numpy as np
 from featcache.errors import CorruptError
 from featcache.format import layout, manifest
 from featcache.format.layout import MANIFESTS, PLANS, RECEIPTS, SHARDS
-from featcache.format.plan import current_plan, highest_plans
+from featcache.format.plan import highest_plans
 from featcache.format.receipt import Receipt, path_of, read_receipts
 from featcache.ledger.heartbeat import Run, read_runs
 from featcache.ledger.ledger import Ledger
@@ -43,23 +43,24 @@ class Litter:
 def find_litter(store: Store, older_than: float) -> Litter:
     layout.require_cache(store)
     # Files first, then runs, then receipts: whoever wrote a listed file is live now, or has written its receipt.
-    listed = {folder: store.entries(folder) for folder in ("", SHARDS, RECEIPTS, MANIFESTS, PLANS, layout.PROGRESS)}
+    files_in = {folder: store.entries(folder) for folder in ("", SHARDS, RECEIPTS, MANIFESTS, PLANS, layout.PROGRESS)}
     sizes = {entry.name: entry.size for entry in store.entries(SHARDS, recursive=True)}
     runs = read_runs(store)
     litter = Litter([run for run in runs if run.is_live])
-    receipts = read_receipts(store)
-    served = _spare_manifests(store, listed[MANIFESTS], older_than, litter)
+    number, plans = highest_plans(store)
+    ledger = Ledger.read(store) if plans and not litter.live else None  # a live run counts on every receipt it has read
+    receipts = ledger.all_receipts if ledger else read_receipts(store)
+    served = _spare_manifests(store, files_in[MANIFESTS], older_than, litter)
     kept = {receipt.id for receipt in receipts}
-    if not litter.live and highest_plans(store)[1]:  # a live run counts on every receipt that it has read
-        kept -= _drop_receipts(Ledger(current_plan(store), receipts), receipts, served, litter)
-        number = highest_plans(store)[0]
-        old = [entry for entry in listed[PLANS] if entry.name.endswith(".plan") and entry.name < f"{number:06}"]
-        old += [e for e in listed[PLANS] if e.name.endswith(".selection") and e.modified < time.time() - older_than]
+    if ledger:
+        kept -= _drop_receipts(ledger, served, litter)
+        old = [entry for entry in files_in[PLANS] if entry.name.endswith(".plan") and entry.name < f"{number:06}"]
+        old += [e for e in files_in[PLANS] if e.name.endswith(".selection") and e.modified < time.time() - older_than]
         litter.paths += [f"{PLANS}/{entry.name}" for entry in old]
         litter.paths += [run.path for run in runs[:-1] if run.updated < time.time() - older_than]
     kept |= {shard for shard, _ in served}
 
-    for folder, entries in listed.items():
+    for folder, entries in files_in.items():
         for entry in entries:
             owner = entry.name.removeprefix(TEMPORARY)[:24]
             if layout.ID.fullmatch(owner) and folder in (SHARDS, RECEIPTS):
@@ -73,7 +74,7 @@ def find_litter(store: Store, older_than: float) -> Litter:
 
     doomed = {*litter.paths, *litter.receipts}
     litter.size += sum(
-        e.size for f, entries in listed.items() for e in entries if not e.is_folder and f"{f}/{e.name}" in doomed
+        e.size for f, entries in files_in.items() for e in entries if not e.is_folder and f"{f}/{e.name}" in doomed
     )
     for name, size in sizes.items():
         shard, array, *_ = f"{name}/".split("/")
@@ -107,11 +108,12 @@ def _spare_manifests(store: Store, entries: list[FileInfo], older_than: float, l
     }
 
 
-def _drop_receipts(ledger: Ledger, receipts: list[Receipt], served: set[tuple[str, str]], litter: Litter) -> set[str]:
+def _drop_receipts(ledger: Ledger, served: set[tuple[str, str]], litter: Litter) -> set[str]:
+    receipts = ledger.all_receipts
     needed = set(served)
     for producer, pieces in zip(ledger.plan.producers, ledger.pieces):
         needed |= {(ledger.receipts[n].id, producer.id) for n in np.unique(pieces.within(ledger.wanted).receipts)}
-    counted = {receipt.id for number, receipt in enumerate(ledger.receipts) if ledger.counts_entries_of(number)}
+    counted = {ledger.receipts[number].id for number in np.unique(ledger.entries.receipt)}
     shards, voided = {shard for shard, _ in needed}, {tuple(void) for receipt in receipts for void in receipt.voids}
     dropped, voids = set(), []
     for receipt in receipts:

@@ -17,7 +17,7 @@ from featcache.format.layout import PROGRESS
 from featcache.progress import Status
 from featcache.storage import Store
 
-_BEAT_SECONDS = (1, 20)  # at first, and at most
+_LONGEST_PAUSE = 20  # seconds between beats; the first come sooner
 _SILENCE = 600  # seconds without a beat after which a run on another machine counts as dead
 
 
@@ -98,9 +98,11 @@ class Heartbeat:
         vars(self._run).update(status._asdict())
 
     def _beat(self) -> None:
-        pause, ended = _BEAT_SECONDS[0], False
+        pause = 1
+        ended = False
         while not ended:
-            ended, pause = self._ended.wait(pause), min(pause + 1, _BEAT_SECONDS[1])
+            ended = self._ended.wait(pause)
+            pause = min(pause + 1, _LONGEST_PAUSE)
             with contextlib.suppress(StorageError):  # the workers meet the same fault, and report it
                 self._write()
 

@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,13 +16,12 @@ import numpy as np
 from featcache.errors import BuildError, CacheError, CorruptError, UsageError
 from featcache.format import layout, manifest
 from featcache.format.manifest import Footer
-from featcache.format.plan import current_plan
-from featcache.format.receipt import Receipt, read_receipts
-from featcache.ledger import shares
+from featcache.format.receipt import Receipt
 from featcache.ledger.heartbeat import read_runs
 from featcache.ledger.ledger import Counts, Ledger
 from featcache.ledger.merge import Merge
-from featcache.ledger.report import Budget, Report, too_many_failures
+from featcache.ledger.report import FailureBudget, Report, too_many_failures
+from featcache.ledger.shares import share_of
 from featcache.progress import say
 from featcache.storage import Store, open_store
 from featcache.storage.local import writing
@@ -41,7 +40,7 @@ def index(
 
     Raises a BuildError if the cache is incomplete, after waiting up to `wait` seconds for its nodes.
     """
-    store, budget = open_store(out, storage_options), Budget.parse(max_failures)
+    store, budget = open_store(out, storage_options), FailureBudget.parse(max_failures)
     if not isinstance(wait, (int, float)) or not wait >= 0:
         raise UsageError(f"--wait is {wait!r}. Give a number of seconds.")
     ledger = _awaited(store, wait)
@@ -52,7 +51,7 @@ def index(
 
 def _awaited(store: Store, wait: float) -> Ledger:
     started, told = time.monotonic(), 0.0
-    receipts: list[Receipt] = []
+    receipts: Sequence[Receipt] = []
     while True:
         round_started = time.monotonic()
         left = started + wait - round_started
@@ -60,9 +59,8 @@ def _awaited(store: Store, wait: float) -> Ledger:
             layout.require_cache(store)
             # A live node may still retry a failure. It is asked first, so that its last receipts are not missed.
             live = left > 0 and any(run.is_live for run in read_runs(store))
-            plan = current_plan(store)
-            receipts = read_receipts(store, receipts)
-            ledger = Ledger(plan, receipts)
+            ledger = Ledger.read(store, known=receipts)
+            receipts = ledger.all_receipts
             counts = ledger.counts()
             if left <= 0 or not (counts.unfinished or live):
                 return ledger
@@ -78,7 +76,7 @@ def _awaited(store: Store, wait: float) -> Ledger:
         time.sleep(min(pause, left))
 
 
-def index_ledger(store: Store, ledger: Ledger, budget: Budget, *, allow_partial: bool = False) -> bool:
+def index_ledger(store: Store, ledger: Ledger, budget: FailureBudget, *, allow_partial: bool = False) -> bool:
     """Returns whether the cache is complete."""
     counts = ledger.counts()
     allowed = budget.allows(counts.failures, counts.attempts)
@@ -100,7 +98,7 @@ def _unfinished(store: Store, ledger: Ledger, counts: Counts) -> str:
     whose, runs = "", read_runs(store)
     if runs:
         nodes = runs[-1].num_nodes
-        ranks = np.unique(shares.owners(shares.weights_of(ledger.plan), nodes)[places]).tolist()
+        ranks = np.unique(share_of(ledger.plan, 0, nodes).owners[places]).tolist()
         live = sorted({run.rank for run in runs if run.is_live})
         whose = f" They are the share of rank{'s' * (len(ranks) > 1)} {show_some(ranks, limit=40)} of {nodes}."
         whose += f" Still running: rank {show_some(live, limit=40)}." if live else ""

@@ -11,8 +11,6 @@ from typing import Any
 from featcache.errors import CacheError, UsageError
 from featcache.format import layout, manifest, schema
 from featcache.format.manifest import Footer
-from featcache.format.plan import current_plan
-from featcache.format.receipt import read_receipts
 from featcache.ledger.heartbeat import Run, read_runs
 from featcache.ledger.ledger import Counts, Failure, Ledger
 from featcache.ledger.merge import Merge
@@ -32,7 +30,7 @@ class Overview:
             self.served = manifest.read_footer(store, layout.MANIFEST)[0]
         try:
             self._runs = read_runs(store)
-            self._ledger = Ledger(current_plan(store), read_receipts(store))
+            self._ledger = Ledger.read(store)
         except (UsageError, CacheError):
             if self.served is None:
                 raise
@@ -114,7 +112,7 @@ class Overview:
     def _skips(self) -> list[tuple[str, int]]:
         counts: Counter[str] = Counter()
         firsts: dict[str, str] = {}
-        for cause, count in Counter(self._ledger.skips() if self._ledger else ()).items():
+        for cause, count in Counter(self._ledger.skip_causes() if self._ledger else ()).items():
             counts[firsts.setdefault(cause.kind, cause.line or "(no reason given)")] += count
         return counts.most_common(10)
 

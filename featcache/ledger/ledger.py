@@ -7,32 +7,52 @@ of samples is one `Spans`, and no step here has a Python object for an input or 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Optional
+from dataclasses import dataclass
+from typing import NamedTuple, Optional
 
 import numpy as np
-from numpy.typing import NDArray
 
 from featcache.causes import Cause
-from featcache.format import document
-from featcache.format.plan import UNLISTED, Plan
-from featcache.format.receipt import LISTING, Entry, Outcome, Receipt
-from featcache.format.tags import numpy_numbers
-from featcache.ledger.spans import Ints, Spans, joined, offsets
-
-Mask = NDArray[np.bool_]
+from featcache.format.plan import Plan, current_plan
+from featcache.format.receipt import ALL_PRODUCERS, LISTING, Outcome, Receipt, read_receipts
+from featcache.ledger.entries import Entries, InputStates, entries_of, fully_listed, settle
+from featcache.ledger.spans import Ints, Mask, Spans, joined, mask_of, offsets
+from featcache.storage import Store
 
 
 class Pieces(NamedTuple):
-    """Stretches of the line, in order, and the rows of shards that hold them."""
+    """Stretches of the line, and the rows of shards that hold them."""
 
     starts: Ints
     ends: Ints
     receipts: Ints  # places in `Ledger.receipts`
-    rows: Ints
+    rows: Ints  # the first of each stretch
+
+    def at(self, which: Ints | Mask) -> Pieces:
+        return Pieces(*(column[which] for column in self))
 
     def within(self, spans: Spans) -> Pieces:
         source, starts, ends = spans.clip(self.starts, self.ends)
         return Pieces(starts, ends, self.receipts[source], self.rows[source] + starts - self.starts[source])
+
+
+class Outcomes(NamedTuple):
+    """Skips and failures."""
+
+    place: Ints
+    point: Ints  # on the line
+    of_input: Mask  # it is the input that failed, and not one sample
+    failed: Mask
+    receipt: Ints
+    cause: Ints  # a place in its receipt's `causes`
+    key: Ints  # and, for a failure, in its `failed_keys`
+
+    def at(self, which: Ints | Mask) -> Outcomes:
+        return Outcomes(*(column[which] for column in self))  # type: ignore[arg-type]
+
+    @property
+    def points(self) -> Spans:
+        return Spans.of(self.point, self.point + 1)
 
 
 class Failure(NamedTuple):
@@ -53,197 +73,178 @@ class Counts(NamedTuple):
         return self.samples + self.skipped + self.failures
 
 
-def places_in(plan: Plan, *texts: document.Texts) -> Ints:
-    """Each name's place in a plan, or -1."""
-    if not texts:
-        return joined([])
-    import pyarrow.compute as pc
-
-    found = pc.index_in(document.arrow_texts(*texts), value_set=plan.names)
-    places = numpy_numbers(found, np.int32).astype(np.int64)
-    if found.null_count:
-        places[numpy_numbers(found.is_null().cast("uint8"), np.bool_)] = -1
-    return places
-
-
+@dataclass(frozen=True, eq=False)
 class Ledger:
-    """With a `context`, an input is done only if a run with that context listed it."""
+    plan: Plan
+    context: Optional[str]  # if there is one, an input is done only if a run with that context listed it
+    all_receipts: Sequence[Receipt]
+    receipts: list[Receipt]  # those that name any of the plan's producers, by id
+    entries: Entries  # those that count
+    inputs: InputStates
+    line: Ints  # where each input's stretch starts, and then the end
+    pieces: list[Pieces]  # for each producer, in order, with one row for each sample
+    wanted: Spans  # the listed samples, or the chosen ones
+    held: list[Spans]  # for each producer, the samples that it need not compute
+    built: Spans  # what a manifest serves
+    skipped: Spans
+    done: Mask  # the inputs of which every wanted sample is built or skipped
+    tried: Mask  # and those too of which the rest failed
+    skips: Outcomes
+    failed: Outcomes  # one for each sample or input that is still missing, in the cache's order
 
-    def __init__(self, plan: Plan, receipts: Sequence[Receipt], context: str | None = None) -> None:
-        self.plan, self._ids = plan, [producer.id for producer in plan.producers]
-        self.receipts = sorted((r for r in receipts if set(r.producers) & set(self._ids)), key=lambda r: r.id)
-        self._firsts = offsets([len(receipt.entries) for receipt in self.receipts])
-        self._settle_revisions(context)
-        self._lay_line()
-        self.pieces = self._find_pieces([void for receipt in receipts for void in receipt.voids])
-        self._tally()
+    @staticmethod
+    def read(
+        store: Store, plan: Plan | None = None, context: str | None = None, known: Sequence[Receipt] = ()
+    ) -> Ledger:
+        """By default, of the cache's own plan. The receipts that are `known` are not read again."""
+        return ledger_of(current_plan(store) if plan is None else plan, read_receipts(store, known), context)
 
-    def _settle_revisions(self, context: str | None) -> None:
-        plan, count = self.plan, len(self.plan)
-        table = joined([receipt.entries for receipt in self.receipts], len(Entry._fields))
-        entries: Any = Entry(*table.T)
-        places = places_in(plan, *(receipt.names for receipt in self.receipts))
-        known = np.flatnonzero(places >= 0)
-        # The highest revision wins and, of two that share a number, the one in the lowest receipt that did any work.
-        worked = (entries.listed[known] > 0) | (entries.closed[known] > 0)
-        order = known[np.lexsort((-known, worked, entries.revision[known], places[known]))]
-        winners = _lasts(order, places)
-        self.revision, self.origin = np.full(count, -1, np.int64), np.zeros(count, np.int64)
-        self.revision[places[winners]], self.origin[places[winners]] = table[winners, :2].T
-        same = (entries.revision == self.revision[places]) & (entries.origin == self.origin[places])
-        live = np.flatnonzero(same & (places >= 0))
-
-        order = live[np.lexsort((entries.closed[live], entries.listed[live], places[live]))]
-        furthest = _lasts(order, places)
-        self.listed, self.listing, closed = np.zeros((3, count), np.int64)
-        self.listed[places[furthest]], self.listing[places[furthest]], closed[places[furthest]] = table[furthest, 4:].T
-        # Two runs that listed one input differently must never be mixed.
-        before, after = order[:-1], order[1:]
-        level = entries.listed[before] == entries.listed[after]
-        clash = np.where(level, entries.listing[before] != entries.listing[after], entries.closed[before] > 0)
-        self.unsteady = self._any(places[before[clash & (places[before] == places[after])]])
-        resized = ~self._any(places[live[entries.size[live] == plan.sizes[places[live]]]])
-        self.stale: Mask = (self.revision >= 0) & (resized | self.unsteady)
-        if plan.selection:
-            listings = plan.selection.listings
-            self.stale |= (closed > 0) & (listings != UNLISTED) & (listings != self.listing)
-        for column in (self.listed, self.listing, closed):
-            column[self.stale] = 0
-        live = live[~self.stale[places[live]]]
-        self.closed: Mask = closed > 0
-        self._places = np.full(len(places), -1, np.int64)  # of each entry that counts
-        self._places[live] = places[live]
-        self._marks = places[live], entries.mark[live]
-        if plan.selection:
-            self._confirmed = (self.closed | (plan.selection.counts == 0)) & (plan.selection.listings != UNLISTED)
-        else:
-            self._confirmed = self._confirm(entries, places, context)
-
-    def _confirm(self, entries: Any, places: Ints, context: str | None) -> Mask:
-        """The inputs that were listed to their end under this context or, without one, under any that still holds."""
-        names, numbers = np.unique(
-            [receipt.context for receipt in self.receipts] + [context or ""], return_inverse=True
-        )
-        contexts, closing = np.repeat(numbers[:-1], np.diff(self._firsts)), entries.closed > 0
-        current = closing & (self._places >= 0)
-        holds = np.arange(len(names)) == numbers[-1] if context is not None else np.ones(len(names), bool)
-        if context is None and len(names) > 1:
-            # A context is outdated once another has listed some unchanged input differently.
-            marks = np.zeros(len(self.plan), np.int64)
-            marks[places[current]] = entries.mark[current]
-            pairs = places * len(names) + contexts
-            replaced = closing & (places >= 0) & self.closed[places] & (entries.mark == marks[places])
-            replaced &= (entries.listing != self.listing[places]) & ~np.isin(pairs, pairs[current])
-            holds[contexts[replaced]] = False
-        return self._any(places[current & holds[contexts]])
-
-    def _any(self, places: Ints) -> Mask:
-        mask = np.zeros(len(self.plan), bool)
-        mask[places] = True
-        return mask
-
-    def _lay_line(self) -> None:
-        selection, lengths = self.plan.selection, self.listed.copy()
-        if selection:
-            some = selection.counts > 0
-            last = selection.positions[np.cumsum(selection.counts)[some] - 1]
-            lengths[some] = np.maximum(lengths[some], last.astype(np.int64) + 1)
-        self.line = offsets(lengths + 1)
-        if selection:
-            points = np.repeat(self.line[:-1], selection.counts) + selection.positions
-            self.wanted = Spans.of(points, points + 1)
-        else:
-            self.wanted = Spans.of(self.line[:-1], self.line[:-1] + lengths)
-
-    def _gather(self, name: str, width: int) -> tuple[Ints, Ints, Ints]:
-        """One table of all receipts, whose first column is an entry: its rows, their receipts and their inputs."""
-        tables = [getattr(receipt, name) for receipt in self.receipts]
-        table, owners = joined(tables, width), np.repeat(np.arange(len(tables)), [len(part) for part in tables])
-        return table, owners, self._places[self._firsts[owners] + table[:, 0]]
-
-    def _find_pieces(self, voids: list[tuple[str, str, int, int]]) -> list[Pieces]:
-        """For each producer, one place for every sample that has any."""
-        spans, owners, places = self._gather("spans", 3)
-        rows, bases = offsets(spans[:, 2]), offsets([receipt.rows for receipt in self.receipts])
-        numbers = {receipt.id: number for number, receipt in enumerate(self.receipts)}
-        found = []
-        for producer in self._ids:
-            has = np.array([any(w.array.producer == producer for w in r.arrays) for r in self.receipts], bool)
-            own = np.flatnonzero(has[owners] & (places >= 0))
-            voided = [(numbers[shard], *ends) for shard, of, *ends in voids if of == producer and shard in numbers]
-            shards, firsts, lasts = np.array(voided, np.int64).reshape(-1, 3).T
-            lost = Spans.of(bases[shards] + firsts, np.minimum(bases[shards] + lasts, bases[shards + 1]))
-            source, first, end = (~lost).clip(rows[own], rows[own + 1])
-            own = own[source]
-            starts = self.line[places[own]] + spans[own, 1] + first - rows[own]
-            order = np.argsort(starts, kind="stable")
-            starts, ends, first, own = starts[order], (starts + end - first)[order], first[order], own[order]
-            new = np.maximum(starts, joined([[0], np.maximum.accumulate(ends)])[:-1])  # where two runs did the same
-            pieces = Pieces(new, ends, owners[own], first + new - starts - bases[owners[own]])
-            found.append(Pieces(*(column[new < ends] for column in pieces)))
-        return found
-
-    def _tally(self) -> None:
-        table, owners, places = self._gather("outcomes", len(Outcome._fields))
-        outcomes: Any = Outcome(*table.T)
-        current = [[producer in self._ids for producer in receipt.producers] + [True] for receipt in self.receipts]
-        stands = joined([np.array(row, np.int64)[r.outcomes[:, 2]] for row, r in zip(current, self.receipts)]) > 0
-        stands &= places >= 0
-        points, of_input = self.line[places] + outcomes.position, outcomes.position == LISTING
-
-        def spans(mask: Mask) -> Spans:
-            return Spans.of(points[mask], points[mask] + 1)
-
-        skipped, failing = spans(stands & (outcomes.failed == 0)), stands & (outcomes.failed > 0)
-        self.held = [Spans.of(pieces.starts, pieces.ends) | skipped for pieces in self.pieces]
-        settled = self.wanted
-        for held in self.held:
-            settled &= held
-        missing = self.wanted & ~settled
-        self.done: Mask = self._confirmed & (self._each(missing) == 0)
-        ended = self._confirmed & (self._each(missing & ~spans(failing & ~of_input)) == 0)
-        broken = self._any(places[failing & of_input]) & ~ended
-        self.tried: Mask = ended | broken
-        sound = ~Spans.of(self.line[:-1][broken], self.line[1:][broken])
-        self.built, self._skipped = settled & ~skipped & sound, self.wanted & skipped & sound
-
-        counted = np.flatnonzero(failing & np.where(of_input, broken[places], (missing & sound).holds(points)))
-        counted = counted[np.unique(points[counted], return_index=True)[1]]
-        earlier = offsets([len(receipt.failed_keys) for receipt in self.receipts])[owners]
-        keys = np.cumsum(outcomes.failed > 0) - 1 - earlier
-        self._failures = np.stack([places, owners, outcomes.cause, np.where(of_input, -1, keys)], 1)[counted]
-        self._skips = np.stack([owners, outcomes.cause], 1)[stands & (outcomes.failed == 0)]
-
-    def _each(self, spans: Spans) -> Ints:
-        return np.diff(spans.below(self.line))
+    def refreshed(self, store: Store) -> Ledger:
+        return Ledger.read(store, self.plan, self.context, self.all_receipts)
 
     def counts(self, share: Mask | None = None) -> Counts:
-        share = np.ones(len(self.plan), bool) if share is None else share
-        samples, skipped = (int(self._each(spans)[share].sum()) for spans in (self.built, self._skipped))
-        failures = int(share[self._failures[:, 0]].sum())
-        return Counts(int(share.sum()), int((share & ~self.tried).sum()), samples, skipped, failures)
+        if share is None:
+            share = np.ones(len(self.plan), bool)
+        return Counts(
+            inputs=int(share.sum()),
+            unfinished=int((share & ~self.tried).sum()),
+            samples=int(_in_each_input(self.built, self.line)[share].sum()),
+            skipped=int(_in_each_input(self.skipped, self.line)[share].sum()),
+            failures=int(share[self.failed.place].sum()),
+        )
 
     def failures(self, share: Mask | None = None) -> Iterator[Failure]:
-        """In the cache's order."""
-        for place, owner, cause, key in self._failures.tolist():
-            if share is None or share[place]:
-                receipt = self.receipts[owner]
-                named = None if key < 0 else receipt.failed_keys[key]
-                yield Failure(self.plan.name(place), named, Cause(*receipt.causes[cause]))
+        failed = self.failed if share is None else self.failed.at(share[self.failed.place])
+        for row in range(len(failed.place)):
+            receipt = self.receipts[failed.receipt[row]]
+            key = None if failed.of_input[row] else receipt.failed_keys[failed.key[row]]
+            yield Failure(self.plan.name(failed.place[row]), key, Cause(*receipt.causes[failed.cause[row]]))
 
-    def skips(self) -> Iterator[Cause]:
-        return (Cause(*self.receipts[owner].causes[cause]) for owner, cause in self._skips.tolist())
-
-    def has_mark(self, marks: Ints, shift: int = 0) -> Mask:
-        """Whether each input's revision knows this mark, its `shift` lowest bits aside."""
-        places, known = self._marks
-        return self._any(places[known >> shift == marks[places] >> shift])
-
-    def counts_entries_of(self, number: int) -> bool:
-        return bool((self._places[self._firsts[number] : self._firsts[number + 1]] >= 0).any())
+    def skip_causes(self) -> Iterator[Cause]:
+        for receipt, cause in zip(self.skips.receipt.tolist(), self.skips.cause.tolist()):
+            yield Cause(*self.receipts[receipt].causes[cause])
 
 
-def _lasts(order: Ints, places: Ints) -> Ints:
-    """Of entries sorted by input, the last of each."""
-    lasts: Ints = order[np.diff(places[order], append=-1) != 0]
-    return lasts
+def ledger_of(plan: Plan, all_receipts: Sequence[Receipt], context: str | None = None) -> Ledger:
+    producers = [producer.id for producer in plan.producers]
+    receipts = sorted((r for r in all_receipts if set(r.producers) & set(producers)), key=lambda r: r.id)
+    entries = entries_of(plan, receipts)
+    inputs, counted = settle(plan, entries)
+    is_listed = fully_listed(plan, receipts, entries, counted, inputs, context)
+    line, wanted = _lay_line(plan, inputs.listed)
+
+    rows = _shard_rows(receipts, entries, counted, line)
+    pieces = [_without_repeats(_rows_of(producer, rows, receipts, all_receipts)) for producer in producers]
+    outcomes = _outcomes(receipts, entries, counted, line, producers)
+    skips = outcomes.at(~outcomes.failed)
+    skipped = skips.points
+    held = [Spans.of(own.starts, own.ends) | skipped for own in pieces]
+    settled = wanted
+    for own in held:
+        settled &= own
+    missing = wanted & ~settled
+
+    failures = outcomes.at(outcomes.failed)
+    untried = missing & ~failures.at(~failures.of_input).points
+    ended = is_listed & (_in_each_input(untried, line) == 0)
+    broken = mask_of(failures.place[failures.of_input], len(plan)) & ~ended  # none of their samples is served
+    sound = ~Spans.of(line[:-1][broken], line[1:][broken])
+    failures = failures.at(np.where(failures.of_input, broken[failures.place], (missing & sound).holds(failures.point)))
+    return Ledger(
+        plan=plan,
+        context=context,
+        all_receipts=all_receipts,
+        receipts=receipts,
+        entries=entries.at(counted),
+        inputs=inputs,
+        line=line,
+        pieces=pieces,
+        wanted=wanted,
+        held=held,
+        built=settled & ~skipped & sound,
+        skipped=wanted & skipped & sound,
+        done=is_listed & (_in_each_input(missing, line) == 0),
+        tried=ended | broken,
+        skips=skips,
+        failed=failures.at(np.unique(failures.point, return_index=True)[1]),
+    )
+
+
+def _in_each_input(spans: Spans, line: Ints) -> Ints:
+    return np.diff(spans.below(line))
+
+
+def _lay_line(plan: Plan, listed: Ints) -> tuple[Ints, Spans]:
+    """Where each input's stretch starts, and the samples that are wanted."""
+    if not plan.selection:
+        line = offsets(listed + 1)
+        return line, Spans.of(line[:-1], line[:-1] + listed)
+    counts, positions, _ = plan.selection
+    has_chosen = counts > 0
+    last_chosen = positions[np.cumsum(counts)[has_chosen] - 1].astype(np.int64)
+    lengths = listed.copy()
+    lengths[has_chosen] = np.maximum(listed[has_chosen], last_chosen + 1)
+    line = offsets(lengths + 1)
+    points = np.repeat(line[:-1], counts) + positions
+    return line, Spans.of(points, points + 1)
+
+
+def _owners(tables: Sequence[Ints]) -> Ints:
+    """For each row of some tables that lie end to end, its table."""
+    return np.repeat(np.arange(len(tables)), [len(table) for table in tables])
+
+
+def _shard_rows(receipts: list[Receipt], entries: Entries, counted: Mask, line: Ints) -> Pieces:
+    """The rows of all shards whose entries count, in the shards' order."""
+    tables = [receipt.spans for receipt in receipts]
+    owners = _owners(tables)
+    entry, position, count = joined(tables, 3).T
+    entry = entry + entries.receipt.searchsorted(owners)
+    first_rows = offsets(count)[:-1] - offsets([receipt.rows for receipt in receipts])[owners]
+    starts = line[entries.place[entry]] + position
+    return Pieces(starts, starts + count, owners, first_rows).at(counted[entry])
+
+
+def _rows_of(producer: str, rows: Pieces, receipts: list[Receipt], all_receipts: Sequence[Receipt]) -> Pieces:
+    """The rows that hold one producer's arrays, less those that were given up."""
+    has_arrays = [any(written.array.producer == producer for written in receipt.arrays) for receipt in receipts]
+    rows = rows.at(np.array(has_arrays, bool)[rows.receipts])
+
+    # To take the voids out, the rows of all shards are numbered through.
+    shard_starts = offsets([receipt.rows for receipt in receipts])
+    numbers = {receipt.id: number for number, receipt in enumerate(receipts)}
+    voids = [
+        (numbers[shard], first, end)
+        for receipt in all_receipts
+        for shard, of, first, end in receipt.voids
+        if of == producer and shard in numbers
+    ]
+    shards, firsts, ends = np.array(voids, np.int64).reshape(-1, 3).T
+    lost = Spans.of(shard_starts[shards] + firsts, np.minimum(shard_starts[shards] + ends, shard_starts[shards + 1]))
+    through = shard_starts[rows.receipts] + rows.rows
+    source, firsts, ends = (~lost).clip(through, through + rows.ends - rows.starts)
+    rows = rows.at(source)
+    cut = firsts - through[source]
+    return Pieces(rows.starts + cut, rows.starts + cut + ends - firsts, rows.receipts, rows.rows + cut)
+
+
+def _without_repeats(pieces: Pieces) -> Pieces:
+    """In the line's order. Where two runs computed the same samples, the piece that starts first serves them."""
+    pieces = pieces.at(np.argsort(pieces.starts, kind="stable"))
+    covered_up_to = joined([[0], np.maximum.accumulate(pieces.ends)])[:-1]
+    starts = np.maximum(pieces.starts, covered_up_to)
+    return Pieces(starts, pieces.ends, pieces.receipts, pieces.rows + starts - pieces.starts).at(starts < pieces.ends)
+
+
+def _outcomes(receipts: list[Receipt], entries: Entries, counted: Mask, line: Ints, producers: list[str]) -> Outcomes:
+    """Those whose entries count, and whose producers the plan still has."""
+    tables = [receipt.outcomes for receipt in receipts]
+    owners = _owners(tables)
+    entry, position, producer, failed, cause = joined(tables, len(Outcome._fields)).T
+    entry = entry + entries.receipt.searchsorted(owners)
+    is_planned = np.array([name in producers for receipt in receipts for name in receipt.producers], bool)
+    first_producers = offsets([len(receipt.producers) for receipt in receipts])[owners]
+    stands = counted[entry] & ((producer == ALL_PRODUCERS) | is_planned[first_producers + np.maximum(producer, 0)])
+    keys = np.cumsum(failed) - 1 - offsets([len(receipt.failed_keys) for receipt in receipts])[owners]
+    place = entries.place[entry]
+    return Outcomes(place, line[place] + position, position == LISTING, failed > 0, owners, cause, keys).at(stands)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -113,7 +113,7 @@ def _runs(ids: list[str], by_producer: list[Pieces], numbers: NDArray[np.uint32]
         runs = Runs(
             [producer], joined([bounds[:-1][new], bounds[-1:]]), numbers[receipts[new]], rows[new].astype(np.uint32)
         )
-        twin = next((known for known in found if _same(known[1:], runs[1:])), None)
+        twin = next((known for known in found if _lie_together(known, runs)), None)
         if twin:
             twin.producers.append(producer)
         else:
@@ -121,8 +121,9 @@ def _runs(ids: list[str], by_producer: list[Pieces], numbers: NDArray[np.uint32]
     return found
 
 
-def _same(some: tuple[Any, ...], others: tuple[Any, ...]) -> bool:
-    return all(map(np.array_equal, some, others))
+def _lie_together(one: Runs, other: Runs) -> bool:
+    pairs = (one.starts, other.starts), (one.shards, other.shards), (one.offsets, other.offsets)
+    return all(np.array_equal(*pair) for pair in pairs)
 
 
 def _repeated(file: IO[bytes], count: int) -> Ints:

@@ -9,26 +9,27 @@ from typing import NamedTuple
 from featcache.causes import Cause
 from featcache.errors import UsageError
 from featcache.format.layout import MANIFEST
-from featcache.ledger.ledger import Counts, Failure, Ledger, Mask
+from featcache.ledger.ledger import Counts, Failure, Ledger
+from featcache.ledger.spans import Mask
 from featcache.storage import Store
 from featcache.units import parse_percent, show_count, show_some, show_text
 
 
-class Budget(NamedTuple):
+class FailureBudget(NamedTuple):
     """How many failures a complete cache may have."""
 
     most: int
-    share: float
+    fraction: float
 
     @classmethod
-    def parse(cls, value: object) -> Budget:
+    def parse(cls, value: object) -> FailureBudget:
         share = parse_percent(value)
         if share is None and not str(value).strip().isdecimal():
             raise UsageError(f"--max-failures is {value!r}. Give a count such as 10, or a share such as 0.1%.")
         return cls(int(str(value)), 0) if share is None else cls(0, share)
 
     def allows(self, failures: int, attempts: int) -> bool:
-        return failures <= max(self.most, self.share * attempts + 1e-9)
+        return failures <= max(self.most, self.fraction * attempts + 1e-9)
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Report:
 
 
 @dataclass
-class Group:
+class FailureKind:
     """Failures of one kind. `cause` is the first one's."""
 
     cause: Cause
@@ -55,11 +56,11 @@ def label(failure: Failure) -> str:
     return failure.input if failure.key in (None, failure.input) else f"{failure.key} (in {failure.input})"
 
 
-def grouped(failures: Iterable[Failure]) -> list[Group]:
+def grouped(failures: Iterable[Failure]) -> list[FailureKind]:
     """The most common first."""
-    groups: dict[str, Group] = {}
+    groups: dict[str, FailureKind] = {}
     for failure in failures:
-        group = groups.setdefault(failure.cause.kind, Group(failure.cause))
+        group = groups.setdefault(failure.cause.kind, FailureKind(failure.cause))
         group.count += 1
         if len(group.examples) < 3:
             group.examples.append(label(failure))
@@ -70,7 +71,7 @@ def show_trace(text: str, indent: str) -> list[str]:
     return [indent + show_text(line) for line in text.splitlines()]
 
 
-def show_groups(groups: list[Group], *, limit: int = 5, trace: bool = False) -> list[str]:
+def show_groups(groups: list[FailureKind], *, limit: int = 5, trace: bool = False) -> list[str]:
     lines = []
     for group in groups[:limit]:
         lines += [

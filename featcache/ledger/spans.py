@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 _END = 1 << 62
 
 
-def joined(parts: list[Any], width: int | None = None) -> Ints:
+def joined(parts: Sequence[ArrayLike], width: int | None = None) -> Ints:
     """`np.concatenate` for a list that may be empty."""
     return np.concatenate([np.zeros((0,) if width is None else (0, width), np.int64), *parts])
 
 
-def offsets(lengths: Any) -> Ints:
+def offsets(lengths: Ints | Sequence[int]) -> Ints:
     """Where each of some lengths starts when they lie end to end, and then their sum."""
     return joined([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def mask_of(places: Ints, length: int) -> Mask:
+    mask = np.zeros(length, bool)
+    mask[places] = True
+    return mask
 
 
 def unrolled(starts: Ints, lengths: Ints) -> Ints:

@@ -20,7 +20,7 @@ from featcache.format.manifest import ROW_GROUP, Footer
 from featcache.format.plan import current_plan
 from featcache.format.receipt import Receipt
 from featcache.format.shard import GROUP, Array
-from featcache.ledger.ledger import Ledger
+from featcache.ledger.ledger import ledger_of
 from featcache.ledger.spans import Ints, Spans, groups_of, joined, unrolled
 from featcache.machine import usable_cores
 from featcache.storage import Store
@@ -34,7 +34,7 @@ class Target(NamedTuple):
     file: ChunkFile
 
 
-class Wound(NamedTuple):
+class DamagedRows(NamedTuple):
     target: Target
     problem: str
     rows: Ints
@@ -45,7 +45,7 @@ class Wound(NamedTuple):
 class Findings:
     files: int = 0
     size: int = 0
-    wounds: list[Wound] = field(default_factory=list)
+    damaged: list[DamagedRows] = field(default_factory=list)
     # Files that hold no sample's data: each with its problem, and what mends it.
     others: list[tuple[str, Callable[[], None]]] = field(default_factory=list)
 
@@ -103,7 +103,7 @@ class Verification:
 
         with ThreadPoolExecutor(self._threads) as threads:
             list(threads.map(read, names))
-        ledger = Ledger(current_plan(store), list(self._receipts.values()))
+        ledger = ledger_of(current_plan(store), list(self._receipts.values()))  # without the damaged ones
         for producer, pieces in zip(ledger.plan.producers, ledger.pieces):
             for number, own in groups_of(pieces.receipts):
                 for array, file in ledger.receipts[number].files():
@@ -115,12 +115,12 @@ class Verification:
         """`advance` is told of the bytes that were checked."""
         threads = ThreadPoolExecutor(self._threads)
         try:
-            self.findings.wounds = list(filter(None, threads.map(partial(self._check, advance), self._used)))
+            self.findings.damaged = list(filter(None, threads.map(partial(self._check, advance), self._used)))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
         return self.findings
 
-    def _check(self, advance: Callable[[int], object], target: Target) -> Wound | None:
+    def _check(self, advance: Callable[[int], object], target: Target) -> DamagedRows | None:
         shard, array, file = target
         try:
             bad, problem = joined(list(self._bad_rows(file, advance))), "fails its checksum"
@@ -129,7 +129,7 @@ class Verification:
         firsts, ends = (joined(list(column)) for column in zip(*self._used[target]))
         bad = bad[Spans.of(firsts, ends).holds(bad)]
         if len(bad):
-            return Wound(target, problem, bad, self._keys(target, bad))
+            return DamagedRows(target, problem, bad, self._keys(target, bad))
         self._check_metadata(f"{layout.SHARDS}/{shard}/{array.name}/zarr.json", array.metadata(file.rows))
         self._check_metadata(f"{layout.SHARDS}/{shard}/zarr.json", GROUP)
         return None
@@ -175,9 +175,9 @@ class Verification:
         for _, mend in self.findings.others:
             mend()
         voids = [
-            (wound.target.shard, wound.target.array.producer, first, end)
-            for wound in self.findings.wounds
-            for first, end in np.transpose(Spans.of(wound.rows, wound.rows + 1)).tolist()
+            (damage.target.shard, damage.target.array.producer, first, end)
+            for damage in self.findings.damaged
+            for first, end in np.transpose(Spans.of(damage.rows, damage.rows + 1)).tolist()
         ]
         if voids:
             Receipt(layout.new_id(), [], voids=voids).write(self._store)

@@ -16,14 +16,14 @@ import socket
 import struct
 import sys
 import traceback
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from featcache.causes import cause_of
 from featcache.errors import UsageError
 from featcache.format.chunks.codec import blosc
 from featcache.job.ship import load_job
 from featcache.job.stages import Stages
-from featcache.worker.protocol import Channel
+from featcache.worker.protocol import Channel, Fatal, WorkerChannel
 from featcache.worker.worker import serve
 
 REPORT = struct.Struct("<qqq")  # a worker's serial number, its process id, and its exit status or RUNNING
@@ -31,12 +31,13 @@ RUNNING = 1 << 32
 _PR_SET_PDEATHSIG = 1
 
 
-def over_socket(connection: socket.socket, **options: object) -> Channel:
-    with connection:  # its two files keep it open
-        return Channel(connection.makefile("rb"), connection.makefile("wb"), **options)  # type: ignore[arg-type]
+def files_of(connection: socket.socket) -> tuple[IO[bytes], IO[bytes]]:
+    """A reader and a writer, which keep the socket open."""
+    with connection:
+        return connection.makefile("rb"), connection.makefile("wb")
 
 
-def host(stages: Stages | UsageError, control: socket.socket, scratch: str) -> NoReturn:
+def run(stages: Stages | UsageError, control: socket.socket, scratch: str) -> NoReturn:
     """Fork a worker for each socket that arrives. When the supervisor is gone, however it went, end them all."""
     workers: dict[int, int] = {}
     try:
@@ -104,7 +105,7 @@ def _fork(stages: Stages | UsageError, descriptor: int, inherited: list[socket.s
         os.set_inheritable(descriptor, False)
         _die_with(parent)
         _reseed()
-        _start(stages, over_socket(socket.socket(fileno=descriptor)))
+        _start(stages, Channel(*files_of(socket.socket(fileno=descriptor))))
     finally:
         os._exit(1)
 
@@ -125,9 +126,9 @@ def _reseed() -> None:
         generator.seed()
 
 
-def _start(stages: Stages | UsageError, channel: Channel) -> NoReturn:
+def _start(stages: Stages | UsageError, channel: WorkerChannel) -> NoReturn:
     if isinstance(stages, UsageError):
-        channel.send("fatal", stages)
+        channel.send(Fatal(stages))
         os._exit(1)
     serve(stages, channel)
 
@@ -142,12 +143,12 @@ def _load(file: str) -> Stages | UsageError:
 
 
 def main(job_file: str, role: str, number: str) -> NoReturn:
-    """In a new interpreter. `number` is a host's socket, or the process id of a worker's parent."""
-    if role == "host":
+    """In a new interpreter. `number` is the fork server's socket, or the process id of a worker's parent."""
+    if role == "server":
         os.set_inheritable(int(number), False)
-        host(_load(job_file), socket.socket(fileno=int(number)), os.path.dirname(job_file))
+        run(_load(job_file), socket.socket(fileno=int(number)), os.path.dirname(job_file))
     _die_with(int(number))
-    channel = Channel(open(os.dup(0), "rb"), open(os.dup(1), "wb"))  # noqa: SIM115
+    channel: WorkerChannel = Channel(open(os.dup(0), "rb"), open(os.dup(1), "wb"))  # noqa: SIM115
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)  # what the job prints must stay out of the channel

@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 from typing import Optional
 
 # Parts of the cap. Between the first two, nothing changes, so the pool does not flap.
-_ADMIT, _RETIRE, _HOLD, _BRINK, _GRACE = 0.85, 0.9, 0.95, 0.97, 1.04
+_ADMIT = 0.85  # below it, workers are added
+_RETIRE = 0.9
+_HOLD = 0.95  # above it, the others wait for one that is leaving
+_BRINK = 0.97  # above it, even the last worker retires if it grows
+_GRACE = 1.04  # up to it, nobody is killed while one is leaving
 _PRIOR = 1 << 30  # bytes that a worker is taken to need until one has shown what it does
 _EARLY = 3  # samples, in which a worker shows its need and has not yet leaked
 _SLOW = 10.0  # seconds after which it has shown its need without finishing any
@@ -55,7 +59,7 @@ class Verdict:
 class Policy:
     def __init__(self, cap: int) -> None:
         self.cap = cap
-        self.life = ENDLESS  # samples after which a new worker retires by itself: for leaks too fast to watch
+        self.max_samples = ENDLESS  # after which a new worker retires by itself: for leaks too fast to watch
         self._needs: list[tuple[float, int]] = []  # when each was seen, falling in size
 
     @property
@@ -82,7 +86,7 @@ class Policy:
             use = alive.pop()
             verdict.kill.append(use)
             if base + use.size > self.cap and use.samples:
-                self.life = max(1, min(self.life, use.samples) // 2)
+                self.max_samples = max(1, min(self.max_samples, use.samples) // 2)
             self._learn(now, use.size if base + use.size <= self.cap else use.early)
             total -= use.size
 
@@ -103,8 +107,8 @@ class Policy:
 
     def note_departure(self, base: int, use: Use) -> None:
         """A worker that lived its whole life with room to spare earns the next a longer one."""
-        if use.samples >= self.life and base + use.peak < self.cap / 2:
-            self.life += self.life // 2 + 1
+        if use.samples >= self.max_samples and base + use.peak < self.cap / 2:
+            self.max_samples += self.max_samples // 2 + 1
 
     def _planned(self, base: int, uses: Sequence[Use]) -> int:
         return base + sum(max(use.size, use.soon, self.need) for use in uses)

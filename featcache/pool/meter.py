@@ -51,9 +51,11 @@ class Meter:
         self._readings: dict[int, _Reading] = {}
         self._next_exact = 0.0
 
-    def measure(self, host: int, workers: Collection[int], exactly: Collection[int] = ()) -> tuple[int, dict[int, int]]:
+    def measure(
+        self, server: int, workers: Collection[int], exactly: Collection[int] = ()
+    ) -> tuple[int, dict[int, int]]:
         """The bytes that would stay without any worker, and each worker's own."""
-        pids = [pid for pid in (host, *workers, os.getpid() if self._caller is None else 0) if pid]
+        pids = [pid for pid in (server, *workers, os.getpid() if self._caller is None else 0) if pid]
         known, self._readings = self._readings, {}
         due = min(pids, key=lambda pid: known[pid].exact_at if pid in known else 0, default=0)
         started = time.monotonic()

@@ -18,7 +18,7 @@ import sys
 import tempfile
 import threading
 import warnings
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple, Union
 
 import cloudpickle
 import psutil
@@ -29,7 +29,7 @@ from featcache.job.stages import Stages
 from featcache.pool import forkserver
 from featcache.storage.local import writing
 from featcache.threads import thread_defaults
-from featcache.worker.protocol import Channel, Terms, open_slot
+from featcache.worker.protocol import Channel, Fatal, FromWorker, Greeting, Slot, ToWorker, WorkerConfig
 
 # The current folder leaves the path, where a user's `signal.py` would hide the real one; the job's loading restores it.
 _BOOT = """import sys
@@ -38,72 +38,104 @@ from featcache.pool.forkserver import main
 main(*sys.argv[2:])"""
 
 
-class Process:
-    """One worker, from outside. Its last event is `("exit", status)`, after all that it sent."""
+class Said(NamedTuple):
+    process: Process
+    message: FromWorker
 
-    def __init__(self, channel: Channel, slot: memoryview, scratch: str, events: queue.SimpleQueue[Any]) -> None:
+
+class Exited(NamedTuple):
+    """A worker's last event, after all that it said."""
+
+    process: Process
+    status: int  # a signal's number, if negative
+
+
+class Signalled(NamedTuple):
+    """The supervisor's own process got a signal."""
+
+    number: int
+
+
+Event = Union[Said, Exited, Signalled]
+
+
+class Process:
+    """One worker, from outside."""
+
+    def __init__(
+        self, channel: Channel[ToWorker, FromWorker], slot: Slot, scratch: str, events: queue.SimpleQueue[Event]
+    ) -> None:
         self.pid = 0  # until it has started
-        self.slot, self.scratch = slot, scratch
-        self._channel, self._events = channel, events
-        self._doomed = self._gone = False
-        self._mail: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self.slot = slot
+        self.scratch = scratch
+        self._channel = channel
+        self._events = events
+        self._is_doomed = False
+        self._is_gone = False
+        self._mail: queue.SimpleQueue[ToWorker | Exited] = queue.SimpleQueue()
         self._reader = _thread(self._read)
         _thread(self._write)
 
-    def send(self, *message: Any) -> None:
+    def send(self, message: ToWorker) -> None:
         """Never waits: a stuck worker must not hold up the supervisor."""
         self._mail.put(message)
 
     def _write(self) -> None:
-        while message := self._mail.get():
+        while not isinstance(message := self._mail.get(), Exited):
             try:
-                self._channel.send(*message)
+                self._channel.send(message)
             except Exception as error:
-                self._events.put((self, ("fatal", UsageError(f"Cannot send an input to a worker: {error}."))))
+                self._events.put(Said(self, Fatal(UsageError(f"Cannot send an input to a worker: {error}."))))
         self._reader.join()
         self._channel.close()
 
     def _read(self) -> None:
         while message := self._channel.receive():
-            self._events.put((self, message))
+            self._events.put(Said(self, message))
 
     def started(self, pid: int) -> None:
         self.pid = pid
-        if self._doomed:
+        if self._is_doomed:
             self.kill()
 
     def kill(self) -> None:
-        self._doomed = True
-        if self.pid and not self._gone:
+        self._is_doomed = True
+        if not self.pid or self._is_gone:
+            return
+        if hasattr(os, "killpg"):
+            forkserver.kill_group(self.pid)
+        else:
             with contextlib.suppress(psutil.Error):
-                forkserver.kill_group(self.pid) if hasattr(os, "killpg") else psutil.Process(self.pid).kill()
+                psutil.Process(self.pid).kill()
 
     def ended(self, status: int) -> None:
-        self._gone = True
+        self._is_gone = True
         self._reader.join(2)  # a process that the job started may hold the pipe open
-        self._mail.put(())
-        self._events.put((self, ("exit", status)))
+        self._mail.put(Exited(self, status))
+        self._events.put(Exited(self, status))
 
 
 class Pool:
-    """`clean` says that this process has done nothing but import the job, so that the host may fork from it."""
+    """With `owns_process`, this process has done nothing but import the job, so the fork server may fork from it."""
 
-    def __init__(self, stages: Stages, *, clean: bool) -> None:
-        self.events: queue.SimpleQueue[tuple[Process | None, tuple[Any, ...]]] = queue.SimpleQueue()
-        self.host_pid, self.clean = 0, clean
-        self._stages, self._serials = stages, itertools.count()
+    def __init__(self, stages: Stages, *, owns_process: bool) -> None:
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.server_pid = 0
+        self.owns_process = owns_process
+        self._stages = stages
+        self._serials = itertools.count()
         self._running: dict[int, Process] = {}
         self._control: socket.socket | None = None
         self._watcher: threading.Thread | None = None
         self._lock = threading.Lock()
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
-        spoiled = clean and cuda is not None and cuda.is_initialized()  # by the job's import; it survives no fork
+        spoiled = owns_process and cuda is not None and cuda.is_initialized()  # CUDA survives no fork
         self._forks = sys.platform == "linux" and os.environ.get("FEATCACHE_START") != "spawn" and not spoiled
-        self._pickled = None if clean and self._forks else dump_job(stages.job)
+        self._pickled = None if owns_process and self._forks else dump_job(stages.job)
         with writing(tempfile.gettempdir()):
             self.scratch = tempfile.mkdtemp(prefix="featcache-")
         if self._forks:
-            self._start_host(fork=clean)
+            self._start_server(fork=owns_process)
 
     def __enter__(self) -> Pool:
         return self
@@ -118,7 +150,7 @@ class Pool:
             with contextlib.suppress(OSError):
                 control.shutdown(socket.SHUT_WR)
             if not self._running:
-                forkserver.kill_group(self.host_pid)  # it may still be importing a job that has nothing to do
+                forkserver.kill_group(self.server_pid)  # it may still be importing a job that has nothing to do
             self._watcher.join(5)
         shutil.rmtree(self.scratch, ignore_errors=True)
 
@@ -133,7 +165,7 @@ class Pool:
         command = [sys.executable, "-c", _BOOT, home, job_file, role, str(number)]
         return subprocess.Popen(command, env={**os.environ, **thread_defaults(os.environ)}, **options)
 
-    def _start_host(self, *, fork: bool) -> socket.socket:
+    def _start_server(self, *, fork: bool) -> socket.socket:
         ours, theirs = socket.socketpair()
         wait: Callable[[], object]
         with theirs:
@@ -145,24 +177,28 @@ class Pool:
                     pid = os.fork()
                 if not pid:
                     ours.close()
-                    forkserver.host(self._stages, theirs, self.scratch)
+                    forkserver.run(self._stages, theirs, self.scratch)
                 wait = lambda: os.waitpid(pid, 0)  # noqa: E731
             else:
-                launched = self._launch("host", theirs.fileno(), pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+                launched = self._launch("server", theirs.fileno(), pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
                 pid, wait = launched.pid, launched.wait
-        self.host_pid, self._control = pid, ours
-        self._watcher = _thread(self._watch_host, ours, wait)
+        self.server_pid, self._control = pid, ours
+        self._watcher = _thread(lambda: self._watch_server(ours, wait))
         return ours
 
-    def _watch_host(self, control: socket.socket, wait: Callable[[], object]) -> None:
+    def _watch_server(self, control: socket.socket, wait: Callable[[], object]) -> None:
         with contextlib.suppress(OSError), control.makefile("rb") as reports:
             while len(report := reports.read(forkserver.REPORT.size)) == forkserver.REPORT.size:
                 serial, pid, status = forkserver.REPORT.unpack(report)
                 with self._lock:
                     process = self._running[serial] if status == forkserver.RUNNING else self._running.pop(serial)
-                process.started(pid) if status == forkserver.RUNNING else process.ended(status)
+                if status == forkserver.RUNNING:
+                    process.started(pid)
+                else:
+                    process.ended(status)
         with self._lock:  # its workers die with it, and the next start makes another
-            orphans, self._running, self._control = self._running, {}, None
+            orphans, self._running = self._running, {}
+            self._control = None
             control.close()
         for process in orphans.values():
             process.kill()
@@ -170,26 +206,26 @@ class Pool:
         with contextlib.suppress(ChildProcessError):
             wait()
 
-    def start(self, terms: Terms, number: int, life: int) -> Process:
+    def start(self, config: WorkerConfig, number: int, max_samples: int) -> Process:
         serial = next(self._serials)
         scratch = os.path.join(self.scratch, str(serial))
         with writing(scratch):
             os.makedirs(scratch)
-            slot = open_slot(os.path.join(scratch, "slot"), create=True)
+            slot = Slot.open(os.path.join(scratch, "slot"), create=True)
         with self._lock:
             process = (self._fork if self._forks else self._spawn)(serial, slot, scratch)
             self._running[serial] = process
-        process.send(terms, number, life, scratch)
+        process.send(Greeting(config, number, max_samples, scratch))
         return process
 
-    def _fork(self, serial: int, slot: memoryview, scratch: str) -> Process:
-        control = self._control or self._start_host(fork=False)
+    def _fork(self, serial: int, slot: Slot, scratch: str) -> Process:
+        control = self._control or self._start_server(fork=False)
         ours, theirs = socket.socketpair()
         with theirs, contextlib.suppress(ConnectionError):
             socket.send_fds(control, [serial.to_bytes(8, "little")], [theirs.fileno()])
-        return Process(forkserver.over_socket(ours, dumps=cloudpickle.dumps), slot, scratch, self.events)
+        return Process(Channel(*forkserver.files_of(ours), cloudpickle.dumps), slot, scratch, self.events)
 
-    def _spawn(self, serial: int, slot: memoryview, scratch: str) -> Process:
+    def _spawn(self, serial: int, slot: Slot, scratch: str) -> Process:
         child = self._launch(
             "worker", os.getpid(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
@@ -207,7 +243,7 @@ class Pool:
         return process
 
 
-def _thread(function: Callable[..., None], *arguments: Any) -> threading.Thread:
-    thread = threading.Thread(target=function, args=arguments, daemon=True)
+def _thread(function: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=function, daemon=True)
     thread.start()
     return thread

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Callable
+from typing import Callable
 
 
 def interruption(number: int) -> BaseException:
@@ -19,7 +19,7 @@ def deferred(tell: Callable[[int], None]) -> Iterator[None]:
     """Calls `tell` for a signal, in place of raising. A second Ctrl-C raises at once."""
     first: list[float] = []
 
-    def handle(number: int, _: Any) -> None:
+    def handle(number: int, _frame: object) -> None:
         # Launchers pass a signal on to processes that already have it, so an echo is no second one.
         if first and number == signal.SIGINT and time.monotonic() > first[0] + 0.02:
             raise KeyboardInterrupt

@@ -39,7 +39,7 @@ _FREE, _IN_USE = 0, 1
 Bytes = NDArray[np.uint8]
 
 
-class _Slot(NamedTuple):
+class _SlabId(NamedTuple):
     """Names one slab among those of all workers."""
 
     pid: int
@@ -179,7 +179,7 @@ class SlabSender(Slabs):
         parcel = _Parcel(self.receiver, packer.file.getvalue(), arrays, self.largest, self.full)
         if self.slab is not None and any(isinstance(array.data, int) for array in arrays):
             self.slab[0] = _IN_USE
-            parcel.slot = _Slot(os.getpid(), self.slot)
+            parcel.slot = _SlabId(os.getpid(), self.slot)
             if self.slot in self.unsent:
                 with self.unsent.pop(self.slot) as file:
                     parcel.file = reduction.DupFd(file.fileno())
@@ -251,7 +251,7 @@ class _Parcel:
     arrays: list[_Packed]
     size: int  # of the worker's largest batch
     full: bool  # whether the worker has found /dev/shm full
-    slot: _Slot | None = None  # the slab, if any array lies in one
+    slot: _SlabId | None = None  # the slab, if any array lies in one
     file: HandedFile | None = None  # that slab's file, the first time that it is sent
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -267,7 +267,7 @@ class SlabReceiver:
 
     def __init__(self, workers: int, prefetch: int) -> None:
         self.name = uuid.uuid4().hex
-        self.slabs: dict[_Slot, Bytes] = {}
+        self.slabs: dict[_SlabId, Bytes] = {}
         self.batches = workers * (prefetch + 1) + 1
         self.room = shutil.disk_usage(SHM)
         self.warned = False

@@ -6,120 +6,115 @@ import errno
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any, Callable
+from dataclasses import dataclass, field
 
 from featcache.causes import Cause
 from featcache.format import document
 from featcache.format.layout import MARKER, SHARDS, new_id
-from featcache.format.receipt import LISTING, Entry, Outcome, Receipt, table
+from featcache.format.receipt import ALL_PRODUCERS, LISTING, Entry, Outcome, Receipt, table
 from featcache.format.shard_writer import Features, LayoutHints, ShardWriter
-from featcache.job.stages import Stages, Tags
-from featcache.storage import Store
+from featcache.job.stages import Tags
 from featcache.storage.local import explain, writing
-from featcache.worker.protocol import COMMITTING, Channel, Terms, Work
+from featcache.worker.listing import ListedSample, public_tags
+from featcache.worker.mode import Surroundings
+from featcache.worker.protocol import Committed, Work, Writing
 
 MAX_ROWS = 32_768  # of a shard. It bounds a worker's keys in memory, and the index that a reader checks on first use.
+_MAX_CAUSES = 1000  # in one receipt
 
 
+@dataclass
 class _Shard:
-    def __init__(self, name: str, writer: ShardWriter) -> None:
-        self.id, self.writer = name, writer
-        self.keys: list[str] = []
-        self.tags: list[Tags] = []
-        self.spans: list[list[int]] = []
+    id: str
+    writer: ShardWriter
+    keys: list[str] = field(default_factory=list)
+    tags: list[Tags] = field(default_factory=list)
+    entries: list[int] = field(default_factory=list)  # the columns of its receipt's spans
+    positions: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+
+    def add_row(self, entry: int, sample: ListedSample) -> None:
+        if self.entries and self.entries[-1] == entry and self.positions[-1] + self.counts[-1] == sample.position:
+            self.counts[-1] += 1
+        else:
+            self.entries.append(entry)
+            self.positions.append(sample.position)
+            self.counts.append(1)
+        self.keys.append(sample.key)
+        self.tags.append(public_tags(sample.tags))
 
 
-class _Load:
+class _Commit:
     """All that one commit makes durable."""
 
     def __init__(self) -> None:
         self.shards: dict[tuple[int, ...], _Shard] = {}  # by the producers that their samples lacked
         self.names: list[str] = []
-        self.entries: list[tuple[int, ...]] = []
-        self.outcomes: list[tuple[int, ...]] = []
+        self.entries: list[tuple[int, ...]] = []  # as `Entry`, which is too slow to make for each sample
+        self.outcomes: list[Outcome] = []
         self.causes: dict[Cause, int] = {}
         self.failed_keys: list[str] = []
-        self.work: Work | None = None  # the one that the last entry is of, while it is unfinished
+        self.unfinished: Work | None = None  # the one that the last entry is of, until it ends
         self.finished = 0
 
-    def reach(self, work: Work, listed: int, listing: int, closed: int = 0) -> int:
-        """Record how far an input has come. Returns its entry."""
-        entry = (*work.stamp, listed, listing, closed)
-        if self.work is work:
+    def reach(self, work: Work, listed: int, listing: int, closed: bool = False) -> int:
+        """Record how far an input has come. Returns its entry's number."""
+        entry = (work.revision, work.origin, work.size, work.change_token, listed, listing, closed)
+        if self.unfinished is work:
             self.entries[-1] = entry
         else:
-            self.work = work
+            self.unfinished = work
             self.names.append(work.name)
             self.entries.append(entry)
         return len(self.entries) - 1
 
-    def note(self, entry: int, position: int, producer: int, key: str | None, cause: Cause) -> None:
-        number = self.causes.setdefault(cause, len(self.causes))
-        self.outcomes.append((entry, position, producer, key is not None, number))
-        if key is not None:
+    def note(self, entry: int, position: int, producer: int, cause: Cause, *, failed: bool, key: str = "") -> None:
+        self.outcomes.append(
+            Outcome(entry, position, producer, failed, self.causes.setdefault(cause, len(self.causes)))
+        )
+        if failed:
             self.failed_keys.append(key)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.entries) > MAX_ROWS or len(self.outcomes) > MAX_ROWS or len(self.causes) > _MAX_CAUSES
 
 
 class Outbox:
     """One commit runs beside the computing, so an upload overlaps it. Any thread may ask for one."""
 
-    def __init__(
-        self,
-        store: Store,
-        terms: Terms,
-        stages: Stages,
-        scratch: str,
-        slot: memoryview,
-        channel: Channel,
-        abort: Callable[[BaseException], Any],
-    ) -> None:
-        self._store, self._terms, self._scratch = store, terms, scratch
-        self._slot, self._channel, self._abort = slot, channel, abort
-        pack = getattr(stages.job, "pack", None)
-        self._hints = [
-            LayoutHints(producer, pack if name is None else False) for name, producer in terms.producers.items()
-        ]
-        self._load = _Load()
+    def __init__(self, around: Surroundings, target: Writing) -> None:
+        self._around = around
+        self._target = target
+        self._store = target.store
+        self._producers = around.greeting.config.producers
+        pack = getattr(around.stages.job, "pack", None)
+        self._hints = [LayoutHints(id_, pack if name is None else False) for name, id_ in self._producers.items()]
+        self._next = _Commit()
         self._committing: threading.Thread | None = None
         self.lock = threading.RLock()
 
-    def add(
-        self,
-        work: Work,
-        position: int,
-        listing: int,
-        key: str,
-        tags: Tags,
-        producers: tuple[int, ...],
-        sample: Sequence[Features],
-    ) -> None:
+    def add(self, work: Work, sample: ListedSample, producers: tuple[int, ...], features: Sequence[Features]) -> None:
         with self.lock:
             try:
-                shard = self._load.shards.get(producers)
-                if shard is None or not shard.writer.fits(sample):
+                shard = self._next.shards.get(producers)
+                if shard is None or not shard.writer.fits(features):
                     shard = self._open(producers)
-                shard.writer.add(sample)
+                shard.writer.add(features)
             except OSError as error:
-                self._abort(explain(error, error.filename or self._store.where(SHARDS)))
-                raise
-            entry, spans = self._load.reach(work, position + 1, listing), shard.spans
-            if spans and (last := spans[-1])[0] == entry and last[1] + last[2] == position:
-                last[2] += 1
-            else:
-                spans.append([entry, position, 1])
-            shard.keys.append(key)
-            shard.tags.append(tags)
-            if shard.writer.size >= self._terms.shard_size or len(shard.keys) >= MAX_ROWS:
+                self._around.abort(explain(error, error.filename or self._store.where(SHARDS)))
+            shard.add_row(self._next.reach(work, sample.position + 1, sample.listing), sample)
+            if shard.writer.size >= self._target.shard_size or len(shard.keys) >= MAX_ROWS:
                 self.commit()
 
     def _open(self, producers: tuple[int, ...]) -> _Shard:
-        if producers in self._load.shards:
+        if producers in self._next.shards:
             self.commit()
         self._check_mount()
-        name = new_id(self._terms.run)
-        folder = self._store.stage(f"{SHARDS}/{name}", self._scratch)
-        writer = ShardWriter(folder, [self._hints[producer] for producer in producers], self._terms.codec)
-        shard = self._load.shards[producers] = _Shard(name, writer)
+        name = new_id(self._target.run)
+        folder = self._store.stage(f"{SHARDS}/{name}", self._around.greeting.scratch)
+        writer = ShardWriter(folder, [self._hints[producer] for producer in producers], self._target.codec)
+        shard = self._next.shards[producers] = _Shard(name, writer)
         return shard
 
     def _check_mount(self) -> None:
@@ -127,40 +122,40 @@ class Outbox:
         if self._store.is_local and not os.path.exists(self._store.where(MARKER)):
             raise explain(FileNotFoundError(errno.ENOENT, "the cache is gone"), self._store.url)
 
-    def leave_out(self, work: Work, position: int, listing: int, key: str | None, producer: int, cause: Cause) -> None:
-        """A sample that failed or, without a key, was skipped."""
+    def leave_out(self, work: Work, sample: ListedSample, producer: int, cause: Cause, *, failed: bool) -> None:
+        """A sample that failed, or else was skipped."""
         with self.lock:
-            self._load.note(self._load.reach(work, position + 1, listing), position, producer, key, cause)
-            self._bound()
+            entry = self._next.reach(work, sample.position + 1, sample.listing)
+            self._next.note(entry, sample.position, producer, cause, failed=failed, key=sample.key)
+            if self._next.is_full:
+                self.commit()
 
     def close(self, work: Work, listed: int, listing: int) -> None:
+        """An input that was listed to its end."""
         with self.lock:
-            self._load.reach(work, listed, listing, 1)
+            self._next.reach(work, listed, listing, True)
             self._finish()
 
     def fail(self, work: Work, cause: Cause) -> None:
         with self.lock:
-            load = self._load
-            load.note(len(load.entries) - 1 if load.work is work else load.reach(work, 0, 0), LISTING, -1, "", cause)
+            if self._next.unfinished is not work:
+                self._next.reach(work, 0, 0)
+            self._next.note(len(self._next.entries) - 1, LISTING, ALL_PRODUCERS, cause, failed=True)
             self._finish()
 
     def _finish(self) -> None:
-        self._load.work = None
-        self._load.finished += 1
-        self._bound()
-
-    def _bound(self) -> None:
-        load = self._load
-        if len(load.entries) > MAX_ROWS or len(load.outcomes) > MAX_ROWS or len(load.causes) > 1000:
+        self._next.unfinished = None
+        self._next.finished += 1
+        if self._next.is_full:
             self.commit()
 
     def commit(self, *, wait: bool = False) -> None:
         with self.lock:
             self._join()
-            if self._load.entries:
-                self._slot[COMMITTING] = 1
-                self._committing = threading.Thread(target=self._write, args=[self._load], daemon=True)
-                self._load = _Load()
+            if self._next.entries:
+                self._around.slot.committing = True
+                self._committing = threading.Thread(target=self._write, args=[self._next], daemon=True)
+                self._next = _Commit()
                 self._committing.start()
             if wait:
                 self._join()
@@ -169,28 +164,32 @@ class Outbox:
         if self._committing:
             self._committing.join()
 
-    def _write(self, load: _Load) -> None:
+    def _write(self, commit: _Commit) -> None:
         try:
             self._check_mount()
-            for number, shard in enumerate(list(load.shards.values()) or [None]):
-                self._write_one(load, shard, with_outcomes=number == 0)
+            if not commit.shards:
+                self._receipt(commit, new_id(self._target.run), with_outcomes=True).write(self._store)
+            for number, shard in enumerate(commit.shards.values()):
+                self._write_shard(shard, self._receipt(commit, shard.id, with_outcomes=number == 0))
         except BaseException as error:
-            self._abort(error)
-        self._channel.send("committed", load.finished, load.work and Entry(*load.entries[-1]))
-        self._slot[COMMITTING] = 0
+            self._around.abort(error)
+        reached = Entry(*commit.entries[-1]) if commit.unfinished else None
+        self._around.channel.send(Committed(commit.finished, reached))
+        self._around.slot.committing = False
 
-    def _write_one(self, load: _Load, shard: _Shard | None, *, with_outcomes: bool) -> None:
-        terms = self._terms
-        names, entries = document.pack_texts(load.names), table(load.entries, len(Entry._fields))
-        ids = list(terms.producers.values())
-        receipt = Receipt(shard.id if shard else new_id(terms.run), ids, terms.context, names, entries)
+    def _receipt(self, commit: _Commit, name: str, *, with_outcomes: bool) -> Receipt:
+        receipt = Receipt(name, list(self._producers.values()), self._target.context)
+        receipt.names = document.pack_texts(commit.names)
+        receipt.entries = table(commit.entries, len(Entry._fields))
         if with_outcomes:
-            receipt.outcomes = table(load.outcomes, len(Outcome._fields))
-            receipt.causes, receipt.failed_keys = list(load.causes), load.failed_keys
-        if shard is None:
-            receipt.write(self._store)
-            return
+            receipt.outcomes = table(commit.outcomes, len(Outcome._fields))
+            receipt.causes = list(commit.causes)
+            receipt.failed_keys = commit.failed_keys
+        return receipt
+
+    def _write_shard(self, shard: _Shard, receipt: Receipt) -> None:
         with writing(os.path.dirname(shard.writer.folder)):
-            receipt.arrays, receipt.spans = shard.writer.close(), table(shard.spans, 3)
+            receipt.arrays = shard.writer.close()
+        receipt.spans = table([shard.entries, shard.positions, shard.counts], len(shard.counts)).T
         self._store.publish(shard.writer.folder, f"{SHARDS}/{shard.id}")
         receipt.write(self._store, shard.keys, shard.tags)

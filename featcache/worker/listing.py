@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from featcache.causes import Cause, cause_of
-from featcache.format import document
-from featcache.format.tags import pack_tags
 from featcache.job.api import Skip
 from featcache.job.stages import Stages, Tags
-from featcache.worker.protocol import LIST, POSITION, STAGE, STEP, Work
+from featcache.worker.protocol import LIST, Slot, Work
 
-Listed = tuple[int, int, str, Tags, Any]  # a sample's position, the digest up to it, its key, its tags and its data
+
+class ListedSample:
+    __slots__ = ("data", "key", "listing", "position", "tags")
+
+    def __init__(self, position: int, listing: int, key: str, tags: Tags, data: Any) -> None:
+        self.position = position
+        self.listing = listing  # the digest of the input's samples, up to this one
+        self.key = key
+        self.tags = tags
+        self.data = data
 
 
 class Relisted(Exception):
@@ -28,7 +33,7 @@ class InputFailed(Exception):
 
 
 class Skipped(NamedTuple):
-    """In place of the data of the sample at which `samples` raised Skip."""
+    """The data of the sample at which `samples` raised Skip."""
 
     reason: str
 
@@ -40,14 +45,17 @@ def public_tags(tags: Tags) -> Tags:
     return tags
 
 
-def listed(stages: Stages, work: Work, value: Any, slot: memoryview) -> Generator[Listed, None, None]:
+def list_samples(stages: Stages, work: Work, value: object, slot: Slot) -> Generator[ListedSample, None, None]:
     """The digest covers the tags too where listing is cheap, since other features will share them."""
     known, expected, closed = work.checkpoint
-    samples, with_tags = stages.listing(work.name, value), stages.lists_cheaply
-    position = digest = 0
+    samples = stages.listing(work.name, value)
+    is_cheap = stages.lists_cheaply
+    position = 0
+    digest = 0
     while True:
-        slot[STAGE], slot[POSITION] = LIST, position
-        slot[STEP] += 1
+        slot.stage = LIST
+        slot.position = position
+        slot.step += 1
         try:
             key, tags, data = next(samples)
         except StopIteration:
@@ -56,30 +64,13 @@ def listed(stages: Stages, work: Work, value: Any, slot: memoryview) -> Generato
             key, tags, data = "", {}, Skipped(str(skip))
         except BaseException as error:
             raise InputFailed(cause_of(error)) from None
-        if known and not with_tags and key == f"{work.name}/0":
+        if known and not is_cheap and key == f"{work.name}/0":
             raise Relisted  # numbered keys match whatever the order, and all of it is computed again anyway
-        text = f"{key}\0{public_tags(tags)!a}\0" if with_tags and tags else key + "\0"
+        text = f"{key}\0{public_tags(tags)!a}\0" if is_cheap and tags else key + "\0"
         digest = zlib.crc32(text.encode("utf-8", "surrogatepass"), digest)
         if (position + 1 == known and digest != expected) or (closed and position >= known):
             raise Relisted
-        yield position, digest, key, tags, data
+        yield ListedSample(position, digest, key, tags, data)
         position += 1
     if position < known:
         raise Relisted
-
-
-class Part(NamedTuple):
-    """Some rows of the table that a job's `select` receives."""
-
-    places: Any
-    positions: Any
-    keys: document.Texts
-    types: dict[str, str]
-    tags: dict[str, Any]
-
-    @classmethod
-    def of(cls, rows: Sequence[tuple[int, int, str, Tags]]) -> Part:
-        places, positions, keys, tags = zip(*rows)
-        return cls(
-            np.array(places, np.int64), np.array(positions, np.uint32), document.pack_texts(keys), *pack_tags(tags)
-        )

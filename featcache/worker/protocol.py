@@ -1,95 +1,257 @@
-"""What the supervisor and a worker say to each other."""
+"""What the supervisor and a worker say to each other: messages through a channel, and a slot of shared memory."""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import enum
 import mmap
 import pickle
 import threading
-from typing import IO, Any, Callable, NamedTuple, Optional
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import IO, Any, Callable, Generic, NamedTuple, Optional, TypeVar, Union
 
+from featcache.causes import Cause
+from featcache.format.document import Texts
+from featcache.format.receipt import Entry
+from featcache.ledger.spans import Ints
 from featcache.storage import Store
 
+Bounds = list[int]  # a set of positions, as its sorted bounds: start, end, start, end...
 
-class Terms(NamedTuple):
-    """What holds for all of a worker's tasks. Without a store, it lists its inputs and computes nothing."""
 
-    store: Optional[Store]
+class Writing(NamedTuple):
+    """Where and how a worker commits."""
+
+    store: Store
     run: str  # begins the id of each of its shards
-    producers: dict[Optional[str], str]  # each one's id, in the order that all numbers of producers refer to
     context: str
     codec: str
     shard_size: int
-    storage_options: Optional[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class ListOnly:
+    """In place of `Writing`: the worker lists its inputs, and computes nothing."""
+
+
+class WorkerConfig(NamedTuple):
+    """What holds for all of a worker's tasks."""
+
+    purpose: Union[Writing, ListOnly]
+    producers: dict[Optional[str], str]  # each one's id, in the order that all numbers of producers refer to
+    storage_options: dict[str, Any]
     urls: list[str]  # one of each protocol that those options are for
 
 
+class Checkpoint(NamedTuple):
+    """How far an input was listed before, as in an `Entry`."""
+
+    listed: int = 0
+    listing: int = 0
+    closed: bool = False
+
+
 class Work(NamedTuple):
-    """One input, or a stripe of one. Sets of positions are sorted bounds: start, end, start, end..."""
+    """One input, or a stripe of one."""
 
     place: int
     name: str
     value: Any
     fetch: bool
-    stamp: tuple[int, int, int, int]  # an `Entry`'s revision, origin, size and mark
-    checkpoint: tuple[int, int, int] = (0, 0, 0)  # and its listed, listing and closed, from an earlier run
-    held: Optional[list[list[int]]] = None  # for each producer, the positions that it has
-    chosen: Optional[list[int]] = None  # by the job's `select`,
+    revision: int
+    origin: int
+    size: int
+    change_token: int
+    checkpoint: Checkpoint = Checkpoint()
+    held: Optional[list[Bounds]] = None  # for each producer, the positions that it has
+    chosen: Optional[Bounds] = None  # by the job's `select`,
     chosen_from: Optional[int] = None  # out of the listing with this digest
-    stripe: tuple[int, int] = (0, 1)  # which, of how many
+    stripe: int = 0
+    stripes: int = 1
     cursor: int = 0  # the positions before it were dealt with in this run
     singly: bool = False  # a batch with one of its samples killed a worker
-    blamed: Optional[dict[int, Optional[str]]] = None  # positions that killed a worker; with a cause, twice
+    suspects: frozenset[int] = frozenset()  # positions that killed a worker once
+    killers: Mapping[int, str] = {}  # those that did so again, each with the cause that it is to fail with
 
     @property
     def is_suspect(self) -> bool:
         """Whether something that is still to do has killed a worker once."""
-        return any(not cause and not 0 <= position < self.cursor for position, cause in (self.blamed or {}).items())
+        return any(not 0 <= position < self.cursor for position in self.suspects)
 
     def restarted(self) -> Work:
         """For a listing that differs from the checkpoint's: the next revision, with nothing done."""
-        stamp = (self.stamp[0] + 1, *self.stamp[1:])
-        return self._replace(stamp=stamp, checkpoint=(0, 0, 0), held=None, cursor=0)
+        return self._replace(revision=self.revision + 1, checkpoint=Checkpoint(), held=None, cursor=0)
+
+    def advanced(self, entry: Entry) -> Work:
+        """What is left once it is committed up to `entry`."""
+        work = self if entry.revision == self.revision else self.restarted()
+        reached = Checkpoint(entry.listed, entry.listing)
+        return work._replace(cursor=entry.listed, checkpoint=max(work.checkpoint, reached))
 
 
-# A slot is a few integers in shared memory. It costs a worker almost nothing to keep, and outlives its crash.
-STAGE, STEP, UNIT, POSITION, COMPUTED, SKIPPED, FAILED, COMMITTING, WARM_UP, FIRSTS, OTHERS, ORDER = range(12)
-STARTING, SETUP, IDLE, FETCH, LIST, COMPUTE, BATCH, WRITE = range(8)  # values of STAGE
-# WARM_UP, FIRSTS and OTHERS are nanoseconds: until the worker's first sample, for what each input costs once (its first
-# sample, and listing what is not computed), and for all other samples.
-GO, HOLD, RETIRE = range(3)  # of ORDER, which the supervisor writes
+@dataclass(frozen=True)
+class Greeting:
+    """A worker's first message."""
+
+    config: WorkerConfig
+    number: int
+    max_samples: int  # after which it retires by itself
+    scratch: str
 
 
-def open_slot(path: str, *, create: bool = False) -> memoryview:
-    with open(path, "w+b" if create else "r+b") as file:
-        if create:
-            file.write(bytes(8 * (ORDER + 1)))
-            file.flush()
-        return memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+@dataclass(frozen=True)
+class Task:
+    works: list[Work]
 
 
-def attempts(slot: memoryview) -> int:
-    """The samples that a worker has computed, skipped or failed."""
-    return slot[COMPUTED] + slot[SKIPPED] + slot[FAILED]
+@dataclass(frozen=True)
+class CommitNow:
+    pass
 
 
-class Channel:
+@dataclass(frozen=True)
+class Stop:
+    """Commit, and exit."""
+
+
+@dataclass(frozen=True)
+class Idle:
+    """Set up, or done with the last task."""
+
+
+@dataclass(frozen=True)
+class Committed:
+    finished: int  # units, from the oldest on
+    reached: Optional[Entry] = None  # how far the next one is committed
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """The exit that follows is on purpose."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    input: str
+    key: Optional[str]  # None where the input itself failed
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class SetupFailed:
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class Fatal:
+    """A fault that is not one sample's, and so ends the build."""
+
+    error: BaseException
+
+
+class TablePart(NamedTuple):
+    """Some rows of the table that a job's `select` receives."""
+
+    places: Ints
+    positions: Ints
+    keys: Texts
+    tag_types: dict[str, str]
+    tags: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Listings:
+    """What a worker that only lists has found in one task."""
+
+    parts: list[TablePart]
+    digests: dict[int, int]  # by the input's place
+
+
+ToWorker = Union[Greeting, Task, CommitNow, Stop]
+FromWorker = Union[Idle, Committed, Leaving, Failed, SetupFailed, Fatal, Listings]
+
+
+class Stage(enum.IntEnum):
+    STARTING = 0
+    SETUP = 1
+    IDLE = 2
+    FETCH = 3
+    LIST = 4
+    COMPUTE = 5
+    BATCH = 6
+    WRITE = 7
+
+
+class Order(enum.IntEnum):
+    GO = 0
+    HOLD = 1  # wait between samples
+    RETIRE = 2
+
+
+# These are set for every sample, and an enum's attributes are slow to get.
+LIST, COMPUTE, WRITE = Stage.LIST, Stage.COMPUTE, Stage.WRITE
+
+
+class Slot(ctypes.Structure):
+    """A few integers in shared memory. It costs a worker almost nothing to keep, and outlives its crash."""
+
+    stage: int
+    step: int  # counts the calls into the job, so that the supervisor can time one
+    unit: int  # how many it had begun before the present one
+    position: int
+    computed: int
+    skipped: int
+    failed: int
+    committing: int
+    warm_up_ns: int  # until its first sample
+    per_input_ns: int  # what each input costs once: its first sample, and listing what is not computed
+    per_sample_ns: int  # all other samples
+    order: int  # the one field that the supervisor writes
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            *("stage", "step", "unit", "position", "computed", "skipped", "failed", "committing"),
+            *("warm_up_ns", "per_input_ns", "per_sample_ns", "order"),
+        )
+    )
+
+    @classmethod
+    def open(cls, path: str, *, create: bool = False) -> Slot:
+        with open(path, "w+b" if create else "r+b") as file:
+            if create:
+                file.write(bytes(ctypes.sizeof(cls)))
+                file.flush()
+            return cls.from_buffer(mmap.mmap(file.fileno(), 0))
+
+    @property
+    def attempts(self) -> int:
+        return self.computed + self.skipped + self.failed
+
+
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
+
+
+class Channel(Generic[Sent, Received]):
     """One private pipe each way, so a killed process can leave no lock held and no other's message cut."""
 
-    def __init__(self, reader: IO[bytes], writer: IO[bytes], dumps: Callable[[Any], bytes] = pickle.dumps) -> None:
-        self._reader, self._writer, self._dumps = reader, writer, dumps
+    def __init__(self, reader: IO[bytes], writer: IO[bytes], dumps: Callable[[Sent], bytes] = pickle.dumps) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._dumps = dumps
         self._lock = threading.Lock()
 
-    def send(self, *message: Any) -> None:
+    def send(self, message: Sent) -> None:
         """The other side's death is found by `receive`, so here it is no error."""
         data = self._dumps(message)
-        with self._lock:
-            try:
-                self._writer.write(len(data).to_bytes(8, "little") + data)
-                self._writer.flush()
-            except (OSError, ValueError):
-                pass
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            self._writer.write(len(data).to_bytes(8, "little") + data)
+            self._writer.flush()
 
-    def receive(self) -> tuple[Any, ...] | None:
+    def receive(self) -> Received | None:
         """None once the other side is gone."""
         try:
             size = int.from_bytes(self._reader.read(8), "little")
@@ -101,7 +263,8 @@ class Channel:
     def close(self) -> None:
         with self._lock:
             for file in (self._writer, self._reader):
-                try:  # noqa: SIM105
+                with contextlib.suppress(OSError):
                     file.close()
-                except OSError:
-                    pass
+
+
+WorkerChannel = Channel[FromWorker, ToWorker]  # the worker's end

@@ -228,10 +228,10 @@ def test_an_empty_folder_beside_others_is_pointed_out(caplog):
     assert "No inputs are in unmounted" in caplog.text
 
 
-def test_marks_follow_the_time_of_each_file():
-    before = find("data").marks
+def test_change_tokens_follow_the_time_of_each_file():
+    before = find("data").change_tokens
     os.utime("data/a.bin", ns=(0, os.stat("data/a.bin").st_mtime_ns + 1000))
-    assert (find("data").marks >> 32 != before >> 32).tolist() == [name == "a.bin" for name in NAMES]
+    assert (find("data").change_tokens >> 32 != before >> 32).tolist() == [name == "a.bin" for name in NAMES]
 
 
 def test_a_folder_as_one_input_is_stamped_by_its_direct_children():
@@ -240,9 +240,9 @@ def test_a_folder_as_one_input_is_stamped_by_its_direct_children():
     assert (before.names, before.sizes.tolist()) == (["a"], [len("a/x.bin")])
     write("data/a/.DS_Store")
     write("data/a/deep/z.bin", "rewritten in place")
-    assert find("data/a", job=job).marks == before.marks
+    assert find("data/a", job=job).change_tokens == before.change_tokens
     write("data/a/new.bin")
-    assert find("data/a", job=job).marks != before.marks
+    assert find("data/a", job=job).change_tokens != before.change_tokens
 
 
 def test_parts_keep_their_stamps_when_more_are_added(data):
@@ -252,7 +252,7 @@ def test_parts_keep_their_stamps_when_more_are_added(data):
     assert few.values[1] == (f"{data}/a.bin", [1, "x"])
     assert 0 < few.sizes[0] < 16000
     assert {*few.sizes, *many.sizes} == {few.sizes[0]}
-    assert {*few.marks, *many.marks} == {*find("data/a.bin").marks}
+    assert {*few.change_tokens, *many.change_tokens} == {*find("data/a.bin").change_tokens}
 
 
 def test_what_expand_gives_is_checked():
@@ -321,10 +321,10 @@ def test_rows_reach_the_job_as_dicts_of_text():
 
 def test_companions_change_the_mark_but_not_the_files_own_half():
     job = expanding(lambda path: None, companions=lambda self, path: [path + ".label"])
-    marks = [find("data/a.bin", job=job).marks[0]]
+    marks = [find("data/a.bin", job=job).change_tokens[0]]
     for text in ("car", "truck"):
         write("data/a.bin.label", text)
-        marks.append(find("data/a.bin", job=job).marks[0])
+        marks.append(find("data/a.bin", job=job).change_tokens[0])
     assert len(set(marks)) == 3
     assert len({mark >> 32 for mark in marks}) == 1
 
@@ -352,9 +352,9 @@ def test_remote_inputs_are_named_like_local_ones_and_marked_by_content(s3):
         assert inputs.names == NAMES
         assert inputs.values == [f"{top}/{name}" for name in NAMES]
         assert inputs.sizes.tolist() == [len(name.encode()) for name in NAMES]
-        assert inputs.remote.all() and (inputs.marks == found[0].marks).all()
+        assert inputs.remote.all() and (inputs.change_tokens == found[0].change_tokens).all()
     client.put_object(Bucket="bucket", Key="data/a.bin", Body=b"A.BIN")
-    changed = find(top, out=f"{top}/cache", options=options).marks != found[0].marks
+    changed = find(top, out=f"{top}/cache", options=options).change_tokens != found[0].change_tokens
     assert changed.tolist() == [name == "a.bin" for name in NAMES]
     assert find(f"{top}/*/x.bin", root="s3://bucket", options=options).names == ["data/a/x.bin"]
     with pytest.raises(fc.UsageError, match="No inputs matched s3://bucket/dtaa"):

@@ -57,7 +57,11 @@ def revision_of(plan, place, said):
 def outdated_by(one):
     """The contexts that listed this very input otherwise than it is listed now."""
     closers = [entry for entry in one.entries if entry.closed]
-    others = [e for e in one.said if closers and e.closed and e.mark == closers[-1].mark and e.listing != one.listing]
+    others = [
+        e
+        for e in one.said
+        if closers and e.closed and e.change_token == closers[-1].change_token and e.listing != one.listing
+    ]
     return {entry.receipt.context for entry in others} - {entry.receipt.context for entry in closers}
 
 
@@ -99,7 +103,7 @@ def tally(one, producers, is_listed):
 def revise(inputs, tokens, owners, rank, *, keep, rebuild):
     """The revision that a node opens for each input whose stamp is new to it. None where it must refuse."""
     places = range(len(inputs))
-    known = [{entry.mark for entry in one.entries} for one in inputs]
+    known = [{entry.change_token for entry in one.entries} for one in inputs]
     changed = {at for at in places if inputs[at].revision >= 0 and tokens[at] not in known[at]}
     files = {at for at in places if inputs[at].revision >= 0 and tokens[at] >> 32}
     retimed = {at for at in files if known[at] and tokens[at] >> 32 not in {token >> 32 for token in known[at]}}

@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import featcache as fc
-from featcache.builder.planning import Planning
 from featcache.format.document import unpack_texts
 from featcache.format.receipt import Entry
-from featcache.ledger.ledger import Ledger
+from featcache.ledger.ledger import ledger_of
+from featcache.ledger.revisions import revise
+from featcache.ledger.shares import Share
 from tests.ledger import model
 from tests.ledger.histories import NAMES, TOKENS, histories, mostly, plan_of, plans
 
@@ -27,10 +28,10 @@ def positions(ledger, spans, place):
 @many
 @given(plans(), histories(), contexts)
 def test_what_is_done_failed_and_left(plan, receipts, context):
-    ledger, inputs = Ledger(plan, receipts, context), model.read(plan, receipts, context)
+    ledger, inputs = ledger_of(plan, receipts, context), model.read(plan, receipts, context)
     for place, one in enumerate(inputs):
-        assert (ledger.revision[place], ledger.origin[place]) == (one.revision, one.origin)
-        assert (ledger.stale[place], ledger.done[place], ledger.tried[place]) == (one.stale, one.done, one.tried)
+        assert (ledger.inputs.revision[place], ledger.inputs.origin[place]) == (one.revision, one.origin)
+        assert (ledger.inputs.stale[place], ledger.done[place], ledger.tried[place]) == (one.stale, one.done, one.tried)
         assert positions(ledger, ledger.built, place) == one.built
         alone = np.arange(len(plan)) == place
         assert ledger.counts(alone) == (1, not one.tried, len(one.built), len(one.skipped), len(one.failures))
@@ -42,7 +43,7 @@ def test_what_is_done_failed_and_left(plan, receipts, context):
 @many
 @given(plans(), histories())
 def test_each_sample_has_one_row_that_truly_holds_it(plan, receipts):
-    ledger, inputs = Ledger(plan, receipts), model.read(plan, receipts)
+    ledger, inputs = ledger_of(plan, receipts), model.read(plan, receipts)
     for producer, pieces in zip(plan.producers, ledger.pieces):
         served = [
             (point, (ledger.receipts[receipt].id, row + point - start))
@@ -62,12 +63,10 @@ def four(strategy):
     return st.lists(strategy, min_size=4, max_size=4).map(lambda values: np.array(values, np.int64))
 
 
-def revise(plan, receipts, tokens, owners, **flags):
-    planning = Planning.__new__(Planning)
-    inputs = SimpleNamespace(marks=tokens, sizes=plan.sizes, names=NAMES)
-    vars(planning).update(plan=plan, receipts=list(receipts), relists_under="", context="", owners=owners, run="")
-    vars(planning).update(inputs=inputs, producers=plan.producers, options=SimpleNamespace(**flags))
-    return planning.claim(owners == 0)
+def opening_of(plan, receipts, tokens, owners, **flags):
+    inputs = SimpleNamespace(change_tokens=tokens, sizes=plan.sizes, names=NAMES)
+    share = Share(owners == 0, owners, None)
+    return revise(ledger_of(plan, receipts), inputs, share, run="", context="", **flags).opening
 
 
 @many
@@ -82,9 +81,9 @@ def test_which_inputs_get_a_new_revision(receipts, tokens, owners, flag):
     expected = model.revise(model.read(plan, receipts), tokens.tolist(), owners.tolist(), 0, **flags)
     if expected is None:
         with pytest.raises(fc.BuildError, match="probably copied"):
-            revise(plan, receipts, tokens, owners, **flags)
+            opening_of(plan, receipts, tokens, owners, **flags)
         return
-    opening = revise(plan, receipts, tokens, owners, **flags)
+    opening = opening_of(plan, receipts, tokens, owners, **flags)
     opened = dict(zip(unpack_texts(opening.names), map(Entry._make, opening.entries))) if opening else {}
     assert {NAMES.index(name): entry.revision for name, entry in opened.items()} == expected
-    assert all(entry.mark == tokens[NAMES.index(name)] and not entry.listed for name, entry in opened.items())
+    assert all(entry.change_token == tokens[NAMES.index(name)] and not entry.listed for name, entry in opened.items())

@@ -1,0 +1,58 @@
+"""One node of a build: its job, its options and its pool of workers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Optional
+
+from featcache import machine
+from featcache.builder.options import Options
+from featcache.builder.placement import Placement
+from featcache.causes import users_code
+from featcache.format import layout
+from featcache.job import identity
+from featcache.job.api import Job
+from featcache.job.stages import Stages
+from featcache.pool.crew import Limits
+from featcache.pool.processes import Pool
+from featcache.storage import Store, open_store
+from featcache.units import parse_size
+
+_SAFE_FRACTION = 0.85  # of the memory that is really free; the rest is for the page cache and for other people
+
+
+@dataclass(frozen=True)
+class Node:
+    stages: Stages
+    options: Options
+    placement: Placement
+    store: Optional[Store]  # None in a dry run without --out
+    found_cache: bool  # whether the store was a cache already
+    pool: Pool
+    run: str  # begins the id of each receipt that it writes
+    context: str
+
+    @cached_property
+    def limits(self) -> Limits:
+        options = self.options
+        sharers = self.placement.local_processes
+        if options.max_memory is None:
+            memory = int(_SAFE_FRACTION * machine.usable_memory(sharers))
+        else:
+            memory = parse_size(options.max_memory, "--max-memory", machine.memory_limit(sharers))
+        return Limits(int(options.workers or machine.usable_cores(sharers)), memory, options.timeout)
+
+
+@contextmanager
+def start_node(job: Job, options: Options, placement: Placement) -> Iterator[Node]:
+    """The pool starts when this process has imported all that workers need, and has no thread or connection yet."""
+    with users_code("The job failed while naming its features."):
+        stages = Stages(job)
+    store = open_store(options.out, options.storage_options) if options.needs_out else None  # type: ignore[arg-type]
+    with Pool(stages, owns_process=options.owns_process) as pool:
+        run = layout.new_id()[: layout.RUN]
+        found_cache = store is not None and layout.check_out(store)
+        yield Node(stages, options, placement, store, found_cache, pool, run, identity.context_of(stages))

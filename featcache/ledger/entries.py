@@ -1,0 +1,161 @@
+"""From all that receipts say of each input to the one account that counts: its revision, and how far it is listed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from featcache.format import document
+from featcache.format.plan import UNLISTED, Plan
+from featcache.format.receipt import Entry, Receipt
+from featcache.format.tags import numpy_numbers
+from featcache.ledger.spans import Ints, Mask, joined, mask_of
+
+ABSENT = -1  # the place of an input that a plan lacks, and the revision of one that no receipt names
+
+
+class Entries(NamedTuple):
+    """The entries of some receipts, end to end: each one's receipt and input, and then the columns of `Entry`."""
+
+    receipt: Ints
+    place: Ints
+    revision: Ints
+    origin: Ints
+    size: Ints
+    change_token: Ints
+    listed: Ints
+    listing: Ints
+    closed: Ints
+
+    def at(self, rows: Ints | Mask) -> Entries:
+        return Entries(*(column[rows] for column in self))
+
+    def sorted_by(self, *keys: Ints | Mask) -> Entries:
+        """By input, and within an input by these keys, the first of which weighs most."""
+        return self.at(np.lexsort((*reversed(keys), self.place)))
+
+    def last_of_each_input(self) -> Entries:
+        return self.at(np.diff(self.place, append=ABSENT) != 0)
+
+    def by_input(self, column: Ints, inputs: int, default: int = 0) -> Ints:
+        """One of the columns, with a row for each input of the plan."""
+        spread = np.full(inputs, default, np.int64)
+        spread[self.place] = column
+        return spread
+
+
+class InputStates(NamedTuple):
+    """Columns with a row for each input of a plan."""
+
+    revision: Ints
+    origin: Ints
+    listed: Ints
+    listing: Ints
+    closed: Mask
+    unsteady: Mask  # two runs listed it differently
+    stale: Mask  # nothing of its revision can be served, so it needs a new one
+
+
+def places_in(names: document.Texts, *texts: document.Texts) -> Ints:
+    """The place among `names` of each of some other names, or ABSENT."""
+    if not texts:
+        return joined([])
+    import pyarrow.compute as pc
+
+    found = pc.index_in(document.arrow_texts(*texts), value_set=document.arrow_texts(names))
+    places = numpy_numbers(found, np.int32).astype(np.int64)
+    if found.null_count:
+        places[numpy_numbers(found.is_null().cast("uint8"), np.bool_)] = ABSENT
+    return places
+
+
+def entries_of(plan: Plan, receipts: Sequence[Receipt]) -> Entries:
+    table = joined([receipt.entries for receipt in receipts], len(Entry._fields))
+    numbers = np.repeat(np.arange(len(receipts)), [len(receipt.entries) for receipt in receipts])
+    return Entries(numbers, places_in(plan.texts, *(receipt.names for receipt in receipts)), *table.T)
+
+
+def settle(plan: Plan, entries: Entries) -> tuple[InputStates, Mask]:
+    """Each input's state, and which of the entries count towards it."""
+    inputs = len(plan)
+    revision, origin = _newest_revisions(entries, inputs)
+    is_newest = (entries.revision == revision[entries.place]) & (entries.origin == origin[entries.place])
+    is_newest &= entries.place != ABSENT
+    newest = entries.at(is_newest)
+    newest = newest.sorted_by(newest.listed, newest.closed)
+    furthest = newest.last_of_each_input()
+
+    unsteady = mask_of(_listed_differently(newest), inputs)
+    has_planned_size = mask_of(newest.place[newest.size == plan.sizes[newest.place]], inputs)
+    stale = (revision != ABSENT) & (unsteady | ~has_planned_size)
+    if plan.selection:
+        chosen_from = plan.selection.listings[furthest.place]
+        differs = (furthest.closed > 0) & (chosen_from != UNLISTED) & (chosen_from != furthest.listing)
+        stale[furthest.place[differs]] = True
+
+    furthest = furthest.at(~stale[furthest.place])
+    states = InputStates(
+        revision=revision,
+        origin=origin,
+        listed=furthest.by_input(furthest.listed, inputs),
+        listing=furthest.by_input(furthest.listing, inputs),
+        closed=furthest.by_input(furthest.closed, inputs) > 0,
+        unsteady=unsteady,
+        stale=stale,
+    )
+    return states, is_newest & ~stale[entries.place]
+
+
+def _newest_revisions(entries: Entries, inputs: int) -> tuple[Ints, Ints]:
+    """The highest revision wins. Of two that share a number, it is the first that did any work."""
+    known = entries.at(entries.place != ABSENT)
+    did_work = (known.listed > 0) | (known.closed > 0)
+    winners = known.sorted_by(known.revision, did_work, -np.arange(len(did_work))).last_of_each_input()
+    return winners.by_input(winners.revision, inputs, ABSENT), winners.by_input(winners.origin, inputs)
+
+
+def _listed_differently(entries: Entries) -> Ints:
+    """The inputs whose entries cannot all be of one listing. The entries are sorted by how far they came."""
+    same_input = entries.place[:-1] == entries.place[1:]
+    equally_far = entries.listed[:-1] == entries.listed[1:]
+    other_samples = equally_far & (entries.listing[:-1] != entries.listing[1:])
+    goes_past_the_end = ~equally_far & (entries.closed[:-1] > 0)
+    places: Ints = entries.place[:-1][same_input & (other_samples | goes_past_the_end)]
+    return places
+
+
+def fully_listed(
+    plan: Plan, receipts: Sequence[Receipt], entries: Entries, counted: Mask, states: InputStates, context: str | None
+) -> Mask:
+    """The inputs that were listed to their end under this context or, without one, under any that still holds."""
+    if plan.selection:
+        has_none_chosen: Mask = plan.selection.counts == 0
+        was_listed: Mask = plan.selection.listings != UNLISTED
+        return was_listed & (states.closed | has_none_chosen)
+    if context is None:
+        holds = _contexts_that_hold(receipts, entries, counted, states)
+    else:
+        holds = np.array([receipt.context == context for receipt in receipts], bool)
+    return mask_of(entries.place[counted & (entries.closed > 0) & holds[entries.receipt]], len(plan))
+
+
+def _contexts_that_hold(receipts: Sequence[Receipt], entries: Entries, counted: Mask, states: InputStates) -> Mask:
+    """For each receipt. A context is outdated once another has listed some unchanged input differently."""
+    names, contexts = np.unique([receipt.context for receipt in receipts], return_inverse=True)
+    if len(names) <= 1:
+        return np.ones(len(receipts), bool)
+    closing = entries.at((entries.closed > 0) & (entries.place != ABSENT))
+    current = entries.at((entries.closed > 0) & counted)
+    tokens = current.by_input(current.change_token, len(states.closed))
+
+    def input_and_context(some: Entries) -> Ints:
+        pairs: Ints = some.place * len(names) + contexts[some.receipt]
+        return pairs
+
+    is_unchanged = states.closed[closing.place] & (closing.change_token == tokens[closing.place])
+    differs = closing.listing != states.listing[closing.place]
+    agrees_by_now = np.isin(input_and_context(closing), input_and_context(current))
+    outdated = contexts[closing.receipt[is_unchanged & differs & ~agrees_by_now]]
+    return ~np.isin(contexts, outdated)

@@ -1,0 +1,47 @@
+"""Whose fault a worker's death was, and what becomes of the work that it held. It touches no process."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from featcache.format.receipt import LISTING
+from featcache.worker.protocol import Work
+
+_DEATHS_AT_ONE_SAMPLE = 2
+_DEATHS_WITHOUT_PROGRESS = 5  # a listing may die at another sample each time, and never get further
+
+
+class _Spot(NamedTuple):
+    place: int
+    stripe: int
+    position: int
+
+
+class Blame:
+    """Counts deaths. What kills a worker is a suspect the first time, and fails the second."""
+
+    def __init__(self) -> None:
+        self._computing: Counter[_Spot] = Counter()
+        self._listing: Counter[_Spot] = Counter()
+        self._listing_from: Counter[_Spot] = Counter()  # by the cursor that the worker began at
+
+    def died_computing(self, work: Work, position: int, cause: str) -> Work:
+        spot = _Spot(work.place, work.stripe, position)
+        self._computing[spot] += 1
+        return _marked(work, position, cause, is_guilty=self._computing[spot] >= _DEATHS_AT_ONE_SAMPLE)
+
+    def died_listing(self, work: Work, position: int, cause: str) -> Work:
+        spot = _Spot(work.place, work.stripe, position)
+        start = _Spot(work.place, work.stripe, work.cursor)
+        self._listing[spot] += 1
+        self._listing_from[start] += 1
+        is_stuck = self._listing_from[start] >= _DEATHS_WITHOUT_PROGRESS
+        return _marked(work, LISTING, cause, is_guilty=is_stuck or self._listing[spot] >= _DEATHS_AT_ONE_SAMPLE)
+
+
+def _marked(work: Work, position: int, cause: str, *, is_guilty: bool) -> Work:
+    if not is_guilty:
+        return work._replace(suspects=work.suspects | {position})
+    killers = {**work.killers, position: f"Twice, the worker {cause}."}
+    return work._replace(suspects=work.suspects - {position}, killers=killers)

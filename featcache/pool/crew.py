@@ -1,0 +1,116 @@
+"""What the supervisor knows of each worker, and of all of them together."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple, Optional
+
+from featcache.causes import Cause
+from featcache.pool.backlog import Unit
+from featcache.pool.memory_policy import Use
+from featcache.pool.processes import Process
+from featcache.progress import say
+from featcache.worker.protocol import Failed, Slot
+
+_TOLD_FAULTS = 5  # failures and deaths that are printed as they happen
+_QUIET_SECONDS = 5.0  # between two lines on one topic
+
+
+@dataclass(frozen=True)
+class Limits:
+    workers: int
+    memory: int
+    timeout: Optional[float]
+
+
+class GivenTask(NamedTuple):
+    units: int
+    started: float
+    weight: float
+
+
+@dataclass(eq=False)
+class Member:
+    """One worker, as its supervisor sees it."""
+
+    process: Process
+    number: int
+    use: Use
+    committed_at: float
+    units: deque[Unit] = field(default_factory=deque)  # given, and not yet committed
+    settled: int = 0  # how many came before those
+    last_task: Optional[GivenTask] = None
+    is_idle: bool = False
+    timed_step: Optional[int] = None  # the call into the job that is being timed,
+    timed_since: float = 0.0  # and when it was first seen
+    is_killed: bool = False  # by the supervisor,
+    offence: Optional[str] = None  # and what for, if that was the job's doing
+    setup_failure: Optional[Cause] = None
+
+    @property
+    def slot(self) -> Slot:
+        return self.process.slot
+
+    def kill(self, offence: str | None = None) -> None:
+        self.is_killed = True
+        self.offence = offence
+        self.process.kill()
+
+
+@dataclass
+class Totals:
+    """The sums of some workers' slots."""
+
+    computed: int = 0
+    skipped: int = 0
+    failed: int = 0
+    warm_up_ns: int = 0
+    per_input_ns: int = 0
+    per_sample_ns: int = 0
+
+    def plus(self, slot: Slot) -> Totals:
+        return Totals(**{name: total + getattr(slot, name) for name, total in vars(self).items()})
+
+
+class Failures:
+    """Those that the workers have told of."""
+
+    def __init__(self) -> None:
+        self.first: Cause | None = None
+        self.inputs: set[str] = set()
+        self._seen: set[tuple[str, str | None]] = set()
+
+    def add(self, failed: Failed) -> bool:
+        """False if it is known: a worker may die before it can commit a failure, and the next one meets it again."""
+        if (failed.input, failed.key) in self._seen:
+            return False
+        self._seen.add((failed.input, failed.key))
+        self.inputs.add(failed.input)
+        self.first = self.first or failed.cause
+        return True
+
+
+class Notices:
+    """Keeps a long build's log short."""
+
+    def __init__(self) -> None:
+        self._faults = 0
+        self._states: dict[str, int] = {}
+        self._quiet_until: dict[str, float] = {}
+
+    def fault(self, text: str) -> None:
+        self._faults += 1
+        if self._faults < _TOLD_FAULTS:
+            say(text)
+        elif self._faults == _TOLD_FAULTS:
+            say(f"{text} (Further faults are only counted.)")
+
+    def once(self, topic: str, text: str, state: int = 0) -> None:
+        """Said again only when its state has changed, and then not at once."""
+        now = time.monotonic()
+        if self._states.get(topic) != state and now > self._quiet_until.get(topic, 0):
+            self._states[topic] = state
+            self._quiet_until[topic] = now + _QUIET_SECONDS
+            say(text)

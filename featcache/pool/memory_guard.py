@@ -1,0 +1,121 @@
+"""Measures the workers, and carries out what the memory policy decides."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+from featcache.errors import BuildError
+from featcache.machine import usable_memory
+from featcache.pool.crew import Member, Notices
+from featcache.pool.memory_policy import Policy
+from featcache.pool.meter import Meter
+from featcache.pool.processes import Pool
+from featcache.units import show_size
+from featcache.worker.protocol import Order, Stage
+
+_GROWTH = 4 << 30  # bytes a second that one worker can allocate
+_OVERSIZED = 4  # workers in a row that pass the cap alone, after which none is expected to fit
+
+
+class MemoryGuard:
+    def __init__(self, pool: Pool, cap: int, notices: Notices, stop: Callable[[BuildError], None]) -> None:
+        self.policy = Policy(cap)
+        self.base = 0  # bytes that would stay without any worker
+        self.total = 0
+        self.largest_worker = 0
+        self._pool = pool
+        self._cap = cap
+        self._notices = notices
+        self._stop = stop
+        self._meter = Meter(whole=pool.owns_process)
+        self._oversized = 0
+
+    def enforce(self, crew: Sequence[Member], now: float) -> int:
+        """Retire, hold or kill whoever must give way. Returns for how many more workers there is room."""
+        living = {member.use: member for member in crew if not member.is_killed}
+        self._measure(list(living.values()))
+        verdict = self.policy.decide(now, self.base, list(living))
+        for use in verdict.kill:
+            self._evict(living[use], crew)
+        for use in verdict.retire:
+            use.leaving = True
+            if use.grows:
+                growth = f"{show_size(use.early)} to {show_size(use.size)}"
+                self._notices.once("leak", f"Memory: replacing workers that keep growing ({growth}).")
+        for use, member in living.items():
+            if use.leaving:
+                member.slot.order = Order.RETIRE
+            else:
+                member.slot.order = Order.HOLD if verdict.hold else Order.GO
+        return verdict.room if len(living) == len(crew) else 0  # the killed still hold their memory
+
+    def note_commit(self) -> None:
+        self._oversized = 0
+
+    def note_departure(self, member: Member) -> None:
+        member.use.samples = member.slot.attempts
+        self.policy.note_departure(self.base, member.use)
+
+    def explain_shortage(self, running: int, allowed: int) -> None:
+        """Say why there are no more workers, if that is for good."""
+        need = self.policy.need
+        if need and self.policy.fitting(self.base, need) <= running:
+            reason = f"each needs {show_size(need)}, and the cap is {show_size(self._cap)} (--max-memory)"
+            self._notices.once("fit", f"Memory: running {running} of {allowed} workers: {reason}.", running)
+
+    def seconds_to_fill(self, workers: int) -> float:
+        """The soonest that these workers could reach the cap."""
+        return (self._cap - self.total) / (_GROWTH * max(1, workers))
+
+    def _measure(self, members: list[Member]) -> None:
+        server = self._pool.server_pid
+        pids = [member.process.pid for member in members if member.process.pid]
+        unfed = [member.process.pid for member in members if member.is_idle and member.last_task is None]
+        self.base, sizes = self._meter.measure(server, pids, exactly=unfed)
+        if self.base + sum(sizes.values()) > self._cap:  # nobody is killed on an estimate
+            largest = sorted(sizes, key=sizes.__getitem__)[-1:]
+            self.base, sizes = self._meter.measure(server, pids, exactly=largest)
+        self.total = self.base + sum(sizes.values())
+        self.largest_worker = max([self.largest_worker, *sizes.values()])
+        now = time.monotonic()
+        for member in members:
+            member.use.observe(now, sizes.get(member.process.pid, 0), member.slot.attempts)
+
+    def _evict(self, member: Member, crew: Sequence[Member]) -> None:
+        size = member.use.size
+        if self.base + size <= self._cap:
+            member.kill()
+            text = f"Memory: ended a worker at {show_size(size)} to stay under the cap. Its work is retried."
+            self._notices.once("kill", text)
+            return
+        if member.use.samples <= 1:  # with more it may be a leak, and the next worker retires sooner
+            self._oversized += 1
+        has_only_set_up = member.slot.stage <= Stage.IDLE and member.last_task is None
+        if has_only_set_up or self._oversized >= _OVERSIZED:
+            need = self.base + self._settled_size(member, crew)
+            self._stop(
+                BuildError(
+                    f"Not even one worker fits in {show_size(self._cap)} of memory: one needs {show_size(need)} "
+                    f"or more ({show_size(self.base)} of that is shared). Raise --max-memory, or give the node more."
+                )
+            )
+        member.kill(f"needed more memory than --max-memory allows ({show_size(self._cap)})")
+
+    def _settled_size(self, member: Member, crew: Sequence[Member]) -> int:
+        """The build is about to end, so a worker may finish its allocation, if the machine can bear it."""
+        for other in crew:
+            other.slot.order = Order.HOLD
+            if other is not member:
+                other.kill()
+        room = 0.7 * usable_memory()
+        size = member.use.size
+        grew_at = time.monotonic()
+        deadline = grew_at + 5
+        while time.monotonic() < min(deadline, grew_at + 0.3) and self.base + size < room:
+            time.sleep(0.01)
+            self._measure([member])
+            if member.use.size > size + (1 << 20):
+                size = member.use.size
+                grew_at = time.monotonic()
+        return size

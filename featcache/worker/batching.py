@@ -1,0 +1,94 @@
+"""Gathers samples for `compute_batch`, across inputs, and keeps all that is recorded in its order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, Union
+
+from featcache.causes import Cause
+from featcache.format.shard_writer import Features
+from featcache.job.stages import Stages
+from featcache.worker.listing import InputFailed, ListedSample
+from featcache.worker.protocol import WRITE, Slot, Stage, Work
+
+_ONLY_PRODUCER = 0  # a job with `compute_batch` has no separate features
+_REUSED = Cause("`samples` yielded one object twice as its data, but a batch holds many. Yield a new one each time.")
+
+
+class Recorder(Protocol):
+    """Where a batch's samples go."""
+
+    def compute(self, work: Work, sample: ListedSample, producers: tuple[int, ...]) -> None: ...
+    def add(self, work: Work, sample: ListedSample, producers: tuple[int, ...], features: list[Features]) -> None: ...
+    def leave_out(self, work: Work, sample: ListedSample, producer: int, error: BaseException) -> None: ...
+
+
+class _Waiting(NamedTuple):
+    unit: int
+    work: Work
+    sample: ListedSample
+
+
+class Batcher:
+    def __init__(self, stages: Stages, slot: Slot, recorder: Recorder) -> None:
+        self._stages = stages
+        self._slot = slot
+        self._recorder = recorder
+        self.samples: list[_Waiting] = []
+        self._in_order: list[Union[_Waiting, Callable[[], None]]] = []  # those, and what is to be recorded between
+
+    def add(self, work: Work, sample: ListedSample) -> None:
+        is_reused = self.samples and sample.data is self.samples[-1].sample.data
+        if is_reused and type(sample.data).__name__ in ("dict", "list", "ndarray"):
+            raise InputFailed(_REUSED)
+        waiting = _Waiting(self._slot.unit, work, sample)
+        self.samples.append(waiting)
+        self._in_order.append(waiting)
+        if len(self.samples) >= self._stages.batch_size:
+            self.flush()
+
+    def in_turn(self, record: Callable[[], None]) -> None:
+        """Call `record` when the samples that came before it are recorded."""
+        if self.samples:
+            self._in_order.append(record)
+        else:
+            self._slot.stage = WRITE
+            record()
+
+    def flush(self) -> None:
+        """Compute the batch, and record all that waited for it."""
+        if not self.samples:
+            return
+        samples, self.samples = self.samples, []
+        in_order, self._in_order = self._in_order, []
+        slot = self._slot
+        unit = slot.unit
+        slot.stage = Stage.BATCH
+        slot.step += 1
+        failure = None
+        try:
+            results = iter(self._stages.compute_batch([waiting.sample.data for waiting in samples]))
+        except BaseException as error:
+            failure = error
+        for step in in_order:
+            if not isinstance(step, _Waiting):
+                self.in_turn(step)
+                continue
+            slot.unit = step.unit
+            if failure is None:
+                self._record(step, next(results))
+            elif len(samples) == 1:
+                self._recorder.leave_out(step.work, step.sample, _ONLY_PRODUCER, failure)
+            else:  # one at a time, to find whose fault it was
+                self._recorder.compute(step.work, step.sample, (_ONLY_PRODUCER,))
+        slot.unit = unit
+
+    def _record(self, waiting: _Waiting, result: object) -> None:
+        try:
+            if isinstance(result, BaseException):  # how a batch fails or skips one of its samples
+                raise result
+            features = self._stages.flat(result)
+        except BaseException as error:
+            self._recorder.leave_out(waiting.work, waiting.sample, _ONLY_PRODUCER, error)
+        else:
+            self._recorder.add(waiting.work, waiting.sample, (_ONLY_PRODUCER,), [features])

@@ -1,0 +1,193 @@
+"""A worker that builds: it lists each input, computes the samples that are lacking, and hands them to its outbox."""
+
+from __future__ import annotations
+
+import time
+from bisect import bisect_right
+from functools import partial
+from typing import NoReturn
+
+from featcache.causes import Cause, cause_of
+from featcache.errors import Error
+from featcache.format.receipt import ALL_PRODUCERS
+from featcache.format.shard_writer import Features, copied
+from featcache.job.api import Skip
+from featcache.worker.batching import Batcher
+from featcache.worker.commit import Outbox
+from featcache.worker.listing import InputFailed, ListedSample, Relisted, Skipped, list_samples
+from featcache.worker.mode import Surroundings, Visitor
+from featcache.worker.protocol import COMPUTE, WRITE, Bounds, Order, Work, Writing
+
+_CHANGED = Cause(
+    "The input's samples are not those that the selection was made from. `samples` must list the same each time; "
+    "if the input changed, run `featcache plan --save` or the build again."
+)
+
+
+def holds(bounds: Bounds, position: int) -> bool:
+    return bisect_right(bounds, position) % 2 == 1
+
+
+def is_own(work: Work, position: int) -> bool:
+    """Whether a sample is this worker's to deal with."""
+    # Stripes widen with the position: a short input is still shared out, and a long one keeps long runs.
+    block = position >> max(0, position.bit_length() - work.stripes.bit_length() - 4)
+    if position < work.cursor or block % work.stripes != work.stripe:
+        return False
+    return work.chosen is None or holds(work.chosen, position)
+
+
+class Computer:
+    def __init__(self, around: Surroundings, writing: Writing) -> None:
+        self._around = around
+        self._stages = around.stages
+        self._slot = around.slot
+        self._max_samples = around.greeting.max_samples
+        self._all_producers = tuple(range(len(around.stages.producers)))
+        self._visitor = Visitor(around)
+        self._outbox = Outbox(around, writing)
+        self._batcher = Batcher(around.stages, around.slot, self)
+
+    def run(self, works: list[Work]) -> None:
+        for work in works:
+            try:
+                self._visitor.visit(work, self._build_copy if work.fetch else self._build)
+            except InputFailed as failure:
+                self._fail_input(work, failure.cause)
+            if self._slot.order or self._slot.computed >= self._max_samples:
+                self._obey(may_leave=True)
+        self._batcher.flush()
+
+    def commit(self, *, final: bool) -> None:
+        if final:
+            self._outbox.lock.acquire()  # for good
+        self._outbox.commit(wait=final)
+
+    def _obey(self, *, may_leave: bool) -> None:
+        slot = self._slot
+        slot.stage = WRITE
+        while slot.order == Order.HOLD:
+            time.sleep(0.01)
+        if may_leave and (slot.order == Order.RETIRE or slot.computed >= self._max_samples):
+            self._leave()
+
+    def _leave(self) -> NoReturn:
+        self._batcher.flush()
+        self._around.leave()
+
+    def _build_copy(self, work: Work, value: object) -> None:
+        try:
+            self._build(work, value)
+        finally:
+            self._batcher.flush()  # while the local copy still exists
+
+    def _build(self, work: Work, value: object) -> None:
+        try:
+            if work.checkpoint.listed and self._stages.lists_cheaply:
+                # Checked first, so that no sample of another listing can be committed under the old revision.
+                for sample in list_samples(self._stages, work, value, self._slot):
+                    if sample.position >= work.checkpoint.listed:
+                        break
+            self._walk(work, value)
+        except Relisted:
+            work = work.restarted()
+            try:
+                self._walk(work, value)
+            except InputFailed as failure:
+                self._fail_input(work, failure.cause)
+
+    def _walk(self, work: Work, value: object) -> None:
+        slot = self._slot
+        lacks_all = not (work.held or work.cursor) and work.chosen is None and work.stripes == 1
+        listed = listing = 0
+        is_first = True
+        before = time.perf_counter_ns()
+        for sample in list_samples(self._stages, work, value, slot):
+            listed += 1
+            listing = sample.listing
+            producers = self._all_producers if lacks_all else self._lacking(work, sample.position)
+            if not producers:
+                continue
+            self._take(work, sample, producers)
+            now = time.perf_counter_ns()
+            if not is_first:
+                slot.per_sample_ns += now - before
+            elif slot.warm_up_ns:
+                slot.per_input_ns += now - before
+            else:
+                slot.warm_up_ns = now - before
+            before = now
+            is_first = False
+            if slot.order or slot.computed >= self._max_samples:
+                # Where listing is the work, whoever went on from here would have to do it all again.
+                self._obey(may_leave=self._stages.lists_cheaply)
+        slot.per_input_ns += time.perf_counter_ns() - before
+        if work.chosen_from not in (None, listing):
+            raise InputFailed(_CHANGED)
+        self._batcher.in_turn(partial(self._outbox.close, work, listed, listing))
+
+    def _lacking(self, work: Work, position: int) -> tuple[int, ...]:
+        """The producers that are to compute a sample here."""
+        if not is_own(work, position):
+            return ()
+        if work.held is None:
+            return self._all_producers
+        return tuple([number for number, held in enumerate(work.held) if not holds(held, position)])
+
+    def _take(self, work: Work, sample: ListedSample, producers: tuple[int, ...]) -> None:
+        if type(sample.data) is Skipped:
+            self.leave_out(work, sample, ALL_PRODUCERS, Skip(sample.data.reason))
+        elif sample.position in work.killers:
+            self.leave_out(work, sample, ALL_PRODUCERS, Error(work.killers[sample.position]))
+        elif sample.position in work.suspects:
+            self._try_suspect(work, sample, producers)
+        elif not self._stages.batch_size:
+            self.compute(work, sample, producers)
+        elif work.singly:
+            self._batcher.flush()
+            self.compute(work, sample, producers)
+        else:
+            self._batcher.add(work, sample)
+
+    def _try_suspect(self, work: Work, sample: ListedSample, producers: tuple[int, ...]) -> None:
+        """A sample that killed a worker once is tried as a new worker's first, and committed before the next."""
+        if self._batcher.samples or self._slot.attempts:
+            self._leave()
+        self.compute(work, sample, producers)
+        self._outbox.commit(wait=True)
+
+    def compute(self, work: Work, sample: ListedSample, producers: tuple[int, ...]) -> None:
+        slot = self._slot
+        if self._stages.lists_cheaply:
+            slot.stage = COMPUTE
+            slot.position = sample.position
+            slot.step += 1
+        features: list[Features] = []
+        for producer in producers:
+            try:
+                if features:  # the next feature may fill the same buffers
+                    features[-1] = copied(features[-1])
+                features.append(self._stages.produce(producer, sample.data))
+            except BaseException as error:
+                self.leave_out(work, sample, producer, error)
+                return
+        self.add(work, sample, producers, features)
+
+    def add(self, work: Work, sample: ListedSample, producers: tuple[int, ...], features: list[Features]) -> None:
+        self._slot.stage = WRITE
+        self._outbox.add(work, sample, producers, features)
+        self._slot.computed += 1
+
+    def leave_out(self, work: Work, sample: ListedSample, producer: int, error: BaseException) -> None:
+        self._slot.stage = WRITE
+        failed = not isinstance(error, Skip)
+        cause = cause_of(error) if failed else Cause(str(error)[:1000])
+        self._batcher.in_turn(partial(self._outbox.leave_out, work, sample, producer, cause, failed=failed))
+        if failed:
+            self._visitor.report(work, sample.key, cause)
+        else:
+            self._slot.skipped += 1
+
+    def _fail_input(self, work: Work, cause: Cause) -> None:
+        self._batcher.in_turn(partial(self._outbox.fail, work, cause))
+        self._visitor.report(work, None, cause)
