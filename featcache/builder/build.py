@@ -132,12 +132,12 @@ def _compute(node: Node, outlook: Outlook, store: Store, heart: Heartbeat) -> No
             return
         is_spread = len(failures.inputs) >= min(4, backlog.inputs)
         hopeless = _HOPELESS_OVER_SEVERAL_INPUTS if is_spread else _HOPELESS_IN_ONE_INPUT
-        if status.failed >= hopeless and not budget.allows(status.failed, max(len(outlook.plan), status.failed)):
+        if status.failed >= hopeless and not budget.covers(status.failed, max(len(outlook.plan), status.failed)):
             supervisor.stop(
                 BuildError(
                     f"Stopped: the first {status.failed:,} attempts all failed, on "
                     f"{show_some(sorted(failures.inputs), limit=3)}.\n{failures.first.text}\n"
-                    "Fix the job or its inputs. If only some inputs are bad, allow for them with --max-failures."
+                    "Fix the job or its inputs. If only the first inputs are bad, leave them out."
                 )
             )
 
@@ -166,7 +166,7 @@ def _report(node: Node, ledger: Ledger, own: Mask, store: Store, *, judges_failu
     counts = ledger.counts(own)
     if counts.unfinished:
         raise BuildError(_unfinished(ledger, own, store))
-    if judges_failures and not FailureBudget.parse(node.options.max_failures).allows(counts.failures, counts.attempts):
+    if judges_failures and not FailureBudget.parse(node.options.max_failures).allows(counts, len(ledger.plan)):
         raise BuildError(too_many_failures(ledger, counts, store, own))
     written = sum(receipt.rows for receipt in ledger.receipts if receipt.id.startswith(node.run))
     computed = min(written, counts.samples)  # a failed input's rows are not served

@@ -79,7 +79,7 @@ def _awaited(store: Store, wait: float) -> Ledger:
 def index_ledger(store: Store, ledger: Ledger, budget: FailureBudget, *, allow_partial: bool = False) -> bool:
     """Returns whether the cache is complete."""
     counts = ledger.counts()
-    allowed = budget.allows(counts.failures, counts.attempts)
+    allowed = budget.allows(counts, counts.inputs)
     if counts.unfinished and not allow_partial:
         raise BuildError(_unfinished(store, ledger, counts))
     if not allowed and not allow_partial:

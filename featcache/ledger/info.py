@@ -42,7 +42,7 @@ class Overview:
             footer.dump()
         else:
             assert footer
-            counts = Counts(0, footer.unfinished, footer.rows, 0, 0)
+            counts = Counts(0, footer.unfinished, footer.rows, 0, 0, 0)
         indexed = self.served is not None and self.served.digest == footer.digest and not counts.unfinished
         producers = ledger.plan.producers if ledger else []
         return {

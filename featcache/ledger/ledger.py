@@ -66,11 +66,16 @@ class Counts(NamedTuple):
     unfinished: int  # inputs that were not tried to their end
     samples: int
     skipped: int
-    failures: int
+    failed_inputs: int  # none of whose samples is served, or counted here
+    failed_samples: int
 
     @property
-    def attempts(self) -> int:
-        return self.samples + self.skipped + self.failures
+    def failures(self) -> int:
+        return self.failed_inputs + self.failed_samples
+
+    @property
+    def tried_samples(self) -> int:
+        return self.samples + self.skipped + self.failed_samples
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,12 +110,14 @@ class Ledger:
     def counts(self, share: Mask | None = None) -> Counts:
         if share is None:
             share = np.ones(len(self.plan), bool)
+        of_input = self.failed.of_input[share[self.failed.place]]
         return Counts(
             inputs=int(share.sum()),
             unfinished=int((share & ~self.tried).sum()),
             samples=int(_in_each_input(self.built, self.line)[share].sum()),
             skipped=int(_in_each_input(self.skipped, self.line)[share].sum()),
-            failures=int(share[self.failed.place].sum()),
+            failed_inputs=int(of_input.sum()),
+            failed_samples=int((~of_input).sum()),
         )
 
     def failures(self, share: Mask | None = None) -> Iterator[Failure]:

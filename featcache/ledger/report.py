@@ -28,8 +28,17 @@ class FailureBudget(NamedTuple):
             raise UsageError(f"--max-failures is {value!r}. Give a count such as 10, or a share such as 0.1%.")
         return cls(int(str(value)), 0) if share is None else cls(0, share)
 
-    def allows(self, failures: int, attempts: int) -> bool:
-        return failures <= max(self.most, self.fraction * attempts + 1e-9)
+    def allows(self, counts: Counts, inputs: int) -> bool:
+        """An input may hold any number of samples, so a fraction holds for each of the two on its own.
+
+        `inputs` is the number in the whole cache: a node with ten of a thousand may have the only bad one.
+        """
+        if not self.fraction:
+            return counts.failures <= self.most
+        return self.covers(counts.failed_inputs, inputs) and self.covers(counts.failed_samples, counts.tried_samples)
+
+    def covers(self, failures: int, among: int) -> bool:
+        return failures <= self.most + self.fraction * among + 1e-9
 
 
 @dataclass(frozen=True)
@@ -91,13 +100,20 @@ def _is_indexed(store: Store) -> bool:
 
 
 def too_many_failures(ledger: Ledger, counts: Counts, store: Store, share: Mask | None = None) -> str:
-    lines = show_groups(grouped(ledger.failures(share)), trace=True)
-    return "\n".join(
-        [
-            f"{show_count(counts.failures, 'failure')}, beside {show_count(counts.samples, 'sample')} built and kept:",
-            *lines,
-            *(["The manifest of an earlier build is still what fc.open serves."] if _is_indexed(store) else []),
-            f"Run the build again to retry only those, or pass --max-failures {counts.failures} to go on without them. "
-            f"`featcache info {store.url} --failures` lists them.",
-        ]
-    )
+    failed = []
+    if counts.failed_inputs:
+        failed.append(f"{counts.failed_inputs:,} of {show_count(counts.inputs, 'input')}")
+    if counts.failed_samples:
+        failed.append(f"{counts.failed_samples:,} of {show_count(counts.tried_samples, 'sample')}")
+    built = show_count(counts.samples, "sample")
+    lines = [f"{show_count(counts.failures, 'failure')} ({', '.join(failed)}), beside {built} built and kept:"]
+    lines += show_groups(grouped(ledger.failures(share)), trace=True)
+    if _is_indexed(store):
+        lines.append("The manifest of an earlier build is still what fc.open serves.")
+    if ledger.counts().samples:
+        fix = (
+            f"Run the build again to retry only those, or pass --max-failures {counts.failures} to go on without them."
+        )
+    else:
+        fix = "No sample was built. Fix the job or its inputs, and run the build again."
+    return "\n".join([*lines, f"{fix} `featcache info {store.url} --failures` lists the failures."])

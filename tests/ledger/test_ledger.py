@@ -34,7 +34,8 @@ def test_what_is_done_failed_and_left(plan, receipts, context):
         assert (ledger.inputs.stale[place], ledger.done[place], ledger.tried[place]) == (one.stale, one.done, one.tried)
         assert positions(ledger, ledger.built, place) == one.built
         alone = np.arange(len(plan)) == place
-        assert ledger.counts(alone) == (1, not one.tried, len(one.built), len(one.skipped), len(one.failures))
+        counts = ledger.counts(alone)
+        assert (*counts[:4], counts.failures) == (1, not one.tried, len(one.built), len(one.skipped), len(one.failures))
         failures = list(ledger.failures(alone))
         assert len(failures) == len(one.failures)
         assert all((found.key, found.cause.line) in known for found, known in zip(failures, one.failures))

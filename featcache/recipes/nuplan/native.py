@@ -85,5 +85,5 @@ def _yaw_rate(headings: NDArray[np.float32], interval: float) -> NDArray[np.floa
 
 def _finite(values: NDArray[np.float32], what: str) -> NDArray[np.float32]:
     if not np.isfinite(values).all():
-        raise fc.Error(f"The log has {what} that is missing, NULL or not finite. Allow for it with --max-failures.")
+        raise fc.Error(f"The log has {what} that is missing, NULL or not finite. Copy the log again.")
     return values

@@ -69,8 +69,7 @@ class NuPlanCache(fc.Job):
         missing = [name for name in wanted if name not in present]
         if missing or not present:
             raise fc.Error(
-                f"{shown} lacks {', '.join(missing) or 'every feature'}. Go on without such samples with "
-                "--max-failures, or choose the features with --set names=A,B."
+                f"{shown} lacks {', '.join(missing) or 'every feature'}. Choose the features with --set names=A,B."
             )
         if self.names is None and present != wanted:
             extra = ", ".join(name for name in present if name not in wanted)
@@ -81,7 +80,7 @@ class NuPlanCache(fc.Job):
         try:
             return pickles.load(gzip.decompress(read(path, "a feature")), trust=self.trust)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise fc.Error(f"{shown} is cut off or damaged ({error}). Go on without it with --max-failures.") from None
+            raise fc.Error(f"{shown} is cut off or damaged ({error}). Copy it again.") from None
         except fc.Error as error:
             raise fc.Error(f"{shown}: {error}") from None
 
