@@ -10,7 +10,7 @@ from featcache.causes import users_code
 from featcache.errors import UsageError
 from featcache.format import document
 from featcache.format.plan import UNLISTED, Selection
-from featcache.format.tags import arrow_numbers, arrow_tags, merge_types, numpy_numbers
+from featcache.format.tags import arrow_numbers, arrow_tags, common_type, numpy_numbers, tag_names
 from featcache.job.api import Job
 from featcache.ledger.spans import Ints, Mask, joined
 from featcache.worker.protocol import Listings, TablePart
@@ -33,7 +33,6 @@ class SampleTable:
     def table(self) -> tuple[pa.Table, Ints, Ints]:
         """The samples in the cache's order, with each one's input and position."""
         parts, self._parts = self._parts, []
-        types = merge_types(part.tag_types for part in parts)
         places, positions = joined([part.places for part in parts]), joined([part.positions for part in parts])
         order = np.lexsort((positions, places))
         order = order[self.digests[places[order]] != UNLISTED]
@@ -42,10 +41,8 @@ class SampleTable:
             "key": document.arrow_texts(*(part.keys for part in parts)).take(rows),
             "input": self._names.take(arrow_numbers(places[order])),
         }
-        for name, kind in types.items():  # one at a time, which halves the peak
-            chunks = [arrow_tags(part.tags, len(part.places), {name: kind})[name] for part in parts]
-            column = pa.chunked_array(chunks)
-            columns[name] = (column.cast(pa.large_string()) if kind == "str" else column).take(rows)
+        for name in tag_names(part.tag_types for part in parts):  # one at a time, which halves the peak
+            columns[name] = _tag_column(name, parts).take(rows)
         return pa.table({name: _narrow(column) for name, column in columns.items()}), places[order], positions[order]
 
     def select(self, job: Job | None) -> tuple[Selection, pa.Table]:
@@ -54,6 +51,16 @@ class SampleTable:
         mask = _mask(job, table) if job and len(table) else np.ones(len(table), bool)
         counts = np.bincount(places[mask], minlength=len(self.digests)).astype(np.int64)
         return Selection(counts, positions[mask].astype(np.uint32), self.digests), table.filter(arrow_numbers(mask))
+
+
+def _tag_column(name: str, parts: list[TablePart]) -> pa.ChunkedArray:
+    def read(place: int, kind: str | None = None) -> pa.Array:
+        part = parts[place]
+        return arrow_tags(part.tags, len(part.places), {name: kind or part.tag_types[name]})[name]
+
+    kind = common_type(name, [part.tag_types.get(name) for part in parts], read)
+    column = pa.chunked_array([read(place, kind) for place in range(len(parts))])
+    return column.cast(pa.large_string()) if kind == "str" else column
 
 
 def _narrow(column: pa.ChunkedArray) -> pa.ChunkedArray:

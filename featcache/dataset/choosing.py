@@ -57,7 +57,8 @@ def matching(column: pa.ChunkedArray, name: str, values: list[object]) -> NDArra
                 f"The tag {name!r} holds {'text' if is_text else 'numbers'}, so it is never {value!r}. "
                 "Give a value, a list of values, or a pyarrow expression such as pc.field('speed') > 5."
             )
-    numeric = [value for value in values if isinstance(value, (int, float))]
+    stored = np.float64 if kind == pa.float64() else np.int64
+    numeric = _as_stored(name, [value for value in values if isinstance(value, (int, float))], stored)
     strings = [value for value in values if isinstance(value, str)]
     texts = arrow_texts(pack_texts(strings)).cast(kind) if is_text else None
 
@@ -65,11 +66,24 @@ def matching(column: pa.ChunkedArray, name: str, values: list[object]) -> NDArra
         if is_text:
             found = _flags(pc.is_in(chunk, texts))
         else:
-            stored = np.float64 if kind == pa.float64() else np.int64
             found = np.isin(numpy_numbers(chunk.cast(pa.from_numpy_dtype(stored)), stored), numeric)
         return np.where(_flags(chunk.is_null()), None in values, found) if chunk.null_count else found
 
     return _map(column, match)
+
+
+def _as_stored(name: str, values: list[int | float], dtype: type[np.float64 | np.int64]) -> NDArray[Any]:
+    """Wanted numbers in a column's own type. numpy would compare a mixture as floats, and find neighbours equal."""
+    within = [value for value in values if -(1 << 63) <= value < 1 << 63]
+    if dtype is np.int64:
+        return np.array([int(value) for value in within if int(value) == value], dtype)
+    for value in within:
+        if float(value) != value:
+            raise UsageError(
+                f"The tag {name!r} holds floats, and no float equals {value}. If the job gives integers, they were "
+                "rounded in this cache: build it again, into a new folder. Otherwise filter by a float."
+            )
+    return np.array(values, dtype)
 
 
 def _flags(array: pa.Array) -> NDArray[np.bool_]:

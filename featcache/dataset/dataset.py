@@ -20,7 +20,7 @@ from featcache.dataset import rows as view_rows
 from featcache.dataset.reader import Column, Reader, Sample
 from featcache.dataset.rows import Rows
 from featcache.dataset.shared import Shared, spawning
-from featcache.dataset.source import join, open_newest, take
+from featcache.dataset.source import join, open_newest, tag_type, take
 from featcache.errors import UsageError
 from featcache.format import document, schema, tags
 from featcache.format.schema import Schema
@@ -139,7 +139,7 @@ class Dataset:
     def __repr__(self) -> str:
         places = show_some(list(dict.fromkeys(cache.reader.source.store.url for cache in self._caches)))
         size = show_count(len(self), "sample") if self._is_whole else f"{len(self):,} of {self._bounds[-1]:,} samples"
-        named = {"features": self.features, "tags": list(self._tag_types)}
+        named = {"features": self.features, "tags": self._tag_names}
         lists = "".join(f"; {title}: {show_some(names, limit=12)}" for title, names in named.items() if names)
         return f"<featcache.Dataset {places}: {size}{lists}>"
 
@@ -219,13 +219,13 @@ class Dataset:
     @cached_property
     def tags(self) -> pa.Table:
         """A row for each sample: its `key`, its `input` and its tags."""
-        return pa.table({name: self._column(name, dictionary=False) for name in ("key", "input", *self._tag_types)})
+        return pa.table({name: self._column(name, dictionary=False) for name in ("key", "input", *self._tag_names)})
 
     def tag(self, name: str) -> pa.ChunkedArray:
         """One column of `tags`, with text dictionary-encoded. It reads no other."""
-        if name not in ("key", "input", *self._tag_types):
+        if name not in ("key", "input", *self._tag_names):
             raise UsageError(
-                f"There is no tag {name!r}. There are: {show_some(['key', 'input', *self._tag_types], limit=50)}."
+                f"There is no tag {name!r}. There are: {show_some(['key', 'input', *self._tag_names], limit=50)}."
             )
         return self._column(name, dictionary=True)
 
@@ -275,7 +275,7 @@ class Dataset:
             if not isinstance(expression, pa.compute.Expression):
                 raise UsageError("filter takes tag=value, or a pyarrow expression such as pc.field('speed') > 5.")
             # An expression cannot be asked for its fields, but its text names them all.
-            names = ["key", "input", *self._tag_types]
+            names = ["key", "input", *self._tag_names]
             try:
                 mask &= choosing.satisfying(
                     {n: self.tag(n) for n in names if n in str(expression)}, len(self), expression
@@ -367,8 +367,8 @@ class Dataset:
         return members
 
     @cached_property
-    def _tag_types(self) -> dict[str, str]:
-        return tags.merge_types(cache.reader.source.footer.tags for cache in self._caches)
+    def _tag_names(self) -> list[str]:
+        return tags.tag_names(cache.reader.source.footer.tags for cache in self._caches)
 
     @cached_property
     def _fixed(self) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -379,9 +379,9 @@ class Dataset:
         }
 
     def _column(self, name: str, *, dictionary: bool) -> pa.ChunkedArray:
-        kind = self._tag_types.get(name)
+        sources = [cache.reader.source for cache in self._caches]
+        kind = tag_type(name, sources)
         if self._is_whole:
-            sources = [cache.reader.source for cache in self._caches]
             return join([source.column(name, None, kind, dictionary=dictionary) for source in sources])
         nothing = np.zeros(0, np.int64)
         held = self._by_cache(view_rows.as_array(self._rows)) or [_Held(self._caches[0], nothing, nothing)]

@@ -19,7 +19,7 @@ from featcache.errors import CacheError, CorruptError
 from featcache.format import layout, manifest
 from featcache.format.chunks.chunk_file import Damage
 from featcache.format.manifest import ROW_GROUP, Footer, Runs
-from featcache.format.tags import KEY_HASH, arrow_numbers, arrow_type, hash_keys, numpy_numbers, widen
+from featcache.format.tags import KEY_HASH, arrow_numbers, arrow_type, common_type, hash_keys, numpy_numbers, widen
 from featcache.storage import Store
 
 if TYPE_CHECKING:
@@ -183,6 +183,14 @@ class Source:
 
     def _among(self, rows: NDArray[np.intp], key: str) -> int:
         return next((row for row in rows.tolist() if len(rows) == 1 or self.key(row) == key), -1)
+
+
+def tag_type(name: str, sources: Sequence[Source]) -> str | None:
+    """The type that a tag has in these caches together, or None if it is no tag."""
+    kinds = [source.footer.tags.get(name) for source in sources]
+    if not any(kinds):
+        return None
+    return common_type(name, kinds, lambda place: sources[place].column(name, None, kinds[place], dictionary=False))
 
 
 def join(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, TypedDict, Union
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from featcache.errors import Error
+from featcache.errors import Error, UsageError
 from featcache.format import forms
 from featcache.format.document import TEXTS, Texts, arrow_texts, check_texts, pack_texts, utf8
 
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
 MAX_KEY = 16_384  # characters
 MAX_TAG = 1 << 20  # characters
 KEY_HASH = "__key_hash"
-TYPES = ("bool", "int", "float", "str")  # each can hold the ones before it
+TYPES = ("bool", "int", "float", "str")  # each can hold the ones before it, but see `exact_type`
 _DTYPES = {"bool": np.bool_, "int": np.int64, "float": np.float64}
+_EXACT = 1 << 53  # up to here, a float64 holds every integer
 
 Tag = Union[bool, int, float, str, None]
 
@@ -81,11 +83,18 @@ def pack_tags(rows: Sequence[Mapping[str, Tag]]) -> tuple[dict[str, str], dict[s
         column: TagColumn = {}
         if kinds == {"NoneType"}:
             continue
-        if "NoneType" in kinds:
+        kind = widest(kinds - {"NoneType"})
+        if kind == "float" and "int" in kinds:
+            integers = np.array([value for value in values if type(value) is int], np.int64)
+            floats = np.array([value for value in values if type(value) is float], np.float64)
+            kind = exact_type(name, [integers], [floats])
+            if kind == "int":
+                values = [None if value is None or math.isnan(value) else int(value) for value in values]  # type: ignore[arg-type]
+        if None in values:
             column["valid"] = np.array([value is not None for value in values])
             values = [False if value is None else value for value in values]
         name = utf8(name).decode()
-        types[name] = kind = widest(kinds - {"NoneType"})
+        types[name] = kind
         if kind == "str":
             codes: dict[Tag, int] = {}
             texts = values if kinds <= {"str", "NoneType"} else map(_as_text, values)
@@ -103,7 +112,11 @@ def _as_text(value: Tag) -> str:
 
 
 def widen(array: pa.Array, kind: str) -> pa.Array:
-    """A tag's values in a type that is later in `TYPES`."""
+    """A tag's values in a type that is later in `TYPES`, or in the one that `exact_type` gave."""
+    if kind == "int" and array.type == arrow_type("float"):
+        floats = numpy_numbers(array, np.float64)
+        valid = numpy_numbers(array.is_valid().cast("uint8"), np.bool_) & np.isfinite(floats)
+        array = arrow_numbers(floats, valid)
     if kind == "str" and array.type == arrow_type("bool"):
         array = array.cast(arrow_type("int"))
     return array.cast(arrow_type(kind), safe=False)
@@ -113,12 +126,43 @@ def widest(types: Iterable[str]) -> str:
     return max(types, key=TYPES.index)
 
 
-def merge_types(tables: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    merged: dict[str, str] = {}
-    for types in tables:
-        for name, kind in types.items():
-            merged[name] = widest([kind, merged.get(name, kind)])
-    return merged
+def tag_names(tables: Iterable[Mapping[str, str]]) -> list[str]:
+    """The tags of several places, in the order in which they first appear."""
+    return list(dict.fromkeys(name for types in tables for name in types))
+
+
+def exact_type(name: str, integers: Iterable[NDArray[np.int64]], floats: Iterable[NDArray[np.float64]]) -> str:
+    """The type of a tag that has both of these: `float`, unless that would round one of the integers.
+
+    Then it is `int`, where a NaN stands for a missing value and the other floats are whole. Anything else is refused.
+    """
+    large = (number for some in integers for number in some[(some > _EXACT) | (some < -_EXACT)].tolist())
+    rounded = next((number for number in large if float(number) != number), None)
+    if rounded is None:
+        return "float"
+    for some in floats:
+        # A float past `_EXACT` may be an integer that has been rounded already.
+        unfit = some[(np.abs(some) >= _EXACT) | (np.floor(some) < some)]
+        if len(unfit):
+            raise UsageError(
+                f"The tag {name!r} holds both the integer {rounded} and the float {unfit[0]}, and as a float that "
+                f"integer would become {float(rounded):.0f}. Give the tag one type, with None where it has no value, "
+                "and build into a new folder."
+            )
+    return "int"
+
+
+def common_type(name: str, kinds: Sequence[str | None], read: Callable[[int], pa.Array | pa.ChunkedArray]) -> str:
+    """The type for a tag that has these types in several places. `read(place)` is asked only if values must decide."""
+    kind = widest(filter(None, kinds))
+    if kind != "float" or "int" not in kinds:
+        return kind
+
+    def numbers(wanted: str) -> Iterator[NDArray[Any]]:
+        places = (place for place, own in enumerate(kinds) if own == wanted)
+        return (numpy_numbers(read(place).drop_null(), _DTYPES[wanted]) for place in places)
+
+    return exact_type(name, numbers("int"), numbers("float"))
 
 
 def arrow_numbers(values: NDArray[Any], valid: NDArray[np.bool_] | None = None) -> pa.Array:

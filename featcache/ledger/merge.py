@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import IO
 
 import numpy as np
@@ -18,7 +19,7 @@ from featcache.format.manifest import ROW_GROUP, Footer, Runs
 from featcache.format.receipt import read_rows
 from featcache.format.schema import Schema
 from featcache.format.shard import Array
-from featcache.format.tags import KEY_HASH, arrow_numbers, merge_types, numpy_numbers
+from featcache.format.tags import KEY_HASH, arrow_numbers, common_type, numpy_numbers, tag_names
 from featcache.ledger.ledger import Ledger, Pieces
 from featcache.ledger.spans import Ints, Spans, groups_of, joined, offsets, unrolled
 from featcache.storage import Store
@@ -59,13 +60,27 @@ class Merge:
             rows=int(self._rows[-1]),
             features={path[0]: producer for producer, leaves in schemas.items() for path in leaves},
             schema={path: leaf for leaves in schemas.values() for path, leaf in leaves.items()},
-            tags=merge_types(ledger.receipts[number].tags for number in used.tolist() if number in serves[0]),
+            tags=self._tag_types([number for number in used.tolist() if number in serves[0]]),
             unfinished=unfinished,
             layouts=[list(layout) for layout in layouts],
             shard_ids=shard_ids.reshape(-1, 12),
             shard_table=np.array([row + [0] * (width - len(row)) for row in table], np.int64).reshape(-1, width),
             runs=_runs(ids, by_producer, numbers),
         )
+
+    def _tag_types(self, numbers: list[int]) -> dict[str, str]:
+        """The type of each tag of these receipts."""
+        receipts = [self._ledger.receipts[number] for number in numbers]
+
+        def served(name: str, place: int) -> pa.ChunkedArray:
+            own = self._pieces.at(self._pieces.receipts == numbers[place])
+            column = read_rows(self._store, receipts[place], {name: receipts[place].tags[name]})[name]
+            return column.take(arrow_numbers(unrolled(own.rows, own.ends - own.starts)))
+
+        return {
+            name: common_type(name, [receipt.tags.get(name) for receipt in receipts], partial(served, name))
+            for name in tag_names(receipt.tags for receipt in receipts)
+        }
 
     def write(self, file: str, footer: bytes, scratch: str) -> None:
         with open(os.path.join(scratch, "hashes"), "w+b") as hashes:
