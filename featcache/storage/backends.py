@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import quote
 
 import fsspec
@@ -21,8 +21,10 @@ import fsspec.asyn
 from fsspec import AbstractFileSystem
 
 from featcache.errors import UsageError
+from featcache.storage.encodings import encodings_in, is_named_for
 from featcache.storage.local import TEMPORARY
 from featcache.storage.retry import GaveUp, Retrier, answer_of
+from featcache.units import show_text
 
 if TYPE_CHECKING:
     import aiohttp
@@ -35,6 +37,7 @@ PARTS_AT_ONCE = 2
 SILENCE = 30.0  # seconds without a byte, after which a request to GCS or a web server is repeated
 _UNCACHED = {"skip_instance_cache": True, "use_listings_cache": False}  # a cached listing hides other nodes' files
 
+log = logging.getLogger(__name__)
 _SILENT = logging.NullHandler()
 _alive: weakref.WeakValueDictionary[int, AbstractFileSystem] = weakref.WeakValueDictionary()
 _inherited: list[AbstractFileSystem] = []
@@ -87,6 +90,11 @@ class Backend:
         if start < 0:  # not every filesystem takes a negative start
             start = max(0, (await self.info(name))["size"] + start)
         return bytes(await self.call("cat_file", name, start=start, end=end))
+
+    async def save(self, name: str, file: BinaryIO) -> str | None:
+        """Write a whole file as it is sent, and return its Content-Encoding."""
+        file.write(await self.read(name, 0, None))
+        return None
 
     async def info(self, name: str) -> Details:
         return dict(await self.call("info", name))
@@ -157,6 +165,7 @@ class _Buckets(Backend):
 class S3(_Buckets):
     needs = ("s3fs", "s3")
     notices_cuts = True
+    _has_warned = False
     credentials = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or storage_options (anon, for public data)"
 
     def _connect(self, url: str, options: dict[str, Any]) -> AbstractFileSystem:
@@ -174,14 +183,29 @@ class S3(_Buckets):
         await self.call("call_s3", "head_bucket", Bucket=bucket)
 
     async def read(self, name: str, start: int, end: int | None) -> bytes:
+        data, header = await self._get(name, {"Range": _range(start, end)} if start or end is not None else {})
+        packed = [encoding for encoding in encodings_in(header) if not is_named_for(name, encoding)]
+        if packed and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"s3://{show_text(name)} is stored with Content-Encoding: {packed[0]}. As with `aws s3 cp`, such a "
+                "file arrives whole but still compressed: the job must unpack it."
+            )
+        return data
+
+    async def save(self, name: str, file: BinaryIO) -> str | None:
+        data, header = await self._get(name, {})
+        file.write(data)
+        return header
+
+    async def _get(self, name: str, span: dict[str, str]) -> tuple[bytes, str | None]:
         # `cat_file` would ask for the size of a whole file first.
         bucket, key, _ = self.fs.split_path(name)
-        span = {"Range": _range(start, end)} if start or end is not None else {}
-        body = (await self.call("call_s3", "get_object", Bucket=bucket, Key=key, **span, **self.fs.req_kw))["Body"]
+        reply = await self.call("call_s3", "get_object", Bucket=bucket, Key=key, **span, **self.fs.req_kw)
         try:
-            return bytes(await body.read())
+            return bytes(await reply["Body"].read()), reply.get("ContentEncoding")
         finally:
-            body.close()
+            reply["Body"].close()
 
     async def listing(self, name: str, recursive: bool) -> list[Details]:
         if recursive:
@@ -226,6 +250,18 @@ class Gcs(_Buckets):
     async def _ask_for_bucket(self, bucket: str) -> None:
         await self.call("call", "GET", "b/{}", bucket)
 
+    async def save(self, name: str, file: BinaryIO) -> str | None:
+        # gcsfs would have the reply unpacked, and then hold it all in memory.
+        from gcsfs.retry import validate_response
+
+        session = await self.fs._set_session()
+        options = {"params": self.fs._get_params({}), "headers": self.fs._get_headers(None)}
+        url = self.fs.url(name)
+        async with session.get(url, timeout=self.fs.requests_timeout, auto_decompress=False, **options) as reply:
+            if reply.status >= 400:
+                validate_response(reply.status, await reply.read(), name)
+            return await _save_reply(reply, file)
+
     async def upload(self, name: str, local: str) -> None:
         await self.call("put_file", local, name, chunksize=PART)
 
@@ -244,8 +280,8 @@ class Http(Backend):
         root, mark, query = url.partition("?")
         return f"{root.rstrip('/')}/{quote(path)}{mark}{query}" if path else url
 
-    async def _get(self, name: str, span: str | None) -> aiohttp.ClientResponse:
-        options = dict(self.fs.kwargs)
+    async def _get(self, name: str, span: str | None, *, unpack: bool = True) -> aiohttp.ClientResponse:
+        options = {**self.fs.kwargs, "auto_decompress": unpack}
         options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
         if span:
             options["headers"]["Range"] = span
@@ -279,20 +315,32 @@ class Http(Backend):
                     return bytes(kept[: end - start])
             return bytes(kept)
 
+    async def save(self, name: str, file: BinaryIO) -> str | None:
+        async with await self._get(name, None, unpack=False) as reply:
+            return await _save_reply(reply, file)
+
     async def info(self, name: str) -> Details:
         try:  # a signed URL is good for GET alone
-            reply = await self._get(name, _range(0, 1))
+            reply = await self._get(name, _range(0, 1), unpack=False)
         except Exception as error:
             if answer_of(error)[0] != 416:
                 raise
-            reply = await self._get(name, None)
+            reply = await self._get(name, None, unpack=False)
         async with reply:
             total = re.search(r"/(\d+)$", reply.headers.get("Content-Range", ""))
             size = int(total[1]) if total else reply.content_length
-            if size is None:
-                size = sum([len(block) async for block in reply.content.iter_any()])
             stamps = {field: reply.headers.get(field) for field in ("ETag", "Last-Modified")}
-            return {"type": "file", "size": size, **stamps}
+            encoding = reply.headers.get("Content-Encoding")
+        if size is None:  # then it is counted, as `read` gives it
+            async with await self._get(name, None) as reply:
+                return {"type": "file", "size": sum([len(block) async for block in reply.content.iter_any()]), **stamps}
+        return {"type": "file", "size": size, "contentEncoding": encoding, **stamps}
+
+
+async def _save_reply(reply: aiohttp.ClientResponse, file: BinaryIO) -> str | None:
+    async for block in reply.content.iter_any():
+        file.write(block)
+    return reply.headers.get("Content-Encoding")
 
 
 def _timeouts() -> aiohttp.ClientTimeout:

@@ -14,13 +14,14 @@ from datetime import datetime, timezone
 from email.utils import parsedate_to_datetime
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import fsspec.asyn
 
 from featcache.errors import Error, StorageError, UsageError
 from featcache.storage import retry
 from featcache.storage.backends import CONNECTIONS, PART, Backend, Details, kind_of
+from featcache.storage.encodings import encodings_in
 from featcache.storage.secrets import public_url, redact
 from featcache.storage.store import FileInfo, Store
 
@@ -56,8 +57,8 @@ class RemoteStore(Store):
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         return self._run("read", path, lambda backend: self._read(backend, path, start, end))
 
-    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-        async def one(backend: Backend, span: tuple[str, int, int]) -> bytes:
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int | None]]) -> list[bytes]:
+        async def one(backend: Backend, span: tuple[str, int, int | None]) -> bytes:
             try:
                 return await self._read(backend, *span)
             except FileNotFoundError:
@@ -65,6 +66,14 @@ class RemoteStore(Store):
 
         named = ranges[0][0] if len({path for path, _, _ in ranges}) == 1 else ""
         return self._run("read", named, lambda backend: _each(partial(one, backend), ranges, CONNECTIONS))
+
+    def save(self, path: str, file: BinaryIO) -> list[str]:
+        async def attempt(backend: Backend) -> list[str]:
+            file.seek(0)
+            file.truncate()
+            return encodings_in(await backend.save(self._name(backend, path), file))
+
+        return self._run("read", path, lambda backend: backend.retry(partial(attempt, backend)))
 
     def write(self, path: str, data: bytes) -> None:
         self._change(path, lambda backend: backend.retry(partial(backend.write, self._name(backend, path), data)))
@@ -286,7 +295,8 @@ def _entry(name: str, info: Details) -> FileInfo:
     # GCS changes an object's ETag with its metadata too; its checksum follows the content alone.
     tag = next((str(info[field]) for field in ("ETag", "md5Hash", "crc32c", "etag") if info.get(field)), None)
     size = 0 if is_folder else int(info.get("size") or 0)
-    return FileInfo(name, size, modified, tag.strip('"') if tag else repr(modified), is_folder)
+    is_encoded = bool(encodings_in(info.get("contentEncoding")))
+    return FileInfo(name, size, modified, tag.strip('"') if tag else repr(modified), is_folder, is_encoded)
 
 
 def _seconds(time: str | float | datetime) -> float:

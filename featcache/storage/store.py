@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 
 class FileInfo(NamedTuple):
@@ -15,6 +15,7 @@ class FileInfo(NamedTuple):
     modified: float  # seconds since the epoch
     change_token: str  # changes with the content: the ETag, or else the modification time
     is_folder: bool
+    is_encoded: bool = False  # `size` is that of a Content-Encoding, so only `save` reads it right. S3 does not tell.
 
 
 class Store(ABC):
@@ -35,7 +36,7 @@ class Store(ABC):
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         """A file's bytes from `start` to `end`, fewer only where the file ends. A negative `start` reads its tail."""
 
-    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int | None]]) -> list[bytes]:
         """`read` of each (path, start, end), concurrently. A FileNotFoundError's `filename` is `where(path)`."""
         from concurrent.futures import ThreadPoolExecutor
 
@@ -43,6 +44,11 @@ class Store(ABC):
             return [self.read(*span) for span in ranges]
         with ThreadPoolExecutor(16) as threads:  # a network mount answers many reads in the time of one
             return list(threads.map(lambda span: self.read(*span), ranges))
+
+    def save(self, path: str, file: BinaryIO) -> list[str]:
+        """Fill `file` with a whole file, as it is sent. Returns the content encodings that are still on it."""
+        file.write(self.read(path))
+        return []
 
     @abstractmethod
     def write(self, path: str, data: bytes) -> None:
