@@ -41,6 +41,13 @@ def check_key(key: object) -> str:
     return key
 
 
+def default_key(name: str, suffix: str) -> str:
+    """An input's name, and a suffix such as `/0`. Of a name that is too long for a key, its start and a digest."""
+    if len(name) + len(suffix) > MAX_KEY:
+        name = f"{name[:200]}...{blake2b(utf8(name), digest_size=16).hexdigest()}"
+    return name + suffix
+
+
 def check_tags(tags: object) -> dict[str, Tag]:
     """A copy of a sample's tags, as plain Python scalars."""
     if type(tags) is not dict and not isinstance(tags, Mapping):

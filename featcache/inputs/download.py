@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Union
 
 from featcache.errors import StorageError
+from featcache.inputs.content import save_content
 from featcache.inputs.filesystem import public
 from featcache.inputs.names import Item
 from featcache.storage import Store, open_store
@@ -76,12 +77,17 @@ def fetched(value: FileInput, scratch: str, storage_options: Mapping[str, Any] |
             local = _below(folder, public(url).rpartition("/")[2] or "input", url)
             top = store.stat("")
             files = store.entries(recursive=True) if top.is_folder else [top._replace(name="")]
-            copies = {
-                file.name: _Copy(file.size, _below(local, file.name, url) if file.name else local) for file in files
-            }
-            _download(store, copies)
+            places = {file.name: _below(local, file.name, url) if file.name else local for file in files}
+            plain = {file.name: _Copy(file.size, places[file.name]) for file in files if not file.is_encoded}
+            longer = _download(store, plain)
+            for file in files:
+                if file.is_encoded or file.name in longer:
+                    os.makedirs(os.path.dirname(places[file.name]), exist_ok=True)
+                    with open(places[file.name], "w+b") as copy:
+                        save_content(store, file.name, copy, scratch=folder)
             for file in files:  # blocks of two versions would make a file that never was
-                if file.size > _BLOCK and store.stat(file.name).change_token != file.change_token:
+                may_mix = file.size > _BLOCK or file.name in longer
+                if may_mix and store.stat(file.name).change_token != file.change_token:
                     raise _changed(store, file.name)
         except FileNotFoundError:
             raise StorageError(f"{public(url)} is gone since the inputs were listed. Run the build again.") from None
@@ -104,15 +110,22 @@ def _below(folder: str, name: str, url: str) -> str:
     return path
 
 
-def _download(store: Store, files: Mapping[str, _Copy]) -> None:
-    """Copy each name to its local path. A few blocks, or many small files, are in flight at once."""
-    blocks: list[tuple[str, int, int]] = []
+def _download(store: Store, files: Mapping[str, _Copy]) -> set[str]:
+    """Copy each name to its local path. A few blocks, or many small files, are in flight at once.
+
+    Returns those that are longer than they were listed, as when a server unpacks them. Their copies are of no use.
+    """
+    blocks: list[tuple[str, int, int | None]] = []
     held = 0
+    longer = set()
 
     def flush() -> None:
         for (name, start, end), data in zip(blocks, store.read_ranges(blocks)):
-            if len(data) != end - start:
+            expected = (files[name].size if end is None else end) - start
+            if len(data) < expected:
                 raise _changed(store, name)
+            if len(data) > expected:
+                longer.add(name)
             os.makedirs(os.path.dirname(files[name].local), exist_ok=True)
             with open(files[name].local, "ab") as file:
                 file.write(data)
@@ -120,13 +133,14 @@ def _download(store: Store, files: Mapping[str, _Copy]) -> None:
 
     for name, (size, _) in files.items():
         for start in range(0, size or 1, _BLOCK):
-            end = min(size, start + _BLOCK)
-            blocks.append((name, start, end))
-            held += end - start
+            # The last block is asked for with no end, so that nothing beyond the listed size can be missed.
+            blocks.append((name, start, start + _BLOCK if start + _BLOCK < size else None))
+            held += min(_BLOCK, size - start)
             if held >= _IN_FLIGHT:
                 flush()
                 held = 0
     flush()
+    return longer
 
 
 def _changed(store: Store, name: str) -> StorageError:

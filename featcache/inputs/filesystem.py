@@ -16,6 +16,7 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from featcache.errors import StorageError
+from featcache.inputs import left_out
 from featcache.storage import FileInfo, is_remote, open_store
 from featcache.storage.secrets import public_url
 from featcache.units import show_text
@@ -25,6 +26,7 @@ _LITTER = frozenset({".DS_Store", "Thumbs.db", "desktop.ini", "__MACOSX"})
 _WORTH_A_LISTING = 32  # files wanted from one remote folder
 _TIMED = 16  # files of each batch that tell how slow the file system is
 _SLOW_STAT = 100e-6  # seconds; a local disk answers from memory in a few microseconds
+_UNPACKED = 4  # about what text grows by
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*|\d{1,6}\.\.\d{1,6})\}")
 
 T = TypeVar("T")
@@ -104,10 +106,6 @@ def _hash(text: str) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def _stamp(info: FileInfo) -> Stamp:
-    return Stamp(0, 0, True) if info.is_folder else Stamp(info.size, _hash(info.change_token), False)
-
-
 def _joint_token(stamps: Iterable[Stamp | None]) -> int:
     """Receipts hold this number, so the text that it is the hash of must stay as it is, to the letter."""
     texts = (
@@ -120,8 +118,9 @@ def _joint_token(stamps: Iterable[Stamp | None]) -> int:
 class FileTree:
     """The file systems as one listing of inputs sees them: without the cache `out`, and asking a server only once."""
 
-    def __init__(self, out: str | None, storage_options: Mapping[str, Any] | None) -> None:
+    def __init__(self, out: str | None, storage_options: Mapping[str, Any] | None, *, fetches: bool = True) -> None:
         self.options = storage_options
+        self._fetches = fetches  # whether the job is given copies of remote files
         self.out = absolute(out) if out else ""
         self._cache: tuple[str, ...] = (join(self.out, ""),) if out else ()  # how the paths in it start
         if out and not is_remote(out):
@@ -145,7 +144,7 @@ class FileTree:
         if not path.startswith("/") and is_remote(path):
             if path not in self._stamps:
                 try:
-                    self._stamps[path] = _stamp(open_store(path, self.options).stat(""))
+                    self._stamps[path] = self._remote_stamp(path, open_store(path, self.options).stat(""))
                 except FileNotFoundError:
                     self._stamps[path] = None
             return self._stamps[path]
@@ -156,6 +155,17 @@ class FileTree:
         except (OSError, ValueError):
             return Stamp(0, 0, False) if os.path.islink(path) else None
         return Stamp(info.st_size, info.st_mtime_ns, stat.S_ISDIR(info.st_mode))
+
+    def _remote_stamp(self, url: str, info: FileInfo) -> Stamp:
+        """A file that is unpacked on its way to the job weighs more than it is listed at.
+
+        So its stamp also differs from release 1's, and what that made of the file, cut short, is computed again even
+        under --keep. Only on a web server, and for a job that reads in place, did release 1 read such a file whole.
+        """
+        if info.is_folder:
+            return Stamp(0, 0, True)
+        grows = info.is_encoded and (self._fetches or not is_web(url))
+        return Stamp(info.size * _UNPACKED if grows else info.size, _hash(info.change_token), False)
 
     def stamps(self, paths: Iterable[str]) -> Iterator[Stamp | None]:
         """Each path's stamp. On a network mount, where each is a round trip, they are asked for side by side."""
@@ -246,7 +256,9 @@ class FileTree:
                     here = join(here, inner)
                     self._stamps[here] = Stamp(0, 0, True)
                 found[here].add(name + "/" if entry.is_folder else name)
-                self._stamps[join(here, name)] = _stamp(entry)
+                self._stamps[join(here, name)] = self._remote_stamp(folder, entry)
+            elif name and entry.size:
+                left_out.note("object", public(f"{join(folder, '')}{entry.name}"), "with // in its name")
         for here, names in found.items():
             self._listings[here] = sorted(name for name in names if not is_litter(name.rstrip("/")))
 
@@ -266,10 +278,16 @@ class FileTree:
                 return
             if links_once and above and os.path.islink(here):
                 if real in followed or join(above[-1], "").startswith(join(real, "")):
+                    left_out.note("link", here, "to a folder that is read already, or that lies above")
                     return
                 followed.add(real)
-            names = [name for name in self.children(here) if name[0] != "." or (hidden_files and name[-1] != "/")]
             prefix = join(here, "")
+            names = []
+            for name in self.children(here):
+                if name[0] != "." or (hidden_files and name[-1] != "/"):
+                    names.append(name)
+                else:
+                    left_out.note("hidden folder" if name[-1] == "/" else "hidden file", public(prefix + name))
             found.extend(prefix + name for name in names if name[-1] != "/")
             for inner in sorted(name[:-1] for name in names if name[-1] == "/"):
                 visit(prefix + inner, (*above, real))

@@ -19,6 +19,7 @@ import numpy as np
 from featcache.errors import UsageError
 from featcache.format import document
 from featcache.format.receipt import COMPANION_BITS
+from featcache.inputs import left_out
 from featcache.inputs.filesystem import (
     FileTree,
     Stamp,
@@ -31,7 +32,7 @@ from featcache.inputs.filesystem import (
     parent,
     public,
 )
-from featcache.inputs.list_file import read_list
+from featcache.inputs.lists.list_file import read_list
 from featcache.inputs.names import Item, common_parents, item_name, names_of, without_repeats
 from featcache.inputs.paths_or_items import as_paths, find_base, spellings, text_of
 from featcache.job.api import Job
@@ -86,15 +87,17 @@ def find_inputs(
         raise UsageError("No inputs were given. Pass --inputs (inputs= in Python) a folder, a glob or an @list.")
     if root is not None and not isinstance(root, (str, os.PathLike)):
         raise UsageError(f"--root is a folder's path or URL; got {root!r}.")
-    finder = _Finder(job, None if root is None else absolute(os.fspath(root)), FileTree(out, storage_options))
+    files = FileTree(out, storage_options, fetches=bool(getattr(job, "fetch", True)))
+    finder = _Finder(job, None if root is None else absolute(os.fspath(root)), files)
     if isinstance(given, (str, os.PathLike)):
         given, typed = [given], True
     entries = _entries(given)
-    if typed or (len(entries) < 100 and any(map(_is_list_word, entries))):
-        finder.add_words(entries)
-    else:
-        finder.add_list(entries, "The list of inputs", None)
-    return finder.finish()
+    with left_out.counting():
+        if typed or (len(entries) < 100 and any(map(_is_list_word, entries))):
+            finder.add_words(entries)
+        else:
+            finder.add_list(entries, "The list of inputs", None)
+        return finder.finish()
 
 
 def _is_list_word(entry: Item) -> bool:
@@ -236,6 +239,7 @@ class _Finder:
         """Add a file, a folder or a glob's matches. False if there is no such thing."""
         path = absolute(text, base)
         if _is_littered(path):
+            left_out.note("file", public(path), "that a file manager made")
             return True
         wild = is_pattern(text)
         if not (wild and is_remote(path) and "*" in path) and (stamp := self.files.stamp(path)):
@@ -259,15 +263,22 @@ class _Finder:
         return bool(matches)
 
     def _add_existing(self, path: str, stamp: Stamp) -> None:
-        if not (_is_littered(path) or self.files.in_cache(path)):
+        if _is_littered(path):
+            left_out.note("file", public(path), "that a file manager made")
+        elif self.files.in_cache(path):
+            left_out.note("path", public(path), "of the cache itself")
+        else:
             self.anchors.add(path if stamp.is_folder else parent(path))
             self._add_given(path, stamp)
 
     def _add_given(self, path: str, stamp: Stamp) -> None:
         inside = self.expand(path) if self.expand else None
         if inside is not None:
+            before = len(self.values)
             for batch in batches([inside] if isinstance(inside, (str, os.PathLike)) else inside):
                 self._add_expanded(path, batch)
+            if len(self.values) == before:
+                left_out.note("path", public(path), "in which the job found no input")
         elif stamp.is_folder:
             below = self.files.walk(path)
             for file, found in zip(below, self.files.stamps(below)):

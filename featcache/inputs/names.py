@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featcache.errors import UsageError
+from featcache.inputs import left_out
 from featcache.inputs.filesystem import join, parent, public
 from featcache.storage import is_remote
 from featcache.units import show_text
@@ -104,4 +105,7 @@ def without_repeats(names: list[str], values: list[Item]) -> list[int] | None:
                 f"Two different inputs would both be named {show_text(name)}: {shown[0]} and {shown[1]}. "
                 "Drop one, or give them all in the same form."
             )
+    if len(first) < len(names):
+        example = next(name for row, name in enumerate(names) if first[name] != row)
+        left_out.note("repeat", example, "of an earlier input", len(names) - len(first))
     return list(first.values())

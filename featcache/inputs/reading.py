@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, BinaryIO
 
 from featcache.errors import Error, StorageError
+from featcache.inputs.content import read_content, save_content
 from featcache.inputs.download import options_in_force
 from featcache.storage import FileInfo, Store, open_store
 
@@ -30,7 +32,7 @@ def store_at(url: str) -> Store:
 def read_bytes(path: str) -> bytes:
     """All of a local file or a URL. A missing one raises FileNotFoundError."""
     if is_url(path):
-        return store_at(path).read("")
+        return read_content(store_at(path))
     with open(path, "rb", buffering=0) as file:
         return file.readall()
 
@@ -45,7 +47,13 @@ def open_bytes(path: str) -> Iterator[BinaryIO]:
     store = store_at(path)
     info = store.stat("")
     if info.size <= _BLOCK:
-        yield io.BytesIO(store.read(""))
+        yield io.BytesIO(read_content(store))
+        return
+    if info.is_encoded:  # it cannot be entered in the middle
+        with tempfile.TemporaryFile() as copy:
+            save_content(store, "", copy)
+            copy.seek(0)
+            yield copy
         return
     blocks = _RemoteFile(store, info)
     try:
@@ -97,7 +105,8 @@ class _RemoteFile(io.RawIOBase):
 
     def _fetch(self, start: int) -> None:
         end = min(start + _BLOCK, self._info.size)
-        block = self._store.read("", start, end)
+        # The last block is asked for with no end, so that a file that is longer than it was listed shows.
+        block = self._store.read("", start, end if end < self._info.size else None)
         # Blocks of two versions would make a file that never was.
         if len(block) != end - start or self._store.stat("").change_token != self._info.change_token:
             raise StorageError(f"{self._store.url} changed while it was being read. Run the build again.")

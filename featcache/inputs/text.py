@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from typing import BinaryIO, TextIO
 
 from featcache.errors import Error
+from featcache.inputs.content import GZIP
 from featcache.inputs.filesystem import public
 from featcache.inputs.reading import open_bytes
 
-GZIP = b"\x1f\x8b"  # how such a file starts
 UTF_8 = "utf-8-sig"
 _TELLING = 512  # bytes at a text's start that decide its encoding
 _BOMS = {

@@ -9,7 +9,7 @@ from typing import Any, Optional
 from featcache.errors import Error, UsageError
 from featcache.format.chunks.values import MAX_BYTES, MAX_NODES, flatten, too_large
 from featcache.format.shard_writer import Features
-from featcache.format.tags import check_key, check_tags
+from featcache.format.tags import check_key, check_tags, default_key
 from featcache.job.api import Feature, Job, Sample
 from featcache.job.load import FunctionJob, name_of
 
@@ -108,8 +108,8 @@ class Stages:
 
 def _named(sample: object, name: str, suffix: str) -> tuple[str, Tags, object]:
     if not isinstance(sample, Sample):
-        return check_key(name + suffix), _NO_TAGS, sample
-    key = check_key(name + suffix if sample.key is None else sample.key)
+        return default_key(name, suffix), _NO_TAGS, sample
+    key = default_key(name, suffix) if sample.key is None else check_key(sample.key)
     return key, _NO_TAGS if sample.tags is None else check_tags(sample.tags), sample.data
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 import featcache as fc
 from featcache.inputs.reading import read_bytes
-from featcache.recipes.common.dataset_files import find
+from featcache.recipes.common.dataset_files import find, folder_name, folder_tag_companions
 from featcache.recipes.common.extras import require
 
 SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
@@ -39,8 +39,11 @@ class Files(fc.Job):
     def expand(self, path: str) -> list[str]:
         return find(path, SUFFIXES)
 
+    def companions(self, path: str) -> list[str]:
+        return folder_tag_companions(path)
+
     def samples(self, path: str) -> fc.Sample:
-        return fc.Sample(data=path, tags={"folder": os.path.basename(os.path.dirname(path))})
+        return fc.Sample(data=path, tags={"folder": folder_name(path)})
 
     def compute(self, path: str) -> dict[str, Any]:
         suffix = os.path.splitext(path)[1].lower()

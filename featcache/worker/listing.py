@@ -7,6 +7,7 @@ from collections.abc import Generator
 from typing import Any, NamedTuple
 
 from featcache.causes import Cause, cause_of
+from featcache.format.tags import default_key
 from featcache.job.api import Skip
 from featcache.job.stages import Stages, Tags
 from featcache.worker.protocol import LIST, Slot, Work
@@ -64,7 +65,7 @@ def list_samples(stages: Stages, work: Work, value: object, slot: Slot) -> Gener
             key, tags, data = "", {}, Skipped(str(skip))
         except BaseException as error:
             raise InputFailed(cause_of(error)) from None
-        if known and not is_cheap and key == f"{work.name}/0":
+        if known and not is_cheap and key == default_key(work.name, "/0"):
             raise Relisted  # numbered keys match whatever the order, and all of it is computed again anyway
         text = f"{key}\0{public_tags(tags)!a}\0" if is_cheap and tags else key + "\0"
         digest = zlib.crc32(text.encode("utf-8", "surrogatepass"), digest)

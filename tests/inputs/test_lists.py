@@ -53,7 +53,7 @@ SAVED = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "blank lines": lambda text: "\n" + text.replace("\n", "\n\n"),
     "stray spaces": lambda text: text.replace("\n", "  \n"),
-    "comments": lambda text: "# first, it's a \"note\n" + text.replace("\n", "\n# more, here\n", 1),
+    "comments": lambda text: "# first, it's a \"note\n" + text.replace("\n", "\n# more here\n", 1),
     "fence": lambda text: f"```text\n{text}\n```\n",
 }
 
@@ -99,8 +99,7 @@ def test_tables_as_spreadsheets_export_them(text):
         ("a.txt", "1\n2\n", ["1", "2"]),
         ("-", "a b\0c\nd\0", ["a b", "c\nd"]),
         ("a.csv", "token\n007\n008\n", [{"token": "007"}, {"token": "008"}]),
-        ("a.csv", "Our tokens\ntoken\n007\n008\n", [{"token": "007"}, {"token": "008"}]),
-        ("a.csv", "Our names\n\nname\nann\nbo\n", [{"name": "ann"}, {"name": "bo"}]),
+        ("a.csv", "Our tokens:\ntoken\n007\n008\n", [{"token": "007"}, {"token": "008"}]),
         ("a.csv", "full name\nAnn Lee\nBo Li\n", [{"full name": "Ann Lee"}, {"full name": "Bo Li"}]),
         ("a.csv", "007\n008\n", ["007", "008"]),
         ("a.csv", "a3f9c2d1e4b5\nb0a1ffe97c21\n", ["a3f9c2d1e4b5", "b0a1ffe97c21"]),
@@ -195,3 +194,94 @@ def test_a_damaged_list_is_read_or_refused_but_never_crashes(clean, start, lengt
         assert read(clean[0], data[:start] + noise + data[start + length :])
     except fc.UsageError as error:
         assert str(error).endswith(".")
+
+
+WELL_FORMED = [
+    [["speaker name", "age"], ["alice", "unknown"], ["bob", "31"], ["carol", "45"], ["dave", "27"]],
+    [["Image Name", "Class Name"], ["cover", "animal"], ["img_001", "x"], ["img_002", "y"], ["img_003", "z"]],
+    [["speaker id"], ["alice"], ["007"], ["008"]],
+    [["text", "label"], ["nice day", "1"], ["# 1 fan here", "1"], ["## Heading", "0"], ["# a\nb", "0"]],
+    [["text"], ["nice day"], ["#sunny at last"], ["# 2"], ["text"], ["last"]],
+    [["#", "name"], ["1", "ann"], ["2", "bo"]],
+    [["sentence"], ["stop; look"], ["go; run"], ["sit; stay"]],
+    [["sentence"], ["stop"], ["a|b"], ["c|d"], ["e"]],
+    [["id", "text"], ["1", "one\r\ntwo"], ["2", "three\rfour\n"], ["3", "five\nsix, seven"]],
+    [["id", "text"], ["1", "word, " * 50_000 + "end"], ["2", "b"]],
+    [["who", "text"], ["ann", "a\nb, c"], ["bo", "d\ne"], ["cy", "f\ng"]],
+]
+
+
+@pytest.mark.parametrize("table", WELL_FORMED, ids=lambda table: table[1][0][:12])
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.csv", ";"), ("a.tsv", "\t")])
+def test_a_well_formed_table_is_read_as_written(table, name, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(table)
+    assert read(name, text.getvalue()) == [dict(zip(table[0], row)) for row in table[1:]]
+
+
+def test_a_quote_that_is_out_of_place_is_kept():
+    assert read("a.csv", 'id,text\n1,"Go" he said\n') == [{"id": "1", "text": '"Go" he said'}]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.tsv", 'clip\ttext\nc1\t"Where to\nc2\tNice day\nc3\tShe asked."\n', "lines 2 to 4 .* one row .* each line"),
+        ("a.csv", 'who,text\nann,"a, b"\nbo,"Where\n\ncy,to"\n', "lines 3 to 5 .* one row .* each line"),
+        ("a.csv", 'text\n"Where to\nNice day"\n', "lines 2 to 3 .* one row .* each line"),
+        ("a.csv", 'id,text\n1,"Where\n2,He said "no" twice\n', "line 2: a quote is never closed"),
+        ("a.csv", 'id;text\n1;"Where\n2;to\n', "line 2: a quote is never closed"),
+        ("-", 'id,text\n1,"Where\n2,to\n', "line 2: a quote is never closed"),
+        ("a.txt", "cat\tchat\ndog\tchien\n", "as a table .* or as lines"),
+        ("a.csv", "tags\nred;big\nblue;small\n", "`tags` is the header, or it is a title .* `red;big`"),
+        ("a.csv", "text\nhello, world\nbye, now\n", "`text` is the header, or it is a title"),
+        ("a.csv", "full name\n\nann\nbo\n", "`full name` is the header, or it is a title"),
+        ("a.csv", "name,age\nann,unknown,x\nbo,31,y\n", "`name,age` is the header, or it is a title"),
+        ("a.csv", "# name,city\nann,Boston\nbo,Reno\n", "`# name,city` is the header, or it is a comment"),
+        ("a.json", '{"files": ["a"], "files": ["b"]}', "'files' twice"),
+        ("a.yaml", "- id: 1\n  id: 2\n", "'id' twice in one mapping, as 1 and as 2"),
+    ],
+)
+def test_two_plausible_readings_are_both_named(name, text, message):
+    with pytest.raises(fc.UsageError, match=message):
+        read(name, text)
+
+
+def test_quoted_names_say_that_a_table_quotes():
+    assert read("a.csv", '"who","text"\nann,"a\nbo,b"\n') == [{"who": "ann", "text": "a\nbo,b"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "entries", "said"),
+    [
+        ("a.txt", "a\n#b\n# c\n", 1, "2 comment lines, such as '#b' (a.txt, line 2)"),
+        ("a.txt", "a # one\nb\n", 2, "1 comment after an entry: 'a # one' in a.txt"),
+        ("a.txt", "a\nb\nb\nb\n", 2, "2 repeats of an earlier input, such as b"),
+        ("a.csv", "# by Ann\n" + CSV + "# end\n", 3, "2 comment lines, such as '# by Ann' (a.csv, line 1)"),
+        ("a.csv", "Scenes\n" + CSV, 3, "1 title line above a table's header: 'Scenes' (a.csv, line 1)"),
+        ("a.csv", CSV + "id,city\n", 3, "1 repeated header: 'id,city' (a.csv, line 5)"),
+        ("a.csv", CSV + ",\n", 3, "1 empty row: ',' (a.csv, line 5)"),
+        ("a.csv", ",n\nann,1\nbo,2\n", 2, "2 cells of a first column that has no name, such as 'ann' (a.csv, line 2)"),
+        ("a.jsonl", '{"a": 1}\n// {"a": 2}\n{"a": 3}', 2, """1 comment line: '// {"a": 2}' (a.jsonl, line 2)"""),
+        ("a.json", '{"more": 7, "ids": [1]}', 1, "1 value beside the list 'ids': 'more' in a.json"),
+        ("a.yaml", "- |\n  # text\n# - b\n- c\n", 2, "1 comment line: '# - b' (a.yaml, line 3)"),
+        ("a.yaml", "- a\n- null\n", 1, "1 null in a YAML list: entry 2 of a.yaml"),
+    ],
+)
+def test_what_is_left_out_is_counted_with_an_example(capsys, name, text, entries, said):
+    assert len(read(name, text)) == entries
+    assert capsys.readouterr().err == f"Left out {said}\n"
+
+
+def test_a_plain_table_needs_no_word_and_a_doubtful_header_gets_one(capsys):
+    read("a.csv", CSV)
+    assert capsys.readouterr().err == ""
+    read("a.csv", "Our tokens\ntoken\n007\n008\n# the end\n")
+    said = capsys.readouterr().err
+    assert "line 1, `Our tokens`, is taken as the header" in said and "are inputs: line 5." in said
+
+
+def test_rows_too_long_for_a_key_are_built(tmp_path):
+    rows = [{"text": "word " * 4000 + end} for end in "ab"]
+    fc.build(lambda row: row, tmp_path / "cache", inputs=rows, workers=1)
+    assert list(fc.open(tmp_path / "cache")) == rows

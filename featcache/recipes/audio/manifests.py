@@ -11,6 +11,8 @@ from typing import IO, Any, Union
 import yaml
 
 import featcache as fc
+from featcache.inputs import left_out
+from featcache.inputs.filesystem import public
 from featcache.inputs.text import check_text, open_text
 
 SUFFIXES = tuple(kind + packing for kind in (".jsonl", ".ndjson", ".json", ".yaml", ".yml") for packing in ("", ".gz"))
@@ -37,7 +39,9 @@ def entries(path: str) -> Generator[tuple[str, Unparsed], None, None]:
             return
         for number, line in enumerate(file, 1):
             line = line.strip(" \t\n\ufeff\x1a")
-            if line and not line.startswith(("#", "//")):
+            if line.startswith(("#", "//")):
+                left_out.note("comment line", left_out.line_of(public(path), number, line))
+            elif line:
                 yield f"{path}, line {number}", line
 
 

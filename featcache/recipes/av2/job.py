@@ -11,7 +11,7 @@ import numpy as np
 
 import featcache as fc
 from featcache.recipes.av2.scenario import HISTORY, SCORED, Av2Scenario, map_path, read_scenario
-from featcache.recipes.common.dataset_files import files_below
+from featcache.recipes.common.dataset_files import files_below, only
 from featcache.recipes.common.geometry import Array, into_axes, wrap
 
 NOW = HISTORY - 1
@@ -42,7 +42,7 @@ class Av2(fc.Job):
 
     def expand(self, path: str) -> list[str]:
         tables = [name for name in files_below(path) if name.endswith(".parquet")]
-        return [name for name in tables if name == path or os.path.basename(name).startswith("scenario_")]
+        return only(tables, lambda name: name == path or os.path.basename(name).startswith("scenario_"))
 
     def companions(self, path: str) -> list[str]:
         return [map_path(path)]

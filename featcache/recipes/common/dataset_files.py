@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Callable, Iterable
 
 import featcache as fc
+from featcache.inputs import left_out
 from featcache.inputs.download import options_in_force, usual_spelling
 from featcache.inputs.filesystem import FileTree, public
 from featcache.inputs.reading import is_url, read_bytes
@@ -21,11 +24,37 @@ def find(path: str, *choices: tuple[str, ...]) -> list[str]:
     tree = _tree(path)
     if _is_file(tree, path):
         return [path]
-    files = [file for file in _walk(tree, path) if not os.path.basename(file).startswith(".")]
-    for suffixes in choices:
-        if found := [file for file in files if file.lower().endswith(suffixes)]:
-            return found
-    return []
+    files = []
+    for file in _walk(tree, path):
+        if os.path.basename(file).startswith("."):
+            left_out.note("hidden file", public(file))
+        else:
+            files.append(file)
+    suffixes = next((some for some in choices if any(file.lower().endswith(some) for file in files)), ())
+    return only(files, lambda file: file.lower().endswith(suffixes))
+
+
+def only(files: Iterable[str], is_read: Callable[[str], bool]) -> list[str]:
+    """The files that a recipe reads. The build counts the others by their kind."""
+    kept = []
+    for file in files:
+        if is_read(file):
+            kept.append(file)
+        else:
+            kind = re.search(r"\.[a-z]\w{0,9}(\.gz)?$", os.path.basename(file).lower())
+            left_out.note(f"{kind[0]} file" if kind else "other file", public(file), "that the recipe does not read")
+    return kept
+
+
+def folder_name(path: str) -> str:
+    """The name of the folder that holds a file. At a server's root it is the host, without any login."""
+    return os.path.basename(os.path.dirname(public(path)))
+
+
+def folder_tag_companions(path: str) -> list[str]:
+    """Release 1 took a folder's name with any login or query in it. This changes the stamps of just those inputs."""
+    held_secret = is_url(path) and folder_name(path) != os.path.basename(os.path.dirname(path))
+    return [path] if held_secret else []
 
 
 def _tree(path: str) -> FileTree:

@@ -13,7 +13,7 @@ import numpy as np
 import featcache as fc
 from featcache.inputs.reading import is_url, read_bytes
 from featcache.inputs.text import check_text, open_text
-from featcache.recipes.common.dataset_files import find
+from featcache.recipes.common.dataset_files import find, folder_name, folder_tag_companions
 from featcache.recipes.common.extras import require
 from featcache.recipes.common.parts import Part, Parts
 
@@ -76,6 +76,9 @@ class Embed(fc.Job):
                 )
             yield from [file] if _is_image(file) else Parts(_lines, PART).inputs(file)
 
+    def companions(self, path: str) -> list[str]:
+        return folder_tag_companions(path)
+
     def setup(self) -> None:
         from featcache.recipes.embed.encoder import Encoder
 
@@ -89,7 +92,7 @@ class Embed(fc.Job):
         if not (self.encoder.takes_images if _is_image(path) else self.encoder.takes_text):
             given, wanted = ("an image", "text") if _is_image(path) else ("no image", "images")
             raise fc.Error(f"{path} is {given}, but {self.model} takes {wanted}. Narrow --inputs with a glob.")
-        tags = {"class": os.path.basename(os.path.dirname(path))}
+        tags = {"class": folder_name(path)}
         if _is_image(path):
             return fc.Sample(data=path, tags=tags)
         return (

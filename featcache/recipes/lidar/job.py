@@ -12,7 +12,7 @@ from typing import ClassVar, Optional, TypeVar
 import numpy as np
 
 import featcache as fc
-from featcache.recipes.common.dataset_files import files_below, read, read_if_there
+from featcache.recipes.common.dataset_files import files_below, folder_name, only, read, read_if_there
 from featcache.recipes.common.geometry import Array
 from featcache.recipes.lidar.kitti_text import parse_calibration, parse_labels
 from featcache.recipes.lidar.points import in_range, make_pillars, points_in_boxes
@@ -87,13 +87,11 @@ class LidarJob(fc.Job, ABC):
 
     def expand(self, path: str) -> list[str]:
         # Other tools leave .bin files in a dataset too (gt_database, velodyne_reduced): take those only if given.
-        scans = [name for name in files_below(path) if name.endswith(".bin")]
-        return [
-            name
-            for name in scans
-            if path.rstrip("/") in (name, os.path.dirname(name))
-            or os.path.basename(os.path.dirname(name)) == "velodyne"
-        ]
+        def is_among_scans(name: str) -> bool:
+            return path.rstrip("/") in (name, os.path.dirname(name)) or folder_name(name) == "velodyne"
+
+        files = [name for name in files_below(path) if name.endswith(".bin") or (name != path and is_among_scans(name))]
+        return only(files, lambda name: name.endswith(".bin") and is_among_scans(name))
 
     def companions(self, path: str) -> list[str]:
         folder, frame = _folder_and_frame(path)
