@@ -19,7 +19,7 @@ from zarr.storage import MemoryStore
 
 import featcache as fc
 from featcache.format.chunks.values import Path
-from featcache.format.schema import Schema
+from featcache.format.schema import NUMERIC, Schema
 from featcache.storage import Store, is_remote, open_store
 
 BATCH_BYTES = 32 << 20
@@ -80,7 +80,7 @@ def _choose(schema: Schema) -> tuple[list[Column], dict[str, str]]:
     for path, leaf in schema.items():
         if None in path:
             left_out[_dotted(path)] = "it lies in a list or tuple"
-        elif "mixed" in (leaf.kind, leaf.dtype):
+        elif leaf.kind in ("mixed", NUMERIC) or leaf.dtype == "mixed":
             left_out[_dotted(path)] = "its type varies"
         elif leaf.kind == "str":
             columns.append(Column(path, "str", ()))

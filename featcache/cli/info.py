@@ -153,6 +153,8 @@ def _leaf(leaf: dict[str, Any]) -> str:
     axes = "..." if low is None else ", ".join(str(a) if a == b else f"{a}..{b}" for a, b in zip(low, high))
     if leaf["kind"] == "array":
         return f"{leaf['dtype']} [{axes}]"
+    if leaf["kind"] == "numeric":
+        return f"mixed numbers, as {leaf['dtype']}" + (f" [{axes}]" if axes else "")
     if leaf["kind"] == "list":
         return f"list of {leaf['dtype']} [{axes}]"
     return str(leaf["dtype"] if leaf["kind"] == "scalar" else leaf["kind"])

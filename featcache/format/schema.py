@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Optional
 
 import numpy as np
@@ -12,6 +12,7 @@ from featcache.format.chunks.values import DTYPES, Path, Structure, walk
 
 MAX_LEAVES = 4096  # dict keys may be data, such as track ids; the leaves past this many go undescribed
 _KINDS = {"numbers": "list", "bigint": "int"}
+NUMERIC = "numeric"  # the kind of numbers or arrays that were stored in several forms, all of which fit one array
 
 
 class Leaf(NamedTuple):
@@ -28,7 +29,20 @@ class Leaf(NamedTuple):
         numeric = self.kind in ("array", "scalar") or (self.kind in ("bool", "int", "float") and self.low == ())
         return numeric and self.low is not None and self.low == self.high and self.dtype not in ("mixed", "bfloat16")
 
+    @property
+    def _holds_numbers(self) -> bool:
+        is_number = self.kind in ("bool", "int", "float") and self.low == ()  # A huge int is stored as text.
+        is_array = self.kind in ("array", "scalar", "list", NUMERIC) and self.low is not None
+        return (is_number or is_array) and self.dtype not in ("mixed", "bfloat16")
+
     def join(self, other: Leaf) -> Leaf:
+        joined = self._join_as_stored(other)
+        is_regular = "mixed" not in (joined.kind, joined.dtype) and joined.low is not None
+        if is_regular or not (self._holds_numbers and other._holds_numbers):
+            return joined
+        return _join_numbers(self, other) or joined._replace(kind="mixed" if joined.kind == NUMERIC else joined.kind)
+
+    def _join_as_stored(self, other: Leaf) -> Leaf:
         kind = self.kind if self.kind == other.kind else "mixed"
         dtypes = {self.dtype, other.dtype} - {""}
         dtype = "mixed" if len(dtypes) > 1 else "".join(dtypes)
@@ -36,6 +50,26 @@ class Leaf(NamedTuple):
             shape = () if self.low == other.low == () else None
             return Leaf(kind, dtype, shape, shape)
         return Leaf(kind, dtype, tuple(map(min, self.low, other.low)), tuple(map(max, self.high, other.high)))
+
+
+def _join_numbers(first: Leaf, second: Leaf) -> Leaf | None:
+    """The form that holds both, as float64 does 0 and 1.5. What is always empty has no say in the dtype or the rank."""
+    filled = [leaf for leaf in (first, second) if 0 not in (leaf.high or ())] or [first, second]
+    dtypes = [np.dtype(leaf.dtype or "float64") for leaf in filled]
+    dtype = np.result_type(*dtypes)
+    if dtype.kind == "f" and all(each.kind != "f" for each in dtypes):  # No integer holds both int64 and uint64.
+        return None
+    model = max(filled, key=lambda leaf: len(leaf.low or ()))
+    low, high = model.low or (), model.high or ()
+    for leaf in (first, second):
+        if len(leaf.low or ()) == len(low):
+            low = tuple(map(min, low, leaf.low or ()))
+            high = tuple(map(max, high, leaf.high or ()))
+        elif low and 0 in (leaf.high or ()):
+            low = (0, *low[1:])
+        else:
+            return None
+    return Leaf(NUMERIC, dtype.name, low, high)
 
 
 Schema = dict[Path, Leaf]
@@ -82,6 +116,19 @@ def from_json(rows: list[Any]) -> Schema:
     return {tuple(path): Leaf(kind, dtype, shape(low), shape(high)) for path, kind, dtype, low, high in rows}
 
 
+def _number_lists(structure: Structure, steps: Path = ()) -> Iterator[tuple[Path, Leaf]]:
+    """Lists such as [0, 1.5], which are stored number by number, yet are lists of numbers. Steps are as in `walk`."""
+    if structure[0] not in ("dict", "list", "tuple"):
+        return
+    children = structure[-1]
+    kinds = {child[0] for child in children}
+    if structure[0] == "list" and len(kinds) > 1 and kinds <= {"bool", "int", "float"}:
+        yield steps, Leaf(NUMERIC, "float64" if "float" in kinds else "int64", (len(children),), (len(children),))
+        return
+    for place, child in enumerate(children):
+        yield from _number_lists(child, (*steps, structure[1][place] if structure[0] == "dict" else (place,)))
+
+
 class Survey:
     """Gathers the schema of the values written to one array, and each feature's uncompressed bytes."""
 
@@ -94,6 +141,7 @@ class Survey:
         axes = np.array(shapes, np.int64).reshape(len(shapes), len(shapes[0]))
         low, high = axes.min(0).tolist(), axes.max(0).tolist()
         at = 0
+        lists = dict(_number_lists(structure))
         for steps, node in walk(structure):
             if not steps:
                 continue
@@ -106,7 +154,10 @@ class Survey:
             dtype, rank = node[1:]
             own = slice(at, at + rank)
             at += rank
-            merge(self.schema, [(path, Leaf(_KINDS.get(kind, kind), dtype, tuple(low[own]), tuple(high[own])))])
+            if steps[:-1] in lists:
+                merge(self.schema, [(path[:-1], lists[steps[:-1]])])
+            else:
+                merge(self.schema, [(path, Leaf(_KINDS.get(kind, kind), dtype, tuple(low[own]), tuple(high[own])))])
             size = int(axes[:, own].prod(1).sum()) * DTYPES[dtype].itemsize
             feature = path[0]
             self.sizes[feature] = self.sizes.get(feature, 0) + size

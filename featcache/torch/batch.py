@@ -10,6 +10,8 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from featcache.errors import UsageError
+from featcache.format.schema import NUMERIC
+from featcache.torch.convert import NUMBERS, as_array, as_tensor, conform, numbers_as_array, with_tensors
 from featcache.units import show_some
 
 if TYPE_CHECKING:
@@ -24,10 +26,7 @@ Empty = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 Column = Union[list[Any], NDArray[Any]]  # one field of each sample
 
 _UNDESCRIBED = object()  # a step that no path of a schema has
-_NUMBERS = (bool, int, float, np.number, np.bool_)
 _LONG_ROW = 16 << 10  # Below this many bytes, writing a row twice costs less than a second call for its padding.
-# torch has had the wide unsigned types since 2.3.
-_WIDER = {} if hasattr(torch, "uint16") else {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
 
 
 class _Form(NamedTuple):
@@ -148,7 +147,7 @@ class Collator:
         if not isinstance(column, np.ndarray):
             values = column
         elif kind is None or kind == "stack" or (column.ndim == 1 and kind != "keep"):
-            return _Collated(_tensor(column), {})  # already stacked by Dataset.columns
+            return _Collated(as_tensor(column), {})  # already stacked by Dataset.columns
         else:
             values = list(column) if column.ndim > 1 else column.tolist()
 
@@ -159,12 +158,17 @@ class Collator:
             return self._dicts(values, field)
         if isinstance(first, tuple):
             return self._tuples(values, field)
+        leaf = self.schema.get(field.path)
+        if leaf and leaf.kind == NUMERIC and not self.transformed:
+            conformed = conform(values, leaf, field.name)
+            return self._arrays(conformed, conformed, field)
         types = set(map(type, values))
-        if all(issubclass(each, _NUMBERS) for each in types):
-            return _Collated(_tensor(np.array(values)), {})
+        if all(issubclass(each, NUMBERS) for each in types):
+            numbers = numbers_as_array(values, types)
+            return _kept(values) if numbers is None else _Collated(as_tensor(numbers), {})
         if types == {np.ndarray} and first.dtype.kind in "biufc":
             return self._arrays(values, values, field)
-        arrays = [array for array in map(_array, values) if array is not None]
+        arrays = [array for array in map(as_array, values) if array is not None]
         if len(arrays) == len(values):
             return self._arrays(arrays, values, field)
         if any(array.size for array in arrays):
@@ -188,7 +192,8 @@ class Collator:
         if not all(isinstance(value, tuple) and len(value) == len(first) for value in values):
             raise _misfit(field.name, "lengths", (len(value) if isinstance(value, tuple) else None for value in values))
         # The schema has one entry for all places of a tuple. If they are unlike, it says nothing about any of them.
-        step = _UNDESCRIBED if _irregular(self.schema.get((*field.path, None))) else None
+        leaf = self.schema.get((*field.path, None))
+        step = _UNDESCRIBED if _irregular(leaf) or (leaf and leaf.kind == NUMERIC) else None
         parts = [
             self._collate(list(column), self._inner(field, step, place, field.named))
             for place, column in enumerate(zip(*values))
@@ -211,8 +216,9 @@ class Collator:
         # An empty array made without care, like np.array([]), has no say in the rank or the dtype.
         place = next((place for place, array in enumerate(arrays) if array.size), 0)
         model = values[place]
-        arrays, dtype = _alike(arrays, arrays[place], isinstance(model, (list, *_NUMBERS)), field.name)
         leaf = self.schema.get(field.path)
+        may_widen = isinstance(model, (list, *NUMBERS)) or (leaf is not None and leaf.kind == NUMERIC)
+        arrays, dtype = _alike(arrays, arrays[place], may_widen, field.name)
         if isinstance(model, list) and leaf and leaf.kind == "list" and not self.transformed:
             dtype = np.dtype(leaf.dtype if leaf.dtype not in ("", "mixed") else "float64")  # An empty list has none.
         is_bfloat16 = isinstance(model, torch.Tensor) and model.dtype == torch.bfloat16
@@ -227,7 +233,7 @@ class Collator:
         offsets = np.append(0, np.cumsum(list(map(len, arrays)), dtype=np.int64))
         out = self.empty((int(offsets[-1]), *filled[0].shape[1:]), dtype)
         np.concatenate(filled, out=out, casting="unsafe")
-        return _Collated(_tensor(out, is_bfloat16), {"_offsets": _tensor(offsets)})
+        return _Collated(as_tensor(out, is_bfloat16), {"_offsets": as_tensor(offsets)})
 
     def _pad(self, arrays: list[NDArray[Any]], dtype: DType, is_bfloat16: bool, field: _Field) -> _Collated:
         """With no axis to mask, this is a plain stack."""
@@ -239,10 +245,10 @@ class Collator:
             raise _misfit(field.name, "shapes", (array.shape for array in arrays), "pad")
         out = self.empty((len(arrays), *longest), dtype)
         _copy(arrays, out, varying, _filler(field, dtype, is_bfloat16) if axes else 0)
-        batch = _tensor(out, is_bfloat16)
+        batch = as_tensor(out, is_bfloat16)
         if not axes:
             return _Collated(batch, {})
-        return _Collated(batch, {"_mask": _tensor(self._mask([lengths[axis] for axis in axes]))})
+        return _Collated(batch, {"_mask": as_tensor(self._mask([lengths[axis] for axis in axes]))})
 
     def _masked_axes(self, field: _Field, longest: tuple[int, ...], varying: list[int]) -> list[int]:
         kind, given = field.form
@@ -288,7 +294,7 @@ class Collator:
 def _alike(
     arrays: list[NDArray[Any]], model: NDArray[Any], may_widen: bool, name: str
 ) -> tuple[list[NDArray[Any]], DType]:
-    """The arrays with the model's rank, and the batch's dtype. Those made of Python numbers `may_widen`."""
+    """The arrays with the model's rank, and the batch's dtype. Those of Python numbers, say, `may_widen`."""
     dtype = model.dtype
     if len({array.dtype for array in arrays}) == 1 and len({array.ndim for array in arrays}) == 1:
         return arrays, dtype
@@ -326,48 +332,17 @@ def _copy(arrays: list[NDArray[Any]], out: NDArray[Any], varying: list[int], fil
 
 
 def _kept(values: Sequence[object]) -> _Collated:
-    return _Collated([_tensors(value) for value in values], {})
+    return _Collated([with_tensors(value) for value in values], {})
 
 
 def _irregular(leaf: Leaf | None) -> bool:
     return leaf is not None and (leaf.kind in ("mixed", "none") or leaf.low is None or leaf.dtype == "mixed")
 
 
-def _array(value: object) -> NDArray[Any] | None:
-    """An array, a tensor, a number or a list of numbers as an array, and bfloat16 as its bits. Else None."""
-    if isinstance(value, np.ndarray):
-        return value if value.dtype.kind in "biufc" else None
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        return (value.view(torch.int16) if value.dtype == torch.bfloat16 else value).numpy()
-    kinds = set(map(type, value)) if isinstance(value, list) else {type(value)}
-    return _array(np.array(value)) if all(issubclass(kind, _NUMBERS) for kind in kinds) else None
-
-
-def _tensor(array: NDArray[Any], is_bfloat16: bool = False) -> torch.Tensor | list[int]:
-    if array.dtype.kind == "O":  # Python ints beyond 64 bits
-        return list(array.tolist())
-    if _WIDER and array.dtype.name in _WIDER:
-        array = array.astype(_WIDER[array.dtype.name])
-    tensor = torch.from_numpy(array)
-    return tensor.view(torch.bfloat16) if is_bfloat16 else tensor
-
-
-def _tensors(value: object) -> object:
-    """One sample's value as it is, but for its arrays, which become tensors that a trainer can move."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return _tensor(np.require(value, requirements=["C", "W"]))
-    if type(value) is dict:
-        return {key: _tensors(item) for key, item in value.items()}
-    if type(value) is list or type(value) is tuple:
-        return type(value)(map(_tensors, value))
-    return value
-
-
 def _filler(field: _Field, dtype: DType, is_bfloat16: bool) -> float:
     """The field's fill, checked, and for bfloat16 as its bits."""
     fill = field.fill
-    if not isinstance(fill, _NUMBERS):
+    if not isinstance(fill, NUMBERS):
         raise UsageError(f"fill is {fill!r}. Give a number, or a dict from fields' names to numbers.")
     if is_bfloat16:
         return torch.tensor(fill, dtype=torch.bfloat16).view(torch.int16).item()

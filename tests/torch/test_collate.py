@@ -166,6 +166,65 @@ def test_a_careless_empty_array_fits_in():
     assert_close(collate(samples, concat="x")["x"], torch.ones(2, 3))
 
 
+def careless(n):
+    return {
+        "labels": np.array([7] * n),
+        "boxes": np.ones((n, 4), "f4") if n else np.array([]),
+        "shaped": np.ones((n, 2), "f4") if n else np.zeros((0, 2)),
+        "listed": np.ones(n, "i2") if n else [],
+        "scene": {"speed": max(0, n - 0.5), "gain": np.float32(n) if n else 0, "flag": n or False},
+        "size": np.array([n / 2 if n else 0, 1]),
+        "scores": [0, *[n / 2] * n],
+        "pair": (n, 0.5),
+        "hash": 2**63 + n,
+        "some_large": n << 62,
+        "hashes": [2**63 + n, -1],
+        "unsigned": np.uint64(n) if n else -1,
+        "maybe": n / 2 or None,
+        "image": np.ones((2,) * (1 + n % 2)),
+    }
+
+
+@pytest.mark.parametrize(("shard_size", "tensors"), [("1M", False), (1, True)])
+def test_numbers_in_several_forms_take_one_in_every_batch(tmp_path, shard_size, tensors):
+    fc.build(careless, tmp_path, inputs=range(4), workers=1, shard_size=shard_size)
+    ds = fc.open(tmp_path, tensors=tensors)
+    expected = {
+        "labels": (torch.int64, 2),
+        "boxes": (torch.float32, 3),
+        "shaped": (torch.float32, 3),
+        "listed": (torch.int16, 2),
+        "scene": {"speed": (torch.float64, 1), "gain": (torch.float64, 1), "flag": (torch.int64, 1)},
+        "size": (torch.float64, 2),
+        "scores": (torch.float64, 2),
+        "pair": ((torch.int64, 1), (torch.float64, 1)),
+        **{f"{name}_mask": (torch.bool, 2) for name in ("labels", "boxes", "shaped", "listed", "scores")},
+        **dict.fromkeys(["hash", "some_large", "hashes", "unsigned", "maybe", "image"], list),
+    }
+    for indices in ([0], [0, 0], [1], [2, 3], [0, 3]):
+        for batch in (collate(ds.__getitems__(indices)), next(iter(loader(ds, batch_sampler=[indices])))):
+            assert form(batch) == expected
+            assert batch["boxes"].shape == (len(indices), max(indices), 4)
+            assert batch["labels_mask"].sum(1).tolist() == indices
+            assert batch["hash"] == [2**63 + n for n in indices]
+    assert batch["scene"]["speed"].tolist() == [0, 2.5]
+    assert batch["scores"].tolist() == [[0] * 4, [0, 1.5, 1.5, 1.5]]
+    assert batch["size"].tolist() == [[0, 1], [1.5, 1]]
+    assert collate(ds.__getitems__([0, 2]), concat="boxes")["boxes_offsets"].tolist() == [0, 0, 2]
+    assert type(ds[0]["scene"]["speed"]) is int, "a sample is still what the job gave"
+    copied = fc.open(tmp_path, features=["boxes", "size"], transform=dict)
+    assert form(collate(copied.__getitems__([0, 3])))["boxes"] == (torch.float32, 3)
+
+
+def test_no_integer_is_rounded(tmp_path):
+    for values in ([2**63, 1], [2**63, -1], [2**70, 1], [2**53 + 1, 0.5]):
+        assert collate([{"x": value, "y": values} for value in values]) == {"x": values, "y": [values] * 2}
+    fc.build(lambda n: {"x": 2**53 + 1 if n else 0.5}, tmp_path, inputs=range(2), workers=1)
+    with pytest.raises(fc.UsageError, match=r"too large for a float.*keep=\['x'\]"):
+        list(loader(fc.open(tmp_path), 2))
+    assert next(iter(loader(fc.open(tmp_path), 2, keep="x"))) == {"x": [0.5, 2**53 + 1]}
+
+
 @pytest.mark.parametrize(
     ("values", "options", "words"),
     [

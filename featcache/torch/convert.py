@@ -1,0 +1,85 @@
+"""One sample's values as arrays, and arrays as tensors, with no number changed on the way."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from featcache.errors import UsageError
+
+if TYPE_CHECKING:
+    from featcache.format.schema import Leaf
+
+NUMBERS = (bool, int, float, np.number, np.bool_)
+_EXACT = 2**53  # A float64 holds every integer up to this.
+# torch has had the wide unsigned types since 2.3.
+_WIDER = {} if hasattr(torch, "uint16") else {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
+
+
+def as_array(value: object) -> NDArray[Any] | None:
+    """An array, a tensor, a number or a list of numbers as an array, and bfloat16 as its bits. Else None."""
+    if isinstance(value, np.ndarray):
+        return value if value.dtype.kind in "biufc" else None
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        return (value.view(torch.int16) if value.dtype == torch.bfloat16 else value).numpy()
+    kinds = set(map(type, value)) if isinstance(value, list) else {type(value)}
+    return numbers_as_array(value, kinds) if all(issubclass(kind, NUMBERS) for kind in kinds) else None
+
+
+def numbers_as_array(value: Any, types: set[type]) -> NDArray[Any] | None:
+    """A number, or a list of them, as an array. None where it has an int that torch, or a float, cannot hold."""
+    array = np.array(value)
+    if array.dtype.kind in "ib" or not any(issubclass(each, (int, np.integer)) for each in types):
+        return array
+    if array.dtype.kind == "u":
+        return None if int in types else array
+    if array.dtype.kind == "O":
+        return None
+    return array if all(abs(int(each)) <= _EXACT for each in value if isinstance(each, (int, np.integer))) else None
+
+
+def conform(values: list[Any], leaf: Leaf, name: str) -> list[NDArray[Any]]:
+    """Values that were stored in several forms, such as 0 and 1.5, in the one that holds them all."""
+    shape = leaf.low or ()
+    conformed = []
+    for value in values:
+        array = as_array(value)
+        if array is None or not _is_exact(array, np.dtype(leaf.dtype)):
+            raise UsageError(
+                f"{name!r} has floats in some samples, and in others integers too large for a float to hold exactly. "
+                f"Give collate or loader keep=[{name!r}]."
+            )
+        if array.ndim != len(shape):
+            array = np.empty((0, *shape[1:]))  # It was empty.
+        conformed.append(array.astype(leaf.dtype, copy=False))
+    return conformed
+
+
+def _is_exact(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
+    if array.dtype.kind not in "iu" or dtype.kind != "f" or not array.size:
+        return True
+    return int(array.min()) >= -_EXACT and int(array.max()) <= _EXACT
+
+
+def as_tensor(array: NDArray[Any], is_bfloat16: bool = False) -> torch.Tensor:
+    if array.dtype.char == "Q":  # numpy's second name for uint64, which torch does not know
+        array = array.view(np.uint64)
+    if _WIDER and array.dtype.name in _WIDER:
+        array = array.astype(_WIDER[array.dtype.name])
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if is_bfloat16 else tensor
+
+
+def with_tensors(value: object) -> object:
+    """One sample's value as it is, but for its arrays, which become tensors that a trainer can move."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return as_tensor(np.require(value, requirements=["C", "W"]))
+    if type(value) is dict:
+        return {key: with_tensors(item) for key, item in value.items()}
+    if type(value) is list or type(value) is tuple:
+        return type(value)(map(with_tensors, value))
+    return value
