@@ -1,8 +1,8 @@
 """The memory of batches, and their way from a worker to the trainer.
 
 Fresh pages cost about as much as decoding into them, so a batch's large arrays lie in one slab, which is used again
-once the last tensor in it is gone. A worker's slabs are files in /dev/shm that the trainer maps once; small tensors
-go through the pipe, and so does a batch for which there is no slab.
+once the last tensor in it is gone, unless the trainer forked while it held one. A worker's slabs are files in /dev/shm
+that the trainer maps once; small tensors go through the pipe, and so does a batch for which there is no slab.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _SMALL = 32 << 10  # Below this, a copy costs less than it would to tie a whole 
 _ALIGN = 64  # A slab's first byte says whether it is in use; its arrays start here.
 _RESERVE = 8 << 20  # Semaphores and NCCL need /dev/shm too.
 _SPARE = 8  # How many batches of one worker the trainer can hold before the next ones take the slow way.
-_FREE, _IN_USE = 0, 1
+_FREE, _IN_USE, _RETIRED = 0, 1, 2
 
 Bytes = NDArray[np.uint8]
 
@@ -63,16 +63,31 @@ def _room_for(arrays: list[NDArray[Any]]) -> int:
     return sum(_aligned(array.nbytes) for array in arrays if array.nbytes >= _SMALL)
 
 
+class _Forks:
+    """A forked process shares a worker's slabs, and may read the batches that it inherited at any later time."""
+
+    count = 0
+
+    @classmethod
+    def note(cls) -> None:
+        cls.count += 1
+
+
+if hasattr(os, "register_at_fork"):
+    # Both before and after, for the batches that another thread takes or drops in between.
+    os.register_at_fork(before=_Forks.note, after_in_parent=_Forks.note)
+
+
 def _lend(slab: Bytes) -> Bytes:
-    """The slab as an array whose end, after that of all its views and tensors, marks the slab as free."""
+    """The slab as an array whose end, after that of all its views and tensors, gives the slab back."""
     lent = np.frombuffer(slab.data, np.uint8)
-    weakref.finalize(lent, _release, slab, os.getpid()).atexit = False
+    weakref.finalize(lent, _release, slab, os.getpid(), _Forks.count).atexit = False
     return lent
 
 
-def _release(slab: Bytes, owner: int) -> None:
+def _release(slab: Bytes, owner: int, forks: int) -> None:
     if os.getpid() == owner:  # A forked process may drop its copy of a batch that the trainer still holds.
-        slab[0] = _FREE
+        slab[0] = _FREE if forks == _Forks.count else _RETIRED
 
 
 class Slabs:
@@ -118,13 +133,15 @@ class Slabs:
         self.used = _ALIGN
         if self.largest == _ALIGN:
             return
-        self.slot = next((slot for slot, slab in enumerate(self.slabs) if slab[0] == _FREE), len(self.slabs))
-        if self.slot == len(self.slabs) or len(self.slabs[self.slot]) < self.largest:
+        states = [int(slab[0]) for slab in self.slabs]
+        state = _FREE if _FREE in states else _RETIRED
+        self.slot = states.index(state) if state in states else len(states)
+        if state != _FREE or len(self.slabs[self.slot]) < self.largest:
             # The margin spares ragged batches a new slab at every record size.
             slab = self._create(self.largest + self.largest // 8) if self.slot < self.limit else None
             if slab is None:
                 return
-            self.slabs[self.slot : self.slot + 1] = [slab]  # in place of a small one, or at the end
+            self.slabs[self.slot : self.slot + 1] = [slab]  # in place of a small or retired one, or at the end
         self.slab = self._take(self.slabs[self.slot])
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:

@@ -199,6 +199,27 @@ def test_a_batch_that_is_held_is_never_overwritten(large, workers, shuffle):
 
 
 @linux
+@pytest.mark.parametrize("workers", [0, 1])
+def test_batches_stay_as_they_are_in_forked_processes(large, workers):
+    def check_later(batch):
+        go.wait()
+        check_large(batch)
+
+    fork = multiprocessing.get_context("fork")
+    go, children, mapped = fork.Event(), [], len(mapped_slabs())
+    for step, batch in enumerate(loader(fc.open(large), 2, shuffle=True, num_workers=workers)):
+        if 5 <= step < 20:  # more batches than a worker has slabs
+            children.append(fork.Process(target=check_later, args=(batch,), daemon=True))
+            children[-1].start()
+        check_large(batch)
+        assert len(mapped_slabs()) <= mapped + 10
+    go.set()
+    for child in children:
+        child.join()
+    assert [child.exitcode for child in children] == [0] * 15
+
+
+@linux
 def test_workers_reuse_a_few_slabs_and_leave_none_behind(large):
     gc.collect()
     before, descriptors = len(mapped_slabs()), psutil.Process().num_fds()
