@@ -155,14 +155,16 @@ def test_the_processes_of_any_launch_take_each_share_once(sizes, first, tasks, s
 
 
 @contextmanager
-def slurm_task(step, terminal):
+def slurm_task(step, terminal, program=("sh",)):
     """The id of a real process whose parent has the title of slurmstepd."""
     adopt = "os.setsid(); os.open(os.ttyname(2), os.O_RDWR);" if terminal else ""
-    task = f"import os, sys; {adopt} print(os.getpid(), flush=True); sys.stdin.read()"
+    task = f"import os; {adopt} os.execvp('sh', {program!r})"
     ends = os.openpty()
     command = [f"slurmstepd: [7.{step}]", "-c", '"$0" -S -c "$1"; exit', sys.executable, task]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": ends[1]}
     with subprocess.Popen(command, executable="sh", start_new_session=True, **pipes) as process:
+        process.stdin.write(b"echo $$\n")
+        process.stdin.flush()
         yield int(process.stdout.readline())
     for end in ends:
         os.close(end)
@@ -178,8 +180,16 @@ def slurm_task(step, terminal):
     ],
     ids=["srun", "srun --pty", "srun from a --pty shell", "sbatch from a step"],
 )
+@pytest.mark.filterwarnings("error")
 def test_a_steps_variables_count_only_in_the_step_itself(step, terminal, inherited, ranks):
     with slurm_task(step, terminal) as pid:
         env = {**srun(0, 0, [2]), **inherited, "SLURM_TASK_PID": pid}
         assert place(env).num_nodes == ranks
         assert find_training_rank({name: str(value) for name, value in env.items()}) == (0, ranks)
+
+
+def test_a_script_under_srun_pty_is_told_that_it_reads_everything():
+    with slurm_task("0", True, ("sh", "-s", "train.py")) as pid:
+        env = {**srun(0, 0, [2]), "SLURM_PTY_PORT": 4242, "SLURM_TASK_PID": pid}
+        with pytest.warns(UserWarning, match="reads the whole dataset"):
+            assert find_training_rank({name: str(value) for name, value in env.items()}) == (0, 1)

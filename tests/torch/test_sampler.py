@@ -126,8 +126,8 @@ PTY_SHELL = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": 
         ({"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "3"}, [2, 5]),
         ({"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}, [0, 2, 4]),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, [0, 1, 2, 3, 4, 5]),
-        # The shell of `srun -n 4 --pty bash` runs once, but torchrun may be started in it.
-        (PTY_SHELL, [0, 1, 2, 3, 4, 5]),
+        # The shell of `srun -n 4 --pty bash` is task 0. An srun or a torchrun that is typed in it inherits its port.
+        ({**PTY_SHELL, "SLURM_PROCID": "1"}, [1, 5]),
         ({**PTY_SHELL, "RANK": "1", "WORLD_SIZE": "2"}, [1, 3, 5]),
         ({"SLURM_ARRAY_TASK_ID": "1", "SLURM_ARRAY_TASK_COUNT": "2", "SLURM_PROCID": "0"}, [0, 1, 2, 3, 4, 5]),
     ],
@@ -138,6 +138,13 @@ def test_the_rank_is_found_when_it_is_needed(monkeypatch, variables, expected):
         monkeypatch.setenv(name, value)
     assert list(sampler) == expected
     assert len(Sampler(range(6), shuffle=False, num_replicas=1)) == 6
+
+
+def test_task_0_of_what_may_be_a_terminal_reads_everything_and_says_so(monkeypatch):
+    for name, value in PTY_SHELL.items():
+        monkeypatch.setenv(name, value)
+    with pytest.warns(UserWarning, match="task 0 of 4.*num_replicas=1.*unset SLURM_PTY_PORT"):
+        assert list(Sampler(range(6), shuffle=False)) == list(range(6))
 
 
 def test_of_the_builder_training_loads_only_the_rank_finder():
