@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 import numbers
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -17,8 +16,8 @@ from torch.utils.data.distributed import DistributedSampler
 
 from featcache.builder.placement import find_training_rank
 from featcache.errors import UsageError
-from featcache.torch import cursor
-from featcache.torch.cursor import Item, Place
+from featcache.torch.passes import callers, cursor, watch
+from featcache.torch.passes.cursor import Item, Place
 from featcache.torch.shuffle import Ints
 
 Cursor = Place  # Only for release 1's pickles, which name it here.
@@ -59,6 +58,7 @@ class EpochSampler(DistributedSampler[Item]):
 
     def __getstate__(self) -> dict[str, object]:
         """With the cursor as plain fields: pickles have had those since release 1, and a copy gets its own cursor."""
+        self._cursor.refresh()
         state = dict(vars(self))
         own = state.pop("_cursor")
         return {**state, "epoch": own.epoch, "_resume": own.resume, "_reached": own.reached, "_used": own.used}
@@ -78,7 +78,16 @@ class EpochSampler(DistributedSampler[Item]):
         raise NotImplementedError
 
     def _rank_and_size(self) -> tuple[int, int]:
+        """The share that this sampler gives. Where accelerate deals out the batches, that is the whole epoch."""
         rank, size = self._rank, self._replicas
+        if processes := callers.dealt_among():
+            if size not in (None, 1, processes):
+                raise UsageError(
+                    f"num_replicas is {size}, but accelerate deals these batches among {processes} processes. Leave "
+                    "out rank= and num_replicas=, as in accelerator.prepare(loader(ds, 32, shuffle=True)). "
+                    f"For a part of the data, take a view such as ds[rank::{size}]."
+                )
+            return 0, 1
         if size == 1 and rank is None:
             rank = 0
         if rank is None or size is None:
@@ -104,7 +113,9 @@ class EpochSampler(DistributedSampler[Item]):
 
     @property
     def epoch(self) -> int:
-        return self._cursor.epoch
+        self._cursor.refresh()
+        running = self._cursor.running
+        return running.start.epoch if running else self._cursor.epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
@@ -112,7 +123,11 @@ class EpochSampler(DistributedSampler[Item]):
 
     def _start(self) -> Place:
         """Where the next pass begins."""
-        return self._cursor.resume or Place(self.epoch, 0, self.num_replicas)
+        return self._cursor.resume or self._epoch_start()
+
+    def _epoch_start(self) -> Place:
+        processes = None if self._replicas == 1 else callers.dealt_among()
+        return Place(self._cursor.epoch, 0, processes or self.num_replicas)
 
     def _count(self, start: Place) -> int:
         """How many items this rank has from `start` to the end of the epoch."""
@@ -123,16 +138,19 @@ class EpochSampler(DistributedSampler[Item]):
         # For training, the last round is padded. For validation, it ends at some rank.
         return each + 1 if self.shuffle or rank < extra else each
 
-    def _share(self, start: Place) -> Iterator[Item]:
-        """This rank's items from `start` on."""
-        return itertools.chain.from_iterable(self._blocks(start))
-
-    def _blocks(self, start: Place) -> Iterator[Iterable[Item]]:
+    def _share(self, start: Place, part: slice = slice(None)) -> Iterator[Item]:
+        """This rank's items from `start` on, or a part of them."""
         rank, size = self._rank_and_size()
         total = self._total(start.ranks)
-        count = self._count(start)
-        for first in range(0, count, _BLOCK):
-            rounds = np.arange(first, min(first + _BLOCK, count), dtype=np.int64)
+        if size > 1:
+            callers.check_evaluation(self, is_even=self.shuffle or self.drop_last or total % size == 0)
+        rounds = range(self._count(start))[part]
+        return itertools.chain.from_iterable(self._blocks(start, rounds, rank, size))
+
+    def _blocks(self, start: Place, wanted: range, rank: int, size: int) -> Iterator[Iterable[Item]]:
+        total = self._total(start.ranks)
+        for first in wanted[::_BLOCK]:
+            rounds = np.arange(first, min(first + _BLOCK, wanted.stop), dtype=np.int64)
             positions = start.position + rank + size * rounds
             # Padding repeats the epoch's end, so a resumed epoch never goes back to what was trained on.
             padding = total - 1 - (positions - total) % (total - start.position)
@@ -140,35 +158,43 @@ class EpochSampler(DistributedSampler[Item]):
 
     def __len__(self) -> int:
         """This rank's items in a whole epoch, also after a resume: Lightning and schedules count from its start."""
-        return self._count(Place(self.epoch, 0, self.num_replicas))
+        return self._count(self._epoch_start())
 
     def __iter__(self) -> Iterator[Item]:
-        self._cursor.rewind()
+        watch.rewind(self._cursor, self)
         return self._pass()
 
     def _pass(self) -> Iterator[Item]:
         # Nothing here runs before the first item is asked for: DataLoaders make iterators early, and drop some unused.
-        if self._cursor.used and self.shuffle:
-            warnings.warn(
-                "This sampler is repeating the order of its last pass. Call sampler.set_epoch(epoch) before each "
-                "epoch, or use featcache.torch.loader, which does.",
-                stacklevel=2,
-            )
+        loaded = self._cursor.resume
+        if loaded and not self._count(loaded) and watch.is_new_stateful_pass(self):
+            self._cursor.use(loaded.epoch)  # It has dropped the finished pass that it loaded.
+        watch.begin_stock_pass(self._cursor, self, self.shuffle)
         start = self._start()
-        self._cursor.spend_resume()
-        yield from self._cursor.follow(start, self._share(start), self.num_replicas)
-        self._cursor.use(start)
+        items = self._share(start)
+        count = self._count(start)
+        watched = watch.watch(self._cursor, self, start, count, self.num_replicas) if count else None
+        if watched is None:
+            yield from self._cursor.follow(start, items, self.num_replicas)
+        else:
+            yield from items
+            watched.is_drawn = True
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A loaded position is kept if it lies in this epoch."""
-        self._cursor.set_epoch(whole(epoch, "epoch", 0))
+        epoch = whole(epoch, "epoch", 0)
+        if callers.wrapper(self):  # It gives its own count of passes, which is weighed when the pass begins.
+            self._cursor.refresh()
+        else:
+            self._cursor.set_epoch(epoch)
 
     def _identity(self) -> dict[str, str | float | None]:
         digest = getattr(self.dataset, "digest", None)
         return {"samples": self._size, "dataset": digest, "sampler": type(self).__name__, **self._settings}
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last item handed out, as plain values. One rank's state serves all."""
+        """The place after the last batch handed to training, as plain values. One rank's state serves all."""
+        self._cursor.refresh()
         epoch, position, ranks = self._cursor.reached or self._start()
         return {"epoch": epoch, "position": min(position, self._total(ranks)), "ranks": ranks, **self._identity()}
 

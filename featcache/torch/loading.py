@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import itertools
 import os
+import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Protocol
@@ -16,6 +18,8 @@ from featcache.torch.batch import Collator, Names, collate
 from featcache.torch.budget import BudgetSampler
 from featcache.torch.epoch import EpochSampler, whole
 from featcache.torch.memory import SHM, SlabReceiver, Slabs, SlabSender
+from featcache.torch.passes.cursor import FREE_LOOKS, Progress
+from featcache.torch.passes.watch import choose_epoch
 from featcache.torch.sampler import Sampler
 
 if TYPE_CHECKING:
@@ -88,6 +92,8 @@ def loader(
         raise UsageError("With in_order=False, no position says which samples were trained on. Leave it out.")
     result = ResumableLoader(**options)
     vars(result)["sampler"] = ours  # Also a batch sampler: Lightning looks here to see that the loader is sharded.
+    # Fabric's wrapper has a loader's attributes, but not its methods.
+    vars(result).update(set_epoch=ours.set_epoch, state_dict=ours.state_dict, load_state_dict=ours.load_state_dict)
     return result
 
 
@@ -145,9 +151,12 @@ class BatchLoader(DataLoader):  # type: ignore[type-arg]
         self._engine = engine if self.persistent_workers or not self.num_workers else None
         if not self.num_workers and not self.pin_memory:
             return map(engine._maker.__getitem__, batches)
-        engine._feed.batches = batches
-        iterator = DataLoader.__iter__(engine)
-        vars(iterator)["receiver"] = engine._receiver  # The workers' slabs stay mapped while the iterator lives.
+        return _Turn(engine, batches) if self.persistent_workers else engine._run(batches)
+
+    def _run(self, batches: Iterable[Indices]) -> Iterator[object]:
+        self._feed.batches = batches
+        iterator = DataLoader.__iter__(self)
+        vars(iterator)["receiver"] = self._receiver  # The workers' slabs stay mapped while the iterator lives.
         return iterator
 
     def _new_engine(self) -> BatchLoader:
@@ -185,6 +194,46 @@ class _Feed:
         return len(self.batches)  # type: ignore[arg-type]
 
 
+class _Turn:
+    """One pass's use of persistent workers. A newer pass takes them over; if this one goes on, it takes them back."""
+
+    def __init__(self, engine: BatchLoader, batches: Iterable[Indices]) -> None:
+        self.engine = engine
+        self.batches = batches
+        self.unasked = iter(batches)
+        self.asked: deque[Indices] = deque()  # of the workers, and not yet handed out
+        self._take_workers()
+
+    def _take_workers(self) -> None:
+        self.feed = itertools.chain(list(self.asked), _noting(self.unasked, self.asked))
+        self.iterator = self.engine._run(self.feed)
+
+    def __iter__(self) -> _Turn:
+        return self
+
+    def __len__(self) -> int:
+        return len(self.batches)  # type: ignore[arg-type]
+
+    def __next__(self) -> object:
+        if not self.asked:
+            raise StopIteration
+        if self.engine._feed.batches is not self.feed:
+            if not getattr(self.engine, "in_order", True):
+                raise UsageError(
+                    "Another pass has taken this one's persistent workers, and with in_order=False nothing says which "
+                    "batches were lost. Make a second loader for the other pass."
+                )
+            self._take_workers()
+        self.asked.popleft()
+        return next(self.iterator)
+
+
+def _noting(batches: Iterator[Indices], noted: deque[Indices]) -> Iterator[Indices]:
+    for indices in batches:
+        noted.append(indices)
+        yield indices
+
+
 class ResumableLoader(BatchLoader):
     """A loader over one of our samplers. Each pass is the next epoch, unless `set_epoch` says otherwise."""
 
@@ -217,30 +266,42 @@ class _Pass:
         self.loader = loader
         self.sampler = loader.sampler
         self.cursor = loader.sampler._cursor
-        if self.cursor.used:
-            self.sampler.set_epoch(self.cursor.epoch + 1)
-        self.finished = False
+        choose_epoch(self.cursor, self.sampler, counts_epochs=True)
         self._begin()
 
     def _begin(self) -> None:
         self.cursor.rewind()
-        self.batches: Iterator[object] = iter(())
-        self.start = self.sampler._start()
-        self.taken = 0
-        self.stride = (self.loader.batch_size or 1) * self.sampler.num_replicas
-        self.count, indices = self._cut()
-        if self.count:
-            self.batches = self.loader._load(indices)
+        start = self.sampler._start()
+        size = self.loader.batch_size or 1
+        left = self.sampler._count(start)
+        steps = left // size if self.loader.drop_last else (left + size - 1) // size
+        self.progress = Progress(start, size * self.sampler.num_replicas, steps, self)
+        self.first = self._first_step(steps)
+        order = [range(self.first, self.first + 1), range(self.first), range(self.first + 1, steps)]
+        parts = [self._cut(part) for part in (order if self.first else [range(steps)])]
+        self.batches = self.loader._load(itertools.chain(*parts)) if steps else iter(())
 
-    def _cut(self) -> tuple[int, Iterator[Indices]]:
-        """How many batches are left for this rank, and their indices."""
-        left = self.sampler._count(self.start)
+    def _first_step(self, steps: int) -> int:
+        """0, but for a run of looks, which go through the epoch's batches. The epoch stays that of the other ranks."""
+        if not self.sampler.shuffle or not steps or self.cursor.looks < FREE_LOOKS:
+            return 0
+        if self.cursor.looks == FREE_LOOKS and not self.cursor.running:
+            warnings.warn(
+                f"{FREE_LOOKS} passes in a row were dropped after the same first batch, as by next(iter(loader)). "
+                "Further ones begin with other batches, but count no epochs and cannot be resumed. Keep one iterator "
+                "for the epoch: batches = iter(loader), then next(batches).",
+                stacklevel=5,
+            )
+        return (self.cursor.looks - FREE_LOOKS + 1) % steps
+
+    def _cut(self, steps: range) -> Iterator[Indices]:
+        """The indices of this rank's batches at these steps."""
         size = self.loader.batch_size
-        items: Iterator[Any] = self.sampler._share(self.start)
+        part = slice(steps.start * (size or 1), steps.stop * (size or 1))
+        items: Iterator[Any] = self.sampler._share(self.progress.start, part)
         if size is None:  # The sampler's items are batches.
-            return left, items
-        count = left // size if self.loader.drop_last else (left + size - 1) // size
-        return count, (list(itertools.islice(items, size)) for _ in range(count))
+            return items
+        return (list(itertools.islice(items, size)) for _ in steps)
 
     def __iter__(self) -> _Pass:
         return self
@@ -249,25 +310,26 @@ class _Pass:
         return len(self.loader)
 
     def __next__(self) -> object:
-        # On a resume, Lightning makes the iterator first, and only then sets the epoch. The rest of a loaded epoch
-        # still comes first, because Lightning counts an epoch that max_steps cut short as over.
-        resumes = self.start.position > 0 and self.count > 0
-        if not (self.taken or self.finished or resumes) and self.sampler._start() != self.start:
-            self._begin()
-        if self.taken == self.count:
-            self._finish()
+        if not self.progress.taken and not self.progress.ended:
+            self._before_first_batch()
+        progress = self.progress
+        if progress.taken == progress.steps:
+            if not progress.ended:
+                self.cursor.finish(progress)
+            self.batches = iter(())  # lets the workers go
             raise StopIteration
-        self.taken += 1  # A batch that raises is passed over by a caller who goes on, and by no state before that.
+        # A batch that raises is passed over by a caller who goes on, and by no state before that.
+        progress.taken += 1
         batch = next(self.batches)
-        self.cursor.advance(self.start, self.taken * self.stride)
-        # A look at the first batch, perhaps on one rank alone, does not use up the epoch.
-        if self.taken >= min(2, self.count) and self.cursor.epoch == self.start.epoch:
-            self.cursor.spend_resume()
-            self.cursor.use(self.start)
+        # A first batch from further on joins what lies behind only once those before it have come.
+        progress.behind = progress.taken if progress.taken > self.first else progress.taken - 1
+        self.cursor.advance(progress)
         return batch
 
-    def _finish(self) -> None:
-        if not self.finished and self.cursor.epoch == self.start.epoch:
-            self.sampler.set_epoch(self.cursor.epoch + 1)
-        self.batches = iter(())  # lets the workers go
-        self.finished = True
+    def _before_first_batch(self) -> None:
+        # On a resume, Lightning makes the iterator first, and only then sets the epoch. The rest of a loaded epoch
+        # still comes first, because Lightning counts an epoch that max_steps cut short as over.
+        resumes = self.progress.start.position > 0 and self.progress.steps > 0
+        if not resumes and self.sampler._start() != self.progress.start:
+            self._begin()
+        self.cursor.looks += 1

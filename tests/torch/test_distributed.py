@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ def free_port():
 
 def python(*args, cwd):
     loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
-    env = {**os.environ, **loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    env = {**os.environ, **loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
     result = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
@@ -63,6 +64,43 @@ def test_torchrun_stopped_and_resumed_ends_where_one_process_does(tmp_path, cli)
     resumed, straight = (torch.load(tmp_path / name) for name in ("a.pt", "b.pt"))
     assert resumed["step"] == straight["step"]
     torch.testing.assert_close(resumed["model"], straight["model"], rtol=0, atol=1e-5)
+
+
+def faults(ranks):
+    """What is wrong in one cell of the table, from what each rank saw: 48 samples to train on, and 37 to validate."""
+    if said := [text for rank in ranks for text in [rank.get("error"), *rank["warnings"]] if text]:
+        return said
+    epochs = [first + second for first, second in zip(*(rank["epochs"] for rank in ranks))]
+    checks = {
+        "every sample once an epoch": [sorted(epoch) for epoch in epochs] == [list(range(48))] * 3,
+        "a new order each epoch": len(set(map(tuple, epochs))) == 3,
+        "validates on all": sorted(ranks[0]["val"] + ranks[1]["val"]) == list(range(37)),
+        "resumes": all(rank["resumed"] == rank["epochs"][1:] for rank in ranks),
+    }
+    return [name for name, holds in checks.items() if not holds]
+
+
+@pytest.mark.timeout(600)
+def test_every_library_trains_validates_and_resumes(tmp_path, cache):
+    """One test for the whole table, since importing the libraries takes longer than all its cells."""
+    if missing := [name for name in ("accelerate", "lightning", "torchdata", "transformers") if not find_spec(name)]:
+        pytest.skip(f"needs {missing}")
+    launch = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    script = Path(__file__).with_name("libraries_run.py")
+    python("-m", "torch.distributed.run", *launch, script, cache, tmp_path, cwd=tmp_path)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    table = {name: (first[name], second[name]) for name in first}
+
+    for rank in table.pop("cut short"):
+        assert len(set(map(tuple, rank["starts"]))) == 3
+    for rank in table.pop("skip_with_no_epoch"):
+        assert "Call prepared_loader.set_epoch(epoch)" in rank["warnings"][0]
+    for rank in table.pop("other_ranks"):
+        assert "Leave out rank= and num_replicas=" in rank["error"]
+    for rank in table.pop("unprepared_evaluation"):
+        assert "return self.accelerator.prepare(loader(...))" in rank["error"]
+    assert len(table) == 47
+    assert {name: faults(ranks) for name, ranks in table.items() if faults(ranks)} == {}
 
 
 def rows(folder, rank, **wanted):
