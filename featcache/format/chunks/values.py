@@ -242,6 +242,8 @@ def assembler(structure: Structure) -> Callable[[Iterator[object]], object]:
     if kind not in ("dict", "list", "tuple"):
         return next
     parts = [assembler(child) for child in structure[-1]]
+    if len(structure[1]) != len(parts):  # it would run out of values, and a StopIteration silently ends a user's loop
+        raise ValueError("a container's keys and children differ in number")
     if kind == "dict":
         keys = structure[1]
         if all(part is next for part in parts):
