@@ -162,7 +162,8 @@ def test_a_remote_input_is_fetched_once_by_its_node_and_removed(request, kind, t
         fc.build(
             jobs.Logs(), tmp_path / "cache", inputs=f"{place.url}/logs/*.db", node_rank=rank, num_nodes=2, workers=1
         )
-        fetched.append([r.target.split(".db")[0][-4:] for r in place.proxy.requests() if r.range])
+        gets = [r.target for r in place.proxy.requests() if r.method == "GET" and not r.target.startswith("/storage/")]
+        fetched.append([target.split(".db")[0][-4:] for target in gets if ".db" in target])
     assert [len(names) for names in fetched] == [2, 2, 0]
     assert sorted(fetched[0] + fetched[1]) == ["log0", "log1", "log2", "log3"]
     fc.index(tmp_path / "cache")
