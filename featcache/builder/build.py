@@ -6,16 +6,18 @@ import dataclasses
 import importlib
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from featcache.builder.change.notice import compare_with_others, note_outputs, notice_changes, record
 from featcache.builder.executors import Submitter, build_on
 from featcache.builder.node import Node, start_node
-from featcache.builder.options import Options
+from featcache.builder.options import Options, redo_words
 from featcache.builder.placement import find_placement
 from featcache.builder.planning import Outlook, find_node_inputs, look_up, make_plan, read_earlier, settle_producers
+from featcache.builder.present import present_of
 from featcache.builder.selection import find_selection
 from featcache.builder.tasks import backlog_of, worker_config, writing_to
 from featcache.errors import BuildError
@@ -27,6 +29,7 @@ from featcache.ledger.ledger import Ledger
 from featcache.ledger.report import FailureBudget, Report, too_many_failures
 from featcache.ledger.shares import share_of
 from featcache.ledger.spans import Mask
+from featcache.pool.backlog import Backlog
 from featcache.pool.supervisor import Supervisor
 from featcache.progress import Progress, say
 from featcache.storage import Store
@@ -58,6 +61,7 @@ def build(
     codec: str = "lz4",
     storage_options: Mapping[str, Any] | None = None,
     executor: Submitter | None = None,
+    redo: str | Sequence[str] | Mapping[str, str] | None = None,
 ) -> Report:
     """Compute this node's share of a cache, as `featcache build` does. A build on one node indexes it too.
 
@@ -81,6 +85,7 @@ def build(
         shard_size=shard_size,
         codec=codec,
         storage_options=storage_options,
+        redo=redo_words(redo),
     )
     if executor is not None:
         return build_on(executor, make_job(job, settings), options, build_node)
@@ -99,27 +104,42 @@ def build_node(job: Job, options: Options, *, concludes: bool = True) -> Report:
             importlib.import_module("featcache.ledger.index")  # now, while the fork server's interpreter is starting
         inputs = find_node_inputs(node)
         earlier = read_earlier(node)
-        producers = settle_producers(node, inputs, earlier)
-        plan = make_plan(node, inputs, producers, find_selection(node, inputs))
-        outlook = look_up(node, inputs, plan, share_of(plan, placement.rank, placement.num_nodes))
+        present = present_of(node, inputs)
+        settled = settle_producers(node, inputs, earlier)
+        plan = make_plan(node, inputs, settled.producers, find_selection(node, inputs, present))
+        outlook = look_up(node, inputs, present, plan, share_of(plan, placement.rank, placement.num_nodes))
+        outlook, provenance = notice_changes(node, outlook, earlier, settled)
 
-        if not node.found_cache:
+        if not node.cache_format:
             layout.create(store)
-        if not earlier.has_only(plan):
-            plan.write(store, earlier.number + 1)
+        if not earlier.has_only(outlook.plan):
+            outlook.plan.write(store, earlier.number + 1)
         with Heartbeat(store, Run(node.run, placement.rank, placement.num_nodes)) as heart:
-            if outlook.opening:
-                outlook.opening.write(store)
-            _compute(node, outlook, store, heart)
+            record(node, outlook, provenance)
+            outlook = _build_share(node, outlook, store, heart)
+            note_outputs(node, present, provenance)
+            compare_with_others(node, outlook, provenance)
             node.pool.close()
-            ledger = outlook.ledger.refreshed(store)
-            report = _report(node, ledger, outlook.share.own, store, judges_failures=concludes)
-            return _index(node, ledger, store, report) if indexes else report
+            report = _report(node, outlook.ledger, outlook.share.own, store, judges_failures=concludes)
+            return _index(node, outlook.ledger, store, report) if indexes else report
 
 
-def _compute(node: Node, outlook: Outlook, store: Store, heart: Heartbeat) -> None:
-    backlog = backlog_of(node, outlook)
+def _build_share(node: Node, outlook: Outlook, store: Store, heart: Heartbeat, *, splits: bool = True) -> Outlook:
+    """Returns the outlook after it."""
+    if outlook.opening:
+        outlook.opening.write(store)
+    backlog = backlog_of(node, outlook, splits=splits)
     say(_announcement(node, outlook, backlog.inputs))
+    _compute(node, outlook, backlog, store, heart)
+    ledger = outlook.ledger.refreshed(store)
+    if backlog.is_striped and (ledger.inputs.reordered & outlook.share.own).any():
+        say("The workers that shared an input did not list the same samples, so one worker takes each such input.")
+        outlook = look_up(node, outlook.inputs, outlook.present, outlook.plan, outlook.share, ledger.all_receipts)
+        return _build_share(node, outlook, store, heart, splits=False)
+    return dataclasses.replace(outlook, ledger=ledger)
+
+
+def _compute(node: Node, outlook: Outlook, backlog: Backlog, store: Store, heart: Heartbeat) -> None:
     budget = FailureBudget.parse(node.options.max_failures)
     is_untested = any(not len(pieces.starts) for pieces in outlook.ledger.pieces)
 
@@ -141,7 +161,7 @@ def _compute(node: Node, outlook: Outlook, store: Store, heart: Heartbeat) -> No
                 )
             )
 
-    config = worker_config(node, outlook.inputs, writing_to(node, store), outlook.plan.producers)
+    config = worker_config(node, outlook.inputs, writing_to(node, store, outlook.present), outlook.plan.producers)
     with Progress("Building") as progress:
         try:
             Supervisor(node.pool, config, backlog, node.limits, watch).run()
@@ -168,7 +188,7 @@ def _report(node: Node, ledger: Ledger, own: Mask, store: Store, *, judges_failu
         raise BuildError(_unfinished(ledger, own, store))
     if judges_failures and not FailureBudget.parse(node.options.max_failures).allows(counts, len(ledger.plan)):
         raise BuildError(too_many_failures(ledger, counts, store, own))
-    written = sum(receipt.rows for receipt in ledger.receipts if receipt.id.startswith(node.run))
+    written = sum(receipt.rows for receipt in ledger.receipts if receipt.id.startswith(node.run) and receipt.arrays)
     computed = min(written, counts.samples)  # a failed input's rows are not served
     return Report(counts.samples, computed, counts.skipped, counts.failures, complete=False)
 

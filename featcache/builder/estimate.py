@@ -12,12 +12,14 @@ from typing import NamedTuple, Optional
 
 import numpy as np
 
+from featcache.builder.change.notice import notice_changes
 from featcache.builder.node import Node, start_node
 from featcache.builder.options import Options
 from featcache.builder.placement import find_placement
 from featcache.builder.planning import Outlook, find_node_inputs, look_up, make_plan, read_earlier, settle_producers
+from featcache.builder.present import present_of
 from featcache.builder.selection import Chosen, choose, selection_digest
-from featcache.builder.tasks import WorkMaker, can_split, worker_config, writing_to
+from featcache.builder.tasks import Leftovers, can_split, worker_config, writing_to
 from featcache.causes import Cause
 from featcache.format import layout
 from featcache.format.document import unpack_texts
@@ -65,14 +67,17 @@ def dry_run(job: Job, options: Options, *, save: bool) -> Iterator[DryRun]:
     placement = find_placement(0 if is_counted and options.node_rank is None else options.node_rank, options.num_nodes)
     with start_node(job, options, placement) as node:
         inputs = find_node_inputs(node)
-        producers = settle_producers(node, inputs, read_earlier(node))
+        earlier = read_earlier(node)
+        present = present_of(node, inputs)
+        settled = settle_producers(node, inputs, earlier)
         chosen = choose(node, inputs) if node.stages.selects else None
-        plan = make_plan(node, inputs, producers, chosen.selection if chosen else None)
+        plan = make_plan(node, inputs, settled.producers, chosen.selection if chosen else None)
         everything = share_of(plan, 0, placement.num_nodes)._replace(own=np.ones(len(plan), bool))
-        outlook = look_up(node, inputs, plan, everything)
+        outlook, _ = notice_changes(node, look_up(node, inputs, present, plan, everything), earlier, settled)
         if save and plan.selection and node.store:
-            layout.create(node.store)
-            save_selection(node.store, selection_digest(node, inputs), plan.selection)
+            if not node.cache_format:
+                layout.create(node.store)
+            save_selection(node.store, selection_digest(node, inputs, present), plan.selection)
         splits = can_split(node, inputs)
         if not chosen and splits and len(plan) <= _COUNTED_INPUTS and not inputs.remote.any():
             chosen = choose(node, inputs, patience=_COUNTING_SECONDS)
@@ -136,23 +141,23 @@ def _run_trial(dry: DryRun, left: Ints, store: LocalStore) -> Supervisor:
     places = np.random.default_rng(0).permutation(left[np.linspace(0, len(left) - 1, count).round().astype(int)])
     total = int(dry.chosen.selection.counts.sum()) if dry.chosen else 1 << 40
     most = max(3, min(total // (100 * count), 64), 2 * node.stages.batch_size)  # samples of each input
-    maker = WorkMaker(node, outlook.inputs)
+    leftovers = Leftovers(node, outlook)
 
     def trial_work(place: int) -> Work:
-        work = maker.what_is_left(outlook.ledger, place)
+        work = leftovers.of(place)
         if not node.stages.lists_cheaply:
             return work
         bounds = work.chosen or [0, most]
         positions = islice(chain.from_iterable(map(range, bounds[::2], bounds[1::2])), most)
         chosen = [bound for position in positions for bound in (position, position + 1)]
-        return work._replace(chosen=chosen, checkpoint=Checkpoint(), held=None)
+        return work._replace(chosen=chosen, checkpoint=Checkpoint(), retags=0, held=None)
 
     def watch(supervisor: Supervisor) -> None:
         spent = time.monotonic() - started - (supervisor.setup_seconds or 0)
         if spent > (_TRIAL_SECONDS if supervisor.status.attempts else _LONGEST):
             supervisor.stop()
 
-    config = worker_config(node, outlook.inputs, writing_to(node, store), outlook.plan.producers)
+    config = worker_config(node, outlook.inputs, writing_to(node, store, outlook.present), outlook.plan.producers)
     backlog = Backlog(places, outlook.share.weights, trial_work)
     trial = Supervisor(node.pool, config, backlog, replace(node.limits, workers=1), watch)
     started = time.monotonic()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Optional
 
@@ -13,8 +13,9 @@ from featcache.builder.options import Options
 from featcache.builder.placement import Placement
 from featcache.causes import users_code
 from featcache.format import layout
-from featcache.job import identity
+from featcache.format.provenance import Provenance, read_all_provenance
 from featcache.job.api import Job
+from featcache.job.fingerprint.reach import Reaches, reaches_of
 from featcache.job.stages import Stages
 from featcache.pool.crew import Limits
 from featcache.pool.processes import Pool
@@ -30,10 +31,15 @@ class Node:
     options: Options
     placement: Placement
     store: Optional[Store]  # None in a dry run without --out
-    found_cache: bool  # whether the store was a cache already
+    cache_format: int  # of the cache that was in the store already; 0 if there was none
     pool: Pool
     run: str  # begins the id of each receipt that it writes
-    context: str
+    reaches: Reaches
+    _provenance: dict[str, Provenance] = field(default_factory=dict)
+
+    def provenance(self) -> list[Provenance]:
+        """Of all runs so far."""
+        return read_all_provenance(self.store, self._provenance) if self.store else []
 
     @cached_property
     def limits(self) -> Limits:
@@ -54,5 +60,5 @@ def start_node(job: Job, options: Options, placement: Placement) -> Iterator[Nod
     store = open_store(options.out, options.storage_options) if options.needs_out else None  # type: ignore[arg-type]
     with Pool(stages, owns_process=options.owns_process) as pool:
         run = layout.new_id()[: layout.RUN]
-        found_cache = store is not None and layout.check_out(store)
-        yield Node(stages, options, placement, store, found_cache, pool, run, identity.context_of(stages))
+        cache_format = layout.check_out(store) if store else 0
+        yield Node(stages, options, placement, store, cache_format, pool, run, reaches_of(stages))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Optional, Union
 
@@ -34,6 +34,7 @@ class Options:
     shard_size: Union[str, int] = "256M"
     codec: str = "lz4"
     storage_options: Optional[Mapping[str, Any]] = None
+    redo: Sequence[str] = ()  # each LABEL or FEATURE=LABEL
     inputs_are_words: bool = False  # as typed after --inputs, and so never items
     owns_process: bool = False  # this process does nothing but the build
     needs_out: bool = True  # a dry run can do without
@@ -45,9 +46,23 @@ class Options:
             raise UsageError(f"--timeout is {self.timeout!r}. Give a number of seconds above 0.")
         if self.keep and self.rebuild:
             raise UsageError("--keep lets old results stand and --rebuild computes them again. Pass one of the two.")
+        for word in self.redo:
+            if not (isinstance(word, str) and all(word.split("=", 1))):
+                raise UsageError(f"--redo is {word!r}. Give a label, such as fix-1, or FEATURE=LABEL.")
         if self.codec not in CODECS:
             raise UsageError(f"--codec is {self.codec!r}. Give one of: {', '.join(CODECS)}.")
         if self.max_memory is not None:
             parse_size(self.max_memory, "--max-memory", 1 << 40)
         parse_size(self.shard_size, "--shard-size")
         FailureBudget.parse(self.max_failures)
+
+
+def redo_words(redo: object) -> list[str]:
+    """From `fc.build`'s argument: one word, several, or a dict from features to labels."""
+    if isinstance(redo, Mapping):
+        return [f"{feature}={label}" for feature, label in redo.items()]
+    if isinstance(redo, bool):
+        raise UsageError(
+            'redo is a label, such as "fix-1", so that a second run or another node does not redo it again.'
+        )
+    return [] if redo is None else [str(word) for word in (redo if isinstance(redo, (list, tuple, set)) else [redo])]

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Optional
 
 import numpy as np
 
 from featcache.builder.node import Node
+from featcache.builder.present import Present
 from featcache.causes import users_code
-from featcache.errors import BuildError
+from featcache.errors import BuildError, CorruptError, UsageError
+from featcache.format import layout
 from featcache.format.plan import Identity, Plan, Selection, highest_plans, read_plan
 from featcache.format.receipt import Receipt
 from featcache.inputs.download import fsspec_defaults
@@ -17,8 +21,9 @@ from featcache.inputs.find import Inputs, find_inputs
 from featcache.job import identity
 from featcache.ledger.entries import ABSENT, places_in
 from featcache.ledger.ledger import Ledger, ledger_of
-from featcache.ledger.revisions import revise
+from featcache.ledger.revisions import Reviser, revise
 from featcache.ledger.shares import Share
+from featcache.ledger.spans import Mask
 from featcache.progress import say
 from featcache.storage import is_remote
 from featcache.units import show_count, show_some
@@ -40,10 +45,16 @@ class Outlook:
     """A share of a plan, and what is done of it."""
 
     inputs: Inputs
+    present: Present
     share: Share
     ledger: Ledger
     opening: Optional[Receipt]  # to be written before any other
     changed: int  # inputs of the share that have changed since they were built
+
+    @property
+    def left(self) -> Mask:
+        """The inputs of the share that are not done."""
+        return self.share.own & ~self.ledger.done
 
     @property
     def plan(self) -> Plan:
@@ -51,7 +62,7 @@ class Outlook:
 
 
 def read_earlier(node: Node) -> Earlier:
-    if not (node.store and node.found_cache):
+    if not (node.store and node.cache_format):
         return Earlier(0, [])
     number, names = highest_plans(node.store)
     return Earlier(number, [read_plan(node.store, name) for name in names])
@@ -80,23 +91,50 @@ def find_node_inputs(node: Node) -> Inputs:
             )
 
 
-def settle_producers(node: Node, inputs: Inputs, earlier: Earlier) -> list[Identity]:
-    """The job's producers, each with the id of the results that it may use. Refuses what the flags do not allow."""
+def settle_producers(node: Node, inputs: Inputs, earlier: Earlier) -> identity.Settled:
+    """By what the job declares, each producer's id. Refuses what the flags do not allow."""
     options = node.options
-    fresh = identity.identities(node.stages)
-    settled = fresh
+    flags = identity.Flags(options.keep, options.rebuild, options.prune, _redo_labels(node))
+    if not earlier.plans:
+        return identity.reconcile([], node.stages, flags)
     url = node.store.url if node.store else ""
     for plan in earlier.plans:
         try:
-            settled = identity.reconcile(
-                plan.producers, fresh, keep=options.keep, rebuild=options.rebuild, prune=options.prune
-            )
+            settled = identity.reconcile(plan.producers, node.stages, flags)
         except BuildError as error:
             jobs = "" if plan.job == node.stages.name else f" (by {plan.job}, and this is {node.stages.name})"
             raise BuildError(f"{url} holds a different job{jobs}: {error} Nothing was changed.") from None
         if not options.prune:
             _refuse_lost_inputs(url, plan, inputs)
     return settled
+
+
+def _redo_labels(node: Node) -> dict[str | None, list[str]]:
+    """For each producer. One feature of `compute` stands for all of them, since they are computed together."""
+    labels: dict[str | None, list[str]] = {name: [] for name in node.stages.producers}
+    for word in node.options.redo:
+        feature, is_named, _ = word.partition("=")
+        if not is_named:
+            names = list(labels)
+        elif feature in labels:
+            names = [feature]
+        else:
+            known = [*node.stages.features, *(served_features(node) if None in labels else ())]
+            if feature not in known and (known or None not in labels):
+                raise UsageError(f"--redo {word} names no feature of this job. It has: {show_some(known, limit=30)}.")
+            names = [None]
+        for name in names:
+            labels[name].append(word)
+    return labels
+
+
+def served_features(node: Node) -> dict[str, str]:
+    """Those of the cache's manifest, each with its producer's id."""
+    from featcache.format.manifest import read_footer  # pyarrow is slow to import, and workers need none of it
+
+    with suppress(FileNotFoundError, CorruptError):
+        return read_footer(node.store, layout.MANIFEST)[0].features if node.store else {}
+    return {}
 
 
 def _refuse_lost_inputs(url: str, earlier: Plan, inputs: Inputs) -> None:
@@ -116,15 +154,17 @@ def make_plan(node: Node, inputs: Inputs, producers: list[Identity], selection: 
     return Plan(node.stages.name, producers, inputs.texts, inputs.sizes, selection)
 
 
-def look_up(node: Node, inputs: Inputs, plan: Plan, share: Share) -> Outlook:
-    options = node.options
+def look_up(
+    node: Node, inputs: Inputs, present: Present, plan: Plan, share: Share, known: Sequence[Receipt] | None = None
+) -> Outlook:
+    """The receipts that are `known` from an earlier look are not read again."""
+    options, placement = node.options, node.placement
     # Where listing is the work, a changed path must not start it all again unasked.
-    context = node.context if node.stages.lists_cheaply or options.rebuild else None
-    ledger = Ledger.read(node.store, plan, context) if node.store and node.found_cache else ledger_of(plan, [], context)
-    revised = revise(
-        ledger, inputs, share, run=node.run, context=node.context, keep=options.keep, rebuild=options.rebuild
-    )
-    contexts = {receipt.context for receipt in ledger.receipts if len(receipt.entries)}
-    if context is None and contexts and node.context not in contexts:
+    contexts = present.contexts if node.stages.lists_cheaply or options.rebuild else None
+    ledger = Ledger.read(node.store, plan, contexts, known or ()) if node.store else ledger_of(plan, [], contexts)
+    reviser = Reviser(node.run, present.context, placement.rank, placement.num_nodes, options.keep, options.rebuild)
+    revised = revise(ledger, inputs, share, reviser, node.provenance())
+    earlier = {receipt.context for receipt in ledger.receipts if len(receipt.entries)}
+    if contexts is None and earlier and earlier.isdisjoint(present.contexts):
         say("A compare=False setting has changed. If it chooses samples, pass --rebuild to list the inputs again.")
-    return Outlook(inputs, share, revised.ledger, revised.opening, revised.changed)
+    return Outlook(inputs, present, share, revised.ledger, revised.opening, revised.changed)

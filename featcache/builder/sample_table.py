@@ -13,7 +13,7 @@ from featcache.format.plan import UNLISTED, Selection
 from featcache.format.tags import arrow_numbers, arrow_tags, common_type, numpy_numbers, tag_names
 from featcache.job.api import Job
 from featcache.ledger.spans import Ints, Mask, joined
-from featcache.worker.protocol import Listings, TablePart
+from featcache.worker.protocol import Listings, Returned, TablePart
 
 
 class SampleTable:
@@ -24,7 +24,8 @@ class SampleTable:
         self._parts: list[TablePart] = []
         self.digests = np.full(len(self._names), UNLISTED, np.int64)
 
-    def add(self, listings: Listings) -> None:
+    def add(self, listings: Returned) -> None:
+        assert isinstance(listings, Listings)
         digests = listings.digests
         if not (self.digests[list(digests)] != UNLISTED).any():  # a worker may die between sending and confirming
             self._parts += listings.parts

@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from featcache.builder.node import Node
+from featcache.builder.present import Present
 from featcache.builder.tasks import WorkMaker, worker_config
 from featcache.errors import UsageError
 from featcache.format import document
 from featcache.format.plan import Selection, saved_selection
 from featcache.inputs.find import Inputs
 from featcache.job import identity
+from featcache.job.fingerprint.values import text_of
+from featcache.job.release1 import identity as release1
+from featcache.job.settings import version_of
+from featcache.ledger.spans import Ints
 from featcache.pool.backlog import Backlog
 from featcache.pool.supervisor import Supervisor
 from featcache.progress import Progress, say
-from featcache.worker.protocol import ListOnly
+from featcache.worker.protocol import ListOnly, Returned
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -31,19 +37,33 @@ class Chosen(NamedTuple):
     table: pa.Table
 
 
-def selection_digest(node: Node, inputs: Inputs) -> str:
+def selection_digest(node: Node, inputs: Inputs, present: Present) -> str:
     """Nodes that share it would make the same selection."""
-    return document.digest(identity.choice_of(node.stages), *inputs.texts.values(), inputs.sizes, inputs.change_tokens)
+    settings = [identity.settings_digest(node.stages, compared=compared) for compared in (True, False)]
+    return _with_inputs(
+        document.digest(node.stages.name, present.listing, settings, text_of(version_of(node.stages.job))), inputs
+    )
 
 
-def find_selection(node: Node, inputs: Inputs) -> Selection | None:
+def _with_inputs(job: str, inputs: Inputs) -> str:
+    return document.digest(job, *inputs.texts.values(), inputs.sizes, inputs.change_tokens)
+
+
+def _saved(node: Node, inputs: Inputs, present: Present) -> Selection | None:
+    if not (node.store and node.cache_format):
+        return None
+    saved = saved_selection(node.store, selection_digest(node, inputs, present), len(inputs.sizes))
+    if saved is None and present.is_as_adopted:
+        return saved_selection(node.store, _with_inputs(release1.choice_of(node.stages), inputs), len(inputs.sizes))
+    return saved
+
+
+def find_selection(node: Node, inputs: Inputs, present: Present) -> Selection | None:
     if not node.stages.selects:
         return None
-    if node.store and node.found_cache:
-        saved = saved_selection(node.store, selection_digest(node, inputs), len(inputs.sizes))
-        if saved:
-            say("Using the selection that `featcache plan --save` made.")
-            return saved
+    if saved := _saved(node, inputs, present):
+        say("Using the selection that `featcache plan --save` made.")
+        return saved
     if node.placement.num_nodes > 1 and inputs.remote.any():
         raise UsageError(
             "This job selects among the samples of all inputs, so every node would download every input. First run "
@@ -58,8 +78,16 @@ def choose(node: Node, inputs: Inputs, patience: float = math.inf) -> Chosen | N
     from featcache.builder.sample_table import SampleTable
 
     table = SampleTable(inputs.texts)
-    weights = inputs.sizes.astype(np.float64) + 1
-    backlog = Backlog(np.arange(len(weights)), weights, WorkMaker(node, inputs).whole)
+    if not list_inputs(node, inputs, np.arange(len(inputs.sizes)), table.add, patience):
+        return None
+    return Chosen(*table.select(node.stages.job if node.stages.selects else None))
+
+
+def list_inputs(
+    node: Node, inputs: Inputs, places: Ints, receive: Callable[[Returned], None], patience: float = math.inf
+) -> bool:
+    """Returns whether all were listed in time."""
+    backlog = Backlog(places, inputs.sizes.astype(np.float64) + 1, WorkMaker(node, inputs).whole)
     started = time.monotonic()
 
     def watch(supervisor: Supervisor) -> None:
@@ -69,7 +97,5 @@ def choose(node: Node, inputs: Inputs, patience: float = math.inf) -> Chosen | N
             supervisor.stop()
 
     with Progress("Listing") as progress:
-        Supervisor(node.pool, worker_config(node, inputs, ListOnly()), backlog, node.limits, watch, table.add).run()
-    if len(backlog):
-        return None
-    return Chosen(*table.select(node.stages.job if node.stages.selects else None))
+        Supervisor(node.pool, worker_config(node, inputs, ListOnly()), backlog, node.limits, watch, receive).run()
+    return not len(backlog)

@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property
 
 import numpy as np
 
 from featcache.builder.node import Node
 from featcache.builder.planning import Outlook, named_protocols
+from featcache.builder.present import Present
+from featcache.builder.stored import Stored
 from featcache.format.plan import Identity
+from featcache.format.receipt import UNKNOWN
+from featcache.format.tags import is_numbered
 from featcache.inputs.find import Inputs
+from featcache.job.identity import SOURCE
 from featcache.job.stages import overrides
 from featcache.ledger.entries import ABSENT
-from featcache.ledger.ledger import Ledger
 from featcache.ledger.revisions import origins_of
-from featcache.ledger.spans import Mask
+from featcache.ledger.spans import Mask, Spans, mask_of
 from featcache.pool.backlog import Backlog
 from featcache.storage import Store
 from featcache.units import parse_size
-from featcache.worker.protocol import Checkpoint, ListOnly, Work, WorkerConfig, Writing
+from featcache.worker.protocol import Bounds, Checkpoint, ListOnly, Probing, Work, WorkerConfig, Writing
 
 
-def writing_to(node: Node, store: Store) -> Writing:
+def writing_to(node: Node, store: Store, present: Present) -> Writing:
     shard_size = parse_size(node.options.shard_size, "--shard-size")
-    return Writing(store, node.run, node.context, node.options.codec, shard_size)
+    return Writing(store, node.run, present.context, node.options.codec, shard_size)
 
 
 def worker_config(
-    node: Node, inputs: Inputs, purpose: Writing | ListOnly, producers: Sequence[Identity] = ()
+    node: Node, inputs: Inputs, purpose: Writing | ListOnly | Probing, producers: Sequence[Identity] = ()
 ) -> WorkerConfig:
     """A worker that writes needs the `producers`, for their ids."""
     ids = dict.fromkeys(node.stages.producers, "") | {producer.name: producer.id for producer in producers}
@@ -50,10 +55,10 @@ def can_split(node: Node, inputs: Inputs) -> bool:
 
 
 class WorkMaker:
-    def __init__(self, node: Node, inputs: Inputs) -> None:
+    def __init__(self, node: Node, inputs: Inputs, context: str = "") -> None:
         self._inputs = inputs
         self._fetched = _fetched(node, inputs)
-        self._origins = origins_of(inputs, node.context)
+        self._origins = origins_of(inputs, context)
 
     def whole(self, place: int) -> Work:
         """An input of which nothing is known."""
@@ -69,25 +74,65 @@ class WorkMaker:
             inputs.change_tokens.item(place),
         )
 
-    def what_is_left(self, ledger: Ledger, place: int) -> Work:
-        work = self.whole(place)
+
+class Leftovers:
+    """What is left of each input."""
+
+    def __init__(self, node: Node, outlook: Outlook) -> None:
+        self._maker = WorkMaker(node, outlook.inputs, outlook.present.context)
+        self._ledger = ledger = outlook.ledger
+        self._stored = Stored(node.store, ledger) if node.store else None
+        # A setting that changes a tag may change the sample too. Only the code of `samples` is known not to, for the
+        # features that have versions or that --keep speaks for.
+        self._stands = [node.options.keep or producer.code != SOURCE for producer in outlook.plan.producers]
+        is_alike = [
+            bool(outlook.present.listing) and outlook.present.has_settings_of(r.context) for r in ledger.receipts
+        ]
+        self._has_my_settings = mask_of(
+            ledger.entries.place[np.array(is_alike, bool)[ledger.entries.receipt]], len(ledger.plan)
+        )
+
+    def of(self, place: int) -> Work:
+        work, ledger = self._maker.whole(place), self._ledger
         states = ledger.inputs
         if selection := ledger.plan.selection:
-            chosen = ledger.wanted.bounds(ledger.line.item(place), ledger.line.item(place + 1))
-            work = work._replace(chosen=chosen, chosen_from=selection.listings.item(place))
+            work = work._replace(chosen=self._bounds(ledger.wanted, place), chosen_from=selection.listings.item(place))
         if states.revision.item(place) == ABSENT:
             return work
+        stand = (stands or not self._bounds(own, place) for stands, own in zip(self._stands, self._computed))
+        may_retag = self._has_my_settings.item(place) and all(stand)
+        pairing = states.pairing.item(place)
+        if may_retag and pairing == UNKNOWN:
+            pairing = self._pairing_by_keys(work)
         return work._replace(
             revision=states.revision.item(place),
             origin=states.origin.item(place),
-            checkpoint=Checkpoint(states.listed.item(place), states.listing.item(place), states.closed.item(place)),
-            held=[held.bounds(ledger.line.item(place), ledger.line.item(place + 1)) for held in ledger.held],
+            checkpoint=Checkpoint(
+                states.listed.item(place), states.closed.item(place), states.listing.item(place), pairing
+            ),
+            retags=states.retags.item(place),
+            may_retag=may_retag,
+            held=[self._bounds(held, place) for held in ledger.held],
         )
 
+    @cached_property
+    def _computed(self) -> list[Spans]:
+        return [Spans.of(pieces.starts, pieces.ends) for pieces in self._ledger.pieces]
 
-def backlog_of(node: Node, outlook: Outlook) -> Backlog:
-    places = np.flatnonzero(outlook.share.own & ~outlook.ledger.done)
-    workers = node.limits.workers
-    stripes = workers if 0 < len(places) < workers and can_split(node, outlook.inputs) else 1
-    describe = partial(WorkMaker(node, outlook.inputs).what_is_left, outlook.ledger)
-    return Backlog(places, outlook.share.weights, describe, stripes)
+    def _bounds(self, spans: Spans, place: int) -> Bounds:
+        return spans.bounds(self._ledger.line.item(place), self._ledger.line.item(place + 1))
+
+    def _pairing_by_keys(self, work: Work) -> int:
+        """For an input of format version 1, where all its keys are stored and each names its sample."""
+        keys = list(self._stored.keys(self._ledger.tag_pieces, work.place)) if self._stored else []
+        has_numbered = any(is_numbered(key, work.name, position) for position, key in enumerate(keys))
+        if has_numbered or len(keys) != self._ledger.inputs.listed[work.place] or not keys:
+            return UNKNOWN
+        return zlib.crc32("".join(key + "\0" for key in keys).encode()) if "\\" not in "".join(keys) else UNKNOWN
+
+
+def backlog_of(node: Node, outlook: Outlook, *, splits: bool) -> Backlog:
+    places = np.flatnonzero(outlook.left)
+    workers = node.limits.workers if len(places) else 0
+    stripes = workers if splits and len(places) < workers and can_split(node, outlook.inputs) else 1
+    return Backlog(places, outlook.share.weights, Leftovers(node, outlook).of, stripes)

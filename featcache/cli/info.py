@@ -13,7 +13,7 @@ import click
 
 from featcache.cli.options import Json, cache_argument
 from featcache.storage import open_store
-from featcache.units import show_count, show_duration, show_size, show_text
+from featcache.units import show_count, show_duration, show_size, show_some, show_text
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -32,6 +32,9 @@ class TagFacts(TypedDict, total=False):
     max: Tag | None
     distinct: int
     common: list[tuple[Tag | None, int]]  # values, with their counts
+
+
+_SOURCES = 20  # names of each kind that a feature was built from; --json has all
 
 
 @click.command()
@@ -111,6 +114,8 @@ def _lines(facts: dict[str, Any], causes: list[str], is_served: bool) -> Iterato
         yield f"job       {show_text(facts['job'])}"
     for name, value in facts["settings"].items():
         yield f"  {show_text(name)} = {show_text(value)}"
+    for producer in facts["built_from"]:
+        yield from _source_lines(producer)
     yield "features"
     for name, feature in facts["features"].items():
         yield from _feature_lines(name, feature)
@@ -135,6 +140,30 @@ def _tag_line(name: str, tag: TagFacts) -> str:
         more = ", ..." if tag["distinct"] > _VALUES else ""
         parts.append(f"{show_count(tag['distinct'], 'value')}: {common}{more}")
     return f"  {show_text(name)}  {tag['type']}, {'; '.join(parts)}"
+
+
+def _source_lines(producer: dict[str, Any]) -> Iterator[str]:
+    def spelled(values: dict[str, list[str]], between: str) -> list[str]:
+        """A digest tells a person nothing, except that there were several."""
+        shown = {name: [text for text in texts if not text.startswith("#")] for name, texts in values.items()}
+        return [
+            f"{name}{between}{' or '.join(shown[name][:4])}"
+            if shown[name]
+            else name + f" ({len(texts)} different)" * (len(texts) > 1)
+            for name, texts in values.items()
+        ]
+
+    parts = {
+        "version": [producer["version"]] if producer["version"] else [],
+        "code": producer["code"],
+        "values": spelled(producer["values"], " = "),
+        "libraries": spelled(producer["libraries"], " "),
+        "unknown": ["some samples are from an earlier release, which noted less"] if producer["unrecorded"] else [],
+        "MIXED": [f"its nodes differ in {reason}" for reason in producer["conflicts"]],
+    }
+    if any(parts.values()):
+        yield "built from" if producer["feature"] is None else f"{show_text(producer['feature'])} built from"
+    yield from (f"  {title:<10}{show_some(names, limit=_SOURCES)}" for title, names in parts.items() if names)
 
 
 def _feature_lines(name: str, feature: dict[str, Any]) -> Iterator[str]:

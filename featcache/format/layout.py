@@ -11,9 +11,11 @@ from featcache.storage import Store
 from featcache.storage.local import TEMPORARY
 from featcache.units import show_some
 
-FORMAT = 1
+FORMAT = 2
+MANIFEST_FORMAT = 1  # what a manifest says of itself: it and the shards are as in version 1
 MARKER, MANIFEST = "cache.json", "manifest.parquet"
 PLANS, SHARDS, RECEIPTS, MANIFESTS, PROGRESS = "plans", "shards", "receipts", "manifests", "progress"
+PROVENANCE = "provenance"
 ID = re.compile(r"[0-9a-f]{24}")
 RUN = 8  # an id's first characters, which tell the run that made it
 
@@ -26,27 +28,31 @@ def manifest_path(digest: str) -> str:
     return f"{MANIFESTS}/{digest}.parquet"
 
 
-def check_format(store: Store, version: int) -> None:
-    if version > FORMAT:
+def check_format(store: Store, version: int, newest: int = FORMAT) -> None:
+    if version > newest:
         raise CacheError(
-            f"{store.url} is a cache of format version {version}, newer than this featcache reads (up to {FORMAT}). "
+            f"{store.url} is a cache of format version {version}, newer than this featcache reads (up to {newest}). "
             "Upgrade featcache."
         )
 
 
 def is_cache(store: Store) -> bool:
-    """Whether the folder is marked as a cache. One of a newer format is an error."""
+    return version_of(store) > 0
+
+
+def version_of(store: Store) -> int:
+    """The format of a folder that is marked as a cache, and else 0. A newer one is an error."""
     try:
-        version = json.loads(store.read(MARKER, 0, 4096))["featcache_format"]
+        version: int = json.loads(store.read(MARKER, 0, 4096))["featcache_format"]
         check_format(store, version)
     except FileNotFoundError:
-        return False
+        return 0
     except (ValueError, LookupError, TypeError):
         raise CorruptError(
             f"{store.where(MARKER)} is damaged, or is not featcache's. If {store.url} is a cache, "
             f"write {json.dumps({'featcache_format': FORMAT})} into that file."
         ) from None
-    return True
+    return max(version, 1)
 
 
 def require_cache(store: Store) -> None:
@@ -61,8 +67,8 @@ def require_cache(store: Store) -> None:
     raise CacheError(f"{store.url} {problem}. Check the path, or make a cache there with `featcache build`.")
 
 
-def check_out(store: Store) -> bool:
-    """Whether a build's `--out` is a cache already. It must be that, or empty."""
+def check_out(store: Store) -> int:
+    """The format of the cache at a build's `--out`, or 0 if the folder is empty. It must be one of the two."""
     if store.is_local and os.path.isfile(store.url):
         raise UsageError(f"--out {store.url} is a file. Give a new or empty folder.")
     # Listed first, so that a node which makes the cache at this moment is not taken for a stranger.
@@ -71,11 +77,11 @@ def check_out(store: Store) -> bool:
         name for name in names if not name.startswith((TEMPORARY, "._")) and name not in (".DS_Store", "lost+found")
     ]
     try:
-        marked = is_cache(store)
+        marked = version_of(store)
     except CorruptError:
         if PLANS in names:
             raise
-        marked = False
+        marked = 0
     if others and not marked:
         raise UsageError(
             f"--out {store.url} is not a cache, and is not empty: it holds {show_some(others)}. "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from featcache.format import document, forms, schema
 from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage
-from featcache.format.layout import FORMAT, ID, check_format
+from featcache.format.layout import ID, MANIFEST_FORMAT, check_format
 from featcache.format.schema import Schema
 from featcache.format.shard import ARRAY_FORM, Array
 from featcache.format.tags import KEY_HASH, TYPES, arrow_type
@@ -90,8 +90,11 @@ class Footer:
         rows, layout, *sizes = self.shard_table[shard].tolist()
         return [(array, array.file(name, size, rows)) for array, size in zip(self.layouts[layout], sizes)]
 
-    def dump(self) -> bytes:
-        """The footer's bytes. Sets `digest`, which covers the rows too, since shards and receipts never change."""
+    def dump(self, retagged: Sequence[str] = ()) -> bytes:
+        """The footer's bytes. Sets `digest`, which covers the rows too, since shards and receipts never change.
+
+        `retagged` tells where the tags come from, if not all are from the shards' own receipts.
+        """
         facts = {
             "rows": self.rows,
             "features": list(self.features.items()),
@@ -102,7 +105,7 @@ class Footer:
             "runs": [runs.producers for runs in self.runs],
         }
         runs = [np.array([np.diff(runs.starts), runs.shards, runs.offsets], np.uint32) for runs in self.runs]
-        self.digest = document.digest(facts, self.shard_ids, self.shard_table, *runs)
+        self.digest = document.digest(facts, self.shard_ids, self.shard_table, *runs, *retagged)
         columns = {"shard_ids": self.shard_ids, "shard_table": self.shard_table, "runs": runs}
         return document.dump(facts | {"digest": self.digest}, columns)
 
@@ -169,7 +172,9 @@ def write_manifest(file: str, footer: bytes, tags: dict[str, str], groups: Itera
             writer.write_table(group, row_group_size=ROW_GROUP)
             count += len(columns) * -(-len(group) // ROW_GROUP)
         blank = _MARK + b"0" * _DIGITS * (1 + count)
-        writer.add_key_value_metadata({_VERSION: str(FORMAT), _FOOTER: base64.b64encode(footer), _CHECKSUMS: blank})
+        writer.add_key_value_metadata(
+            {_VERSION: str(MANIFEST_FORMAT), _FOOTER: base64.b64encode(footer), _CHECKSUMS: blank}
+        )
     _fill_checksums(file)
 
 
@@ -230,7 +235,7 @@ def read_footer(store: Store, path: str) -> tuple[Footer, pq.FileMetaData]:
         except (OSError, pa.ArrowException) as error:
             raise Damage("has an unreadable footer") from error
         notes = metadata.metadata
-        check_format(store, int(notes[_VERSION]))
+        check_format(store, int(notes[_VERSION]), MANIFEST_FORMAT)
         footer = Footer.load(base64.b64decode(notes[_FOOTER]))
         if (
             metadata.num_rows != footer.rows

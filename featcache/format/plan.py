@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _NAME = re.compile(r"(\d+)-([0-9a-f]{24})\.plan")
 UNLISTED = -1  # in place of a listing's digest: the input failed while the selection was made
-_IDENTITY = {
+IDENTITY_FORM: forms.Form = {
     "name": forms.maybe(str),
     "code": str,
     "settings": forms.mapping(str),
@@ -31,7 +31,7 @@ _IDENTITY = {
     "id": str,
     "kept": bool,
 }
-_FACTS = {"job": str, "producers": [_IDENTITY]}
+_FACTS = {"job": str, "producers": [IDENTITY_FORM]}
 _SELECTION = {"counts": forms.column("int64"), "positions": forms.column("uint32"), "listings": forms.column("int64")}
 _COLUMNS = {"names": TEXTS, "sizes": forms.column("int64"), "selection": forms.maybe(_SELECTION)}
 
@@ -41,11 +41,16 @@ class Identity:
     """What one producer's results depend on. A producer is a job's `compute`, or one of its named features."""
 
     name: Optional[str]  # the feature's; None for `compute`, which may return many
-    code: str  # the version, or a digest of the source
+    code: str  # the version, or a word for having none
     settings: dict[str, str]
     defaults: list[str]  # the settings that are at their defaults
     id: str  # what receipts call its results
     kept: bool = False  # whether `--keep` took those over from another identity
+
+    @property
+    def declared(self) -> str:
+        """A digest of what the job declares. It is also the id, until a rebuild."""
+        return document.digest(self.name, self.code, self.settings)
 
     @property
     def label(self) -> str:

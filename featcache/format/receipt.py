@@ -32,6 +32,8 @@ LISTING = -1  # in place of a sample's position: the input itself failed
 ALL_PRODUCERS = -1  # in place of one producer's number
 # A file's companions change only these low bits of its change token, so the rest tell whether the file has changed.
 COMPANION_BITS = 32
+UNKNOWN = -1  # in place of a digest
+_VERSION_1_WIDTH = 7  # of an entry
 _FIRST_READ = 1 << 16
 _MAX_LISTED = 1 << 40
 
@@ -46,6 +48,8 @@ class Entry(NamedTuple):
     listed: int  # how many samples had been listed,
     listing: int  # and a digest of those
     closed: int  # 1 where that is all of them
+    pairing: int = UNKNOWN  # a digest of what they are, their tags aside
+    retags: int = 0  # how often the revision's tags have been replaced
 
 
 class Outcome(NamedTuple):
@@ -69,7 +73,7 @@ _FACTS = {
 }
 _COLUMNS = {
     "names": TEXTS,
-    "entries": forms.column("int64", None, len(Entry._fields)),
+    "entries": forms.column("int64", None, None),
     "spans": forms.column("int64", None, 3),
     "outcomes": forms.column("int64", None, len(Outcome._fields)),
 }
@@ -97,6 +101,11 @@ class Receipt:
     @property
     def rows(self) -> int:
         return int(self.spans[:, 2].sum())
+
+    @property
+    def has_only_tags(self) -> bool:
+        """Whether its rows are new tags for samples that lie in other shards."""
+        return len(self.spans) > 0 and not self.arrays
 
     def files(self) -> Iterator[tuple[Array, ChunkFile]]:
         rows = self.rows
@@ -131,9 +140,18 @@ def read_receipt(store: Store, receipt: str) -> Receipt:
             Written(Array.from_json(array), size, schema.from_json(leaves), sizes)
             for array, size, leaves, sizes in facts["arrays"]
         ]
+        columns["entries"] = _widened(columns["entries"])
         found = Receipt(receipt, **facts, **columns)
         _check(found)
         return found
+
+
+def _widened(entries: NDArray[np.int64]) -> NDArray[np.int64]:
+    if entries.shape[1] == _VERSION_1_WIDTH:
+        return np.hstack([entries, np.tile(np.array([UNKNOWN, 0], np.int64), (len(entries), 1))])
+    if entries.shape[1] != len(Entry._fields):
+        raise Damage("is malformed")
+    return entries
 
 
 def _check(receipt: Receipt) -> None:
@@ -149,6 +167,7 @@ def _check(receipt: Receipt) -> None:
     if not (
         within(listed, 0, _MAX_LISTED)
         and within(entries["revision"], 0, _MAX_LISTED)
+        and within(entries["retags"], 0, _MAX_LISTED)
         and within(entry, 0, len(listed))
         and within(position, 0, listed[entry])
         and within(count, 1, listed[entry] - position + 1)

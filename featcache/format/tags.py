@@ -48,6 +48,11 @@ def default_key(name: str, suffix: str) -> str:
     return name + suffix
 
 
+def is_numbered(key: str, name: str, position: int) -> bool:
+    """Whether a key says only where in its input the sample was listed."""
+    return key == default_key(name, f"/{position}")
+
+
 def check_tags(tags: object) -> dict[str, Tag]:
     """A copy of a sample's tags, as plain Python scalars."""
     if type(tags) is not dict and not isinstance(tags, Mapping):

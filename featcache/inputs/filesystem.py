@@ -106,6 +106,9 @@ def _hash(text: str) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
+TIMELESS = _hash(repr(0.0))
+
+
 def _joint_token(stamps: Iterable[Stamp | None]) -> int:
     """Receipts hold this number, so the text that it is the hash of must stay as it is, to the letter."""
     texts = (

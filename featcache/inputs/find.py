@@ -21,6 +21,7 @@ from featcache.format import document
 from featcache.format.receipt import COMPANION_BITS
 from featcache.inputs import left_out
 from featcache.inputs.filesystem import (
+    TIMELESS,
     FileTree,
     Stamp,
     absolute,
@@ -64,6 +65,11 @@ class Inputs:
     sizes: NDArray[np.int64]  # bytes; 0 for an item
     change_tokens: NDArray[np.int64]  # each changes with its input's content, and with its companions'
     remote: NDArray[np.bool_]  # a file or folder at a URL
+
+    @property
+    def timeless_token(self) -> int:
+        """That of a file whose store tells neither a time nor a checksum."""
+        return (np.array([TIMELESS], np.int64) * _SPREAD).item()
 
     @cached_property
     def texts(self) -> document.Texts:

@@ -130,3 +130,13 @@ class Job:
         names = dict.fromkeys(name for cls in reversed(type(self).__mro__) for name in vars(cls))
         marked = {name: getattr(self, name) for name in names if isinstance(getattr(type(self), name, None), Feature)}
         return {method.name or name: method for name, method in marked.items()}
+
+
+class FunctionJob(Job):
+    """A job whose `samples` is a function of the input and of its settings."""
+
+    def __init__(self, function: Function, settings: dict[str, object]) -> None:
+        self.function, self.settings = function, settings
+
+    def samples(self, item: object, /) -> object:
+        return self.function(item, **self.settings)

@@ -1,170 +1,251 @@
-"""What each feature's results depend on, and whether a cache's results still stand."""
+"""What a job declares of each producer: its version and settings. A cache's plan holds that, and no build may differ.
+
+The code and the values that a producer reaches are in its fingerprint instead, since those may differ between nodes.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import inspect
+import json
 import re
-from collections.abc import Sequence
-from typing import Any
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Optional
 
 from featcache.errors import BuildError, UsageError
 from featcache.format.document import digest
 from featcache.format.plan import Identity
-from featcache.job.api import Feature, Job
-from featcache.job.fingerprint import Describer, members
-from featcache.job.load import FunctionJob
-from featcache.job.settings import REQUIRED, Setting, settings_of
+from featcache.job.api import Feature, FunctionJob
+from featcache.job.describe import attributes_of, is_code
+from featcache.job.fingerprint.values import is_number, is_plain, joined_name, parts_of, salted, text_of
+from featcache.job.release1 import identity as release1
+from featcache.job.release1.text import Describer as Release1Describer
+from featcache.job.settings import REQUIRED, TUNING, Setting, settings_in, value_in, version_of
 from featcache.job.stages import Stages
-from featcache.storage.secrets import public_url
+from featcache.storage.secrets import is_credential, is_shown, may_be_credential
 
-_CHOOSERS = {"inputs", "expand", "companions", "select", "features"}  # say what to compute, not how
-_TUNING = {"pack", "batch_size", "fetch"}
-_LONGEST = 200  # characters of a setting that a plan spells out
+SOURCE = "source"  # in place of a version
+OBJECT = "object"  # the version is one: its attributes are among the settings, and its code is followed
+REDO = "--redo"  # among the settings: the labels that the producer has been computed again for
+_DIGEST = re.compile(r"(source|version) [0-9a-f]{24}$")  # in release 1's text for code
+_NESTING = 3  # levels of an object that are spelled part by part
 
 
 def identities(stages: Stages) -> list[Identity]:
-    job, known = stages.job, _known(stages.job)
-    values = {name: _spelled(_value(job, name), setting) for name, setting in known.items()}
-    special = () if isinstance(job, FunctionJob) else {*_TUNING, *(["version"] if _version(job) is not None else [])}
+    job = stages.job
+    known = settings_in(job)
+    special = () if isinstance(job, FunctionJob) else {*TUNING, *(["version"] if version_of(job) is not None else [])}
     compared = [name for name, setting in known.items() if setting.compared and name not in special]
+    spellings = {name: _spelled(name, value_in(job, name), setting) for name, setting in known.items()}
     found = []
     for name in stages.producers:
         feature = None if name is None else stages.features[name]
         used = compared if feature is None or feature.settings is None else feature.settings
-        if unknown := [setting for setting in used if setting not in known]:
-            raise UsageError(f"The feature {name!r} names the setting {unknown[0]!r}, which {stages.name} lacks.")
-        settings = {setting: values[setting] for setting in sorted(used)}
-        defaults = [s for s in settings if known[s].default is not REQUIRED and _is_default(values[s], known[s])]
-        code = _code(stages, feature)
-        found.append(Identity(name, code, settings, defaults, digest(name, code, settings)))
+        settings: dict[str, str] = {}
+        defaults: list[str] = []
+        for setting in sorted(used):
+            if setting not in known:
+                raise UsageError(f"The feature {name!r} names the setting {setting!r}, which {stages.name} lacks.")
+            settings |= spellings[setting]
+            default = known[setting].default
+            is_same = default is value_in(job, setting)
+            if default is not REQUIRED and (
+                is_same or spellings[setting] == _spelled(setting, default, known[setting])
+            ):
+                defaults += spellings[setting]
+        code, attributes = _version(stages, feature)
+        found.append(with_own_id(Identity(name, code, settings | attributes, defaults, "")))
     return found
 
 
-def context_of(stages: Stages) -> str:
-    """A digest of the settings that are no part of an identity, but may change which samples an input lists."""
-    known = _known(stages.job)
-    names = [name for name, setting in known.items() if not setting.compared and name not in _TUNING]
-    values = {name: _spelled(_value(stages.job, name), known[name]) for name in names}
-    return digest(values) if values else ""
+def with_own_id(identity: Identity) -> Identity:
+    return dataclasses.replace(identity, id=identity.declared, kept=False)
 
 
-def choice_of(stages: Stages) -> str:
-    """A digest of all that a job's selection depends on, its inputs aside."""
-    job = stages.job
-    settings = {name: _spelled(_value(job, name), setting) for name, setting in _known(job).items()}
-    code = Describer(job).text([_methods(job, type(job).__mro__, _TUNING), getattr(job, "version", None)])
-    return digest(stages.name, code, {name: value for name, value in settings.items() if name not in _TUNING})
+def _version(stages: Stages, feature: Feature | None) -> tuple[str, dict[str, str]]:
+    is_own = feature is not None and feature.version is not None
+    version = feature.version if feature and is_own else version_of(stages.job)
+    if version is None:
+        return SOURCE, {}
+    if not is_plain(version):
+        return OBJECT, attributes_spelled(version)
+    text = Release1Describer().text(version)
+    if not is_own:
+        return f"{stages.name} version {text}", {}
+    return f"version {text if len(text) <= 40 else digest(text)}", {}
 
 
-def _known(job: Job) -> dict[str, Setting]:
-    if isinstance(job, FunctionJob):
-        return settings_of(job.function)
-    fields: dict[str, Setting] = settings_of(job) if dataclasses.is_dataclass(job) else {}
-    # Where the constructor takes more than fields, all that it left behind counts.
-    is_plain = dataclasses.is_dataclass(job) and set(inspect.signature(type(job)).parameters) <= set(fields)
-    return fields if is_plain else {name: Setting(Any, REQUIRED) for name in vars(job)} | fields
+def attributes_spelled(version: object) -> dict[str, str]:
+    """Of an object that defines a feature, each under a name such as `Builder.radius`."""
+    name = type(version).__name__
+    parts = parts_of(version, is_own=True)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(version, torch.nn.Module):  # less what every module has, such as whether it is training
+        common = vars(torch.nn.Module())
+        parts = {key: part for key, part in attributes_of(version).items() if key not in common}
+        parts |= version.state_dict()
+    if parts is None or is_code(version):
+        return {name: salted(name, text_of(version))}
+    spelled = {name: "its class"}
+    for step, part in parts.items():
+        spelled |= _parts_spelled(joined_name(name, step), part, 1)
+    return spelled
 
 
-def _version(job: Job) -> object:
-    """A field of text by that name, such as a dataset's "v1.0-trainval", is a setting like any other."""
-    version = getattr(job.function if isinstance(job, FunctionJob) else job, "version", None)
-    return None if isinstance(version, str) and "version" in getattr(job, "__dataclass_fields__", ()) else version
+def _spelled(name: str, value: object, setting: Setting) -> dict[str, str]:
+    """Plain data is written out, to be shown. An object has a line for each part, and a credential none."""
+    if is_credential(name, value):
+        return {}
+    if may_be_credential(name) or not is_plain(value) or _holds_credentials(value):
+        return _parts_spelled(name, value, 0)
+    return {name: release1.spelled(value, setting)}
 
 
-def _value(job: Job, name: str) -> object:
-    if isinstance(job, FunctionJob):
-        return job.settings.get(name, settings_of(job.function)[name].default)
-    return getattr(job, name, None)
+def _holds_credentials(value: object) -> bool:
+    if isinstance(value, dict):
+        return any(may_be_credential(str(key)) or _holds_credentials(part) for key, part in value.items())
+    return isinstance(value, (list, tuple)) and any(map(_holds_credentials, value[:100]))
 
 
-def _spelled(value: object, setting: Setting) -> str:
-    whole = Describer().text(float(value) if setting.kind is float and type(value) is int else value)
-    text = public_url(whole) if "://" in whole else whole
-    if text != whole and (queries := re.findall(r"\?[^\s']*", whole)):  # it may be a secret, or choose the data
-        text += f" ({digest(queries)[:8]})"
-    return text if len(text) <= _LONGEST else f"{text[:60]}... ({digest(text)})"
+def _parts_spelled(name: str, value: object, depth: int) -> dict[str, str]:
+    if is_credential(name, value):
+        return {}
+    if is_number(value):
+        return {name: ascii(value)}
+    parts = parts_of(value, is_own=False) if depth < _NESTING else None
+    if parts is None:
+        return {name: f"{type(value).__name__} {salted(name, text_of(value))}"}
+    spelled = {name: type(value).__name__}
+    for step, part in parts.items():
+        spelled |= _parts_spelled(joined_name(name, step), part, depth + 1)
+    return spelled
 
 
-def _is_default(spelled: str, setting: Setting) -> bool:
-    return spelled == _spelled(setting.default, setting)
-
-
-def _methods(job: Job, classes: Sequence[type], left_out: set[str]) -> dict[str, object]:
-    """The job's own code and constants, its features aside."""
-    own = [cls for cls in reversed(classes) if cls.__module__.partition(".")[0] not in ("featcache", "builtins")]
-    found = {name: value for cls in own for name, value in members(cls).items()}
-    left_out = {*left_out, *getattr(job, "__dataclass_fields__", ()), "__dataclass_fields__"}  # those are settings
-    return {name: value for name, value in found.items() if name not in left_out and not isinstance(value, Feature)}
-
-
-def _code(stages: Stages, feature: Feature | None) -> str:
-    job = stages.job
-    describer = Describer(job)
-    if isinstance(job, FunctionJob) and _version(job) is not None:
-        return f"{stages.name} version {describer.text(_version(job))}"
-    if isinstance(job, FunctionJob):
-        return f"source {digest(describer.text(job.function))}"
-    if feature is not None and feature.version is not None:
-        version = describer.text(feature.version)
-        return f"version {version if len(version) <= 40 else digest(version)}"
-    classes = type(job).__mro__
-    if _version(job) is not None:
-        # A version speaks for the class that declares it, and not for what a subclass adds.
-        depth = next((place for place, cls in enumerate(classes) if "version" in vars(cls)), 0)
-        added: list[object] = [_methods(job, classes[:depth], _CHOOSERS | _TUNING)]
-        added += [feature.function] if feature and any(_defines(cls, feature) for cls in classes[:depth]) else []
-        source = f", source {digest(describer.text(added))}" if added != [{}] else ""
-        return f"{stages.name} version {describer.text(_version(job))}{source}"
-    texts = [describer.text([feature and feature.function, _methods(job, classes, _CHOOSERS | _TUNING)])]
-    waiting = {name: getattr(job, name) for name in dir(type(job)) if isinstance(getattr(type(job), name, 0), Feature)}
-    while called := sorted(describer.names & waiting.keys()):  # a feature may call another
-        texts += [describer.text(waiting.pop(name)) for name in called]
-    return f"source {digest(texts)}"
-
-
-def _defines(cls: type, feature: Feature) -> bool:
-    function = getattr(feature.function, "__func__", None)
-    return any(isinstance(value, Feature) and value.function is function for value in vars(cls).values())
+def settings_digest(stages: Stages, *, compared: bool) -> str:
+    """Of the settings that are part of the identity, or of those that are not but may change what an input lists."""
+    spelled: dict[str, str] = {}
+    for name, setting in settings_in(stages.job).items():
+        if setting.compared == compared and name not in TUNING:
+            spelled |= _spelled(name, value_in(stages.job, name), setting)
+    return digest(spelled) if spelled else ""
 
 
 def differences(old: Identity, new: Identity) -> list[str]:
     """Both sides of all that differs. A setting that only one side has, at its default, changes nothing."""
-    found = [f"code: {old.code} in the cache, {new.code} now"] if old.code != new.code else []
+    found = []
+    if old.code != new.code:
+        sides = _said(old.code), _said(new.code)
+        found.append(
+            "code: it is not the same" if sides[0] == sides[1] else "code: {} in the cache, {} now".format(*sides)
+        )
     for name in {**old.settings, **new.settings}:
         before, now = old.settings.get(name), new.settings.get(name)
-        idle = (before is None and name in new.defaults) or (now is None and name in old.defaults)
-        if before != now and not idle:
+        is_idle = (before is None and name in new.defaults) or (now is None and name in old.defaults)
+        if before == now or is_idle or name == REDO or is_credential(name, (before or now or "").strip("'")):
+            continue
+        if all(is_shown(name, text) and "#" not in text for text in (before or "", now or "")):
             found.append(f"{name}: {before or 'absent'} in the cache, {now or 'absent'} now")
+        else:
+            found.append(f"{name} changed")
     return found
 
 
-def reconcile(
-    old: Sequence[Identity], new: Sequence[Identity], *, keep: bool, rebuild: bool, prune: bool
-) -> list[Identity]:
-    """The new identities, each with the id of the results that it may use."""
+def _said(code: str) -> str:
+    return "no version" if code.startswith(SOURCE) else re.sub(r"(, source)? [0-9a-f]{24}$", "", code)
+
+
+class Flags(NamedTuple):
+    keep: bool
+    rebuild: bool
+    prune: bool
+    redo: Mapping[Optional[str], list[str]]  # for each producer, the labels that were given
+
+
+class Settled(NamedTuple):
+    producers: list[Identity]  # each with the id of the results that it may use
+    unconfirmed: set[str]  # ids from release 1, whose identity could not be made again: a probe must decide
+
+
+def reconcile(old: Sequence[Identity], stages: Stages, flags: Flags) -> Settled:
+    """Refuses what the flags do not allow."""
     before = {identity.name: identity for identity in old}
-    settled, changes = [], []
-    for identity in new:
+    inherited = sorted({label for identity in old for label in _labels(identity) if "=" not in label})
+    settled = Settled([], set())
+    changes = []
+    for identity in identities(stages):
         known = before.pop(identity.name, None)
-        changed = differences(known, identity) if known else []
-        if known is None or (rebuild and (changed or known.kept)):
-            # What was computed under --keep went by the old id, which may be this very one.
-            is_mixed = known is not None and known.kept and known.id == identity.id
-            settled.append(dataclasses.replace(identity, id=digest(identity.id)) if is_mixed else identity)
+        seen = _labels(known) if known else inherited
+        given = flags.redo[identity.name]
+        new_labels = [label for label in given if _bare(label) not in map(_bare, seen)]
+        if labels := sorted({*seen, *new_labels}):
+            identity = with_own_id(
+                dataclasses.replace(identity, settings=identity.settings | {REDO: json.dumps(labels)})
+            )
+        if known is None or new_labels:
+            settled.producers.append(identity)
             continue
-        changes += [] if keep else [f"  {identity.label}, {line}" for line in changed]
-        settled.append(dataclasses.replace(identity, id=known.id, kept=known.kept or bool(changed)))
+        changed = changes_since(known, identity, stages)
+        if changed and _may_differ_by_chance(known, stages):
+            settled.unconfirmed.add(known.id)
+            changed = []
+        if flags.rebuild and (changed or known.kept):
+            # What was computed under --keep went by the old id, which may be this very one.
+            is_mixed = known.id == identity.id
+            settled.producers.append(dataclasses.replace(identity, id=digest(identity.id)) if is_mixed else identity)
+            continue
+        if not flags.keep:
+            changes += [f"  {identity.label}, {line}" for line in changed]
+        settled.producers.append(dataclasses.replace(identity, id=known.id, kept=known.kept or bool(changed)))
     if changes:
         raise BuildError(
             "it was built by other code or with other settings:\n"
             + "\n".join(changes)
-            + "\nPass --rebuild to compute what differs again, --keep if the old results still stand, or another --out."
+            + "\n`featcache check`, with the arguments of this build, shows whether the values differ. Pass --rebuild "
+            "to compute what differs again, --keep if the old results still stand, or another --out."
         )
-    if before and not (rebuild or (prune and len(before) < len(old))):
+    if before and not (flags.rebuild or (flags.prune and len(before) < len(old))):
         gone = ", ".join("the features of `compute`" if name is None else repr(name) for name in before)
-        flags = "--prune" if len(before) < len(old) else "--rebuild"
+        flag = "--prune" if len(before) < len(old) else "--rebuild"
         raise BuildError(
-            f"it holds {gone}, which this job does not compute. Pass {flags} to drop that, or another --out."
+            f"it holds {gone}, which this job does not compute. Pass {flag} to drop that, or another --out."
         )
     return settled
+
+
+def _labels(identity: Identity) -> list[str]:
+    return list(json.loads(identity.settings.get(REDO, "[]")))
+
+
+def _bare(label: str) -> str:
+    return label.partition("=")[2] or label
+
+
+def as_release_1(stages: Stages, name: str | None) -> Identity | None:
+    with contextlib.suppress(Exception):  # release 1 could not have built what it cannot describe
+        return release1.identities(stages)[stages.producers.index(name)]
+    return None
+
+
+def changes_since(known: Identity, identity: Identity, stages: Stages) -> list[str]:
+    """`known` may be release 1's, which spelled code and objects otherwise."""
+    changed = differences(known, identity)
+    former = as_release_1(stages, identity.name) if changed and known.code not in (SOURCE, OBJECT) else None
+    if former is None:
+        return changed
+    as_before = differences(known, former)
+    return as_before if not as_before or _DIGEST.search(known.code) else changed
+
+
+def _may_differ_by_chance(known: Identity, stages: Stages) -> bool:
+    """Whether all that differs is what release 1 made of some object's insides, which no two processes may share."""
+    former = as_release_1(stages, known.name) if _DIGEST.search(known.code) else None
+    if former is None or _said(known.code) != _said(former.code) or release1.is_repeatable(stages, known.name):
+        return False
+    objects = {name for name in settings_in(stages.job) if not is_plain(value_in(stages.job, name))}
+
+    def without_objects(identity: Identity) -> Identity:
+        settings = {name: text for name, text in identity.settings.items() if name not in objects}
+        return dataclasses.replace(identity, code="", settings=settings)
+
+    return not differences(without_objects(known), without_objects(former))

@@ -19,7 +19,7 @@ from typing import Any
 
 from featcache.causes import cause_of
 from featcache.errors import Error, UsageError
-from featcache.job.api import Function, Job
+from featcache.job.api import FunctionJob, Job
 from featcache.job.settings import REQUIRED, read_settings, settings_of
 
 # By name only: the builder imports no recipe, and a recipe is an ordinary job.
@@ -35,16 +35,6 @@ RECIPES = {
     "waymo": "featcache.recipes.waymo:Waymo",
 }
 _importing = ContextVar("importing", default=False)
-
-
-class FunctionJob(Job):
-    """A job whose `samples` is a function of the input and of its settings."""
-
-    def __init__(self, function: Function, settings: dict[str, object]) -> None:
-        self.function, self.settings = function, settings
-
-    def samples(self, item: object, /) -> object:
-        return self.function(item, **self.settings)
 
 
 def name_of(source: object) -> str:

@@ -16,8 +16,11 @@ from pathlib import PurePath
 from typing import Any, Literal, NamedTuple, Union
 
 from featcache.errors import UsageError
+from featcache.job.api import FunctionJob, Job
 
 REQUIRED = inspect.Parameter.empty
+CHOOSERS = {"inputs", "expand", "companions", "select", "features"}  # a job's methods that say what, and not how
+TUNING = {"pack", "batch_size", "fetch"}  # its attributes that change no result
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _UNIONS = (Union, getattr(types, "UnionType", Union))
 _LISTS = (list, tuple, set, frozenset, collections.abc.Sequence, collections.abc.Iterable, collections.abc.Collection)
@@ -48,6 +51,27 @@ def settings_of(source: object) -> dict[str, Setting]:
         for parameter in parameters
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     }
+
+
+def settings_in(job: Job) -> dict[str, Setting]:
+    if isinstance(job, FunctionJob):
+        return settings_of(job.function)
+    fields: dict[str, Setting] = settings_of(job) if dataclasses.is_dataclass(job) else {}
+    # Where the constructor takes more than fields, all that it left behind counts.
+    is_plain = dataclasses.is_dataclass(job) and set(inspect.signature(type(job)).parameters) <= set(fields)
+    return fields if is_plain else {name: Setting(Any, REQUIRED) for name in vars(job)} | fields
+
+
+def version_of(job: Job) -> object:
+    """A field of text by that name, such as a dataset's "v1.0-trainval", is a setting like any other."""
+    version = getattr(job.function if isinstance(job, FunctionJob) else job, "version", None)
+    return None if isinstance(version, str) and "version" in getattr(job, "__dataclass_fields__", ()) else version
+
+
+def value_in(job: Job, name: str) -> object:
+    if isinstance(job, FunctionJob):
+        return job.settings.get(name, settings_of(job.function)[name].default)
+    return getattr(job, name, None)
 
 
 def _from_field(cls: type, field: dataclasses.Field[Any]) -> Setting:

@@ -10,8 +10,8 @@ from featcache.errors import Error, UsageError
 from featcache.format.chunks.values import MAX_BYTES, MAX_NODES, flatten, too_large
 from featcache.format.shard_writer import Features
 from featcache.format.tags import check_key, check_tags, default_key
-from featcache.job.api import Feature, Job, Sample
-from featcache.job.load import FunctionJob, name_of
+from featcache.job.api import Feature, FunctionJob, Job, Sample
+from featcache.job.load import name_of
 
 Tags = dict[str, Any]
 _NO_TAGS: Tags = {}

@@ -11,8 +11,9 @@ import numpy as np
 
 from featcache.errors import CorruptError
 from featcache.format import layout, manifest
-from featcache.format.layout import MANIFESTS, PLANS, RECEIPTS, SHARDS
+from featcache.format.layout import MANIFESTS, PLANS, PROVENANCE, RECEIPTS, SHARDS
 from featcache.format.plan import highest_plans
+from featcache.format.provenance import Provenance, read_all_provenance
 from featcache.format.receipt import Receipt, path_of, read_receipts
 from featcache.ledger.heartbeat import Run, read_runs
 from featcache.ledger.ledger import Ledger
@@ -43,7 +44,10 @@ class Litter:
 def find_litter(store: Store, older_than: float) -> Litter:
     layout.require_cache(store)
     # Files first, then runs, then receipts: whoever wrote a listed file is live now, or has written its receipt.
-    files_in = {folder: store.entries(folder) for folder in ("", SHARDS, RECEIPTS, MANIFESTS, PLANS, layout.PROGRESS)}
+    files_in = {
+        folder: store.entries(folder)
+        for folder in ("", SHARDS, RECEIPTS, MANIFESTS, PLANS, PROVENANCE, layout.PROGRESS)
+    }
     sizes = {entry.name: entry.size for entry in store.entries(SHARDS, recursive=True)}
     runs = read_runs(store)
     litter = Litter([run for run in runs if run.is_live])
@@ -54,6 +58,7 @@ def find_litter(store: Store, older_than: float) -> Litter:
     kept = {receipt.id for receipt in receipts}
     if ledger:
         kept -= _drop_receipts(ledger, served, litter)
+        litter.paths += _unused_provenance(store, [receipt for receipt in receipts if receipt.id in kept], ledger)
         old = [entry for entry in files_in[PLANS] if entry.name.endswith(".plan") and entry.name < f"{number:06}"]
         old += [e for e in files_in[PLANS] if e.name.endswith(".selection") and e.modified < time.time() - older_than]
         litter.paths += [f"{PLANS}/{entry.name}" for entry in old]
@@ -80,6 +85,14 @@ def find_litter(store: Store, older_than: float) -> Litter:
         shard, array, *_ = f"{name}/".split("/")
         litter.size += size if doomed & {f"{SHARDS}/{shard}", f"{SHARDS}/{shard}/{array}"} else 0
     return litter
+
+
+def _unused_provenance(store: Store, receipts: list[Receipt], ledger: Ledger) -> list[str]:
+    """That of producers which neither the plan nor any remaining receipt names."""
+    named = {name for receipt in receipts for name in receipt.producers} | {each.id for each in ledger.plan.producers}
+    known: dict[str, Provenance] = {}
+    read_all_provenance(store, known)
+    return [path for path, run in known.items() if run.producers and not named & {p.identity.id for p in run.producers}]
 
 
 def _spare_manifests(store: Store, entries: list[FileInfo], older_than: float, litter: Litter) -> set[tuple[str, str]]:
@@ -127,7 +140,9 @@ def _drop_receipts(ledger: Ledger, served: set[tuple[str, str]], litter: Litter)
             dropped.add(receipt.id)
             if receipt.id in counted:  # its revisions, listings, skips and failures outlive its rows
                 litter.successors.append(
-                    dataclasses.replace(receipt, id=layout.new_id(), spans=receipt.spans[:0], arrays=[])
+                    dataclasses.replace(
+                        receipt, id=layout.new_id(receipt.id[: layout.RUN]), spans=receipt.spans[:0], arrays=[]
+                    )
                 )
     litter.successors += [Receipt(layout.new_id(), [], voids=voids)] if voids else []
     # A void outlives the receipt that it corrects, even if this is cut short.

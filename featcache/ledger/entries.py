@@ -9,7 +9,7 @@ import numpy as np
 
 from featcache.format import document
 from featcache.format.plan import UNLISTED, Plan
-from featcache.format.receipt import Entry, Receipt
+from featcache.format.receipt import UNKNOWN, Entry, Receipt
 from featcache.format.tags import numpy_numbers
 from featcache.ledger.spans import Ints, Mask, joined, mask_of
 
@@ -28,6 +28,8 @@ class Entries(NamedTuple):
     listed: Ints
     listing: Ints
     closed: Ints
+    pairing: Ints
+    retags: Ints
 
     def at(self, rows: Ints | Mask) -> Entries:
         return Entries(*(column[rows] for column in self))
@@ -52,9 +54,12 @@ class InputStates(NamedTuple):
     revision: Ints
     origin: Ints
     listed: Ints
-    listing: Ints
+    listing: Ints  # UNKNOWN while a run that replaces its tags has not come to the end
     closed: Mask
+    pairing: Ints
+    retags: Ints
     unsteady: Mask  # two runs listed it differently
+    reordered: Mask  # though with the same keys and tags: numbered keys stood for other samples
     stale: Mask  # nothing of its revision can be served, so it needs a new one
 
 
@@ -84,25 +89,31 @@ def settle(plan: Plan, entries: Entries) -> tuple[InputStates, Mask]:
     is_newest = (entries.revision == revision[entries.place]) & (entries.origin == origin[entries.place])
     is_newest &= entries.place != ABSENT
     newest = entries.at(is_newest)
-    newest = newest.sorted_by(newest.listed, newest.closed)
+    newest = newest.sorted_by(newest.listed, newest.closed, newest.retags, newest.pairing)
     furthest = newest.last_of_each_input()
+    retags = np.zeros(inputs, np.int64)
+    retagged = newest.at(newest.retags > 0)
+    np.maximum.at(retags, retagged.place, retagged.retags)
 
-    unsteady = mask_of(_listed_differently(newest), inputs)
+    other_keys = mask_of(_listed_differently(newest, retags), inputs)
+    unsteady = other_keys | mask_of(_disagreeing(newest, newest.pairing, newest.pairing != UNKNOWN), inputs)
     has_planned_size = mask_of(newest.place[newest.size == plan.sizes[newest.place]], inputs)
     stale = (revision != ABSENT) & (unsteady | ~has_planned_size)
-    if plan.selection:
-        chosen_from = plan.selection.listings[furthest.place]
-        differs = (furthest.closed > 0) & (chosen_from != UNLISTED) & (chosen_from != furthest.listing)
-        stale[furthest.place[differs]] = True
+    retags[stale] = 0
 
     furthest = furthest.at(~stale[furthest.place])
     states = InputStates(
         revision=revision,
         origin=origin,
         listed=furthest.by_input(furthest.listed, inputs),
-        listing=furthest.by_input(furthest.listing, inputs),
+        listing=furthest.by_input(
+            np.where(furthest.retags == retags[furthest.place], furthest.listing, UNKNOWN), inputs
+        ),
         closed=furthest.by_input(furthest.closed, inputs) > 0,
+        pairing=furthest.by_input(furthest.pairing, inputs),
+        retags=retags,
         unsteady=unsteady,
+        reordered=unsteady & ~other_keys,
         stale=stale,
     )
     return states, is_newest & ~stale[entries.place]
@@ -116,29 +127,58 @@ def _newest_revisions(entries: Entries, inputs: int) -> tuple[Ints, Ints]:
     return winners.by_input(winners.revision, inputs, ABSENT), winners.by_input(winners.origin, inputs)
 
 
-def _listed_differently(entries: Entries) -> Ints:
-    """The inputs whose entries cannot all be of one listing. The entries are sorted by how far they came."""
-    same_input = entries.place[:-1] == entries.place[1:]
-    equally_far = entries.listed[:-1] == entries.listed[1:]
-    other_samples = equally_far & (entries.listing[:-1] != entries.listing[1:])
-    goes_past_the_end = ~equally_far & (entries.closed[:-1] > 0)
-    places: Ints = entries.place[:-1][same_input & (other_samples | goes_past_the_end)]
-    return places
+def _listed_differently(entries: Entries, retags: Ints) -> Ints:
+    """The inputs whose entries cannot all be of the same keys and tags. They are sorted by how far they came."""
+    goes_on = (entries.place[:-1] == entries.place[1:]) & (entries.listed[:-1] != entries.listed[1:])
+    past_the_end = entries.place[:-1][goes_on & (entries.closed[:-1] > 0)]
+    other_tags = _disagreeing(entries, entries.listing, entries.retags == retags[entries.place])
+    return joined([past_the_end, other_tags])
+
+
+def _disagreeing(entries: Entries, digests: Ints, compared: Mask) -> Ints:
+    """The inputs that have two of the `compared` entries that came equally far, with different digests."""
+    places, listed, digests = entries.place[compared], entries.listed[compared], digests[compared]
+    differ: Ints = places[:-1][
+        (places[:-1] == places[1:]) & (listed[:-1] == listed[1:]) & (digests[:-1] != digests[1:])
+    ]
+    return differ
+
+
+def chosen_from_another_listing(plan: Plan, states: InputStates) -> Mask:
+    """The inputs whose rows may not be the samples that the plan's selection means."""
+    if not plan.selection:
+        return np.zeros(len(plan), bool)
+    listings = plan.selection.listings
+    differs: Mask = states.closed & (listings != UNLISTED) & (listings != states.listing)
+    return differs
 
 
 def fully_listed(
-    plan: Plan, receipts: Sequence[Receipt], entries: Entries, counted: Mask, states: InputStates, context: str | None
+    plan: Plan,
+    receipts: Sequence[Receipt],
+    entries: Entries,
+    counted: Mask,
+    states: InputStates,
+    contexts: Sequence[str] | None,
 ) -> Mask:
-    """The inputs that were listed to their end under this context or, without one, under any that still holds."""
+    """The inputs listed to their end under the first context, or another that holds. None allows any that holds."""
     if plan.selection:
         has_none_chosen: Mask = plan.selection.counts == 0
         was_listed: Mask = plan.selection.listings != UNLISTED
-        return was_listed & (states.closed | has_none_chosen)
-    if context is None:
+        return was_listed & ((states.closed & ~chosen_from_another_listing(plan, states)) | has_none_chosen)
+    holds = np.ones(len(receipts), bool)
+    if contexts is None or len(contexts) > 1:
         holds = _contexts_that_hold(receipts, entries, counted, states)
-    else:
-        holds = np.array([receipt.context == context for receipt in receipts], bool)
-    return mask_of(entries.place[counted & (entries.closed > 0) & holds[entries.receipt]], len(plan))
+    if contexts is not None:
+        holds &= np.array([receipt.context in contexts for receipt in receipts], bool)
+        holds |= np.array([receipt.context == contexts[0] for receipt in receipts], bool)
+    return mask_of(entries.place[_closes(entries, counted, states) & holds[entries.receipt]], len(plan))
+
+
+def _closes(entries: Entries, counted: Mask, states: InputStates) -> Mask:
+    """The entries that list an input to its end, with its present tags."""
+    closes: Mask = counted & (entries.closed > 0) & (entries.retags == states.retags[entries.place])
+    return closes
 
 
 def _contexts_that_hold(receipts: Sequence[Receipt], entries: Entries, counted: Mask, states: InputStates) -> Mask:
@@ -147,14 +187,15 @@ def _contexts_that_hold(receipts: Sequence[Receipt], entries: Entries, counted: 
     if len(names) <= 1:
         return np.ones(len(receipts), bool)
     closing = entries.at((entries.closed > 0) & (entries.place != ABSENT))
-    current = entries.at((entries.closed > 0) & counted)
+    current = entries.at(_closes(entries, counted, states))
     tokens = current.by_input(current.change_token, len(states.closed))
+    is_closed = mask_of(current.place, len(states.closed))
 
     def input_and_context(some: Entries) -> Ints:
         pairs: Ints = some.place * len(names) + contexts[some.receipt]
         return pairs
 
-    is_unchanged = states.closed[closing.place] & (closing.change_token == tokens[closing.place])
+    is_unchanged = is_closed[closing.place] & (closing.change_token == tokens[closing.place])
     differs = closing.listing != states.listing[closing.place]
     agrees_by_now = np.isin(input_and_context(closing), input_and_context(current))
     outdated = contexts[closing.receipt[is_unchanged & differs & ~agrees_by_now]]

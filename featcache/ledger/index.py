@@ -15,9 +15,12 @@ import numpy as np
 
 from featcache.errors import BuildError, CacheError, CorruptError, UsageError
 from featcache.format import layout, manifest
+from featcache.format.fingerprint import show_differences
 from featcache.format.manifest import Footer
+from featcache.format.provenance import read_all_provenance
 from featcache.format.receipt import Receipt
 from featcache.ledger.heartbeat import read_runs
+from featcache.ledger.history import history_of
 from featcache.ledger.ledger import Counts, Ledger
 from featcache.ledger.merge import Merge
 from featcache.ledger.report import FailureBudget, Report, too_many_failures
@@ -84,12 +87,30 @@ def index_ledger(store: Store, ledger: Ledger, budget: FailureBudget, *, allow_p
         raise BuildError(_unfinished(store, ledger, counts))
     if not allowed and not allow_partial:
         raise BuildError(too_many_failures(ledger, counts, store))
+    _refuse_mixtures(store, ledger)
     merge = Merge(store, ledger, counts.unfinished if allowed else int((~ledger.done).sum()))
     _check_files(store, merge.footer)
-    footer = merge.footer.dump()
     if not _is_current(store, merge.footer.digest):
-        _write(store, merge, footer)
+        _write(store, merge)
     return allowed and not counts.unfinished
+
+
+def _refuse_mixtures(store: Store, ledger: Ledger) -> None:
+    """There is no job here to probe with, so this goes by the verdicts that the nodes have left."""
+    provenance = read_all_provenance(store)
+    for number, producer in enumerate(ledger.plan.producers):
+        history = history_of(ledger, number, provenance)
+        for one, other, reason in history.conflicts():
+            raise BuildError(
+                f"{store.url} mixes two kinds of result for {producer.label}: those of rank {history.ranks(one)} and "
+                f"of rank {history.ranks(other)} differ in {reason}. Make the nodes alike, and build again with "
+                "--rebuild; or with --keep, if both are right."
+            )
+        if uncompared := history.uncompared():
+            say(
+                f"Warning: the runs that built {producer.label} differ ({show_differences(uncompared)}), and none has "
+                "compared their samples. Run `featcache build` once more, which does."
+            )
 
 
 def _unfinished(store: Store, ledger: Ledger, counts: Counts) -> str:
@@ -146,13 +167,13 @@ def _is_current(store: Store, digest: str) -> bool:
         return False
 
 
-def _write(store: Store, merge: Merge, footer: bytes) -> None:
+def _write(store: Store, merge: Merge) -> None:
     path = layout.manifest_path(merge.footer.digest)
     with writing(tempfile.gettempdir()), tempfile.TemporaryDirectory(prefix="featcache-") as scratch:
         staged = store.stage(layout.MANIFESTS, scratch)
         try:
             with writing(staged):
-                merge.write(os.path.join(staged, os.path.basename(path)), footer, scratch)
+                merge.write(os.path.join(staged, os.path.basename(path)), scratch)
             store.publish(staged, layout.MANIFESTS)
         finally:
             shutil.rmtree(staged, ignore_errors=True)

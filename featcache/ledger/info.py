@@ -10,12 +10,16 @@ from typing import Any
 
 from featcache.errors import CacheError, UsageError
 from featcache.format import layout, manifest, schema
+from featcache.format.fingerprint import ROOT, Kind
 from featcache.format.manifest import Footer
+from featcache.format.provenance import UNRECORDED, read_all_provenance
 from featcache.ledger.heartbeat import Run, read_runs
+from featcache.ledger.history import history_of
 from featcache.ledger.ledger import Counts, Failure, Ledger
 from featcache.ledger.merge import Merge
 from featcache.ledger.report import grouped, label, show_groups, show_trace
 from featcache.storage import Store
+from featcache.storage.secrets import is_shown
 from featcache.units import show_text
 
 
@@ -39,7 +43,6 @@ class Overview:
         ledger, footer = self._ledger, self.served
         if ledger:
             counts, footer = ledger.counts(), Merge(self._store, ledger, 0).footer
-            footer.dump()
         else:
             assert footer
             counts = Counts(0, footer.unfinished, footer.rows, 0, 0, 0)
@@ -59,10 +62,41 @@ class Overview:
             "skipped": counts.skipped,
             "skips": self._skips(),
             "job": ledger.plan.job if ledger else None,
-            "settings": {name: value for producer in producers for name, value in producer.settings.items()},
+            "settings": {
+                name: value
+                for producer in producers
+                for name, value in producer.settings.items()
+                if is_shown(name, value)
+            },
+            "built_from": self._built_from(),
             "features": self._features(footer),
             "nodes": self._nodes(),
         }
+
+    def _built_from(self) -> list[dict[str, object]]:
+        """For each producer, what the runs that made its samples could reach. Only numbers and versions are stored."""
+        provenance = read_all_provenance(self._store) if self._ledger else []
+        found: list[dict[str, object]] = []
+        for number, producer in enumerate(self._ledger.plan.producers if self._ledger else ()):
+            assert self._ledger
+            history = history_of(self._ledger, number, provenance)
+            makers = [history.fingerprints[name] for name in history.fingerprints if name in history.makers]
+            values: dict[Kind, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+            for name, (kind, text) in dict.fromkeys(item for maker in makers for item in maker.values.items()):
+                if kind not in (Kind.ASIDE, Kind.IMPORT, Kind.FUNCTION):
+                    values[kind if kind is Kind.LIBRARY else Kind.DATA][name].append(text.partition(" #")[0])
+            found.append(
+                {
+                    "feature": producer.name,
+                    "version": None if producer.code.startswith(("source", "object")) else producer.code,
+                    "code": sorted({name for maker in makers for name in maker.code} - {ROOT}),
+                    "values": dict(sorted(values[Kind.DATA].items())),
+                    "libraries": dict(sorted(values[Kind.LIBRARY].items())),
+                    "unrecorded": UNRECORDED in history.makers,
+                    "conflicts": [conflict.reason for conflict in history.conflicts()],
+                }
+            )
+        return found
 
     def _features(self, footer: Footer) -> dict[str, Any]:
         """A packed record's bytes are shared out by its features' uncompressed sizes."""

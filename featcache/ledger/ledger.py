@@ -15,7 +15,7 @@ import numpy as np
 from featcache.causes import Cause
 from featcache.format.plan import Plan, current_plan
 from featcache.format.receipt import ALL_PRODUCERS, LISTING, Outcome, Receipt, read_receipts
-from featcache.ledger.entries import Entries, InputStates, entries_of, fully_listed, settle
+from featcache.ledger.entries import Entries, InputStates, chosen_from_another_listing, entries_of, fully_listed, settle
 from featcache.ledger.spans import Ints, Mask, Spans, joined, mask_of, offsets
 from featcache.storage import Store
 
@@ -43,6 +43,7 @@ class Outcomes(NamedTuple):
     point: Ints  # on the line
     of_input: Mask  # it is the input that failed, and not one sample
     failed: Mask
+    producer: Ints  # its place in the plan, or ALL_PRODUCERS
     receipt: Ints
     cause: Ints  # a place in its receipt's `causes`
     key: Ints  # and, for a failure, in its `failed_keys`
@@ -81,13 +82,14 @@ class Counts(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Ledger:
     plan: Plan
-    context: Optional[str]  # if there is one, an input is done only if a run with that context listed it
+    contexts: Optional[Sequence[str]]  # if given, an input is done only if a run with one of these listed it
     all_receipts: Sequence[Receipt]
     receipts: list[Receipt]  # those that name any of the plan's producers, by id
     entries: Entries  # those that count
     inputs: InputStates
     line: Ints  # where each input's stretch starts, and then the end
     pieces: list[Pieces]  # for each producer, in order, with one row for each sample
+    tag_pieces: Pieces  # the rows of receipts that have each sample's key and tags
     wanted: Spans  # the listed samples, or the chosen ones
     held: list[Spans]  # for each producer, the samples that it need not compute
     built: Spans  # what a manifest serves
@@ -99,13 +101,13 @@ class Ledger:
 
     @staticmethod
     def read(
-        store: Store, plan: Plan | None = None, context: str | None = None, known: Sequence[Receipt] = ()
+        store: Store, plan: Plan | None = None, contexts: Sequence[str] | None = None, known: Sequence[Receipt] = ()
     ) -> Ledger:
         """By default, of the cache's own plan. The receipts that are `known` are not read again."""
-        return ledger_of(current_plan(store) if plan is None else plan, read_receipts(store, known), context)
+        return ledger_of(current_plan(store) if plan is None else plan, read_receipts(store, known), contexts)
 
     def refreshed(self, store: Store) -> Ledger:
-        return Ledger.read(store, self.plan, self.context, self.all_receipts)
+        return Ledger.read(store, self.plan, self.contexts, self.all_receipts)
 
     def counts(self, share: Mask | None = None) -> Counts:
         if share is None:
@@ -132,21 +134,23 @@ class Ledger:
             yield Cause(*self.receipts[receipt].causes[cause])
 
 
-def ledger_of(plan: Plan, all_receipts: Sequence[Receipt], context: str | None = None) -> Ledger:
+def ledger_of(plan: Plan, all_receipts: Sequence[Receipt], contexts: Sequence[str] | None = None) -> Ledger:
     producers = [producer.id for producer in plan.producers]
     receipts = sorted((r for r in all_receipts if set(r.producers) & set(producers)), key=lambda r: r.id)
     entries = entries_of(plan, receipts)
     inputs, counted = settle(plan, entries)
-    is_listed = fully_listed(plan, receipts, entries, counted, inputs, context)
+    is_listed = fully_listed(plan, receipts, entries, counted, inputs, contexts)
     line, wanted = _lay_line(plan, inputs.listed)
 
-    rows = _shard_rows(receipts, entries, counted, line)
+    rows, is_retagged = _shard_rows(receipts, entries, counted, line, inputs)
     pieces = [_without_repeats(_rows_of(producer, rows, receipts, all_receipts)) for producer in producers]
     outcomes = _outcomes(receipts, entries, counted, line, producers)
     skips = outcomes.at(~outcomes.failed)
     skipped = skips.points
     held = [Spans.of(own.starts, own.ends) | skipped for own in pieces]
-    settled = wanted
+    tag_pieces = _tag_pieces(pieces[0], rows.at(is_retagged), receipts, line, inputs)
+    settled = wanted & (Spans.of(tag_pieces.starts, tag_pieces.ends) | skipped)
+    settled &= ~_stretches(line, chosen_from_another_listing(plan, inputs))
     for own in held:
         settled &= own
     missing = wanted & ~settled
@@ -155,17 +159,18 @@ def ledger_of(plan: Plan, all_receipts: Sequence[Receipt], context: str | None =
     untried = missing & ~failures.at(~failures.of_input).points
     ended = is_listed & (_in_each_input(untried, line) == 0)
     broken = mask_of(failures.place[failures.of_input], len(plan)) & ~ended  # none of their samples is served
-    sound = ~Spans.of(line[:-1][broken], line[1:][broken])
+    sound = ~_stretches(line, broken)
     failures = failures.at(np.where(failures.of_input, broken[failures.place], (missing & sound).holds(failures.point)))
     return Ledger(
         plan=plan,
-        context=context,
+        contexts=contexts,
         all_receipts=all_receipts,
         receipts=receipts,
         entries=entries.at(counted),
         inputs=inputs,
         line=line,
         pieces=pieces,
+        tag_pieces=tag_pieces,
         wanted=wanted,
         held=held,
         built=settled & ~skipped & sound,
@@ -179,6 +184,10 @@ def ledger_of(plan: Plan, all_receipts: Sequence[Receipt], context: str | None =
 
 def _in_each_input(spans: Spans, line: Ints) -> Ints:
     return np.diff(spans.below(line))
+
+
+def _stretches(line: Ints, inputs: Mask) -> Spans:
+    return Spans.of(line[:-1][inputs], line[1:][inputs])
 
 
 def _lay_line(plan: Plan, listed: Ints) -> tuple[Ints, Spans]:
@@ -201,15 +210,27 @@ def _owners(tables: Sequence[Ints]) -> Ints:
     return np.repeat(np.arange(len(tables)), [len(table) for table in tables])
 
 
-def _shard_rows(receipts: list[Receipt], entries: Entries, counted: Mask, line: Ints) -> Pieces:
-    """The rows of all shards whose entries count, in the shards' order."""
+def _shard_rows(
+    receipts: list[Receipt], entries: Entries, counted: Mask, line: Ints, inputs: InputStates
+) -> tuple[Pieces, Mask]:
+    """The rows of all receipts whose entries count, and which of them are of their input's latest retagging."""
     tables = [receipt.spans for receipt in receipts]
     owners = _owners(tables)
     entry, position, count = joined(tables, 3).T
     entry = entry + entries.receipt.searchsorted(owners)
     first_rows = offsets(count)[:-1] - offsets([receipt.rows for receipt in receipts])[owners]
     starts = line[entries.place[entry]] + position
-    return Pieces(starts, starts + count, owners, first_rows).at(counted[entry])
+    is_retagged = (entries.retags[entry] > 0) & (entries.retags[entry] == inputs.retags[entries.place[entry]])
+    return Pieces(starts, starts + count, owners, first_rows).at(counted[entry]), is_retagged[counted[entry]]
+
+
+def _tag_pieces(first: Pieces, retagged: Pieces, receipts: list[Receipt], line: Ints, inputs: InputStates) -> Pieces:
+    """Until they are replaced, tags are the same in every producer's receipts, so the first one's serve."""
+    if not inputs.retags.any():
+        return first
+    has_only_tags = np.array([receipt.has_only_tags for receipt in receipts], bool)
+    parts = first.within(_stretches(line, inputs.retags == 0)), retagged.at(has_only_tags[retagged.receipts])
+    return _without_repeats(Pieces(*map(np.concatenate, zip(*parts))))
 
 
 def _rows_of(producer: str, rows: Pieces, receipts: list[Receipt], all_receipts: Sequence[Receipt]) -> Pieces:
@@ -249,9 +270,13 @@ def _outcomes(receipts: list[Receipt], entries: Entries, counted: Mask, line: In
     owners = _owners(tables)
     entry, position, producer, failed, cause = joined(tables, len(Outcome._fields)).T
     entry = entry + entries.receipt.searchsorted(owners)
-    is_planned = np.array([name in producers for receipt in receipts for name in receipt.producers], bool)
+    numbers = {name: number for number, name in enumerate(producers)}
+    in_plan = np.array([numbers.get(name, len(numbers)) for r in receipts for name in r.producers], np.int64)
     first_producers = offsets([len(receipt.producers) for receipt in receipts])[owners]
-    stands = counted[entry] & ((producer == ALL_PRODUCERS) | is_planned[first_producers + np.maximum(producer, 0)])
+    producer = np.where(producer == ALL_PRODUCERS, producer, in_plan[first_producers + np.maximum(producer, 0)])
+    stands = counted[entry] & (producer < len(numbers))
     keys = np.cumsum(failed) - 1 - offsets([len(receipt.failed_keys) for receipt in receipts])[owners]
     place = entries.place[entry]
-    return Outcomes(place, line[place] + position, position == LISTING, failed > 0, owners, cause, keys).at(stands)
+    return Outcomes(place, line[place] + position, position == LISTING, failed > 0, producer, owners, cause, keys).at(
+        stands
+    )

@@ -32,10 +32,17 @@ class Merge:
     def __init__(self, store: Store, ledger: Ledger, unfinished: int) -> None:
         self._store, self._ledger = store, ledger
         by_producer = [pieces.within(ledger.built) for pieces in ledger.pieces]
-        # Keys and tags are the same in every producer's receipts, so the first one's serve.
-        self._pieces, self._rows = by_producer[0], offsets(by_producer[0].ends - by_producer[0].starts)
+        self._pieces = ledger.tag_pieces.within(ledger.built)
+        self._rows = offsets(self._pieces.ends - self._pieces.starts)
         self._places = ledger.line.searchsorted(self._pieces.starts, "right") - 1
         self.footer = self._footer(by_producer, unfinished)
+        retagged = [ledger.receipts[n].id for n in self._tag_receipts() if ledger.receipts[n].has_only_tags]
+        self.footer_bytes = self.footer.dump(retagged)
+
+    def _tag_receipts(self) -> list[int]:
+        """In the order of their first samples."""
+        firsts = np.sort(np.unique(self._pieces.receipts, return_index=True)[1])
+        return list(self._pieces.receipts[firsts].tolist())
 
     def _footer(self, by_producer: list[Pieces], unfinished: int) -> Footer:
         ledger, ids = self._ledger, [producer.id for producer in self._ledger.plan.producers]
@@ -60,7 +67,7 @@ class Merge:
             rows=int(self._rows[-1]),
             features={path[0]: producer for producer, leaves in schemas.items() for path in leaves},
             schema={path: leaf for leaves in schemas.values() for path, leaf in leaves.items()},
-            tags=self._tag_types([number for number in used.tolist() if number in serves[0]]),
+            tags=self._tag_types(self._tag_receipts()),
             unfinished=unfinished,
             layouts=[list(layout) for layout in layouts],
             shard_ids=shard_ids.reshape(-1, 12),
@@ -82,9 +89,9 @@ class Merge:
             for name in tag_names(receipt.tags for receipt in receipts)
         }
 
-    def write(self, file: str, footer: bytes, scratch: str) -> None:
+    def write(self, file: str, scratch: str) -> None:
         with open(os.path.join(scratch, "hashes"), "w+b") as hashes:
-            manifest.write_manifest(file, footer, self.footer.tags, self._groups(hashes))
+            manifest.write_manifest(file, self.footer_bytes, self.footer.tags, self._groups(hashes))
             repeated = _repeated(hashes, self.footer.rows)
         if len(repeated):
             _refuse_repeats(file, repeated)

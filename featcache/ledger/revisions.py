@@ -9,7 +9,8 @@ import numpy as np
 
 from featcache.errors import BuildError
 from featcache.format import document, layout
-from featcache.format.receipt import COMPANION_BITS, Entry, Receipt
+from featcache.format.provenance import Provenance
+from featcache.format.receipt import COMPANION_BITS, UNKNOWN, Entry, Receipt
 from featcache.ledger.entries import ABSENT
 from featcache.ledger.ledger import Ledger, ledger_of
 from featcache.ledger.shares import Share
@@ -26,6 +27,10 @@ class Stamped(Protocol):
     def sizes(self) -> Ints: ...
     @property
     def change_tokens(self) -> Ints: ...
+    @property
+    def texts(self) -> document.Texts: ...
+    @property
+    def timeless_token(self) -> int: ...
 
 
 class Revised(NamedTuple):
@@ -36,20 +41,38 @@ class Revised(NamedTuple):
 
 def origins_of(inputs: Stamped, context: str) -> Ints:
     """For a revision that begins now: a number that tells it from one that another node began with other stamps."""
-    origins: Ints = inputs.change_tokens ^ (inputs.sizes << 20) ^ int(context[:15] or "0", 16)
+    origins: Ints = inputs.change_tokens ^ (inputs.sizes << 20) ^ int(document.digest(context)[:15], 16)
     return origins
 
 
-def revise(
-    ledger: Ledger, inputs: Stamped, share: Share, *, run: str, context: str, keep: bool, rebuild: bool
-) -> Revised:
+class Reviser(NamedTuple):
+    """The run that looks at the inputs."""
+
+    run: str
+    context: str
+    rank: int
+    num_nodes: int
+    keep: bool
+    rebuild: bool
+
+
+def view_of(inputs: Stamped) -> str:
+    """Nodes with the same view see the very same files."""
+    return document.digest(*inputs.texts.values(), inputs.change_tokens)
+
+
+def revise(ledger: Ledger, inputs: Stamped, share: Share, node: Reviser, provenance: Sequence[Provenance]) -> Revised:
     is_known = ledger.inputs.revision != ABSENT
     changed = is_known & ~_has_token(ledger, inputs.change_tokens)  # a stale input has none
-    accepted = _accepted_as_copies(ledger, inputs, share.own, keep=keep, rebuild=rebuild)
+    had_no_token = changed & _has_only(ledger, inputs.timeless_token)
+    accepted = had_no_token | _accepted_as_copies(ledger, inputs, share.own, ~had_no_token, node)
     own_changed = changed & share.own
     # Other nodes' inputs too, or `index` could serve those stale. But a node may have its own copy of the data, with
-    # other times, so this one speaks only for shares of which it sees some input just as their node did.
-    others_changed = changed & np.isin(share.owners, share.owners[is_known & ~changed])
+    # other times, so this one speaks only for those that were built from the very files that it sees.
+    is_shared = np.isin(share.owners, share.owners[is_known & ~changed]) | _built_alike(
+        ledger, inputs, node, provenance
+    )
+    others_changed = changed & is_shared
     renewed = (own_changed | others_changed) & ~accepted
 
     places = np.flatnonzero(renewed | accepted)
@@ -57,17 +80,18 @@ def revise(
         return Revised(ledger, None, 0)
     columns = {
         "revision": ledger.inputs.revision + renewed,
-        "origin": np.where(renewed, origins_of(inputs, context), ledger.inputs.origin),
+        "origin": np.where(renewed, origins_of(inputs, node.context), ledger.inputs.origin),
         "size": inputs.sizes,
         "change_token": inputs.change_tokens,
+        "pairing": np.full(len(renewed), UNKNOWN),
     }
     entries = np.zeros((len(places), len(Entry._fields)), np.int64)
     for name, column in columns.items():
         entries[:, Entry._fields.index(name)] = column[places]
     names = document.pack_texts([inputs.names[place] for place in places.tolist()])
     producers = [producer.id for producer in ledger.plan.producers]
-    opening = Receipt(layout.new_id(run), producers, context, names, entries)
-    ledger = ledger_of(ledger.plan, [*ledger.all_receipts, opening], ledger.context)
+    opening = Receipt(layout.new_id(node.run), producers, node.context, names, entries)
+    ledger = ledger_of(ledger.plan, [*ledger.all_receipts, opening], ledger.contexts)
     return Revised(ledger, opening, int((renewed & share.own).sum()))
 
 
@@ -78,14 +102,34 @@ def _has_token(ledger: Ledger, tokens: Ints, ignored_bits: int = 0) -> Mask:
     return mask_of(entries.place[matches], len(tokens))
 
 
-def _accepted_as_copies(ledger: Ledger, inputs: Stamped, own: Mask, *, keep: bool, rebuild: bool) -> Mask:
+def _has_only(ledger: Ledger, token: int) -> Mask:
+    """Whether that is all that each input's revision knows of it, its companions aside."""
+    entries = ledger.entries
+    is_it = entries.change_token >> COMPANION_BITS == token >> COMPANION_BITS
+    return mask_of(entries.place[is_it], len(ledger.plan)) & ~mask_of(entries.place[~is_it], len(ledger.plan))
+
+
+def _built_alike(ledger: Ledger, inputs: Stamped, node: Reviser, provenance: Sequence[Provenance]) -> Mask:
+    """The inputs that were built under a view which this node has had too, or in which it finds some input the same."""
+    views = {run.run: run.view for run in provenance}
+    runs = [receipt.id[: layout.RUN] for receipt in ledger.receipts]
+    names, numbers = np.unique([views.get(run, run) for run in runs], return_inverse=True)
+    worked = ledger.entries.at((ledger.entries.listed > 0) | (ledger.entries.closed > 0))
+    is_alike = np.isin(
+        names, [run.view for run in provenance if (run.rank, run.num_nodes) == (node.rank, node.num_nodes)]
+    )
+    is_alike[numbers[worked.receipt[worked.change_token == inputs.change_tokens[worked.place]]]] = True
+    return mask_of(worked.place[is_alike[numbers[worked.receipt]]], len(ledger.plan))
+
+
+def _accepted_as_copies(ledger: Ledger, inputs: Stamped, own: Mask, among: Mask, node: Reviser) -> Mask:
     """Where most files have new times and their old sizes, the data was probably copied. A flag must say what to do."""
-    files = (ledger.inputs.revision != ABSENT) & (inputs.change_tokens >> COMPANION_BITS != 0)
+    files = among & (ledger.inputs.revision != ABSENT) & (inputs.change_tokens >> COMPANION_BITS != 0)
     retimed: Mask = files & ~ledger.inputs.stale & ~_has_token(ledger, inputs.change_tokens, COMPANION_BITS)
     most_are_retimed = 2 * retimed.sum() > files.sum() and 2 * (retimed & own).sum() > (files & own).sum()
-    if most_are_retimed and keep:
+    if most_are_retimed and node.keep:
         return retimed
-    if most_are_retimed and retimed.sum() > 1 and not rebuild:
+    if most_are_retimed and retimed.sum() > 1 and not node.rebuild:
         names = [inputs.names[place] for place in np.flatnonzero(retimed)[:3]]
         raise BuildError(
             f"{retimed.sum():,} of {show_count(int(files.sum()), 'input')} have new modification times but their old "

@@ -18,6 +18,7 @@ from featcache.format import layout, manifest, receipt
 from featcache.format.chunks.chunk_file import RESIDUE, ChunkFile, Damage, parse_index
 from featcache.format.manifest import ROW_GROUP, Footer
 from featcache.format.plan import current_plan
+from featcache.format.provenance import list_provenance, read_provenance
 from featcache.format.receipt import Receipt
 from featcache.format.shard import GROUP, Array
 from featcache.ledger.ledger import ledger_of
@@ -68,6 +69,7 @@ class Verification:
                 raise
         else:
             self._add_receipts(names)
+            self._check_provenance()
         self.findings.files, self.findings.size = len(self._used), sum(target.file.size for target in self._used)
 
     def _add_manifest(self) -> None:
@@ -110,6 +112,14 @@ class Verification:
                     if array.producer == producer.id:
                         ends = pieces.rows[own] + pieces.ends[own] - pieces.starts[own]
                         self._used[Target(ledger.receipts[number].id, array, file)].append((pieces.rows[own], ends))
+
+    def _check_provenance(self) -> None:
+        for path in list_provenance(self._store):
+            try:
+                read_provenance(self._store, path)
+            except CorruptError:
+                problem = f"{self._store.where(path)} is damaged"
+                self.findings.others.append((problem, partial(self._store.remove, [path])))
 
     def run(self, advance: Callable[[int], object]) -> Findings:
         """`advance` is told of the bytes that were checked."""

@@ -42,6 +42,7 @@ class Backlog:
         self, places: Ints, weights: NDArray[np.float64], describe: Callable[[int], Work], stripes: int = 1
     ) -> None:
         self.inputs = len(places)
+        self.is_striped = stripes > 1
         self._untaken = places
         self._weights = weights
         self._describe = describe
@@ -87,3 +88,30 @@ class Backlog:
         places = [unit if isinstance(unit, int) else unit.place for unit in units]
         stripes = [1 if isinstance(unit, int) else unit.stripes for unit in units]
         return float((self._weights[places] / stripes).sum())
+
+
+class OneTask:
+    """Work that one worker gets all at once, and that nobody tries again."""
+
+    def __init__(self, works: Sequence[Work]) -> None:
+        self._units: list[Unit] = list(works)
+
+    def __len__(self) -> int:
+        return len(self._units)
+
+    def take(self, count: int, *, is_new: bool) -> list[Unit]:
+        units, self._units = self._units, []
+        return units
+
+    def give_back(self, units: Sequence[Unit]) -> None:
+        """It is dropped."""
+
+    def work(self, unit: Unit) -> Work:
+        assert isinstance(unit, Work)
+        return unit
+
+    def fraction_done(self, under_way: float) -> float:
+        return 0.0 if self._units or under_way else 1.0
+
+    def weigh(self, units: Sequence[Unit]) -> float:
+        return len(units)

@@ -95,8 +95,8 @@ class Failures:
 class Notices:
     """Keeps a long build's log short."""
 
-    def __init__(self) -> None:
-        self._faults = 0
+    def __init__(self, *, tells_faults: bool) -> None:
+        self._faults = 0 if tells_faults else _TOLD_FAULTS
         self._states: dict[str, int] = {}
         self._quiet_until: dict[str, float] = {}
 

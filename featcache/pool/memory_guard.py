@@ -35,10 +35,10 @@ class MemoryGuard:
         """Retire, hold or kill whoever must give way. Returns for how many more workers there is room."""
         living = {member.use: member for member in crew if not member.is_killed}
         self._measure(list(living.values()))
-        verdict = self.policy.decide(now, self.base, list(living))
-        for use in verdict.kill:
+        decision = self.policy.decide(now, self.base, list(living))
+        for use in decision.kill:
             self._evict(living[use], crew)
-        for use in verdict.retire:
+        for use in decision.retire:
             use.leaving = True
             if use.grows:
                 growth = f"{show_size(use.early)} to {show_size(use.size)}"
@@ -47,8 +47,8 @@ class MemoryGuard:
             if use.leaving:
                 member.slot.order = Order.RETIRE
             else:
-                member.slot.order = Order.HOLD if verdict.hold else Order.GO
-        return verdict.room if len(living) == len(crew) else 0  # the killed still hold their memory
+                member.slot.order = Order.HOLD if decision.hold else Order.GO
+        return decision.room if len(living) == len(crew) else 0  # the killed still hold their memory
 
     def note_commit(self) -> None:
         self._oversized = 0

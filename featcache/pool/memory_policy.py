@@ -49,7 +49,7 @@ class Use:
 
 
 @dataclass
-class Verdict:
+class Decision:
     room: int = 0  # for this many more workers
     retire: list[Use] = field(default_factory=list)  # each commits and exits, when it has finished its sample
     kill: list[Use] = field(default_factory=list)
@@ -70,7 +70,7 @@ class Policy:
     def _learn(self, now: float, size: int) -> None:
         self._needs = [(at, known) for at, known in self._needs if known > size and now - at < _MEMORY] + [(now, size)]
 
-    def decide(self, now: float, base: int, uses: Sequence[Use]) -> Verdict:
+    def decide(self, now: float, base: int, uses: Sequence[Use]) -> Decision:
         proven = [use for use in uses if use.samples or (use.setup is not None and now - use.born > use.setup + _SLOW)]
         for use in proven:
             # Memory that came back is what a sample takes. What only grows may be a leak, and is not planned for.
@@ -79,12 +79,12 @@ class Policy:
                 self._learn(now, use.peak)
                 use.peak = use.size
             use.early = min(use.early, use.peak) if use.samples >= _EARLY else use.early
-        verdict, total = Verdict(), base + sum(use.size for use in uses)
+        decision, total = Decision(), base + sum(use.size for use in uses)
 
         alive = sorted(uses, key=lambda use: use.size)
         while alive and total > self.cap * (_GRACE if any(use.leaving for use in alive) else 1):
             use = alive.pop()
-            verdict.kill.append(use)
+            decision.kill.append(use)
             if base + use.size > self.cap and use.samples:
                 self.max_samples = max(1, min(self.max_samples, use.samples) // 2)
             self._learn(now, use.size if base + use.size <= self.cap else use.early)
@@ -97,13 +97,13 @@ class Policy:
             if len(staying) == 1 and not (use.grows or is_brimming):
                 break
             staying.remove(use)
-            verdict.retire.append(use)
+            decision.retire.append(use)
             if use.grows and now - use.born < max(10.0, 20 * (use.setup or 0)):
                 self._learn(now, use.size)  # to replace it this often would cost more than to run fewer
-        verdict.hold = total > _HOLD * self.cap and len(staying) < len(alive)
-        if not verdict.kill and not verdict.retire:
-            verdict.room = self._room(base, uses, len(proven))
-        return verdict
+        decision.hold = total > _HOLD * self.cap and len(staying) < len(alive)
+        if not decision.kill and not decision.retire:
+            decision.room = self._room(base, uses, len(proven))
+        return decision
 
     def note_departure(self, base: int, use: Use) -> None:
         """A worker that lived its whole life with room to spare earns the next a longer one."""

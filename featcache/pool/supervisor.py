@@ -29,7 +29,7 @@ from featcache.worker.protocol import (
     FromWorker,
     Idle,
     Leaving,
-    Listings,
+    Returned,
     SetupFailed,
     Stage,
     Stop,
@@ -55,7 +55,9 @@ class Supervisor:
         source: WorkSource,
         limits: Limits,
         watch: Callable[[Supervisor], None],
-        receive: Callable[[Listings], None] | None = None,
+        receive: Callable[[Returned], None] | None = None,
+        *,
+        quiet: bool = False,
     ) -> None:
         self._pool = pool
         self._config = config
@@ -66,7 +68,7 @@ class Supervisor:
         self._crew: dict[Process, Member] = {}
         self._wanted = limits.workers  # fewer once no more will set up
         self._blame = Blame()
-        self._notices = Notices()
+        self._notices = Notices(tells_faults=not quiet)
         self._failed_setups = 0  # in a row
         self._fruitless_deaths = 0  # since the last commit
         self._next_tick = 0.0

@@ -293,7 +293,9 @@ def _entry(name: str, info: Details) -> FileInfo:
     is_folder = info.get("type") == "directory"
     modified = next((_seconds(info[field]) for field in _TIMES if info.get(field)), 0.0)
     # GCS changes an object's ETag with its metadata too; its checksum follows the content alone.
-    tag = next((str(info[field]) for field in ("ETag", "md5Hash", "crc32c", "etag") if info.get(field)), None)
+    tag = next(
+        (str(info[field]) for field in ("ETag", "md5Hash", "crc32c", "etag", "blob_id") if info.get(field)), None
+    )
     size = 0 if is_folder else int(info.get("size") or 0)
     is_encoded = bool(encodings_in(info.get("contentEncoding")))
     return FileInfo(name, size, modified, tag.strip('"') if tag else repr(modified), is_folder, is_encoded)

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Optional
 
 from featcache.causes import Cause
 from featcache.format import document
@@ -26,7 +27,7 @@ _MAX_CAUSES = 1000  # in one receipt
 @dataclass
 class _Shard:
     id: str
-    writer: ShardWriter
+    writer: Optional[ShardWriter]  # None for rows that are only tags
     keys: list[str] = field(default_factory=list)
     tags: list[Tags] = field(default_factory=list)
     entries: list[int] = field(default_factory=list)  # the columns of its receipt's spans
@@ -57,9 +58,20 @@ class _Commit:
         self.unfinished: Work | None = None  # the one that the last entry is of, until it ends
         self.finished = 0
 
-    def reach(self, work: Work, listed: int, listing: int, closed: bool = False) -> int:
+    def reach(self, work: Work, last: ListedSample | None, closed: bool = False) -> int:
         """Record how far an input has come. Returns its entry's number."""
-        entry = (work.revision, work.origin, work.size, work.change_token, listed, listing, closed)
+        listed, listing, pairing = (last.position + 1, last.listing, last.pairing) if last else (0, 0, 0)
+        entry = (
+            work.revision,
+            work.origin,
+            work.size,
+            work.change_token,
+            listed,
+            listing,
+            closed,
+            pairing,
+            work.retags,
+        )
         if self.unfinished is work:
             self.entries[-1] = entry
         else:
@@ -92,19 +104,29 @@ class Outbox:
         self._hints = [LayoutHints(id_, pack if name is None else False) for name, id_ in self._producers.items()]
         self._next = _Commit()
         self._committing: threading.Thread | None = None
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
 
     def add(self, work: Work, sample: ListedSample, producers: tuple[int, ...], features: Sequence[Features]) -> None:
-        with self.lock:
+        with self._lock:
             try:
                 shard = self._next.shards.get(producers)
-                if shard is None or not shard.writer.fits(features):
+                if shard is None or shard.writer is None or not shard.writer.fits(features):
                     shard = self._open(producers)
+                assert shard.writer
                 shard.writer.add(features)
             except OSError as error:
                 self._around.abort(explain(error, error.filename or self._store.where(SHARDS)))
-            shard.add_row(self._next.reach(work, sample.position + 1, sample.listing), sample)
+            shard.add_row(self._next.reach(work, sample), sample)
             if shard.writer.size >= self._target.shard_size or len(shard.keys) >= MAX_ROWS:
+                self.commit()
+
+    def add_tags(self, work: Work, sample: ListedSample) -> None:
+        with self._lock:
+            if () not in self._next.shards:
+                self._next.shards[()] = _Shard(new_id(self._target.run), None)
+            rows = self._next.shards[()]
+            rows.add_row(self._next.reach(work, sample), sample)
+            if len(rows.keys) >= MAX_ROWS:
                 self.commit()
 
     def _open(self, producers: tuple[int, ...]) -> _Shard:
@@ -124,22 +146,22 @@ class Outbox:
 
     def leave_out(self, work: Work, sample: ListedSample, producer: int, cause: Cause, *, failed: bool) -> None:
         """A sample that failed, or else was skipped."""
-        with self.lock:
-            entry = self._next.reach(work, sample.position + 1, sample.listing)
+        with self._lock:
+            entry = self._next.reach(work, sample)
             self._next.note(entry, sample.position, producer, cause, failed=failed, key=sample.key)
             if self._next.is_full:
                 self.commit()
 
-    def close(self, work: Work, listed: int, listing: int) -> None:
+    def close(self, work: Work, last: ListedSample | None) -> None:
         """An input that was listed to its end."""
-        with self.lock:
-            self._next.reach(work, listed, listing, True)
+        with self._lock:
+            self._next.reach(work, last, True)
             self._finish()
 
     def fail(self, work: Work, cause: Cause) -> None:
-        with self.lock:
+        with self._lock:
             if self._next.unfinished is not work:
-                self._next.reach(work, 0, 0)
+                self._next.reach(work, None)
             self._next.note(len(self._next.entries) - 1, LISTING, ALL_PRODUCERS, cause, failed=True)
             self._finish()
 
@@ -149,8 +171,13 @@ class Outbox:
         if self._next.is_full:
             self.commit()
 
+    def seal(self) -> None:
+        """Commit for the last time."""
+        self._lock.acquire()  # for good
+        self.commit(wait=True)
+
     def commit(self, *, wait: bool = False) -> None:
-        with self.lock:
+        with self._lock:
             self._join()
             if self._next.entries:
                 self._around.slot.committing = True
@@ -188,8 +215,9 @@ class Outbox:
         return receipt
 
     def _write_shard(self, shard: _Shard, receipt: Receipt) -> None:
-        with writing(os.path.dirname(shard.writer.folder)):
-            receipt.arrays = shard.writer.close()
+        if shard.writer:
+            with writing(os.path.dirname(shard.writer.folder)):
+                receipt.arrays = shard.writer.close()
+            self._store.publish(shard.writer.folder, f"{SHARDS}/{shard.id}")
         receipt.spans = table([shard.entries, shard.positions, shard.counts], len(shard.counts)).T
-        self._store.publish(shard.writer.folder, f"{SHARDS}/{shard.id}")
         receipt.write(self._store, shard.keys, shard.tags)

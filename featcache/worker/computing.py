@@ -1,11 +1,12 @@
-"""A worker that builds: it lists each input, computes the samples that are lacking, and hands them to its outbox."""
+"""Lists each input, computes the samples that are lacking, and hands them to an outbox."""
 
 from __future__ import annotations
 
 import time
 from bisect import bisect_right
+from collections.abc import Sequence
 from functools import partial
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from featcache.causes import Cause, cause_of
 from featcache.errors import Error
@@ -13,10 +14,10 @@ from featcache.format.receipt import ALL_PRODUCERS
 from featcache.format.shard_writer import Features, copied
 from featcache.job.api import Skip
 from featcache.worker.batching import Batcher
-from featcache.worker.commit import Outbox
-from featcache.worker.listing import InputFailed, ListedSample, Relisted, Skipped, list_samples
+from featcache.worker.glimpse import Glimpses
+from featcache.worker.listing import Enough, InputFailed, ListedSample, Relisted, Retagged, Skipped, list_samples
 from featcache.worker.mode import Surroundings, Visitor
-from featcache.worker.protocol import COMPUTE, WRITE, Bounds, Order, Work, Writing
+from featcache.worker.protocol import COMPUTE, WRITE, Bounds, Order, Work
 
 _CHANGED = Cause(
     "The input's samples are not those that the selection was made from. `samples` must list the same each time; "
@@ -37,15 +38,30 @@ def is_own(work: Work, position: int) -> bool:
     return work.chosen is None or holds(work.chosen, position)
 
 
+class Destination(Protocol):
+    """Where results go: an `Outbox`, or back to the supervisor."""
+
+    def add(
+        self, work: Work, sample: ListedSample, producers: tuple[int, ...], features: Sequence[Features]
+    ) -> None: ...
+    def add_tags(self, work: Work, sample: ListedSample) -> None: ...
+    def leave_out(self, work: Work, sample: ListedSample, producer: int, cause: Cause, *, failed: bool) -> None: ...
+    def close(self, work: Work, last: ListedSample | None) -> None: ...
+    def fail(self, work: Work, cause: Cause) -> None: ...
+    def commit(self, *, wait: bool = False) -> None: ...
+    def seal(self) -> None: ...
+
+
 class Computer:
-    def __init__(self, around: Surroundings, writing: Writing) -> None:
+    def __init__(self, around: Surroundings, outbox: Destination) -> None:
         self._around = around
         self._stages = around.stages
         self._slot = around.slot
         self._max_samples = around.greeting.max_samples
         self._all_producers = tuple(range(len(around.stages.producers)))
         self._visitor = Visitor(around)
-        self._outbox = Outbox(around, writing)
+        self._outbox = outbox
+        self._glimpses = Glimpses()
         self._batcher = Batcher(around.stages, around.slot, self)
 
     def run(self, works: list[Work]) -> None:
@@ -60,8 +76,9 @@ class Computer:
 
     def commit(self, *, final: bool) -> None:
         if final:
-            self._outbox.lock.acquire()  # for good
-        self._outbox.commit(wait=final)
+            self._outbox.seal()
+        else:
+            self._outbox.commit()
 
     def _obey(self, *, may_leave: bool) -> None:
         slot = self._slot
@@ -83,28 +100,41 @@ class Computer:
 
     def _build(self, work: Work, value: object) -> None:
         try:
-            if work.checkpoint.listed and self._stages.lists_cheaply:
-                # Checked first, so that no sample of another listing can be committed under the old revision.
-                for sample in list_samples(self._stages, work, value, self._slot):
-                    if sample.position >= work.checkpoint.listed:
-                        break
-            self._walk(work, value)
-        except Relisted:
-            work = work.restarted()
             try:
-                self._walk(work, value)
-            except InputFailed as failure:
-                self._fail_input(work, failure.cause)
+                if work.checkpoint.listed and self._stages.lists_cheaply:
+                    work = self._checked(work, value)
+                # Where listing is the work, whoever went on from its middle would have to do it all again.
+                self._walk(work, value, may_leave=self._stages.lists_cheaply)
+            except Relisted:
+                work = work.restarted()
+                # It may list otherwise every time, so whoever went on from its middle would start again, for ever.
+                self._walk(work, value, may_leave=self._stages.lists_cheaply and work.restarts < 2)
+        except InputFailed as failure:
+            self._fail_input(work, failure.cause)
+        except Enough:
+            pass
 
-    def _walk(self, work: Work, value: object) -> None:
+    def _checked(self, work: Work, value: object) -> Work:
+        """Checked first, so that no sample of another listing can be committed under the old revision."""
+        try:
+            for sample in list_samples(self._stages, work, value, self._slot, self._glimpses):
+                if sample.position >= work.checkpoint.listed:
+                    break
+        except Retagged:
+            if not work.may_retag:
+                raise
+            return self._checked(work.retagged(), value)
+        return work
+
+    def _walk(self, work: Work, value: object, *, may_leave: bool) -> None:
         slot = self._slot
         lacks_all = not (work.held or work.cursor) and work.chosen is None and work.stripes == 1
-        listed = listing = 0
+        sample = None
         is_first = True
         before = time.perf_counter_ns()
-        for sample in list_samples(self._stages, work, value, slot):
-            listed += 1
-            listing = sample.listing
+        for sample in list_samples(self._stages, work, value, slot, self._glimpses):
+            if work.retags and is_own(work, sample.position) and type(sample.data) is not Skipped:
+                self._batcher.in_turn(partial(self._outbox.add_tags, work, sample))
             producers = self._all_producers if lacks_all else self._lacking(work, sample.position)
             if not producers:
                 continue
@@ -119,12 +149,11 @@ class Computer:
             before = now
             is_first = False
             if slot.order or slot.computed >= self._max_samples:
-                # Where listing is the work, whoever went on from here would have to do it all again.
-                self._obey(may_leave=self._stages.lists_cheaply)
+                self._obey(may_leave=may_leave)
         slot.per_input_ns += time.perf_counter_ns() - before
-        if work.chosen_from not in (None, listing):
+        if work.chosen_from not in (None, sample.listing if sample else 0):
             raise InputFailed(_CHANGED)
-        self._batcher.in_turn(partial(self._outbox.close, work, listed, listing))
+        self._batcher.in_turn(partial(self._outbox.close, work, sample))
 
     def _lacking(self, work: Work, position: int) -> tuple[int, ...]:
         """The producers that are to compute a sample here."""

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Generator
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from featcache.causes import Cause, cause_of
-from featcache.format.tags import default_key
+from featcache.format.receipt import UNKNOWN
+from featcache.format.tags import is_numbered
 from featcache.job.api import Skip
 from featcache.job.stages import Stages, Tags
-from featcache.worker.protocol import LIST, Slot, Work
+from featcache.worker.glimpse import Glimpses
+from featcache.worker.protocol import LIST, Checkpoint, Slot, Work
 
 
 class ListedSample:
-    __slots__ = ("data", "key", "listing", "position", "tags")
+    __slots__ = ("data", "key", "listing", "pairing", "position", "tags")
 
-    def __init__(self, position: int, listing: int, key: str, tags: Tags, data: Any) -> None:
+    def __init__(self, position: int, listing: int, pairing: int, key: str, tags: Tags, data: Any) -> None:
         self.position = position
-        self.listing = listing  # the digest of the input's samples, up to this one
+        self.listing = listing  # the digest of the input's keys and tags, up to this sample's
+        self.pairing = pairing  # and of what the samples are
         self.key = key
         self.tags = tags
         self.data = data
@@ -26,6 +29,14 @@ class ListedSample:
 
 class Relisted(Exception):
     """The listing is not the one that the checkpoint was taken from."""
+
+
+class Enough(Exception):
+    """No more of this input is wanted."""
+
+
+class Retagged(Relisted):
+    """Only in its tags."""
 
 
 class InputFailed(Exception):
@@ -46,13 +57,14 @@ def public_tags(tags: Tags) -> Tags:
     return tags
 
 
-def list_samples(stages: Stages, work: Work, value: object, slot: Slot) -> Generator[ListedSample, None, None]:
-    """The digest covers the tags too where listing is cheap, since other features will share them."""
-    known, expected, closed = work.checkpoint
+def list_samples(
+    stages: Stages, work: Work, value: object, slot: Slot, glimpses: Glimpses | None = None
+) -> Generator[ListedSample, None, None]:
+    """Where listing is cheap, the digests cover more than the keys, since later runs will add to these samples."""
+    known, is_closed, _, _ = work.checkpoint
     samples = stages.listing(work.name, value)
     is_cheap = stages.lists_cheaply
-    position = 0
-    digest = 0
+    position = listing = pairing = 0
     while True:
         slot.stage = LIST
         slot.position = position
@@ -65,13 +77,33 @@ def list_samples(stages: Stages, work: Work, value: object, slot: Slot) -> Gener
             key, tags, data = "", {}, Skipped(str(skip))
         except BaseException as error:
             raise InputFailed(cause_of(error)) from None
-        if known and not is_cheap and key == default_key(work.name, "/0"):
-            raise Relisted  # numbered keys match whatever the order, and all of it is computed again anyway
-        text = f"{key}\0{public_tags(tags)!a}\0" if is_cheap and tags else key + "\0"
-        digest = zlib.crc32(text.encode("utf-8", "surrogatepass"), digest)
-        if (position + 1 == known and digest != expected) or (closed and position >= known):
+        text = (key + "\0").encode("utf-8", "surrogatepass")
+        listing = crc32(text, listing)
+        if not is_cheap:
+            if known and is_numbered(key, work.name, 0):
+                raise Relisted  # numbered keys match whatever the order, and all of it is computed again anyway
+            pairing = listing
+        else:
+            if tags:
+                listing = crc32(f"{public_tags(tags)!a}\0".encode(), listing)
+            if glimpses and "/" in key and is_numbered(key, work.name, position):
+                text += glimpses.of(data, value)  # such a key says nothing of which sample it is
+            pairing = crc32(text, pairing)
+        if known:
+            _check(work.checkpoint, position + 1, listing, pairing)
+        elif is_closed:
             raise Relisted
-        yield ListedSample(position, digest, key, tags, data)
+        yield ListedSample(position, listing, pairing, key, tags, data)
         position += 1
     if position < known:
         raise Relisted
+
+
+def _check(checkpoint: Checkpoint, listed: int, listing: int, pairing: int) -> None:
+    if listed > checkpoint.listed and checkpoint.closed:
+        raise Relisted
+    if listed == checkpoint.listed:
+        if checkpoint.pairing not in (pairing, UNKNOWN):
+            raise Relisted
+        if checkpoint.listing not in (listing, None):
+            raise Relisted if checkpoint.pairing == UNKNOWN else Retagged

@@ -14,7 +14,9 @@ from typing import IO, Any, Callable, Generic, NamedTuple, Optional, TypeVar, Un
 
 from featcache.causes import Cause
 from featcache.format.document import Texts
-from featcache.format.receipt import Entry
+from featcache.format.receipt import UNKNOWN, Entry
+from featcache.format.shard_writer import Features
+from featcache.job.stages import Tags
 from featcache.ledger.spans import Ints
 from featcache.storage import Store
 
@@ -36,10 +38,16 @@ class ListOnly:
     """In place of `Writing`: the worker lists its inputs, and computes nothing."""
 
 
+class Probing(NamedTuple):
+    """In place of `Writing`: the worker sends back some samples, and commits nothing."""
+
+    keys: Optional[frozenset[str]]  # of those; None for all that it computes
+
+
 class WorkerConfig(NamedTuple):
     """What holds for all of a worker's tasks."""
 
-    purpose: Union[Writing, ListOnly]
+    purpose: Union[Writing, ListOnly, Probing]
     producers: dict[Optional[str], str]  # each one's id, in the order that all numbers of producers refer to
     storage_options: dict[str, Any]
     urls: list[str]  # one of each protocol that those options are for
@@ -49,8 +57,9 @@ class Checkpoint(NamedTuple):
     """How far an input was listed before, as in an `Entry`."""
 
     listed: int = 0
-    listing: int = 0
     closed: bool = False
+    listing: Optional[int] = None  # None where the tags are to be replaced, whatever they are
+    pairing: int = UNKNOWN
 
 
 class Work(NamedTuple):
@@ -65,12 +74,15 @@ class Work(NamedTuple):
     size: int
     change_token: int
     checkpoint: Checkpoint = Checkpoint()
+    retags: int = 0  # as in an `Entry`. Above 0, the tags are written apart from the features.
+    may_retag: bool = False  # whether other tags on the same samples leave the features standing
     held: Optional[list[Bounds]] = None  # for each producer, the positions that it has
     chosen: Optional[Bounds] = None  # by the job's `select`,
     chosen_from: Optional[int] = None  # out of the listing with this digest
     stripe: int = 0
     stripes: int = 1
     cursor: int = 0  # the positions before it were dealt with in this run
+    restarts: int = 0  # in this run
     singly: bool = False  # a batch with one of its samples killed a worker
     suspects: frozenset[int] = frozenset()  # positions that killed a worker once
     killers: Mapping[int, str] = {}  # those that did so again, each with the cause that it is to fail with
@@ -82,13 +94,20 @@ class Work(NamedTuple):
 
     def restarted(self) -> Work:
         """For a listing that differs from the checkpoint's: the next revision, with nothing done."""
-        return self._replace(revision=self.revision + 1, checkpoint=Checkpoint(), held=None, cursor=0)
+        emptied = self._replace(checkpoint=Checkpoint(), retags=0, held=None, cursor=0)
+        return emptied._replace(revision=self.revision + 1, restarts=self.restarts + 1)
+
+    def retagged(self) -> Work:
+        """For the same samples with other tags."""
+        return self._replace(retags=self.retags + 1, checkpoint=self.checkpoint._replace(listing=None), cursor=0)
 
     def advanced(self, entry: Entry) -> Work:
         """What is left once it is committed up to `entry`."""
         work = self if entry.revision == self.revision else self.restarted()
-        reached = Checkpoint(entry.listed, entry.listing)
-        return work._replace(cursor=entry.listed, checkpoint=max(work.checkpoint, reached))
+        checkpoint = work.checkpoint if entry.retags == work.retags else work.checkpoint._replace(listing=None)
+        if entry.listed > checkpoint.listed:
+            checkpoint = Checkpoint(entry.listed, False, entry.listing, entry.pairing)
+        return work._replace(cursor=entry.listed, checkpoint=checkpoint, retags=entry.retags)
 
 
 @dataclass(frozen=True)
@@ -169,8 +188,28 @@ class Listings:
     digests: dict[int, int]  # by the input's place
 
 
+class Probed(NamedTuple):
+    """One sample that a probing worker has computed or skipped."""
+
+    position: int
+    key: str
+    tags: Tags
+    features: Optional[dict[int, Features]]  # by producer; None if it was skipped
+    draws: str  # a digest of the random state that it left behind; empty if it drew nothing
+
+
+@dataclass(frozen=True)
+class ProbedInput:
+    unit: int  # how many the worker had begun before it
+    samples: list[Probed]
+    keys: Optional[list[str]]  # of all samples that it computed; None where it stopped before the input's end
+    pairing: Optional[int]  # of all that it listed, likewise
+    failure: Optional[Cause]
+
+
+Returned = Union[Listings, ProbedInput]  # of a worker that commits nothing
 ToWorker = Union[Greeting, Task, CommitNow, Stop]
-FromWorker = Union[Idle, Committed, Leaving, Failed, SetupFailed, Fatal, Listings]
+FromWorker = Union[Idle, Committed, Leaving, Failed, SetupFailed, Fatal, Returned]
 
 
 class Stage(enum.IntEnum):

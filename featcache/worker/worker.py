@@ -14,9 +14,11 @@ from featcache.causes import cause_of
 from featcache.errors import BuildError, Error, UsageError
 from featcache.inputs.download import fsspec_defaults
 from featcache.job.stages import Stages
+from featcache.worker.commit import Outbox
 from featcache.worker.computing import Computer
 from featcache.worker.list_only import Lister
 from featcache.worker.mode import Mode, Surroundings
+from featcache.worker.probing import Returner
 from featcache.worker.protocol import (
     CommitNow,
     Fatal,
@@ -24,6 +26,7 @@ from featcache.worker.protocol import (
     Idle,
     Leaving,
     Order,
+    Probing,
     SetupFailed,
     Slot,
     Stage,
@@ -45,6 +48,15 @@ def serve(stages: Stages, channel: WorkerChannel) -> NoReturn:
         worker.abort(error)
 
 
+def _mode(around: Surroundings) -> Mode:
+    purpose = around.greeting.config.purpose
+    if isinstance(purpose, Writing):
+        return Computer(around, Outbox(around, purpose))
+    if isinstance(purpose, Probing):
+        return Computer(around, Returner(around, purpose))
+    return Lister(around)
+
+
 class Worker:
     def __init__(self, stages: Stages, channel: WorkerChannel, greeting: Greeting) -> None:
         self._stages = stages
@@ -54,8 +66,7 @@ class Worker:
         self._inbox: queue.SimpleQueue[Task | Stop] = queue.SimpleQueue()
         self._exit_status = 0
         around = Surroundings(stages, greeting, self._slot, channel, self._leave, self.abort)
-        purpose = greeting.config.purpose
-        self._mode: Mode = Computer(around, purpose) if isinstance(purpose, Writing) else Lister(around)
+        self._mode = _mode(around)
         os.environ["FEATCACHE_WORKER"] = str(greeting.number)
 
     def run(self) -> NoReturn:

@@ -52,7 +52,7 @@ def test_content_and_order_are_the_same_for_any_nodes_workers_and_shard_size(
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_a_closure_builds_and_its_values_are_its_identity(tmp_path, monkeypatch, start):
+def test_a_closure_builds_and_its_values_are_noticed(tmp_path, monkeypatch, start):
     monkeypatch.setenv("FEATCACHE_START", start)
 
     def scaled(factor):

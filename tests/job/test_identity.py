@@ -14,8 +14,8 @@ import pyarrow as pa
 import pytest
 
 import featcache as fc
-from featcache.job.identity import identities
 from featcache.job.load import make_job
+from featcache.job.release1.identity import identities
 from featcache.job.stages import Stages
 
 SOURCE = """

@@ -6,13 +6,14 @@ from hypothesis import strategies as st
 from featcache.format import document
 from featcache.format.chunks.codec import Codec
 from featcache.format.plan import UNLISTED, Identity, Plan, Selection
-from featcache.format.receipt import LISTING, Entry, Outcome, Receipt, table
+from featcache.format.receipt import LISTING, UNKNOWN, Entry, Outcome, Receipt, table
 from featcache.format.shard import Array
 from featcache.format.shard_writer import Written
 
 NAMES = ["a", "b", "c", "d"]
 SIZE = 10
-TOKENS = [1 << 32, (1 << 32) + 1, 2 << 32, 0]  # a file; with other companions; with another time; an item
+TIMELESS = 9 << 32
+TOKENS = [1 << 32, (1 << 32) + 1, 2 << 32, 0, TIMELESS]  # a file; with other companions; with another time; an item
 
 
 def mostly(usual, *others):
@@ -43,7 +44,9 @@ def entries(draw):
     listed = draw(mostly(3, 0, 1, 2, 4))
     stamp = draw(mostly(0, 1, 2)), draw(mostly(0, 1)), draw(mostly(SIZE, 11)), draw(mostly(*TOKENS))
     closed = draw(mostly(1, 0) if listed == 3 else mostly(0, 1))
-    return Entry(*stamp, listed, listed + draw(mostly(0, 100)), closed)
+    retags = draw(mostly(0, 1, 2))
+    pairing = draw(mostly(listed, UNKNOWN, 50))
+    return Entry(*stamp, listed, listed + draw(mostly(0, 100)), closed, pairing, retags)
 
 
 @st.composite
@@ -62,7 +65,7 @@ def receipts(draw, name):
             elif fate != "none":
                 producer = draw(st.integers(-1, len(producers) - 1))
                 outcomes.append(Outcome(number, position, producer, fate == "failed", len(outcomes)))
-    stored = draw(mostly(producers, producers[:1])) if spans else []
+    stored = draw(mostly(producers, producers[:1], [])) if spans else []
     return Receipt(
         name,
         producers,

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 from featcache.format.document import unpack_texts
 from featcache.format.plan import UNLISTED
-from featcache.format.receipt import LISTING, Entry, Outcome
+from featcache.format.receipt import LISTING, UNKNOWN, Entry, Outcome
+from tests.ledger.histories import TIMELESS
 
 Said = namedtuple("Said", ["receipt", "number", *Entry._fields])
 
@@ -22,41 +23,50 @@ def read(plan, receipts, context=None):
     inputs = [revision_of(plan, place, said[name]) for place, name in enumerate(unpack_texts(plan.texts))]
     outdated = {context for one in inputs for context in outdated_by(one)}
     for place, one in enumerate(inputs):
-        closers = {entry.receipt.context for entry in one.entries if entry.closed}
+        closers = {entry.receipt.context for entry in closers_of(one)}
         one.wanted, listed = set(range(one.listed)), closers - outdated if context is None else context in closers
         if plan.selection:
             counts, positions, listings = plan.selection
             one.wanted = set(positions[counts[:place].sum() :][: counts[place]].tolist())
-            listed = (closers or not one.wanted) and listings[place] != UNLISTED
+            is_closed = any(entry.closed for entry in one.entries)
+            one.is_misread = is_closed and listings[place] not in (UNLISTED, one.listing)
+            listed = ((is_closed and not one.is_misread) or not counts[place]) and listings[place] != UNLISTED
         one.rows = {producer: rows_of(one, producer, voids) for producer in producers}
+        one.tags = rows_of(one, None, voids) if one.retags else one.rows[producers[0]]
         tally(one, producers, bool(listed))
     return inputs
 
 
 def revision_of(plan, place, said):
     one = SimpleNamespace(said=said, revision=-1, origin=0, entries=[], listed=0, listing=0, stale=False)
+    one.retags, one.is_misread = 0, False
     if not said:
         return one
     winner = max(said, key=lambda entry: (entry.revision, bool(entry.listed or entry.closed)))
     one.revision, one.origin = winner.revision, winner.origin
     entries = [entry for entry in said if (entry.revision, entry.origin) == (one.revision, one.origin)]
-    furthest = max(entries, key=lambda entry: (entry.listed, entry.closed))
+    furthest = max(reversed(entries), key=lambda entry: (entry.listed, entry.closed, entry.retags, entry.pairing))
+    retags = max(entry.retags for entry in entries)
+    level = [(a, b) for a, b in permutations(entries, 2) if a.listed == b.listed]
     one.stale = (
-        any(a.listing != b.listing for a, b in permutations(entries, 2) if a.listed == b.listed)
+        any(a.listing != b.listing for a, b in level if a.retags == b.retags == retags)
+        or any(UNKNOWN != a.pairing != b.pairing != UNKNOWN for a, b in level)
         or any(a.closed and a.listed < b.listed for a, b in permutations(entries, 2))
         or plan.sizes[place] not in {entry.size for entry in entries}
-        or bool(
-            plan.selection and furthest.closed and plan.selection.listings[place] not in (UNLISTED, furthest.listing)
-        )
     )
     if not one.stale:
-        one.entries, one.listed, one.listing = entries, furthest.listed, furthest.listing
+        one.entries, one.listed, one.retags = entries, furthest.listed, retags
+        one.listing = furthest.listing if furthest.retags == retags else UNKNOWN
     return one
+
+
+def closers_of(one):
+    return [entry for entry in one.entries if entry.closed and entry.retags == one.retags]
 
 
 def outdated_by(one):
     """The contexts that listed this very input otherwise than it is listed now."""
-    closers = [entry for entry in one.entries if entry.closed]
+    closers = closers_of(one)
     others = [
         e
         for e in one.said
@@ -66,12 +76,13 @@ def outdated_by(one):
 
 
 def rows_of(one, producer, voids):
-    """For each position, every (shard, row) that holds it."""
+    """For each position, every (shard, row) that holds it. Without a producer, that holds its latest tags alone."""
     found = defaultdict(set)
     for entry in one.entries:
         receipt = entry.receipt
         samples = [(of, first + k) for of, first, count in receipt.spans.tolist() for k in range(count)]
         stored = producer in [written.array.producer for written in receipt.arrays]
+        stored = stored if producer else not receipt.arrays and entry.retags == one.retags
         for row, (of, position) in enumerate(samples):
             if stored and of == entry.number and (receipt.id, producer, row) not in voids:
                 found[position].add((receipt.id, row))
@@ -91,7 +102,8 @@ def tally(one, producers, is_listed):
                     failed[outcome.position].add((key, receipt.causes[outcome.cause][0]))
                 else:
                     skipped.add(outcome.position)
-    missing = {at for at in one.wanted - skipped if not all(at in rows for rows in one.rows.values())}
+    missing = {at for at in one.wanted - skipped if not all(at in rows for rows in [*one.rows.values(), one.tags])}
+    missing = set(one.wanted) if one.is_misread else missing
     ended = is_listed and missing <= failed.keys()
     broken = LISTING in failed and not ended
     one.done, one.tried = is_listed and not missing, ended or broken
@@ -105,12 +117,16 @@ def revise(inputs, tokens, owners, rank, *, keep, rebuild):
     places = range(len(inputs))
     known = [{entry.change_token for entry in one.entries} for one in inputs]
     changed = {at for at in places if inputs[at].revision >= 0 and tokens[at] not in known[at]}
-    files = {at for at in places if inputs[at].revision >= 0 and tokens[at] >> 32}
+    timeless = {at for at in changed if {token >> 32 for token in known[at]} == {TIMELESS >> 32}}
+    files = {at for at in places if inputs[at].revision >= 0 and tokens[at] >> 32} - timeless
     retimed = {at for at in files if known[at] and tokens[at] >> 32 not in {token >> 32 for token in known[at]}}
     share = {at for at in places if owners[at] == rank}
     copied = 2 * len(retimed) > len(files) and 2 * len(retimed & share) > len(files & share)
     if copied and len(retimed) > 1 and not (keep or rebuild):
         return None
     seen_alike = {owners[at] for at in places if inputs[at].revision >= 0 and at not in changed}
-    opened = {at: inputs[at].revision + 1 for at in changed if at in share or owners[at] in seen_alike}
-    return opened | {at: inputs[at].revision for at in retimed if copied and keep}
+    worked = [(at, entry) for at in places for entry in inputs[at].entries if entry.listed or entry.closed]
+    runs_alike = {entry.receipt.id for at, entry in worked if entry.change_token == tokens[at]}
+    built_alike = {at for at, entry in worked if entry.receipt.id in runs_alike}
+    opened = {at: inputs[at].revision + 1 for at in changed if at in share | built_alike or owners[at] in seen_alike}
+    return opened | {at: inputs[at].revision for at in timeless | (retimed if copied and keep else set())}

@@ -8,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import featcache as fc
+from featcache.builder.stored import row_at
 from featcache.format.document import unpack_texts
 from featcache.format.receipt import Entry
 from featcache.ledger.ledger import ledger_of
-from featcache.ledger.revisions import revise
+from featcache.ledger.revisions import Reviser, revise
 from featcache.ledger.shares import Share
 from tests.ledger import model
-from tests.ledger.histories import NAMES, TOKENS, histories, mostly, plan_of, plans
+from tests.ledger.histories import NAMES, TIMELESS, TOKENS, histories, mostly, plan_of, plans
 
 many = settings(max_examples=300)
 contexts = st.sampled_from([None, "", "other"])
@@ -28,11 +29,18 @@ def positions(ledger, spans, place):
 @many
 @given(plans(), histories(), contexts)
 def test_what_is_done_failed_and_left(plan, receipts, context):
-    ledger, inputs = ledger_of(plan, receipts, context), model.read(plan, receipts, context)
+    ledger, inputs = (
+        ledger_of(plan, receipts, None if context is None else [context]),
+        model.read(plan, receipts, context),
+    )
     for place, one in enumerate(inputs):
         assert (ledger.inputs.revision[place], ledger.inputs.origin[place]) == (one.revision, one.origin)
         assert (ledger.inputs.stale[place], ledger.done[place], ledger.tried[place]) == (one.stale, one.done, one.tried)
         assert positions(ledger, ledger.built, place) == one.built
+        tags = ledger.tag_pieces.within(ledger.built)
+        for at in one.built:
+            found = row_at(tags, ledger.line[place] + at)
+            assert (ledger.receipts[found.receipt].id, found.row) in one.tags[at]
         alone = np.arange(len(plan)) == place
         counts = ledger.counts(alone)
         assert (*counts[:4], counts.failures) == (1, not one.tried, len(one.built), len(one.skipped), len(one.failures))
@@ -65,9 +73,9 @@ def four(strategy):
 
 
 def opening_of(plan, receipts, tokens, owners, **flags):
-    inputs = SimpleNamespace(change_tokens=tokens, sizes=plan.sizes, names=NAMES)
-    share = Share(owners == 0, owners, None)
-    return revise(ledger_of(plan, receipts), inputs, share, run="", context="", **flags).opening
+    inputs = SimpleNamespace(change_tokens=tokens, sizes=plan.sizes, names=NAMES, timeless_token=TIMELESS)
+    reviser = Reviser("", "", 0, 3, **flags)
+    return revise(ledger_of(plan, receipts), inputs, Share(owners == 0, owners, None), reviser, []).opening
 
 
 @many

@@ -1,4 +1,4 @@
-"""Functions and values as text that is the same on every Python version, in every folder and in every process."""
+"""Functions and values as release 1's text. It follows no import, and knows a global by its source."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ class Describer:
     def __init__(self, *opaque: object) -> None:
         self._seen: dict[int, object] = {id(value): value for value in opaque}
         self._files: dict[str, ast.Module | None] = {}
+        self.met_objects = False
         self.names: set[str] = set()  # the globals and attributes that the described code mentions
 
     def text(self, value: object, depth: int = 0) -> str:
@@ -97,6 +98,7 @@ class Describer:
             return str(value)
         if type(value).__module__.partition(".")[0] in ("logging", "threading", "multiprocessing", "_io", "_thread"):
             return type(value).__name__
+        self.met_objects = True
         slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())]
         state = {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
         if hasattr(value, "bit_generator"):
@@ -168,6 +170,7 @@ def members(cls: type) -> dict[str, object]:
         "_replace",
         "_asdict",
         "__repr__",
+        "__annotate_func__",
         "__str__",
     }
     found = {

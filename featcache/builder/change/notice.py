@@ -1,0 +1,274 @@
+"""What a build does about changes: before it computes, it refuses or rebuilds; after, it looks at the other nodes'."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from featcache.builder.change.review import Review, answer, ask, keep
+from featcache.builder.node import Node
+from featcache.builder.planning import Earlier, Outlook, look_up, served_features
+from featcache.builder.present import Present
+from featcache.builder.selection import list_inputs
+from featcache.errors import BuildError
+from featcache.format import layout
+from featcache.format.document import digest
+from featcache.format.fingerprint import differences, show_differences
+from featcache.format.plan import UNLISTED, Identity, Plan
+from featcache.format.provenance import ProducerRun, Provenance
+from featcache.format.receipt import UNKNOWN
+from featcache.job.identity import REDO, SOURCE, Settled, as_release_1
+from featcache.ledger.heartbeat import read_runs
+from featcache.ledger.history import history_of
+from featcache.ledger.ledger import Ledger
+from featcache.ledger.revisions import view_of
+from featcache.progress import say
+from featcache.units import show_some
+
+
+def reviews_of(node: Node, ledger: Ledger, present: Present) -> list[Review]:
+    provenance = node.provenance()
+    producers = zip(ledger.plan.producers, node.reaches.producers, present.fingerprints)
+    return [
+        Review(number, identity, reach, mine, history_of(ledger, number, provenance))
+        for number, (identity, reach, mine) in enumerate(producers)
+    ]
+
+
+def notice_changes(node: Node, outlook: Outlook, earlier: Earlier, settled: Settled) -> tuple[Outlook, Provenance]:
+    """Refuses where stored samples are stale. Under --rebuild, it gives their producers other ids instead."""
+    planned = {producer.id for plan in earlier.plans for producer in plan.producers}
+    standing: dict[str, Review] = {}
+    outlook = _with_ids(node, outlook, _ids_to_go_back_to(node, outlook, earlier, planned))
+    outlook = _with_listings_checked(node, outlook)
+    while True:
+        reviews = [standing.get(r.identity.id, r) for r in reviews_of(node, outlook.ledger, outlook.present)]
+        fresh = [review for review in reviews if review.identity.id not in standing]
+        _review(node, outlook, earlier, fresh, planned, settled.unconfirmed)
+        standing |= {review.identity.id: review for review in fresh if not review.outdated}
+        outdated = [review for review in fresh if review.outdated]
+        if not outdated:
+            break
+        _refuse_unless_rebuilding(node, outdated)
+        for review in outdated:
+            if review.identity.id in planned:
+                say(f"--rebuild: {review.identity.label} is out of date: {review.outdated}.")
+        outlook = _with_ids(node, outlook, {r.number: _next_id(node, r, earlier, planned) for r in outdated})
+    for review in reviews:
+        _tell(review)
+    is_new = not earlier.has_only(outlook.plan)
+    return outlook, Provenance(
+        run=node.run,
+        rank=node.placement.rank,
+        num_nodes=node.placement.num_nodes,
+        plan=earlier.number + is_new,
+        rebuilds=node.options.rebuild,
+        view=view_of(outlook.inputs),
+        listing=outlook.present.listing,
+        outputs=[],
+        producers=[ProducerRun(review.identity, review.mine, review.verdicts) for review in reviews],
+        started=time.time(),
+    )
+
+
+def _with_listings_checked(node: Node, outlook: Outlook) -> Outlook:
+    """Under a version, release 1 missed an edit to `samples`. So a node lists its share once, to see."""
+    present, ledger = outlook.present, outlook.ledger
+    places = np.flatnonzero(outlook.share.own & ledger.done & (ledger.inputs.pairing == UNKNOWN))
+    has_versions = any(producer.code != SOURCE for producer in ledger.plan.producers)
+    has_run = any(
+        (run.rank, run.num_nodes) == (node.placement.rank, node.placement.num_nodes) for run in node.provenance()
+    )
+    is_costly = outlook.inputs.remote.any() and not node.options.rebuild
+    if not (len(places) and present.listing and len(present.contexts) > 1 and has_versions) or has_run or is_costly:
+        return outlook
+    digests: dict[int, int] = {}
+    list_inputs(node, outlook.inputs, places, lambda found: digests.update(getattr(found, "digests", {})))
+    if all(found in (ledger.inputs.listing[place], UNLISTED) for place, found in digests.items()):
+        return outlook
+    return _looked_up_again(node, outlook, replace(present, contexts=[present.context]), outlook.plan)
+
+
+def _looked_up_again(node: Node, outlook: Outlook, present: Present, plan: Plan) -> Outlook:
+    known = [receipt for receipt in outlook.ledger.all_receipts if receipt is not outlook.opening]
+    return look_up(node, outlook.inputs, present, plan, outlook.share, known)
+
+
+def _review(
+    node: Node, outlook: Outlook, earlier: Earlier, reviews: list[Review], planned: set[str], unconfirmed: set[str]
+) -> None:
+    has_work = bool(outlook.left.any())
+    for review in reviews:
+        runs = [run for some in review.history.runs.values() for run in some]
+        is_planned = review.identity.id in planned or any(run.plan > earlier.number for run in runs)
+        review.rebuilds = node.options.rebuild or not is_planned  # results from further back are only an offer
+        is_unconfirmed = review.identity.id in unconfirmed
+        ask(review, probes_unrecorded=has_work or review.rebuilds or is_unconfirmed)
+        _reject_running_code(node, review)
+        if is_unconfirmed and not review.reach.may_probe:
+            review.reject("code: it is not the same as an earlier release found it", [], is_code=True)
+        if node.options.keep and is_planned:
+            keep(review)
+        _reject_doubts(node, review)
+    answer(node, outlook, reviews)
+    for review in reviews:
+        _reject_doubts(node, review)
+
+
+def _reject_running_code(node: Node, review: Review) -> None:
+    """A node that runs other code may have committed nothing yet."""
+    history = review.history
+    for name, fingerprint in history.fingerprints.items():
+        code = [found for found in differences(fingerprint, review.mine) if found.kind is None]
+        if code and name not in history.makers and not review.outdated and node.store:
+            live = {run.id for run in read_runs(node.store) if run.is_live}
+            if any(run.run in live for run in history.runs[name]):
+                review.reject(f"code: {show_differences(code)}, in a build that is running", [name], is_code=True)
+
+
+def _is_sibling(node: Node, run: Provenance) -> bool:
+    return run.num_nodes == node.placement.num_nodes and run.rank != node.placement.rank
+
+
+def _is_served(node: Node, identity: Identity) -> bool:
+    """Whether a build with this id has come to its end."""
+    return identity.id in served_features(node).values()
+
+
+def _reject_doubts(node: Node, review: Review) -> None:
+    """A probe can miss a change in data, so it never excuses --rebuild. But nodes of one build may hold other data."""
+    if not review.rebuilds or review.outdated or not (doubts := review.doubts):
+        return
+    is_newcomer = review.mine.digest not in review.history.runs and _is_served(node, review.identity)
+    for maker, found in doubts.items():
+        if is_newcomer or not any(_is_sibling(node, run) for run in review.history.runs[maker]):
+            review.reject(show_differences(found), [maker])
+
+
+def _refuse_unless_rebuilding(node: Node, outdated: Sequence[Review]) -> None:
+    url = node.store.url if node.store else ""
+    if refused := [review for review in outdated if not review.rebuilds]:
+        lines = "".join(f"\n  {review.identity.label}, {review.outdated}" for review in refused)
+        flags = "Pass --rebuild to compute what differs again, --keep if the old results still stand, or another --out."
+        if any(review.is_code for review in refused):
+            hint = "`featcache check`, with the arguments of this build, shows whether the values differ."
+            raise BuildError(
+                f"{url} holds a different job, built by other code:{lines}\n{hint} {flags} Nothing was changed."
+            )
+        raise BuildError(f"{url} holds a different job, and is stale:{lines}\n{flags} Nothing was changed.")
+    for review in outdated:
+        runs = [run for some in review.history.runs.values() for run in some]
+        others = [run for maker in review.against for run in review.history.runs.get(maker, ()) if run.rebuilds]
+        if others and all(_is_sibling(node, run) for run in runs) and not _is_served(node, review.identity):
+            raise BuildError(
+                f"Rank {show_some(sorted({run.rank for run in others}))} has begun to rebuild {url}, and this node "
+                f"disagrees with it: {review.identity.label}, {review.outdated}. Make the nodes alike. If it is this "
+                "node that is right, start again on all of them with --redo LABEL. Nothing was changed."
+            )
+
+
+def _recalled(node: Node, identity: Identity, code: dict[str, str], earlier: Earlier, planned: set[str]) -> str | None:
+    """The latest id under which this very code ran with these settings, and --keep let no other results in."""
+    runs = [found for run in node.provenance() if run.plan <= earlier.number for found in run.producers]
+    mixed = {found.identity.id for found in runs if found.identity.kept}
+    alike = [r for r in runs if r.identity.declared == identity.declared and r.fingerprint.code == code]
+    return next((r.identity.id for r in reversed(alike) if r.identity.id not in {*mixed, *planned}), None)
+
+
+def _ids_to_go_back_to(node: Node, outlook: Outlook, earlier: Earlier, planned: set[str]) -> dict[int, str]:
+    """For the producers that the cache's plan lacks: it may still hold their results."""
+    provenance = node.provenance()
+    mixed = {found.identity.id for run in provenance for found in run.producers if found.identity.kept}
+    recorded = {found.identity.id for run in provenance for found in run.producers}
+    unrecorded = {name for receipt in outlook.ledger.all_receipts for name in receipt.producers} - recorded - planned
+    ids = {}
+    for number, identity in enumerate(outlook.plan.producers):
+        if identity.id in planned:
+            continue
+        former = as_release_1(node.stages, identity.name) if unrecorded and REDO not in identity.settings else None
+        if recalled := _recalled(node, identity, outlook.present.fingerprints[number].code, earlier, planned):
+            ids[number] = recalled
+        elif former and former.id in unrecorded:
+            ids[number] = former.id
+        elif identity.id in mixed:
+            ids[number] = digest(identity.id, earlier.number)
+    return ids
+
+
+def _next_id(node: Node, review: Review, earlier: Earlier, planned: set[str]) -> str:
+    """It follows from the id that it replaces, so all nodes reach the same, and a late one finds it in place."""
+    may_go_back = review.is_code and review.identity.id in planned
+    recalled = _recalled(node, review.identity, review.mine.code, earlier, planned) if may_go_back else None
+    return recalled or digest(review.identity.id, earlier.number)
+
+
+def _with_ids(node: Node, outlook: Outlook, ids: dict[int, str]) -> Outlook:
+    if not ids:
+        return outlook
+    producers = [
+        replace(identity, id=ids[number], kept=False) if number in ids else identity
+        for number, identity in enumerate(outlook.plan.producers)
+    ]
+    return _looked_up_again(node, outlook, outlook.present, replace(outlook.plan, producers=producers))
+
+
+def _tell(review: Review) -> None:
+    for note in dict.fromkeys(review.notes):
+        say(note)
+    review.rebuilds = False
+    if found := list({d.name: d for some in review.doubts.values() for d in some}.values()):
+        say(
+            f"Warning: some samples of {review.identity.label} were computed before this: {show_differences(found)}. "
+            "They may be stale, since a probe can miss a change that touches few samples. Pass --rebuild to compute "
+            "them again, or --keep if they stand."
+        )
+
+
+def compare_with_others(node: Node, outlook: Outlook, provenance: Provenance) -> None:
+    """`index` has no job, so a node, before it ends, probes what others have made meanwhile and leaves a verdict."""
+    assert node.store
+    reviews = reviews_of(node, outlook.ledger, outlook.present)
+    reviews = [review for review in reviews if review.mine.digest in review.history.makers]
+    for review in reviews:
+        ask(review, probes_unrecorded=False)
+    answer(node, outlook, reviews)
+    if any(review.verdicts for review in reviews):
+        producers = [ProducerRun(review.identity, review.mine, review.verdicts) for review in reviews]
+        replace(provenance, producers=producers).write(node.store)
+    for review in reviews:
+        for note in dict.fromkeys(review.notes):
+            say(note)
+    if outdated := [review for review in reviews if review.outdated]:
+        lines = "".join(f"\n  {review.identity.label}, {review.outdated}" for review in outdated)
+        raise BuildError(
+            f"This node and another do not compute the same, so {node.store.url} cannot be indexed:{lines}\n"
+            "Make the nodes alike, and build again with --rebuild; or with --keep, if both are right."
+        )
+
+
+def record(node: Node, outlook: Outlook, provenance: Provenance) -> None:
+    """Before the run's first receipt. A run that has nothing to do and nothing to tell writes nothing."""
+    assert node.store
+    has_work = outlook.opening is not None or outlook.left.any()
+    if has_work and 0 < node.cache_format < layout.FORMAT:
+        layout.create(node.store)
+
+    def gist(run: Provenance) -> object:
+        producers = [(found.identity, found.fingerprint.digest) for found in run.producers]
+        return run.rank, run.num_nodes, run.view, run.listing, producers
+
+    has_verdicts = any(found.verdicts for found in provenance.producers)
+    if has_work or has_verdicts or gist(provenance) not in map(gist, node.provenance()):
+        provenance.write(node.store)
+
+
+def note_outputs(node: Node, present: Present, provenance: Provenance) -> None:
+    """A log that the job writes would otherwise look like changed data to every later run."""
+    assert node.store
+    if outputs := present.changed_files():
+        replace(provenance, outputs=outputs, producers=[]).write(node.store)
+    if watched := [name for name in outputs if any(name in mine.values for mine in present.fingerprints)]:
+        say(f"Taking {show_some(watched)} for the job's own output, as it changed during the build: it is not watched.")

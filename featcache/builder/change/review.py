@@ -1,0 +1,186 @@
+"""One look at each producer's stored samples: whether they stand for this run, with a probe where that must decide."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from featcache.builder.change.compare import shown
+from featcache.builder.change.judge import Question, doubts, open_questions
+from featcache.builder.change.probe import FIRST_CALLS, Comparison, Conditions, probe
+from featcache.builder.change.trials import Stock
+from featcache.builder.node import Node
+from featcache.builder.planning import Outlook
+from featcache.format.fingerprint import Difference, Fingerprint, Kind, differences, show_differences
+from featcache.format.plan import Identity
+from featcache.format.provenance import UNRECORDED, Result, Verdict
+from featcache.job.fingerprint.reach import Reach
+from featcache.ledger.history import History
+from featcache.progress import say
+from featcache.units import show_count, show_some
+
+_OLDER = "an earlier release, which noted too little of the job, built it"
+
+
+@dataclass
+class Review:
+    """Of one producer. It fills as the questions are answered."""
+
+    number: int
+    identity: Identity
+    reach: Reach
+    mine: Fingerprint
+    history: History
+    rebuilds: bool = False  # whether what is in doubt is to be computed again, whatever `--keep` once said
+    questions: list[Question] = field(default_factory=list)  # for a probe
+    verdicts: list[Verdict] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    outdated: str = ""  # why the samples do not stand,
+    is_code: bool = False  # whether that is for other code,
+    against: list[str] = field(default_factory=list)  # and whose samples those are
+
+    def reject(self, reason: str, makers: Sequence[str], *, is_code: bool = False) -> None:
+        if not self.outdated:
+            self.outdated = reason
+            self.is_code = is_code
+        self.against += makers
+
+    @property
+    def doubts(self) -> dict[str, list[Difference]]:
+        verdicts = [*self.history.verdicts, *((self.mine.digest, verdict) for verdict in self.verdicts)]
+        history = replace(
+            self.history, verdicts=verdicts, fingerprints=self.history.fingerprints | {self.mine.digest: self.mine}
+        )
+        return doubts(history, self.mine, honours_keep=not self.rebuilds)
+
+
+def ask(review: Review, *, probes_unrecorded: bool) -> None:
+    """Settle all that needs no probe."""
+    history = review.history
+    for one, other, reason in history.conflicts():
+        ranks = f"ranks {history.ranks(one)} and {history.ranks(other)}"
+        review.reject(f"{ranks} computed it differently, for they differ in {reason}", [one, other])
+    for question in open_questions(history, review.mine, honours_keep=not review.rebuilds):
+        if question.code:
+            review.reject(f"code: {show_differences(question.code)}", question.makers, is_code=True)
+        elif question.differences:
+            review.questions.append(question)
+        else:
+            review.verdicts.append(Verdict(question.reference, Result.EQUAL, []))
+            changed = differences(history.fingerprints[question.reference], review.mine, history.outputs)
+            if changed:
+                names = show_some([difference.name for difference in changed])
+                review.notes.append(f"Ignoring {names}, which changes at every run and has made no difference.")
+    if UNRECORDED not in history.makers:
+        return
+    was_kept = any(verdict.against == UNRECORDED and verdict.result is Result.KEPT for _, verdict in history.verdicts)
+    is_users = bool(review.mine.code or review.mine.values)
+    if is_users and ((history.has_unprobed and probes_unrecorded) or (was_kept and review.rebuilds)):
+        review.questions.insert(0, Question([UNRECORDED], UNRECORDED, []))
+    elif history.adopter is None:
+        review.verdicts.append(Verdict(UNRECORDED, Result.ADOPTED, []))
+        if is_users:
+            review.notes.append(
+                f"An earlier release built {review.identity.label}, and noted less of what it reaches. Changes are "
+                "noticed from now on; `featcache check` shows whether any came before."
+            )
+
+
+def keep(review: Review) -> None:
+    """`--keep`: all that is open or in doubt is declared to stand."""
+    found = [difference for question in review.questions for difference in question.differences]
+    found += [difference for some in review.doubts.values() for difference in some]
+    if review.outdated or review.questions or found:
+        names = list(dict.fromkeys(difference.name for difference in found))
+        makers = [maker for maker in review.history.makers if maker != review.mine.digest]
+        review.verdicts += [Verdict(maker, Result.KEPT, names) for maker in makers]
+        reason = review.outdated or show_differences(list(dict.fromkeys(found))) or _OLDER
+        review.notes.append(f"--keep: the stored results of {review.identity.label} stand ({reason}).")
+    review.outdated = ""
+    review.questions = []
+
+
+def _subject(questions: Sequence[Question]) -> str:
+    found = {difference.name: difference for question in questions for difference in question.differences}
+    return show_differences(list(found.values())) or _OLDER
+
+
+def answer(node: Node, outlook: Outlook, reviews: Collection[Review]) -> None:
+    """One probe for all open questions."""
+    asked = []
+    for review in reviews:
+        if review.outdated or not review.questions:
+            continue
+        if review.reach.may_probe:
+            asked += [(review, question) for question in review.questions]
+            continue
+        review.verdicts += [Verdict(q.reference, Result.UNKNOWN, q.names) for q in review.questions]
+        reason = "has a version" if review.mine.is_pinned else "has probe = False"
+        review.notes.append(
+            f"Warning: {_subject(review.questions)}. As {review.identity.label} {reason}, nothing is computed to see "
+            "whether that matters. `featcache check` does so on request."
+        )
+    if not asked:
+        return
+    say(f"Probing, since {_subject([q for _, q in asked])}: the job is called up to {2 * FIRST_CALLS} times.")
+    stocks = [
+        Stock(review.number, sorted(number for maker in question.makers for number in review.history.makers[maker]))
+        for review, question in asked
+    ]
+    changed = [(review, difference) for review, question in asked for difference in question.differences]
+    conditions = conditions_of([review for review, _ in asked], changed)
+    for (review, question), comparison in zip(asked, probe(node, outlook, stocks, conditions)):
+        if comparison.samples or comparison.problem:  # else its turn comes in a later probe
+            _conclude(review, question, comparison)
+
+
+def conditions_of(reviews: Sequence[Review], changed: Sequence[tuple[Review, Difference]]) -> Conditions:
+    paths = [review.reach.paths.get(difference.name, "") for review, difference in changed]
+    folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths if os.path.exists(path)]
+    return Conditions(
+        across_devices=any(difference.kind is Kind.DEVICE for _, difference in changed),
+        folders=[*folders, *map(os.path.abspath, filter(None, folders))],
+        random_fields={name for review in reviews for name in review.history.random_fields},
+        has_generator=any(review.reach.has_generator for review in reviews),
+    )
+
+
+def show_fields(fields: Collection[str], comparison: Comparison) -> str:
+    """A field whose shape differs is named once."""
+    sizes = {name: comparison.gaps[name].size if name in comparison.gaps else math.inf for name in sorted(fields)}
+    return show_some(
+        [
+            shown(name) + (f" (by up to {size:.3g})" if math.isfinite(size) else "")
+            for name, size in sizes.items()
+            if f"{name}'s shape" not in fields
+        ]
+    )
+
+
+def _conclude(review: Review, question: Question, comparison: Comparison) -> None:
+    subject, label = _subject([question]), review.identity.label
+    counted = show_count(comparison.samples, "sample")
+    verdict = Verdict(
+        question.reference, Result.EQUAL, question.names, comparison.samples, [], sorted(comparison.random)
+    )
+    # What --keep let stand may be all that differs, and then a clock would be refused at every run.
+    is_excused = question.is_across_keep and all(difference.kind is Kind.CLOCK for difference in question.differences)
+    if comparison.stale and not is_excused:
+        makers = [review.history.recorded(maker) or maker for maker in question.makers]
+        differs = verdict._replace(result=Result.DIFFERS, differing=sorted(comparison.stale))
+        review.verdicts += [differs._replace(against=maker) for maker in makers]
+        fields = show_fields(comparison.stale, comparison)
+        review.reject(f"{subject}. Computed again, {counted} differ in: {fields}", question.makers)
+        return
+    unknown = comparison.random | comparison.unsure | comparison.stale
+    if not (unknown or comparison.problem):
+        review.verdicts.append(verdict)
+        review.notes.append(f"No difference on {counted} of {label}, though {subject}.")
+        return
+    review.verdicts.append(verdict._replace(result=Result.UNKNOWN))
+    reason = f"the probe failed ({comparison.problem})"
+    if unknown:
+        reason = f"{show_some(sorted({shown(name) for name in unknown}))} may differ each time it is computed"
+    review.notes.append(f"Warning: {subject}. Whether that matters to {label} is not known: {reason}.")

@@ -1,0 +1,125 @@
+"""Which stored samples a probe computes again, and what they are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from featcache.builder.change.compare import Samples
+from featcache.builder.stored import Stored, row_at
+from featcache.format.document import digest, utf8
+from featcache.job.stages import Tags
+from featcache.ledger.ledger import Ledger
+from featcache.ledger.spans import Ints, Spans, offsets
+
+SKIPPED = "whether it is skipped"
+KEYS = "which samples it gives"
+TAGS = "its tags"
+WHOLE = ""  # in place of a key: what is known of an input, or of a sample that may have no key
+_OF_A_GENERATOR = 8  # samples that are compared
+
+
+class Stock(NamedTuple):
+    """What some receipts hold for one producer."""
+
+    producer: int
+    receipts: Sequence[int]
+
+
+class Trial(NamedTuple):
+    """One call of the job."""
+
+    place: int
+    position: Optional[int]  # None where the job lists and computes in one, so that a call is a whole input
+
+
+class Expected(NamedTuple):
+    key: Optional[str]  # of a trial that is one sample, unless it was skipped
+    samples: Samples
+
+
+def _spread(total: int, count: int) -> Ints:
+    """The first and the last among them, where an input that was put in or taken out shows."""
+    return np.unique(np.linspace(total - 1, 0, min(count, total)).round().astype(np.int64))
+
+
+def _spread_over(spans: Spans, count: int) -> Ints:
+    bounds = offsets(spans.ends - spans.starts)
+    ranks = _spread(bounds.item(-1), count)
+    own = bounds.searchsorted(ranks, "right") - 1
+    points: Ints = spans.starts[own] + ranks - bounds[own]
+    return points
+
+
+class Holdings:
+    """One stock's results."""
+
+    def __init__(self, ledger: Ledger, stock: Stock, *, by_sample: bool) -> None:
+        self._ledger = ledger
+        self._producer = stock.producer
+        self._by_sample = by_sample
+        self._pieces = ledger.pieces[stock.producer]
+        own = self._pieces.at(np.isin(self._pieces.receipts, stock.receipts))
+        self._computed = Spans.of(own.starts, own.ends) & ledger.wanted
+        skips = ledger.skips.at(np.isin(ledger.skips.receipt, stock.receipts))
+        self._skipped = skips.at(skips.producer == stock.producer).points & ledger.wanted
+        entries = ledger.entries.at(np.isin(ledger.entries.receipt, stock.receipts))
+        self._inputs = np.unique(entries.place[(entries.listed > 0) | (entries.closed > 0)])
+
+    def choose(self, count: int) -> list[Trial]:
+        if not self._by_sample:
+            return [Trial(place, None) for place in self._inputs[_spread(len(self._inputs), count)].tolist()]
+        # A changed threshold may leave every stored sample as it is, and show only in a skipped one.
+        skipped = _spread_over(self._skipped, count // 4 if len(self._computed.starts) else count)
+        points = np.concatenate([_spread_over(self._computed, count - len(skipped)), skipped])
+        places = self._ledger.line.searchsorted(points, "right") - 1
+        return list(map(Trial, places.tolist(), (points - self._ledger.line[places]).tolist()))
+
+    def expected(self, trial: Trial, stored: Stored, *, has_all_keys: bool) -> Expected | None:
+        """None if the trial is not of this stock's results."""
+        start, end = self._ledger.line[trial.place : trial.place + 2]
+        if trial.position is not None:
+            point = np.array([start + trial.position])
+            if self._skipped.holds(point)[0]:
+                return Expected(None, {WHOLE: {SKIPPED: True}})
+            row = row_at(self._pieces, point.item(0))
+            if row is None or not self._computed.holds(point)[0]:
+                return None
+            key, _ = stored.key_and_tags(row)
+            return Expected(key, {WHOLE: {SKIPPED: False}, "sample": stored.features(self._producer, row)})
+        if trial.place not in self._inputs:
+            return None
+        samples: Samples = {}
+        for at in _spread_over(self._computed & Spans(np.array([start]), np.array([end])), _OF_A_GENERATOR).tolist():
+            row = row_at(self._pieces, at)
+            assert row
+            key, tags = stored.key_and_tags(row)
+            samples[f"key {key}"] = with_tags(stored.features(self._producer, row), tags)
+        if has_all_keys and self._ledger.done[trial.place]:
+            samples[WHOLE] = keys_seen(list(stored.keys(self._pieces, trial.place)))
+        return Expected(None, samples)
+
+
+def as_stored(key: str) -> str:
+    return utf8(key).decode()
+
+
+def keys_seen(keys: Sequence[str]) -> dict[str, object]:
+    return {KEYS: digest(sorted(map(as_stored, keys)))}
+
+
+def with_tags(features: dict[str, object], tags: Tags) -> dict[str, object]:
+    """A stored tag has the widest type of its shard, so a number counts by its value, and NaN as none."""
+    spelled = {}
+    for name, value in tags.items():
+        if isinstance(value, str):
+            with suppress(ValueError):
+                value = float(value) if not value.lstrip("-").isdecimal() else int(value)
+        if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
+            value = int(value)
+        if value is not None and value == value:
+            spelled[name] = as_stored(str(value))
+    return features | {TAGS: spelled} if spelled else features

@@ -1,0 +1,79 @@
+"""The job as this run finds it: its fingerprints, with the files that it names, and the context of its listings."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Optional
+
+from featcache.builder.node import Node
+from featcache.format.document import digest
+from featcache.format.fingerprint import Fingerprint, Kind
+from featcache.inputs.find import Inputs
+from featcache.job import identity
+from featcache.job.fingerprint.reach import file_name
+from featcache.job.fingerprint.values import stamp_of
+from featcache.job.release1 import identity as release1
+
+# A change to these is no reason to list every input again.
+_NOT_OF_A_LISTING = (Kind.LIBRARY, Kind.IMPORT, Kind.DEVICE, Kind.CLOCK, Kind.ASIDE)
+Status = tuple[int, int]  # a file's size and time
+
+
+@dataclass(frozen=True)
+class Present:
+    fingerprints: list[Fingerprint]  # of each producer
+    listing: str  # a digest of what the job's `samples` and `select` reach; empty for a recipe
+    context: str  # of that, and of the settings that are no part of an identity
+    contexts: list[str]  # under which an input counts as listed: that one, and perhaps release 1's
+    former_context: Optional[str]  # release 1's for these settings, if the cache has receipts that may be its
+    is_as_adopted: bool  # whether no run has had another `listing`, so that release 1's may be taken for this one
+    files: dict[str, tuple[str, Status | None]]  # by name, the paths that may be files
+
+    def has_settings_of(self, context: str) -> bool:
+        """Whether a listing under that context differs from this run's, if at all, only by the job's code."""
+        return context == self.former_context or context.rpartition(":")[2] == self.context.rpartition(":")[2]
+
+    def changed_files(self) -> list[str]:
+        """The names of those that have been written since this was made."""
+        return [name for name, (path, status) in self.files.items() if _status(path) != status]
+
+
+def _status(path: str) -> Status | None:
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return None if os.path.isdir(path) else (found.st_size, found.st_mtime_ns)
+
+
+def present_of(node: Node, inputs: Inputs) -> Present:
+    provenance = node.provenance()
+    outputs = {name for run in provenance for name in run.outputs}
+    out = os.path.join(node.store.url, "") if node.store else "\0"
+    files = {}
+    stamps = {}
+    for name, text in node.reaches.paths.items():
+        path = os.path.abspath(os.path.expanduser(text))
+        if file_name(name) in outputs or os.path.join(path, "").startswith(out):
+            continue
+        files[file_name(name)] = path, _status(path)
+        if text not in stamps and os.path.exists(path) and path not in inputs.values:  # an input has its own stamp
+            stamps[text] = stamp_of(path)
+
+    lists = node.reaches.listing.with_files(stamps.get, outputs)
+    paths = node.reaches.listing.paths
+    values = {
+        name: value.text
+        for name, value in lists.values.items()
+        if value.kind not in _NOT_OF_A_LISTING and (value.kind is not Kind.PLACE or name in paths)
+    }
+    listing = digest(lists.code, values) if lists.code else ""
+    settings = identity.settings_digest(node.stages, compared=False)
+    context = f"{listing}:{settings}" if listing and node.stages.lists_cheaply else settings
+
+    is_as_adopted = all(run.listing == listing for run in provenance)
+    former = release1.context_of(node.stages) if node.cache_format else None
+    contexts = [context, former] if former is not None and former != context and is_as_adopted else [context]
+    fingerprints = [reach.with_files(stamps.get, outputs) for reach in node.reaches.producers]
+    return Present(fingerprints, listing, context, contexts, former, is_as_adopted, files)

@@ -1,0 +1,73 @@
+"""Reading single samples of a cache that may have no manifest yet."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from featcache.errors import CorruptError
+from featcache.format.chunks.chunk_file import Damage, intact, parse_index
+from featcache.format.receipt import read_rows
+from featcache.format.tags import KEY_HASH
+from featcache.job.stages import Tags
+from featcache.ledger.ledger import Ledger, Pieces
+from featcache.storage import Store
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Row(NamedTuple):
+    receipt: int  # a place in the ledger's receipts
+    row: int
+
+
+def row_at(pieces: Pieces, point: int) -> Row | None:
+    piece = int(pieces.ends.searchsorted(point, "right"))
+    if piece == len(pieces.ends) or pieces.starts[piece] > point:
+        return None
+    return Row(pieces.receipts.item(piece), pieces.rows.item(piece) + point - pieces.starts.item(piece))
+
+
+class Stored:
+    def __init__(self, store: Store, ledger: Ledger) -> None:
+        self._store = store
+        self._ledger = ledger
+        self._table = lru_cache(8)(self._read_table)
+
+    def _read_table(self, receipt: int) -> pa.Table:
+        found = self._ledger.receipts[receipt]
+        return read_rows(self._store, found, found.tags).drop_columns([KEY_HASH])
+
+    def key_and_tags(self, row: Row) -> tuple[str, Tags]:
+        tags = self._table(row.receipt).slice(row.row, 1).to_pylist()[0]
+        return tags.pop("key"), tags
+
+    def keys(self, pieces: Pieces, place: int) -> Iterator[str]:
+        """Those of one input's samples that these pieces hold, in order."""
+        start, end = self._ledger.line[place : place + 2]
+        own = pieces.at(np.arange(pieces.starts.searchsorted(start), pieces.starts.searchsorted(end)))
+        for first, last, receipt, row in zip(*(column.tolist() for column in own)):
+            yield from self._table(receipt)["key"].slice(row, last - first).to_pylist()
+
+    def features(self, producer: int, row: Row) -> dict[str, object]:
+        sample: dict[str, object] = {}
+        for array, file in self._ledger.receipts[row.receipt].files():
+            if array.producer != self._ledger.plan.producers[producer].id:
+                continue
+            try:
+                start, length = parse_index(file, self._store.read(file.path, file.index_start, file.size))[row.row]
+                chunk = bytearray(self._store.read(file.path, int(start), int(start + length)))
+                if not intact(chunk):
+                    raise Damage("fails its checksum")
+                array.decoder(False)(chunk, sample)
+            except (Damage, FileNotFoundError) as error:
+                problem = error if isinstance(error, Damage) else "is missing"
+                raise CorruptError(
+                    f"{self._store.where(file.path)} {problem}. Run `featcache verify {self._store.url} --repair`, "
+                    "then build again to recompute what was lost."
+                ) from None
+        return sample

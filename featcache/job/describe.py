@@ -1,0 +1,389 @@
+"""Any value as a text that is the same in every process. The value is left as it is, and large ones cost little."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import hashlib
+import io
+import json
+import marshal
+import os
+import random
+import re
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from crc32c import crc32c
+from numpy.typing import NDArray
+
+from featcache.errors import BuildError
+from featcache.storage.secrets import is_credential, may_be_credential, without_secrets
+
+SCALARS = (type(None), bool, int, float, complex, str, bytes)
+_CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, np.ufunc)
+_DEPTH = 40
+_MANY = 256  # items, above which a container is read in blocks
+_BLOCK = 1 << 20  # bytes under one checksum
+_WHOLE_FILE = 256 << 20  # bytes of a file that are read whole; of a larger one, only some blocks are
+# Their objects carry no part of a result, and differ from run to run.
+_PLUMBING = {
+    *("logging", "loguru", "structlog", "tqdm", "rich", "wandb", "mlflow", "tensorboardX"),
+    *("threading", "_thread", "multiprocessing", "concurrent", "asyncio", "queue", "_queue", "subprocess", "psutil"),
+    *("socket", "ssl", "requests", "urllib3", "httpx", "aiohttp", "botocore", "boto3", "fsspec", "s3fs", "gcsfs"),
+    *("typing", "_abc", "contextvars", "_contextvars", "IPython", "ipykernel"),
+}
+_PRINTED = {"datetime", "decimal", "fractions", "uuid", "ipaddress"}
+_PRINTED_BY_TORCH = {"dtype", "Size", "layout", "memory_format"}
+# What objects note about their own use: warnings that were given, and the like.
+_BOOKKEEPING = {
+    "deprecation_warnings",
+    "_in_target_context_manager",
+    "name_or_path",
+    "_name_or_path",
+    "__weakref__",
+    "__dict__",
+}
+
+
+def package_of(value: object) -> str:
+    return str(type(value).__module__).partition(".")[0]
+
+
+def is_code(value: object) -> bool:
+    """A function, a class or a module. A method that is bound to some object is not, since the object counts too."""
+    owner = value.__self__ if isinstance(value, types.BuiltinFunctionType) else None
+    return isinstance(value, _CODE) and (owner is None or isinstance(owner, (types.ModuleType, type)))
+
+
+def is_plumbing(value: object) -> bool:
+    if isinstance(value, (dict, list)):
+        return isinstance(value, dict) and _is_environment(value)
+    packages = {str(cls.__module__).partition(".")[0] for cls in type(value).__mro__ if cls.__name__ != "Generic"}
+    packages -= set() if package_of(value) == "typing" else {"typing"}
+    return isinstance(value, type(os.environ)) or bool(packages & _PLUMBING)
+
+
+def _is_environment(value: dict[object, object]) -> bool:
+    return "PATH" in value and 2 * sum(name in value for name in os.environ) > len(os.environ)
+
+
+def bytes_text(data: memoryview) -> str:
+    """CRC-32C is several times quicker than any hash. There is one for each block, and those are hashed."""
+    sums = [crc32c(data[start : start + _BLOCK]) for start in range(0, len(data), _BLOCK)]
+    return _hashed(ascii([len(data), sums]))
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:24]
+
+
+def file_text(path: str) -> str:
+    """By content, so that a copy on another node is the same. A large file also counts by its time."""
+    status = os.stat(path)
+    starts: Sequence[int] = range(0, status.st_size, _BLOCK)
+    time = None
+    if status.st_size > _WHOLE_FILE:
+        starts, time = [*starts[:: len(starts) // 16], starts[-1]], int(status.st_mtime)
+    sums = []
+    with open(path, "rb") as file:
+        for start in starts:
+            file.seek(start)
+            sums.append(crc32c(file.read(_BLOCK)))
+    return _hashed(ascii([status.st_size, time, sums]))
+
+
+def attributes_of(value: object) -> dict[str, object]:
+    """An object's own state, less what it has only remembered."""
+    state = dict(getattr(value, "__dict__", None) or {})
+    for cls in type(value).__mro__:
+        slots = vars(cls).get("__slots__", ())
+        for name in [slots] if isinstance(slots, str) else slots:
+            if name not in _BOOKKEEPING:
+                with contextlib.suppress(AttributeError):
+                    state[name] = object.__getattribute__(value, name)
+    return {
+        name: part
+        for name, part in state.items()
+        if name not in _BOOKKEEPING and "cached_property" not in type(getattr(type(value), name, None)).__name__
+    }
+
+
+def is_generator(value: object) -> bool:
+    """Of random numbers."""
+    is_torchs = package_of(value) == "torch" and type(value).__name__ == "Generator"
+    return is_torchs or isinstance(value, (random.Random, np.random.Generator, np.random.RandomState))
+
+
+class Describer:
+    """`code` is told of each function, class and module that a value holds, and gives the text for it."""
+
+    PLUMBING = "plumbing"
+
+    def __init__(self, code: Callable[[object], str], known: dict[int, tuple[object, str]] | None = None) -> None:
+        self._code = code
+        self._known = {} if known is None else known  # arrays and large containers, which several describers may meet
+        self._seen: dict[int, tuple[object, str]] = {}
+        self._met: dict[int, Callable[[], None]] = {}
+        self.devices: set[str] = set()
+        self.has_generator = False
+
+    def leave_out(self, value: object, met: Callable[[], None] | None = None) -> None:
+        """`met` is called where some other value holds this one."""
+        self._seen[id(value)] = value, "..."
+        if met:
+            self._met[id(value)] = met
+
+    def text(self, value: object, depth: int = 0) -> str:
+        if type(value) in SCALARS:
+            if isinstance(value, (str, bytes)) and len(value) > _MANY:
+                return _hashed(value) if isinstance(value, str) else bytes_text(memoryview(value))
+            return ascii(without_secrets(value) if isinstance(value, str) else value)
+        if id(value) in self._seen:
+            if met := self._met.get(id(value)):
+                met()
+            return self._seen[id(value)][1]
+        if depth > _DEPTH:
+            return "..."
+        self.leave_out(value)  # from itself
+        try:
+            text = self._compound(value, functools.partial(self.text, depth=depth + 1))
+        except BuildError:
+            raise
+        except Exception:  # a value that resists must not stop a build
+            text = type(value).__name__
+        text = text if len(text) <= _MANY else _hashed(text)
+        self._seen[id(value)] = value, text
+        return text
+
+    def _compound(self, value: object, text: Callable[[object], str]) -> str:
+        if is_code(value):
+            return self._code(value)
+        if is_plumbing(value):
+            return self.PLUMBING
+        if package_of(value) != "builtins":
+            self._code(type(value))
+        if isinstance(value, enum.Enum):
+            return f"{type(value).__name__}.{value.name} {text(value.value)}"
+        if isinstance(value, np.generic) and not value.dtype.hasobject:
+            return f"{value.dtype} {value.item()!a}"
+        if isinstance(value, os.PathLike):
+            return text(os.fspath(value))
+        if isinstance(value, np.ndarray):
+            return self._array(value, text)
+        if (known := _KNOWN.get(package_of(value))) and (parts := known(value)) is not None:
+            return text(parts)
+        if (parts := self._special(value)) is not None:
+            return text(parts)
+        state = attributes_of(value)
+        if isinstance(value, (list, tuple, set, frozenset, dict, deque, types.MappingProxyType)):
+            own = {name: part for name, part in state.items() if not name.startswith("_")}
+            return self._container(value, text) + (text(own) if own else "")
+        if isinstance(value, SCALARS):
+            return ascii(value.__getnewargs__())  # type: ignore[union-attr]
+        if state:
+            return f"{type(value).__name__}({text(state)})"
+        # Written in C, where only pickling sees its state.
+        pickled = value.__reduce_ex__(2)[1:]
+        return f"{type(value).__name__}({text([list(p) if isinstance(p, Iterator) else p for p in pickled])})"
+
+    def _special(self, value: Any) -> object:
+        """What stands for a value whose attributes would say too little or too much. None for all others."""
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if is_generator(value):
+            self.has_generator = True
+            return _generator_state(value)
+        if package_of(value) == "torch" and type(value).__name__ == "device":
+            self.devices.add(value.type)
+            return "device"
+        if package_of(value) in _PRINTED or isinstance(value, (np.dtype, range, slice)):
+            return str(value)
+        if package_of(value) == "torch" and type(value).__name__ in _PRINTED_BY_TORCH:
+            return str(value)
+        if isinstance(value, re.Pattern):
+            return [value.pattern, int(value.flags)]
+        if isinstance(value, (bytearray, memoryview)):
+            return bytes(value)
+        if isinstance(value, functools.partial):
+            return [value.func, value.args, value.keywords]
+        if isinstance(value, (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)):
+            return [getattr(value, "__func__", value.__name__), value.__self__]
+        if isinstance(value, (weakref.ref, types.GeneratorType, types.CodeType, types.FrameType)):
+            return type(value).__name__
+        if isinstance(value, io.IOBase) and not isinstance(value, (io.BytesIO, io.StringIO)):
+            return (
+                _opened(getattr(value, "name", None))
+                if value.readable() and not value.writable()
+                else "a file being written"
+            )
+        if "backend_tokenizer" in dir(type(value)):
+            return _transformers_tokenizer(value)
+        return None if (wrapped := wrapped_by(value)) is None else [wrapped]
+
+    def _tensor(self, tensor: Any) -> object:
+        self.devices.add(tensor.device.type)
+        if id(tensor) not in self._known:
+            data = tensor.detach()
+            if data.is_quantized:
+                data = data.dequantize()
+            data = (data.to_dense() if data.is_sparse else data).cpu().contiguous().reshape(-1)
+            content = bytes_text(data.view(sys.modules["torch"].uint8).numpy().data) if len(data) else ""
+            self._known[id(tensor)] = tensor, content
+        return [str(tensor.dtype), list(tensor.shape), self._known[id(tensor)][1]]
+
+    def _array(self, array: NDArray[Any], text: Callable[[object], str]) -> str:
+        if array.dtype.hasobject or array.dtype.kind == "T":
+            return f"{list(array.shape)} {text(array.reshape(-1).tolist())}"
+        if id(array) not in self._known:
+            if isinstance(array, np.memmap) and array.filename and array.nbytes > _WHOLE_FILE:
+                content = f"{file_text(str(array.filename))} {array.offset} {array.flat[:64].tobytes().hex()}"
+            else:
+                content = bytes_text(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            self._known[id(array)] = array, content
+        mask = text(np.ma.getmaskarray(array)) if type(array).__name__ == "MaskedArray" else ""
+        return f"{array.dtype}{list(array.shape)} {self._known[id(array)][1]}{mask}"
+
+    def _container(self, value: Any, text: Callable[[object], str]) -> str:
+        if len(value) > _MANY:
+            if id(value) not in self._known and (plain := _plain_text(value)):
+                self._known[id(value)] = value, plain
+            if id(value) in self._known:
+                return self._known[id(value)][1]
+        if isinstance(value, Mapping):
+            items = [(key, part) for key, part in value.items() if not _is_secret_item(key, part)]
+            return "{" + ", ".join(sorted(f"{text(key)}: {text(part)}" for key, part in items)) + "}"
+        if isinstance(value, (set, frozenset)):
+            return "{" + ", ".join(sorted(map(text, value))) + "}"
+        return "[" + ", ".join(map(text, value)) + "]"
+
+
+def _is_secret_item(key: object, value: object) -> bool:
+    return isinstance(key, str) and len(key) < 64 and may_be_credential(key) and is_credential(key, value)
+
+
+def _is_plain(value: object, depth: int = 0) -> bool:
+    if type(value) in (list, tuple, dict) and depth < 8:
+        parts: Any = value.values() if isinstance(value, dict) else value
+        return all(_is_plain(part, depth + 1) for part, _ in zip(parts, range(16)))
+    return type(value) in SCALARS and not (isinstance(value, str) and without_secrets(value) != value)
+
+
+def _plain_text(container: Any) -> str | None:
+    """For one of numbers, text and lists and dicts of those, without a Python step for each."""
+    try:
+        if isinstance(container, Mapping):
+            items = sorted(container.items())
+        else:
+            items = sorted(container) if isinstance(container, (set, frozenset)) else list(container)
+        if isinstance(items[0], os.PathLike):
+            items = list(map(os.fspath, items))
+        if not all(map(_is_plain, items[:: len(items) // 64])):
+            return None
+        # Version 2 is the last that does not tell equal strings from one string.
+        blocks = [crc32c(marshal.dumps(items[start : start + 4096], 2)) for start in range(0, len(items), 4096)]
+    except (TypeError, ValueError):
+        return None
+    return _hashed(ascii(blocks))
+
+
+def wrapped_by(value: object) -> object:
+    """The function behind a wrapper, such as lru_cache's, a property, numba's or np.vectorize."""
+    if isinstance(value, (staticmethod, classmethod)):
+        return value.__func__
+    if isinstance(value, property):
+        return value.fget
+    if isinstance(value, (functools.cached_property, functools.partialmethod, functools.singledispatchmethod)):
+        return value.func
+    state = getattr(value, "__dict__", None) or {}
+    return next(
+        (state[name] for name in ("py_func", "pyfunc", "__wrapped__") if callable(value) and name in state), None
+    )
+
+
+def is_unseeded(generator: object) -> bool:
+    """numpy's alone keep their seeds, and nobody types one of 128 bits."""
+    bits = getattr(generator, "bit_generator", None) or getattr(generator, "_bit_generator", None)
+    entropy = getattr(getattr(bits, "_seed_seq", None), "entropy", None)
+    return isinstance(generator, random.SystemRandom) or (isinstance(entropy, int) and entropy >> 96 > 0)
+
+
+def _generator_state(generator: Any) -> object:
+    """Its seed, where it keeps that, so that the numbers which the caller has drawn make no difference."""
+    if is_unseeded(generator):
+        return "unseeded"
+    if isinstance(generator, np.random.Generator):
+        seeds = generator.bit_generator._seed_seq  # type: ignore[attr-defined]
+        return generator.bit_generator.state if seeds is None else [seeds.entropy, seeds.spawn_key]
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state()
+    return generator.getstate() if isinstance(generator, random.Random) else generator.initial_seed()
+
+
+def _opened(path: object) -> str:
+    return file_text(path) if isinstance(path, str) and os.path.isfile(path) else "an open file"
+
+
+def _transformers_tokenizer(tokenizer: Any) -> object:
+    """Each call leaves its padding and truncation in the backend."""
+    backend = json.loads(tokenizer.backend_tokenizer.to_str())
+    state = {name: part for name, part in attributes_of(tokenizer).items() if type(part) in SCALARS}
+    return [json.dumps({**backend, "padding": None, "truncation": None}, sort_keys=True), state]
+
+
+def _pandas(value: Any) -> object:
+    kinds = {cls.__name__ for cls in type(value).__mro__}
+    if "DataFrame" in kinds:
+        return [value.index, [(name, column.to_numpy()) for name, column in value.items()]]
+    if "Series" in kinds:
+        return [value.index, value.to_numpy()]
+    return value.to_numpy() if kinds & {"Index", "ExtensionArray"} else repr(value)
+
+
+def _arrow(value: Any) -> object:
+    if hasattr(value, "column_names"):
+        return [value.column_names, value.columns]
+    if hasattr(value, "chunks"):
+        return value.chunks
+    if not hasattr(value, "buffers"):
+        return str(value) if type(value).__module__ == "pyarrow.lib" else None
+    # Its buffers have padding that nothing sets, so they are not read as they are.
+    is_flat = value.type.num_fields == 0
+    return [str(value.type), value.to_numpy(zero_copy_only=False) if is_flat else value.to_pylist()]
+
+
+def _polars(value: Any) -> object:
+    return value.to_arrow() if hasattr(value, "to_arrow") else str(value)
+
+
+def _omegaconf(value: Any) -> object:
+    if not hasattr(value, "_content"):
+        return None
+    convert = sys.modules["omegaconf"].OmegaConf.to_container
+    try:
+        return convert(value, resolve=True)
+    except Exception:  # some part, which the job may not use, refers to what does not exist
+        return convert(value, resolve=False)
+
+
+# For each package, what stands for one of its objects, or None where its attributes do.
+_KNOWN: dict[str, Callable[[Any], object]] = {
+    "pandas": _pandas,
+    "pyarrow": _arrow,
+    "polars": _polars,
+    "omegaconf": _omegaconf,
+    "tokenizers": lambda value: json.dumps(json.loads(value.__getstate__()), sort_keys=True),
+    "datasets": lambda value: getattr(value, "_fingerprint", None),
+    "featcache": lambda value: [value.digest, value.features, value.transform] if hasattr(value, "digest") else None,
+    "h5py": lambda value: [_opened(value.file.filename), value.name],
+    "tarfile": lambda value: _opened(value.name) if hasattr(value, "fileobj") else None,
+    "zipfile": lambda value: _opened(value.filename) if hasattr(value, "fp") else None,
+    "sqlite3": lambda value: _opened(value.execute("pragma database_list").fetchone()[2]),
+}

@@ -1,0 +1,188 @@
+"""The fingerprint of each of a job's producers, and of its listing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import types
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import NamedTuple
+
+from featcache.format.document import digest
+from featcache.format.fingerprint import ROOT, Fingerprint, Kind, Value
+from featcache.job.api import Feature, FunctionJob, Job
+from featcache.job.fingerprint import members
+from featcache.job.fingerprint.follow import Follower
+from featcache.job.fingerprint.found import Level, Shared
+from featcache.job.fingerprint.values import is_plain, salted
+from featcache.job.load import importing, name_of
+from featcache.job.settings import CHOOSERS, TUNING, settings_in, version_of
+from featcache.job.stages import Stages, overrides
+
+_BUILDER_METHODS = {"get_features_from_scenario", "get_targets", "get_feature_type"}  # that the nuPlan recipe calls
+
+
+class Reach(NamedTuple):
+    fingerprint: Fingerprint  # without files, which are stamped once the inputs are known
+    paths: dict[str, str]  # by name, the text that may be one
+    has_generator: bool
+    may_probe: bool
+
+    def with_files(self, stamp: Callable[[str], str | None], ignored: Collection[str]) -> Fingerprint:
+        stamps = {file_name(name): stamp(path) for name, path in self.paths.items() if file_name(name) not in ignored}
+        files = {name: Value(Kind.FILE, salted(name, text)) for name, text in stamps.items() if text}
+        return Fingerprint(self.fingerprint.code, self.fingerprint.values | files, self.fingerprint.is_pinned)
+
+
+class Reaches(NamedTuple):
+    producers: list[Reach]  # in the order of `Stages.producers`
+    listing: Reach  # empty unless the job lists its samples, with code of the user's, apart from computing them
+
+    @property
+    def paths(self) -> dict[str, str]:
+        return {name: path for reach in [*self.producers, self.listing] for name, path in reach.paths.items()}
+
+
+def file_name(name: str) -> str:
+    return f"the file {name}"
+
+
+def reaches_of(stages: Stages) -> Reaches:
+    """It calls none of the job's code, but imports those of the user's modules that the job imports."""
+    job = stages.job
+    source = members.unwrapped(job.function) if isinstance(job, FunctionJob) else job
+    source = source.func if isinstance(source, functools.partial) else source
+    shared = Shared(getattr(source, "__module__", None) or "__main__")
+    # A module that parses the command line as it is imported must not print its usage here.
+    with importing(), open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        producers = [_Walk(stages, _at_home(shared, stages, name)).producer(name) for name in stages.producers]
+        return Reaches(producers, _Walk(stages, shared).listing())
+
+
+def _at_home(shared: Shared, stages: Stages, name: str | None) -> Shared:
+    """A recipe has no code of the user's, so there the job's module is that of the object which defines a feature."""
+    version = None if name is None else stages.features[name].version
+    return shared if shared.is_own(shared.home) or is_plain(version) else replace(shared, home=type(version).__module__)
+
+
+class _Walk:
+    def __init__(self, stages: Stages, shared: Shared) -> None:
+        self._stages = stages
+        self._job = stages.job
+        self._settings = settings_in(stages.job)
+        self._classes = [cls for cls in type(stages.job).__mro__ if shared.is_own(cls.__module__)]
+        self._unpinned: list[type] = []  # the classes below the one that declares the job's version
+        self._shared = shared
+        self._follower = Follower(shared, stages.job, self._member)
+
+    def producer(self, name: str | None) -> Reach:
+        job = self._job
+        feature = None if name is None else self._stages.features[name]
+        version = version_of(job) if feature is None or feature.version is None else feature.version
+        level = Level.CODE if version is None else Level.PINNED
+        if isinstance(job, FunctionJob):
+            roots = [self._root(name_of(job), job.function, level)]
+            for setting, value in job.settings.items():
+                self._follower.setting(setting, value, level)
+        else:
+            if version is not None and (feature is None or feature.version is None):
+                declares = ["version" in vars(cls) for cls in type(job).__mro__]
+                below = type(job).__mro__[: declares.index(True) if any(declares) else 0]
+                self._unpinned = [cls for cls in below if cls in self._classes]
+            roots = self._methods(["setup", "samples", *([] if feature else ["compute", "compute_batch"])], level)
+            roots += [self._feature(name, feature, level)] if name and feature else []
+        if not is_plain(version):  # an object that defines the feature, so that its code counts
+            self._follower.agenda.mention(_BUILDER_METHODS, Level.CODE)
+            self._follower.setting("version", version, Level.CODE)
+        is_pinned = version is not None and is_plain(version)
+        declined = getattr(job.function if isinstance(job, FunctionJob) else job, "probe", True) is False
+        return self._finish(roots, is_pinned=is_pinned, may_probe=not (is_pinned or declined))
+
+    def listing(self) -> Reach:
+        names = [name for name in ("samples", "select") if overrides(self._job, name)]
+        is_separate = self._stages.lists_cheaply or self._stages.selects
+        is_users = any(name in vars(cls) for cls in self._classes for name in names)
+        return self._finish(self._methods(["setup", *names], Level.CODE) if is_separate and is_users else [])
+
+    def _finish(self, roots: list[str], *, is_pinned: bool = False, may_probe: bool = False) -> Reach:
+        self._follower.agenda.finish()
+        found = self._follower.found
+        code = {ROOT: digest(sorted(filter(None, roots)))} | found.code if found.code else {}
+        return Reach(Fingerprint(code, found.values, is_pinned), found.paths, found.has_generator, may_probe)
+
+    def _level_in(self, cls: type, level: Level) -> Level:
+        """A version speaks for the class that declares it, and not for what a subclass adds."""
+        return Level.CODE if cls in self._unpinned and level is not Level.ASIDE else level
+
+    def _methods(self, names: list[str], level: Level) -> list[str]:
+        """Follow the methods that featcache calls, and those with which a subclass changes a recipe."""
+        foreign = [cls for cls in type(self._job).__mro__ if cls not in (*self._classes, Job, object)]
+        overriding = {name for cls in self._classes for name in vars(cls) if any(name in vars(f) for f in foreign)}
+        overriding = {name for name in overriding - CHOOSERS if not members.is_dunder(name)}
+        hooks = [name for name in sorted(overriding) if not isinstance(getattr(type(self._job), name), Feature)]
+        for cls in foreign:
+            self._follower.found.note_library(cls.__module__, level)
+        texts = []
+        for name in [*names, *hooks]:
+            self._member(name, level)
+            for cls in self._classes:
+                if isinstance(method := members.unwrapped(vars(cls).get(name)), types.FunctionType):
+                    texts.append(self._follower.function(method, name, self._level_in(cls, level)))
+        return texts
+
+    def _feature(self, name: str, feature: Feature, level: Level) -> str:
+        function = getattr(feature.function, "__func__", None)
+        for cls in self._unpinned:
+            if any(isinstance(member, Feature) and member.function is function for member in vars(cls).values()):
+                level = Level.CODE
+        return self._root(name, feature.function, level)
+
+    def _root(self, name: str, function: object, level: Level) -> str:
+        """Follow what featcache calls, whatever kind of callable that is. Returns the text for its own code."""
+        follower = self._follower
+        has_settings = isinstance(self._job, FunctionJob)
+        if isinstance(function, functools.partial):
+            for keyword, value in function.keywords.items():
+                (follower.setting if keyword in self._settings else follower.value)(keyword, value, level)
+            for number, value in enumerate(function.args):
+                follower.value(f"argument {number + 1} of {name}", value, level)
+            return self._root(name, function.func, level)
+        if isinstance(function, types.MethodType):
+            if function.__self__ is not self._job:
+                follower.value("self", function.__self__, level)
+            return self._root(name, function.__func__, level)
+        if isinstance(function, types.FunctionType):
+            inner = members.unwrapped(function)
+            if isinstance(inner, types.FunctionType) and inner is not function:
+                follower.function(function, name, level)
+                function = inner
+            return follower.function(function, name, level, has_settings=has_settings)
+        if (inner := members.unwrapped(function)) is not function and not self._shared.is_own(
+            type(function).__module__
+        ):
+            return self._root(name, inner, level)
+        follower.value(name, function, level)
+        return str(getattr(function, "__name__", type(function).__name__)) if level is Level.CODE else ""
+
+    def _member(self, name: str | None, level: Level) -> None:
+        follower, job = self._follower, self._job
+        if isinstance(job, FunctionJob) or name in (*TUNING, "version") or not follower.agenda.is_new(job, level, name):
+            return
+        if name is None:  # the job itself is handed on, so any mention may be of one of its members
+            names = {*vars(job), *(name for cls in self._classes for name in vars(cls))} - CHOOSERS
+            for name in sorted(name for name in names if not members.is_dunder(name)):
+                follower.agenda.add_if_mentioned(name, level, functools.partial(self._mentioned_member, name))
+        elif name in self._settings:
+            follower.setting(name, getattr(job, name, None), level)
+        else:
+            if name in vars(job):
+                follower.value(f"self.{name}", vars(job)[name], level)
+            for cls in self._classes:
+                if name in vars(cls):
+                    follower.member(cls, name, self._level_in(cls, level))
+
+    def _mentioned_member(self, name: str, level: Level) -> None:
+        if level is not Level.ASIDE:
+            self._member(name, level)

@@ -1,0 +1,143 @@
+"""Which fingerprints made a producer's samples, and what is known of how those compare. It sees records only."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from featcache.format.fingerprint import Difference, Fingerprint, Kind, differences, show_differences
+from featcache.format.layout import RUN
+from featcache.format.provenance import UNRECORDED, Provenance, Result, Verdict
+from featcache.format.receipt import ALL_PRODUCERS
+from featcache.ledger.ledger import Ledger
+from featcache.units import show_some
+
+_HARMLESS_TWICE = 2  # probes, after which a name that changes at every run causes no more
+
+
+class Conflict(NamedTuple):
+    """Two makers of one producer's samples that do not give the same."""
+
+    one: str
+    other: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class History:
+    """Of one producer's id. Fingerprints are named by their digests."""
+
+    fingerprints: dict[str, Fingerprint]
+    runs: dict[str, list[Provenance]]  # that had each
+    verdicts: list[tuple[str, Verdict]]  # each with the fingerprint that reached it
+    makers: dict[str, list[int]]  # with the places, in the ledger's receipts, of what each made
+    adopter: Optional[str]  # the fingerprint that unrecorded samples are taken to be of
+    outputs: set[str]
+
+    @property
+    def has_unprobed(self) -> bool:
+        """Whether some samples have no provenance, and nothing has looked at them yet."""
+        results = {verdict.result for _, verdict in self.verdicts if verdict.against == UNRECORDED}
+        return UNRECORDED in self.makers and results <= {Result.ADOPTED}
+
+    @property
+    def volatile(self) -> set[str]:
+        """The names that are made anew in every run, such as a clock, and have made no difference twice."""
+        times = Counter(
+            name
+            for names in {(of, tuple(v.names)) for of, v in self.verdicts if v.samples and v.result != Result.DIFFERS}
+            for name in names[1]
+        )
+        return {
+            name
+            for name, count in times.items()
+            if count >= _HARMLESS_TWICE
+            and all(f.values[name].kind is Kind.CLOCK for f in self.fingerprints.values() if name in f.values)
+            and not any(name in verdict.names for _, verdict in self.verdicts if verdict.result is Result.DIFFERS)
+        }
+
+    @property
+    def random_fields(self) -> set[str]:
+        return {field for _, verdict in self.verdicts for field in verdict.random}
+
+    def recorded(self, maker: str) -> str | None:
+        return self.adopter if maker == UNRECORDED else maker
+
+    def groups(self, results: Collection[Result]) -> dict[str, frozenset[str]]:
+        """For each fingerprint, all that are linked to it by verdicts with these results."""
+        groups = {name: {name} for name in [*self.fingerprints, UNRECORDED]}
+        for one, verdict in self.verdicts:
+            if verdict.result in results and verdict.against in groups and verdict.against not in groups[one]:
+                small, large = sorted((groups[one], groups[verdict.against]), key=len)
+                large |= small
+                groups.update(dict.fromkeys(small, large))
+        frozen = {id(group): frozenset(group) for group in groups.values()}
+        return {name: frozen[id(group)] for name, group in groups.items()}
+
+    def conflicts(self) -> list[Conflict]:
+        """Those that `--keep` has not settled."""
+        kept = self.groups([Result.KEPT])
+        makers = {self.recorded(maker) for maker in self.makers}
+        found = [
+            Conflict(one, verdict.against, f"{show_some(verdict.names)}, which changes {show_some(fields)}")
+            for one, verdict in self.verdicts
+            if verdict.result is Result.DIFFERS and {one, verdict.against} <= makers
+            if (fields := sorted(set(verdict.differing) - self.random_fields))
+        ]
+        by_code = {tuple(self.fingerprints[name].code.items()): name for name in sorted(filter(None, makers))}
+        linked = self.groups(SETTLING)
+        for one in by_code.values():
+            for other in by_code.values():
+                if one < other and other not in linked[one]:
+                    changed = differences(self.fingerprints[one], self.fingerprints[other])
+                    if code := [difference for difference in changed if difference.kind is None]:
+                        found.append(Conflict(one, other, f"their code: {show_differences(code)}"))
+        return [conflict for conflict in found if conflict.other not in kept[conflict.one]]
+
+    def uncompared(self) -> list[Difference]:
+        """How makers differ that no verdict links, as when a node was killed before it could probe."""
+        groups = self.groups(SETTLING)
+        firsts = list({groups[maker]: maker for maker in self.makers if maker != UNRECORDED}.values())
+        ignored = self.outputs | self.volatile
+        pairs = [(self.fingerprints[firsts[0]], self.fingerprints[other]) for other in firsts[1:]]
+        return list({found.name: found for pair in pairs for found in differences(*pair, ignored)}.values())
+
+    def ranks(self, fingerprint: str) -> str:
+        return show_some(sorted({run.rank for run in self.runs.get(fingerprint, ())}))
+
+
+SETTLING = (Result.EQUAL, Result.UNKNOWN, Result.ADOPTED, Result.KEPT)
+
+
+def history_of(ledger: Ledger, producer: int, provenance: Iterable[Provenance]) -> History:
+    wanted = ledger.plan.producers[producer].id
+    fingerprints, of_run = {}, {}
+    runs = defaultdict(list)
+    verdicts: list[tuple[str, Verdict]] = []
+    outputs: set[str] = set()
+    for run in provenance:
+        outputs.update(run.outputs)
+        for identity, fingerprint, found in run.producers:
+            if identity.id == wanted:
+                fingerprints[fingerprint.digest] = fingerprint
+                of_run[run.run] = fingerprint.digest
+                runs[fingerprint.digest].append(run)
+                verdicts += [(fingerprint.digest, verdict) for verdict in found]
+    makers = defaultdict(list)
+    for number in _receipts_with_results(ledger, producer):
+        makers[of_run.get(ledger.receipts[number].id[:RUN], UNRECORDED)].append(number)
+    adopter = next((one for one, verdict in verdicts if verdict.against == UNRECORDED), None)
+    return History(fingerprints, dict(runs), verdicts, dict(makers), adopter, outputs)
+
+
+def _receipts_with_results(ledger: Ledger, producer: int) -> list[int]:
+    """A skip is a result too, and so is an input that gave no sample."""
+    wanted = ledger.plan.producers[producer].id
+    skips = ledger.skips.receipt[np.isin(ledger.skips.producer, (producer, ALL_PRODUCERS))]
+    empty = ledger.entries.receipt[(ledger.entries.closed > 0) & (ledger.entries.listed == 0)]
+    numbers = np.unique(np.concatenate([ledger.pieces[producer].receipts, skips, empty])).tolist()
+    return [number for number in numbers if wanted in ledger.receipts[number].producers]
