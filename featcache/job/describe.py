@@ -121,6 +121,12 @@ def is_generator(value: object) -> bool:
     return is_torchs or isinstance(value, (random.Random, np.random.Generator, np.random.RandomState))
 
 
+def is_known_whole(value: object) -> bool:
+    """Whether something other than its attributes stands for it."""
+    is_tokenizer = "backend_tokenizer" in dir(type(value))
+    return package_of(value) in {*_KNOWN, *_PRINTED} or is_tokenizer or is_generator(value) or bool(wrapped_by(value))
+
+
 class Describer:
     """`code` is told of each function, class and module that a value holds, and gives the text for it."""
 

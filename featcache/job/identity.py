@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import json
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Optional
 
@@ -17,7 +16,7 @@ from featcache.errors import BuildError, UsageError
 from featcache.format.document import digest
 from featcache.format.plan import Identity
 from featcache.job.api import Feature, FunctionJob
-from featcache.job.describe import attributes_of, is_code
+from featcache.job.attributes import attributes_spelled
 from featcache.job.fingerprint.values import is_number, is_plain, joined_name, parts_of, salted, text_of
 from featcache.job.release1 import identity as release1
 from featcache.job.release1.text import Describer as Release1Describer
@@ -74,23 +73,6 @@ def _version(stages: Stages, feature: Feature | None) -> tuple[str, dict[str, st
     if not is_own:
         return f"{stages.name} version {text}", {}
     return f"version {text if len(text) <= 40 else digest(text)}", {}
-
-
-def attributes_spelled(version: object) -> dict[str, str]:
-    """Of an object that defines a feature, each under a name such as `Builder.radius`."""
-    name = type(version).__name__
-    parts = parts_of(version, is_own=True)
-    torch = sys.modules.get("torch")
-    if torch and isinstance(version, torch.nn.Module):  # less what every module has, such as whether it is training
-        common = vars(torch.nn.Module())
-        parts = {key: part for key, part in attributes_of(version).items() if key not in common}
-        parts |= version.state_dict()
-    if parts is None or is_code(version):
-        return {name: salted(name, text_of(version))}
-    spelled = {name: "its class"}
-    for step, part in parts.items():
-        spelled |= _parts_spelled(joined_name(name, step), part, 1)
-    return spelled
 
 
 def _spelled(name: str, value: object, setting: Setting) -> dict[str, str]:

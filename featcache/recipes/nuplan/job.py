@@ -119,10 +119,10 @@ class NuPlan(ScenarioFilter, fc.Job):
             return super().features()
         import_scenarios()  # before the workers fork, so that they share it
         features, targets = find_builders(self.builders)
-        return {
-            name: fc.feature(self._computes(builder), version=builder, settings=(*_ANCHOR, "map_version"))
-            for name, builder in {**features, **targets}.items()
-        }
+        return {name: self._feature_of(builder) for name, builder in {**features, **targets}.items()}
+
+    def _feature_of(self, builder: Any) -> Any:
+        return fc.feature(self._computes(builder), version=builder, settings=(*_ANCHOR, "map_version"))
 
     def _computes(self, builder: Any) -> Callable[[ScenarioData], Any]:
         def compute(scenario: ScenarioData) -> Any:

@@ -14,6 +14,7 @@ import featcache as fc
 from featcache.recipes.nuplan import config
 from featcache.recipes.nuplan.builders import find_builders
 from featcache.recipes.nuplan.devkit import BareScenario, devkit_module
+from featcache.recipes.nuplan.matching import check_builders
 
 Item = tuple[dict[str, Any], dict[str, Any], list[Any]]
 _NATIVE = {"agents": "Agents", "generic_agents": "GenericAgents", "trajectory": "Trajectory"}
@@ -25,6 +26,7 @@ class ScenarioDataset:
     `builders` is whatever the job's setting of that name takes, such as the model. It says which features to give, of
     which classes, and which are targets. Without it, the native features become the devkit's classes, with
     `trajectory` as the target. Each of `augmentors` runs on every item, in order, before arrays become tensors.
+    Builders whose settings differ from those that the cache was built with are refused.
     """
 
     def __init__(self, dataset: fc.Dataset, builders: Any = None, *, augmentors: Iterable[Any] | None = None) -> None:
@@ -32,12 +34,15 @@ class ScenarioDataset:
             raise fc.UsageError(f"ScenarioDataset takes what fc.open returns, or a view of it; got {dataset!r:.100}.")
         self.dataset = dataset
         self._augmentors = list(augmentors or ())
+        features: dict[str, Any] = {}
+        targets: dict[str, Any] = {}
         if builders is None:
             self._features = _native_classes(dataset.features)
             self._targets = {name: self._features.pop(name) for name in ["trajectory"] if name in self._features}
         else:
+            features, targets = find_builders(builders)
             self._features, self._targets = (
-                {name: builder.get_feature_type() for name, builder in some.items()} for some in find_builders(builders)
+                {name: builder.get_feature_type() for name, builder in some.items()} for some in (features, targets)
             )
         missing = [name for name in (*self._features, *self._targets) if name not in dataset.features]
         if missing:
@@ -45,6 +50,7 @@ class ScenarioDataset:
                 f"The builders need {', '.join(missing)}, but the dataset has {', '.join(dataset.features)}. "
                 "Build the cache again with these builders; only the new features are computed."
             )
+        check_builders(dataset, features | targets)
         cached = devkit_module("nuplan.planning.scenario_builder.cache.cached_scenario")
         self._tags = [_codes(dataset, "log"), _codes(dataset, "type")]
         self._scenario = BareScenario if cached is None else cached.CachedScenario

@@ -1,0 +1,258 @@
+"""Whether the builders that a model trains with are those that its cache was built with."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import featcache as fc
+from featcache.dataset.source import Source
+from featcache.format import layout
+from featcache.format.fingerprint import Fingerprint, Kind, differences, show_differences
+from featcache.format.plan import Identity, read_plan
+from featcache.format.provenance import Provenance, read_all_provenance
+from featcache.job.attributes import HAS_PARTS, attributes_spelled, walk_attributes
+from featcache.job.describe import is_generator
+from featcache.job.fingerprint.reach import reaches_of
+from featcache.job.fingerprint.values import kind_of
+from featcache.job.identity import OBJECT, as_release_1, identities
+from featcache.job.stages import Stages
+from featcache.recipes.nuplan.job import NuPlan
+from featcache.recipes.nuplan.memos import written_in_use
+
+# For each native feature: its settings, each with the attribute that the devkit's builder has for it.
+_PAST = {"past_poses": "num_past_poses", "past_horizon": "past_time_horizon"}
+_NATIVE = {
+    "trajectory": {"future_poses": "_num_future_poses", "future_horizon": "_time_horizon"},
+    "agents": {**_PAST, "object_type": "object_type"},
+    "generic_agents": {**_PAST, "agent_features": "agent_features"},
+}
+_UNSET = ("None", "False", "0", "0.0", "[]")
+
+
+class Findings(NamedTuple):
+    differences: list[str]  # which are certain
+    doubts: list[str]
+
+
+def check_builders(dataset: fc.Dataset, builders: Mapping[str, Any]) -> None:
+    """Refuses those whose settings differ from some cache's, and warns where there is cause to doubt."""
+    for source in _sources(dataset) if builders else ():
+        records = _Records(source)
+        found = {name: _compare(name, builder, records) for name, builder in builders.items()}
+        if lines := [f"\n  {name}, {line}" for name, some in found.items() for line in some.differences]:
+            raise fc.UsageError(
+                f"{source.store.url} was built with other settings than these builders have:{''.join(lines)}\n"
+                "Give the builders the cache's settings, or build it again with theirs and --rebuild."
+            )
+        if lines := [f"\n  {name}, {line}" for name, some in found.items() for line in some.doubts]:
+            warnings.warn(f"{source.store.url} may not hold what these builders compute:{''.join(lines)}", stacklevel=3)
+
+
+def _sources(dataset: fc.Dataset) -> list[Source]:
+    """The caches that the view has samples of, if `nuplan` built them. A converted one knows nothing of builders."""
+    sources = [cache.reader.source for cache in dataset._caches]
+    if len(sources) > 1:
+        sources = [sources[number] for number in np.unique(dataset.locate(np.arange(len(dataset)))[0])]
+    return list({source.footer.digest: source for source in sources if "timestamp" in source.footer.tags}.values())
+
+
+class _Records:
+    """What a cache says of the producers that its manifest serves. On a web server, that is only their ids."""
+
+    def __init__(self, source: Source) -> None:
+        self._store = source.store
+        self.ids = source.footer.features
+
+    @cached_property
+    def _runs(self) -> list[Provenance]:
+        with suppress(fc.Error, OSError):
+            return read_all_provenance(self._store)
+        return []
+
+    @cached_property
+    def _planned(self) -> list[Identity]:
+        """Newest first. The manifest's may be older than the newest, while a rebuild is under way."""
+        found: list[Identity] = []
+        with suppress(fc.Error, OSError):
+            for entry in sorted(self._store.entries(layout.PLANS), reverse=True):
+                if entry.name.endswith(".plan") and not {known.id for known in found} >= set(self.ids.values()):
+                    found += read_plan(self._store, entry.name).producers
+        return found
+
+    def identities(self, name: str) -> list[Identity]:
+        """Newest first. There are several where --keep has said that they give the same."""
+        ran = [found.identity for run in reversed(self._runs) for found in run.producers]
+        recorded = [identity for identity in ran if identity.id == self.ids.get(name)]
+        return recorded or [identity for identity in self._planned if identity.id == self.ids.get(name)]
+
+    def fingerprints(self, name: str) -> list[Fingerprint]:
+        ran = [found for run in reversed(self._runs) for found in run.producers]
+        return [found.fingerprint for found in ran if found.identity.id == self.ids.get(name)]
+
+
+def _compare(name: str, builder: Any, records: _Records) -> Findings:
+    if name not in records.ids:
+        return Findings([], [])
+    if known := records.identities(name):
+        findings = [_compare_with(identity, name, builder, records) for identity in known]
+        return min(findings, key=lambda found: (bool(found.differences), bool(found.doubts)))
+    if records.ids[name] in _likely_ids(name, builder):
+        return Findings([], [])
+    return Findings([], ["its settings cannot be read here. Open the cache where its plans/ can be listed, to check."])
+
+
+def _compare_with(known: Identity, name: str, builder: Any, records: _Records) -> Findings:
+    if known.code == OBJECT:
+        found = _compare_attributes(known.settings, builder)
+        return found if found.differences else _with_code(found, records.fingerprints(name), name, builder)
+    if name in _NATIVE and known.settings.keys() >= _NATIVE[name].keys():
+        return _compare_native(known.settings, name, builder)
+    is_builders = "map_version" in known.settings and known.name is not None
+    if not is_builders or known.code in {identity.code for identity in _as_release_1(name, builder)}:
+        return Findings([], [])
+    doubt = (
+        f"an earlier release noted only a digest of the builder, which is not that of this {type(builder).__name__}. "
+        "Run the cache's build again with these builders: it computes nothing if they are the same, and notes them."
+    )
+    return Findings([], [doubt])
+
+
+def _compare_attributes(settings: Mapping[str, str], builder: Any) -> Findings:
+    """Names are compared without their class's."""
+    cls = type(builder).__name__
+    cached_cls = next((name for name, text in settings.items() if text == HAS_PARTS and name.isidentifier()), cls)
+    cached = {cls + name.removeprefix(cached_cls): text for name, text in settings.items() if _is_of(name, cached_cls)}
+    spelled = attributes_spelled(builder)
+    found = Findings([], [] if cached_cls == cls else [f"it was built by {cached_cls}, and this is {cls}"])
+    changed = [name for name in cached | spelled if not _is_same(cached.get(name), spelled.get(name))]
+    if not changed:
+        return found
+    values = {name: value for name, value, _ in walk_attributes(builder)}
+    memos = written_in_use(values.values())
+    for name in changed:
+        if any(_is_of(name, other) for other in changed if other != name):
+            continue
+        before, now, value = cached.get(name), spelled.get(name), values.get(name)
+        sides = [_shown(text) for text in (before, now)]
+        line = f"{name}: {sides[0]} in the cache, {sides[1]} here" if sides[0] != sides[1] else f"{name} differs"
+        is_path = isinstance(value, str) and os.sep in value
+        if memos.intersection(re.findall(r"\.(\w+)", name)):
+            is_setting_too = all(text and text not in _UNSET and _number(text) is not None for text in (before, now))
+            found.doubts.extend([f"{line}; but the builder changes that as it is used"] if is_setting_too else [])
+        elif is_path or (None in (before, now) and name.count(".") == 1 and "[" not in name):
+            found.doubts.append(line)  # another mount point, or an attribute that only one version of the class has
+        elif not _is_incidental(name, value):
+            found.differences.append(line)
+    return found
+
+
+def _is_of(name: str, owner: str) -> bool:
+    return name == owner or name.startswith((f"{owner}.", f"{owner}["))
+
+
+def _is_incidental(name: str, value: object) -> bool:
+    """A module's mode, the state of a random generator, a device or a count of workers."""
+    is_seeded = isinstance(value, np.random.Generator)  # it is known by its seed, and the others by their states
+    if name.endswith(".training") or (is_generator(value) and not is_seeded):
+        return True
+    return kind_of(name, value) is Kind.DEVICE or kind_of(name, 0) is Kind.PLACE
+
+
+def _number(text: str) -> float | None:
+    with suppress(ValueError):
+        return float(text)
+    return None
+
+
+def _is_same(before: str | None, now: str | None) -> bool:
+    """50 is the same as 50.0."""
+    with suppress(ValueError, SyntaxError):
+        return before == now or bool(ast.literal_eval(before or "") == ast.literal_eval(now or ""))
+    return False
+
+
+def _shown(text: str | None) -> str:
+    return "absent" if text is None else "some value" if text == HAS_PARTS or text.startswith("#") else text
+
+
+def _with_code(found: Findings, recorded: list[Fingerprint], name: str, builder: Any) -> Findings:
+    """A constant in the builder's class is a setting. Other code may have been edited harmlessly."""
+    try:
+        mine = reaches_of(_stages(name, builder)).producers[0].fingerprint
+    except fc.BuildError:  # its file has been edited since it was imported
+        return found
+    changes = [[change for change in differences(old, mine) if change.kind is None] for old in recorded]
+    changed = min(changes, key=len, default=[])
+    classes = tuple(f"{cls.__qualname__}." for cls in type(builder).__mro__)
+    if constants := [change for change in changed if change.before and change.now and change.name.startswith(classes)]:
+        return Findings([show_differences(constants)], [])
+    if changed:
+        doubt = f"its code has changed: {show_differences(changed)}. Build again with --rebuild, or with --keep."
+        return Findings([], [*found.doubts, doubt])
+    return found
+
+
+def _native_settings(name: str, builder: Any) -> dict[str, Any] | None:
+    """Those that give what this builder does. None unless it is like the devkit's."""
+    if name not in _NATIVE or not all(hasattr(builder, attribute) for attribute in _NATIVE[name].values()):
+        return None
+    settings = {setting: getattr(builder, attribute) for setting, attribute in _NATIVE[name].items()}
+    if "object_type" in settings:
+        settings["object_type"] = getattr(settings["object_type"], "name", settings["object_type"])
+    if "agent_features" in settings:
+        settings["agent_features"] = list(settings["agent_features"])
+    return settings
+
+
+def _compare_native(settings: Mapping[str, str], name: str, builder: Any) -> Findings:
+    wanted = _native_settings(name, builder)
+    if wanted is None:
+        doubt = f"it holds the native feature, and {type(builder).__name__} is not the devkit's builder of that."
+        return Findings([], [f"{doubt} Build the cache with `--set builders=`."])
+    found = Findings([], [])
+    for setting, value in wanted.items():
+        cached = ast.literal_eval(settings[setting])
+        if sorted(cached) != sorted(value) if isinstance(value, list) else cached != value:
+            found.differences.append(f"{setting}: {cached!r} in the cache, {value!r} in {type(builder).__name__}")
+    return found
+
+
+def _stages(name: str, builder: Any, **settings: Any) -> Stages:
+    """Of the job for this builder alone."""
+
+    class Alone(NuPlan):
+        def features(self) -> Any:  # training need not be able to import the devkit's scenarios
+            return {name: self._feature_of(builder)}
+
+    return Stages(Alone(**settings))
+
+
+def _as_release_1(name: str, builder: Any, **settings: Any) -> list[Identity]:
+    """Its digest took in a module's mode."""
+    variants = [builder]
+    if isinstance(vars(builder).get("training") if hasattr(builder, "__dict__") else None, bool):
+        variants.append(copy.copy(builder))
+        variants[1].training = not builder.training
+    return list(filter(None, (as_release_1(_stages(name, variant, **settings), name) for variant in variants)))
+
+
+def _likely_ids(name: str, builder: Any) -> Iterator[str]:
+    """An id is a digest of the settings, so one that matches shows that they are the same."""
+    native = _native_settings(name, builder)
+    for expands in (True, False):
+        yield identities(_stages(name, builder, expand_scenarios=expands))[0].id
+        yield from (identity.id for identity in _as_release_1(name, builder, expand_scenarios=expands))
+        for precise in (False, True) if native else ():
+            with suppress(fc.UsageError):  # the native feature cannot have these settings
+                stages = Stages(NuPlan(expand_scenarios=expands, precise=precise, **native or {}))
+                yield identities(stages)[stages.producers.index(name)].id
