@@ -127,3 +127,31 @@ def read(cache):
         assert hashlib.blake2b(key.encode(), digest_size=8).digest() == struct.pack("<Q", hashed)
     samples = [{name: value for part in parts for name, value in features(*part).items()} for parts in places(cache)]
     return dict(zip(table["key"], samples))
+
+
+def provenance(cache):
+    """Each run's facts, by the run's name. A run that wrote twice has two."""
+    runs = {}
+    for path in sorted((cache / "provenance").iterdir()):
+        facts, _ = document(path.read_bytes())
+        assert path.name.startswith(facts["run"] + "-")
+        runs.setdefault(facts["run"], []).append(facts)
+    return runs
+
+
+def tags(cache):
+    """Every sample's tags by its key, from the receipts: those of the entry whose tags were replaced most often."""
+    found = []
+    for path in (cache / "receipts").iterdir():
+        (_, head), (_, rows) = receipt(path)
+        counts = [head["entries"][entry, 8] for entry, _, count in head["spans"].tolist() for _ in range(count)]
+        for row, key in enumerate(texts(rows["keys"]) if counts else ()):
+            found.append((counts[row], key, {name: tag_at(column, row) for name, column in rows["tags"].items()}))
+    return {key: values for _, key, values in sorted(found, key=lambda item: item[0])}
+
+
+def tag_at(column, row):
+    if "valid" in column and not column["valid"][row]:
+        return None
+    value = column["values"][row].item()
+    return texts(column["texts"])[value] if "texts" in column else value
