@@ -4,7 +4,7 @@ OLD_PYTHON ?= python3.9
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' requirements-dev.txt)
 PYTEST := -m pytest -q -n 2 --dist worksteal
-CORE_TESTS := $(addprefix tests/builder/test_,build.py chaos.py) tests/inputs tests/job tests/dataset tests/ledger \
+CORE_TESTS := $(addprefix tests/builder/test_,build.py chaos.py) tests/inputs tests/job tests/worker tests/dataset tests/ledger \
 	$(addprefix tests/format/test_,pinned.py pinned_v2.py values.py) $(addprefix tests/recipes/nuplan/test_,builders.py native.py) \
 	tests/released tests/test_surface.py
 export PIP_DISABLE_PIP_VERSION_CHECK := 1

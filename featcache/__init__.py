@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from featcache.errors import BuildError, CacheError, CorruptError, Error, StorageError, UsageError
 from featcache.job.api import Job, Sample, Skip, feature
+from featcache.job.sample_rng import rng
 
 if TYPE_CHECKING:
     from featcache.builder.build import build
@@ -29,6 +30,7 @@ __all__ = [
     "feature",
     "index",
     "open",
+    "rng",
 ]
 
 # Loaded on first use: training never pays for the builder, and the command line can set the thread

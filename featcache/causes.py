@@ -6,12 +6,14 @@ import os
 import re
 import signal
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, Optional
 
 from featcache.errors import BuildError, Error
 from featcache.storage.secrets import public_url
+from featcache.units import show_some, show_text
 
 # A recipe is a job like any other, so its frames stay in a traceback.
 _STEPS = ("builder", "pool", "worker", "inputs", "job", "ledger")
@@ -34,10 +36,14 @@ class Cause(NamedTuple):
         return re.sub(r"'[^']*'|\"[^\"]*\"|\S*[\d/]\S*", "_", self.line)
 
 
+def is_builders(file: str) -> bool:
+    return file.startswith((*_BUILDER, *_PLUMBING))
+
+
 def cause_of(error: BaseException) -> Cause:
     """An `fc.Error` speaks for itself. Any other exception comes with its traceback, without the builder's frames."""
     summary = traceback.TracebackException.from_exception(error)
-    own = [f for f in summary.stack if not f.filename.startswith((*_BUILDER, *_PLUMBING))]
+    own = [f for f in summary.stack if not is_builders(f.filename)]
     summary.stack = traceback.StackSummary.from_list(own)
     if isinstance(error, Error):
         return Cause(public_url(str(error))[:_TRACE])
@@ -64,3 +70,48 @@ def death_of(status: int) -> str:
         return f"exited with status {status}"
     name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
     return f"was killed by {name}" + {"SIGKILL": " (out of memory?)", "SIGSEGV": " (a segfault)"}.get(name, "")
+
+
+class Failure(NamedTuple):
+    input: str
+    key: Optional[str]  # None where the input itself failed
+    cause: Cause
+
+
+@dataclass
+class FailureKind:
+    """Failures of one kind. `cause` is the first one's."""
+
+    cause: Cause
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+
+
+def label(failure: Failure) -> str:
+    return failure.input if failure.key in (None, failure.input) else f"{failure.key} (in {failure.input})"
+
+
+def grouped(failures: Iterable[Failure]) -> list[FailureKind]:
+    """The most common first."""
+    groups: dict[str, FailureKind] = {}
+    for failure in failures:
+        group = groups.setdefault(failure.cause.kind, FailureKind(failure.cause))
+        group.count += 1
+        if len(group.examples) < 3:
+            group.examples.append(label(failure))
+    return sorted(groups.values(), key=lambda group: -group.count)
+
+
+def show_trace(text: str, indent: str) -> list[str]:
+    return [indent + show_text(line) for line in text.splitlines()]
+
+
+def show_groups(groups: list[FailureKind], *, limit: int = 5, trace: bool = False) -> list[str]:
+    lines = []
+    for group in groups[:limit]:
+        lines += [
+            f"  {group.count:,} × {show_text(group.cause.line)}",
+            f"      {show_some(group.examples, group.count)}",
+        ]
+        lines += show_trace(group.cause.trace, "      ") if trace and group is groups[0] else []
+    return lines + ([f"  and {len(groups) - limit:,} other causes"] if len(groups) > limit else [])

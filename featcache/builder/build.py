@@ -62,6 +62,7 @@ def build(
     storage_options: Mapping[str, Any] | None = None,
     executor: Submitter | None = None,
     redo: str | Sequence[str] | Mapping[str, str] | None = None,
+    seed: int | None = None,
 ) -> Report:
     """Compute this node's share of a cache, as `featcache build` does. A build on one node indexes it too.
 
@@ -86,6 +87,7 @@ def build(
         codec=codec,
         storage_options=storage_options,
         redo=redo_words(redo),
+        seed=seed,
     )
     if executor is not None:
         return build_on(executor, make_job(job, settings), options, build_node)
@@ -161,13 +163,31 @@ def _compute(node: Node, outlook: Outlook, backlog: Backlog, store: Store, heart
                 )
             )
 
-    config = worker_config(node, outlook.inputs, writing_to(node, store, outlook.present), outlook.plan.producers)
+    config = worker_config(
+        node,
+        outlook.inputs,
+        writing_to(node, store, outlook.present),
+        outlook.plan.producers,
+        _first_stream(node, outlook),
+    )
     with Progress("Building") as progress:
+        supervisor = Supervisor(node.pool, config, backlog, node.limits, watch)
         try:
-            Supervisor(node.pool, config, backlog, node.limits, watch).run()
+            supervisor.run()
         except (KeyboardInterrupt, SystemExit):
             say("Stopped. The same command goes on from what is committed.")
             raise
+    is_whole = node.placement.num_nodes == 1 and not outlook.ledger.counts().samples if supervisor.draws else True
+    if shared := sorted({drew.name for drew, workers in supervisor.draws.items() if workers > 1 or not is_whole}):
+        say(
+            f"Warning: several workers drew from {show_some(shared)}, which is seeded, so each got the same numbers. "
+            "That is right for something fixed, such as a projection. For numbers of each sample's own, use fc.rng()."
+        )
+
+
+def _first_stream(node: Node, outlook: Outlook) -> int:
+    """Other nodes, and runs that go on from earlier ones, must not draw the first run's numbers again."""
+    return (len(outlook.ledger.receipts) << 64) + (node.placement.rank << 32)
 
 
 def _announcement(node: Node, outlook: Outlook, left: int) -> str:

@@ -10,12 +10,20 @@ from contextlib import contextmanager
 from typing import Callable, Protocol
 
 from featcache.builder.options import Options
+from featcache.causes import users_code
 from featcache.errors import Error, UsageError
 from featcache.format.layout import new_id
 from featcache.job.api import Job
+from featcache.job.callers_values import Packed, pack, unpack
+from featcache.job.fingerprint.reach import reaches_of
+from featcache.job.generators import seeded_states
 from featcache.job.ship import dump_job, load_job
+from featcache.job.stages import Stages
 from featcache.ledger.report import Report
+from featcache.pool.parcel import lost_values
+from featcache.progress import say
 
+_SENT_BYTES = 64 << 20  # of one value, to each rank
 _lock = threading.Lock()
 _left: list[str] = []  # for each rank that runs in this process, the folder that it found
 
@@ -37,9 +45,14 @@ def build_on(executor: Submitter, job: Job, options: Options, build_node: Callab
     if options.node_rank is not None or not isinstance(options.num_nodes, int) or options.num_nodes < 1:
         raise UsageError("With executor=, give num_nodes=, the number of ranks to run on it, and no node_rank=.")
     inputs = list(options.inputs) if isinstance(options.inputs, Iterator) else options.inputs
-    ranks = [dataclasses.replace(options, inputs=inputs, node_rank=rank) for rank in range(options.num_nodes)]
+    ranks = [
+        dataclasses.replace(options, inputs=inputs, node_rank=rank, seeded_states=seeded_states())
+        for rank in range(options.num_nodes)
+    ]
+    with users_code("The job failed while naming its features."):
+        values = pack(reaches_of(Stages(job)).bindings, most=_SENT_BYTES)
     # The id is there because Dask would answer from memory a call that it has seen before.
-    shared = build_node, dump_job(job), os.getcwd(), new_id()
+    shared = build_node, dump_job(job), values, os.getcwd(), new_id()
     futures = [executor.submit(_build_rank, rank, *shared) for rank in ranks]
     computed = 0
     errors: list[Exception] = []
@@ -58,11 +71,16 @@ def build_on(executor: Submitter, job: Job, options: Options, build_node: Callab
     return dataclasses.replace(report, computed=computed)
 
 
-def _build_rank(options: Options, build_node: Callable[..., Report], job: bytes, folder: str, _: str) -> int | Error:
+def _build_rank(
+    options: Options, build_node: Callable[..., Report], job: bytes, values: list[Packed], folder: str, _: str
+) -> int | Error:
     """An error of ours is returned, since some executors would wrap it in one of their own."""
     try:
         with _standing_in(folder):
-            return build_node(load_job(job), options, concludes=False).computed
+            loaded = load_job(job)
+            if lost := unpack(values):
+                say(lost_values(lost))
+            return build_node(loaded, options, concludes=False).computed
     except Error as error:
         return error
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +16,7 @@ from featcache.format import layout
 from featcache.format.provenance import Provenance, read_all_provenance
 from featcache.job.api import Job
 from featcache.job.fingerprint.reach import Reaches, reaches_of
+from featcache.job.generators import seeded_states
 from featcache.job.stages import Stages
 from featcache.pool.crew import Limits
 from featcache.pool.processes import Pool
@@ -35,6 +36,7 @@ class Node:
     pool: Pool
     run: str  # begins the id of each receipt that it writes
     reaches: Reaches
+    seeded_states: Mapping[str, bytes]  # of the global generators, as the caller or the job's import left them
     _provenance: dict[str, Provenance] = field(default_factory=dict)
 
     def provenance(self) -> list[Provenance]:
@@ -57,8 +59,11 @@ def start_node(job: Job, options: Options, placement: Placement) -> Iterator[Nod
     """The pool starts when this process has imported all that workers need, and has no thread or connection yet."""
     with users_code("The job failed while naming its features."):
         stages = Stages(job)
+    states = seeded_states() if options.seeded_states is None else options.seeded_states
     store = open_store(options.out, options.storage_options) if options.needs_out else None  # type: ignore[arg-type]
     with Pool(stages, owns_process=options.owns_process) as pool:
         run = layout.new_id()[: layout.RUN]
         cache_format = layout.check_out(store) if store else 0
-        yield Node(stages, options, placement, store, cache_format, pool, run, reaches_of(stages))
+        reaches = reaches_of(stages)
+        pool.load(reaches.sources, reaches.bindings)
+        yield Node(stages, options, placement, store, cache_format, pool, run, reaches, states)

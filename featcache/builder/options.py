@@ -35,9 +35,11 @@ class Options:
     codec: str = "lz4"
     storage_options: Optional[Mapping[str, Any]] = None
     redo: Sequence[str] = ()  # each LABEL or FEATURE=LABEL
+    seed: Optional[int] = None
     inputs_are_words: bool = False  # as typed after --inputs, and so never items
     owns_process: bool = False  # this process does nothing but the build
     needs_out: bool = True  # a dry run can do without
+    seeded_states: Optional[Mapping[str, bytes]] = None  # the caller's, where this runs on an executor
 
     def __post_init__(self) -> None:
         if self.workers is not None and not (isinstance(self.workers, numbers.Integral) and self.workers >= 1):
@@ -46,6 +48,8 @@ class Options:
             raise UsageError(f"--timeout is {self.timeout!r}. Give a number of seconds above 0.")
         if self.keep and self.rebuild:
             raise UsageError("--keep lets old results stand and --rebuild computes them again. Pass one of the two.")
+        if self.seed is not None and (isinstance(self.seed, bool) or not isinstance(self.seed, numbers.Integral)):
+            raise UsageError(f"--seed is {self.seed!r}. Give a whole number.")
         for word in self.redo:
             if not (isinstance(word, str) and all(word.split("=", 1))):
                 raise UsageError(f"--redo is {word!r}. Give a label, such as fix-1, or FEATURE=LABEL.")

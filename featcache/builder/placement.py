@@ -24,6 +24,7 @@ class Placement:
     num_nodes: int
     source: str
     local_processes: int = 1
+    local_rank: int = 0  # among those
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,10 @@ def find_placement(node_rank: int | None, num_nodes: int | None, environ: Mappin
                 f"{launch.nodes}. Set NUM_NODES too, or unset NODE_RANK."
             )
     local = (torchrun.local if torchrun else 1) * (step.local if step else 1)
-    return Placement(launch.rank, launch.size, launch.name, local)
+    local_rank = (_variable(env, "SLURM_LOCALID") or 0) if step else 0
+    if torchrun:
+        local_rank = local_rank * torchrun.local + (_variable(env, "LOCAL_RANK") or 0)
+    return Placement(launch.rank, launch.size, launch.name, local, local_rank)
 
 
 def find_training_rank(environ: Mapping[str, str] = os.environ) -> tuple[int, int]:

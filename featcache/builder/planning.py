@@ -94,7 +94,7 @@ def find_node_inputs(node: Node) -> Inputs:
 def settle_producers(node: Node, inputs: Inputs, earlier: Earlier) -> identity.Settled:
     """By what the job declares, each producer's id. Refuses what the flags do not allow."""
     options = node.options
-    flags = identity.Flags(options.keep, options.rebuild, options.prune, _redo_labels(node))
+    flags = identity.Flags(options.keep, options.rebuild, options.prune, options.seed, _redo_labels(node))
     if not earlier.plans:
         return identity.reconcile([], node.stages, flags)
     url = node.store.url if node.store else ""

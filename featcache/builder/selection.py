@@ -41,7 +41,10 @@ def selection_digest(node: Node, inputs: Inputs, present: Present) -> str:
     """Nodes that share it would make the same selection."""
     settings = [identity.settings_digest(node.stages, compared=compared) for compared in (True, False)]
     return _with_inputs(
-        document.digest(node.stages.name, present.listing, settings, text_of(version_of(node.stages.job))), inputs
+        document.digest(
+            node.stages.name, present.listing, settings, str(node.options.seed), text_of(version_of(node.stages.job))
+        ),
+        inputs,
     )
 
 

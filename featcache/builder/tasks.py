@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections.abc import Sequence
 from functools import cached_property
@@ -24,7 +25,7 @@ from featcache.ledger.spans import Mask, Spans, mask_of
 from featcache.pool.backlog import Backlog
 from featcache.storage import Store
 from featcache.units import parse_size
-from featcache.worker.protocol import Bounds, Checkpoint, ListOnly, Probing, Work, WorkerConfig, Writing
+from featcache.worker.protocol import Bounds, Checkpoint, ListOnly, Probing, Seeding, Work, WorkerConfig, Writing
 
 
 def writing_to(node: Node, store: Store, present: Present) -> Writing:
@@ -33,15 +34,28 @@ def writing_to(node: Node, store: Store, present: Present) -> Writing:
 
 
 def worker_config(
-    node: Node, inputs: Inputs, purpose: Writing | ListOnly | Probing, producers: Sequence[Identity] = ()
+    node: Node,
+    inputs: Inputs,
+    purpose: Writing | ListOnly | Probing,
+    producers: Sequence[Identity] = (),
+    first_stream: int | None = None,
 ) -> WorkerConfig:
-    """A worker that writes needs the `producers`, for their ids."""
+    """A worker that writes needs the `producers`, for their ids. Without a `first_stream`, a random one serves."""
     ids = dict.fromkeys(node.stages.producers, "") | {producer.name: producer.id for producer in producers}
     urls = named_protocols(node)
     for place in np.flatnonzero(inputs.remote)[:1]:
         value = inputs.values[place]
         urls.append(value[0] if isinstance(value, tuple) else value)
-    return WorkerConfig(purpose, ids, dict(node.options.storage_options or {}), urls)
+    reaches = [*node.reaches.producers, node.reaches.listing]
+    seeding = Seeding(
+        seed=None if node.options.seed is None else int(node.options.seed),
+        states=dict(node.seeded_states),
+        first_stream=int.from_bytes(os.urandom(12), "little") if first_stream is None else first_stream,
+        has_generators=any(reach.has_generator for reach in reaches),
+        uses_torch=any("torch" in reach.fingerprint.values for reach in reaches),
+    )
+    first_number = node.placement.local_rank * node.limits.workers if node.placement.local_rank else 0
+    return WorkerConfig(purpose, ids, seeding, first_number, dict(node.options.storage_options or {}), urls)
 
 
 def _fetched(node: Node, inputs: Inputs) -> Mask:

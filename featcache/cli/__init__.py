@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import sys
 from types import FrameType
@@ -17,8 +16,8 @@ from featcache.cli.info import info
 from featcache.cli.plan import plan
 from featcache.cli.show import show
 from featcache.cli.upkeep import clean, verify
+from featcache.environment import start_as_a_worker_would
 from featcache.errors import Error, UsageError
-from featcache.threads import thread_defaults
 
 
 @click.group(
@@ -35,8 +34,7 @@ def _terminate(number: int, _: FrameType | None) -> NoReturn:
 
 
 def main() -> NoReturn:
-    # Workers fork from this process, so its libraries must load with their thread counts.
-    os.environ.update(thread_defaults(os.environ))
+    start_as_a_worker_would()
     signal.signal(signal.SIGTERM, _terminate)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

@@ -48,6 +48,7 @@ _OPTIONS = [
     click.option("--keep", is_flag=True, help="Old results stand, though the job or the inputs' times changed."),
     click.option("--rebuild", is_flag=True, help="Compute again what a changed job or changed times outdate."),
     click.option("--redo", metavar="[FEATURE=]LABEL", multiple=True, help="Compute again, once for each new label."),
+    click.option("--seed", type=int, metavar="N", help="Seed Python, numpy and torch for each sample, from its key."),
     click.option("--prune", is_flag=True, help="Drop the inputs and features that are no longer given."),
     click.option(
         "--shard-size", metavar="SIZE", default="256M", show_default=True, help="Where a worker ends a shard."

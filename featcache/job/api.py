@@ -31,7 +31,10 @@ class Sample:
 
 
 class Skip(Exception):
-    """Raise it, with a reason, to leave a sample out on purpose. It is counted, final, and no failure."""
+    """Raise it, with a reason, to leave a sample out on purpose. It is counted, final, and no failure.
+
+    A generator yields it instead, since raising would end the generator.
+    """
 
 
 @dataclass(frozen=True)

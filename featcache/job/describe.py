@@ -24,6 +24,7 @@ from crc32c import crc32c
 from numpy.typing import NDArray
 
 from featcache.errors import BuildError
+from featcache.job.generators import global_name, is_generator, is_unseeded
 from featcache.storage.secrets import is_credential, may_be_credential, without_secrets
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
@@ -115,12 +116,6 @@ def attributes_of(value: object) -> dict[str, object]:
     }
 
 
-def is_generator(value: object) -> bool:
-    """Of random numbers."""
-    is_torchs = package_of(value) == "torch" and type(value).__name__ == "Generator"
-    return is_torchs or isinstance(value, (random.Random, np.random.Generator, np.random.RandomState))
-
-
 def is_known_whole(value: object) -> bool:
     """Whether something other than its attributes stands for it."""
     is_tokenizer = "backend_tokenizer" in dir(type(value))
@@ -132,8 +127,15 @@ class Describer:
 
     PLUMBING = "plumbing"
 
-    def __init__(self, code: Callable[[object], str], known: dict[int, tuple[object, str]] | None = None) -> None:
+    def __init__(
+        self,
+        code: Callable[[object], str],
+        known: dict[int, tuple[object, str]] | None = None,
+        *,
+        hides_secrets: bool = True,
+    ) -> None:
         self._code = code
+        self._hides_secrets = hides_secrets
         self._known = {} if known is None else known  # arrays and large containers, which several describers may meet
         self._seen: dict[int, tuple[object, str]] = {}
         self._met: dict[int, Callable[[], None]] = {}
@@ -150,7 +152,7 @@ class Describer:
         if type(value) in SCALARS:
             if isinstance(value, (str, bytes)) and len(value) > _MANY:
                 return _hashed(value) if isinstance(value, str) else bytes_text(memoryview(value))
-            return ascii(without_secrets(value) if isinstance(value, str) else value)
+            return ascii(without_secrets(value) if self._hides_secrets and isinstance(value, str) else value)
         if id(value) in self._seen:
             if met := self._met.get(id(value)):
                 met()
@@ -205,8 +207,8 @@ class Describer:
         if torch and isinstance(value, torch.Tensor):
             return self._tensor(value)
         if is_generator(value):
-            self.has_generator = True
-            return _generator_state(value)
+            self.has_generator |= not global_name(value)
+            return global_name(value) or _generator_state(value)
         if package_of(value) == "torch" and type(value).__name__ == "device":
             self.devices.add(value.type)
             return "device"
@@ -264,7 +266,9 @@ class Describer:
             if id(value) in self._known:
                 return self._known[id(value)][1]
         if isinstance(value, Mapping):
-            items = [(key, part) for key, part in value.items() if not _is_secret_item(key, part)]
+            items = [
+                (key, part) for key, part in value.items() if not (self._hides_secrets and _is_secret_item(key, part))
+            ]
             return "{" + ", ".join(sorted(f"{text(key)}: {text(part)}" for key, part in items)) + "}"
         if isinstance(value, (set, frozenset)):
             return "{" + ", ".join(sorted(map(text, value))) + "}"
@@ -312,13 +316,6 @@ def wrapped_by(value: object) -> object:
     return next(
         (state[name] for name in ("py_func", "pyfunc", "__wrapped__") if callable(value) and name in state), None
     )
-
-
-def is_unseeded(generator: object) -> bool:
-    """numpy's alone keep their seeds, and nobody types one of 128 bits."""
-    bits = getattr(generator, "bit_generator", None) or getattr(generator, "_bit_generator", None)
-    entropy = getattr(getattr(bits, "_seed_seq", None), "entropy", None)
-    return isinstance(generator, random.SystemRandom) or (isinstance(entropy, int) and entropy >> 96 > 0)
 
 
 def _generator_state(generator: Any) -> object:

@@ -28,10 +28,11 @@ SOURCE = "source"  # in place of a version
 OBJECT = "object"  # the version is one: its attributes are among the settings, and its code is followed
 REDO = "--redo"  # among the settings: the labels that the producer has been computed again for
 _DIGEST = re.compile(r"(source|version) [0-9a-f]{24}$")  # in release 1's text for code
+SEED = "--seed"  # among them too, if it is given
 _NESTING = 3  # levels of an object that are spelled part by part
 
 
-def identities(stages: Stages) -> list[Identity]:
+def identities(stages: Stages, seed: int | None = None) -> list[Identity]:
     job = stages.job
     known = settings_in(job)
     special = () if isinstance(job, FunctionJob) else {*TUNING, *(["version"] if version_of(job) is not None else [])}
@@ -53,6 +54,8 @@ def identities(stages: Stages) -> list[Identity]:
                 is_same or spellings[setting] == _spelled(setting, default, known[setting])
             ):
                 defaults += spellings[setting]
+        if seed is not None:
+            settings[SEED] = str(seed)
         code, attributes = _version(stages, feature)
         found.append(with_own_id(Identity(name, code, settings | attributes, defaults, "")))
     return found
@@ -141,6 +144,7 @@ class Flags(NamedTuple):
     keep: bool
     rebuild: bool
     prune: bool
+    seed: Optional[int]
     redo: Mapping[Optional[str], list[str]]  # for each producer, the labels that were given
 
 
@@ -155,7 +159,7 @@ def reconcile(old: Sequence[Identity], stages: Stages, flags: Flags) -> Settled:
     inherited = sorted({label for identity in old for label in _labels(identity) if "=" not in label})
     settled = Settled([], set())
     changes = []
-    for identity in identities(stages):
+    for identity in identities(stages, flags.seed):
         known = before.pop(identity.name, None)
         seen = _labels(known) if known else inherited
         given = flags.redo[identity.name]
@@ -168,7 +172,7 @@ def reconcile(old: Sequence[Identity], stages: Stages, flags: Flags) -> Settled:
             settled.producers.append(identity)
             continue
         changed = changes_since(known, identity, stages)
-        if changed and _may_differ_by_chance(known, stages):
+        if changed and flags.seed is None and _may_differ_by_chance(known, stages):
             settled.unconfirmed.add(known.id)
             changed = []
         if flags.rebuild and (changed or known.kept):
@@ -213,7 +217,7 @@ def changes_since(known: Identity, identity: Identity, stages: Stages) -> list[s
     """`known` may be release 1's, which spelled code and objects otherwise."""
     changed = differences(known, identity)
     former = as_release_1(stages, identity.name) if changed and known.code not in (SOURCE, OBJECT) else None
-    if former is None:
+    if former is None or SEED in identity.settings:
         return changed
     as_before = differences(known, former)
     return as_before if not as_before or _DIGEST.search(known.code) else changed

@@ -6,6 +6,7 @@ import dataclasses
 import difflib
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
 import os
@@ -14,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from featcache.causes import cause_of
@@ -34,6 +35,7 @@ RECIPES = {
     "nuplan-cache": "featcache.recipes.nuplan:NuPlanCache",
     "waymo": "featcache.recipes.waymo:Waymo",
 }
+_frozen: dict[str, str] = {}
 _importing = ContextVar("importing", default=False)
 
 
@@ -146,5 +148,19 @@ def import_file(path: Path) -> ModuleType:
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # From the source: cached bytecode is stale after an edit within one second that keeps the file's size.
-    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    exec(compile(_frozen.get(str(path)) or path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     return module
+
+
+def freeze_sources(sources: Mapping[str, str]) -> None:
+    """From now on, this process imports these files with these texts, however they are edited meanwhile."""
+    _frozen.update({os.path.realpath(path): text for path, text in sources.items()})
+    loader = importlib.machinery.SourceFileLoader
+    get_code = loader.get_code
+    names = {os.path.basename(path) for path in sources}
+
+    def get_frozen_code(self: importlib.machinery.SourceFileLoader, name: str | None = None) -> CodeType | None:
+        text = _frozen.get(os.path.realpath(self.path)) if os.path.basename(self.path) in names else None
+        return get_code(self, name or self.name) if text is None else self.source_to_code(text, self.path)
+
+    loader.get_code = get_frozen_code  # type: ignore[assignment,method-assign]

@@ -6,36 +6,79 @@ import functools
 import io
 import os
 import pickle
+import random
 import sys
 from types import ModuleType
+from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from featcache.errors import UsageError
+from featcache.job import generators
 from featcache.job.api import Function, Job
 from featcache.job.load import importing, name_of
 
+_SortedSet = tuple[int, bool, list[object]]  # its number, whether it is mutable, and its members
+
 
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-    """cloudpickle sends a function under `functools.lru_cache` by its name, which a script's has nowhere else."""
+    def __init__(self, file: io.BytesIO, *, copies_maps: bool) -> None:
+        super().__init__(file)
+        self._copies_maps = copies_maps
+        self._sets: dict[int, tuple[object, _SortedSet]] = {}
+
+    def persistent_id(self, value: object) -> object:
+        """A set's order depends on the order in which it is filled, and this process's is another in every run."""
+        if type(value) is not set and type(value) is not frozenset:
+            return None
+        if id(value) not in self._sets and all(map(_is_literal, value)):
+            self._sets[id(value)] = value, (len(self._sets), type(value) is set, sorted(value, key=repr))
+        return self._sets[id(value)][1] if id(value) in self._sets else None
 
     def reducer_override(self, value: object) -> object:
+        if generators.is_generator(value) and not isinstance(value, random.SystemRandom):
+            if name := generators.global_name(value):  # as in `from random import choice`: a copy would not be seeded
+                return generators.global_generator, (name,)
+            if type(value).__module__ != "__main__":
+                return generators.unpickled, (pickle.dumps(value), generators.is_unseeded(value))
+        if isinstance(value, np.memmap) and not self._copies_maps:
+            raise TypeError("a mapped file")
+        # cloudpickle sends a function under `functools.lru_cache` by its name, which a script's has nowhere else.
         if isinstance(value, functools._lru_cache_wrapper):
             module = sys.modules.get(value.__module__)
             if (
                 module is None
                 or module.__name__ == "__main__"
                 or "<" in value.__wrapped__.__qualname__
-                or not _importable(module)
+                or not is_importable(module)
             ):
                 return _cached, (value.__wrapped__, *value.cache_parameters().values())
         return super().reducer_override(value)
 
-    @classmethod
-    def dumps(cls, value: object) -> bytes:
-        file = io.BytesIO()
-        cls(file).dump(value)
-        return file.getvalue()
+
+def _is_literal(value: object) -> bool:
+    return all(map(_is_literal, value)) if type(value) is tuple else type(value) in (str, bytes, int, float)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._sets: dict[int, object] = {}
+
+    def persistent_load(self, pid: _SortedSet) -> object:
+        number, is_mutable, members = pid
+        return self._sets.setdefault(number, set(members) if is_mutable else frozenset(members))
+
+
+def dumps(value: object, *, copies_maps: bool = True) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, copies_maps=copies_maps).dump(value)
+    return file.getvalue()
+
+
+def loads(data: bytes) -> Any:
+    return _Unpickler(io.BytesIO(data)).load()
 
 
 def _cached(function: Function, maxsize: int | None, typed: bool) -> Function:
@@ -46,11 +89,11 @@ def dump_job(job: Job) -> bytes:
     """For a new process, which `load_job` sets up to find the same modules."""
     inner = getattr(job, "function", job)
     module = sys.modules.get(getattr(getattr(inner, "func", inner), "__module__", None) or "__main__")
-    by_value = module is not None and module.__name__ != "__main__" and not _importable(module)
+    by_value = module is not None and module.__name__ != "__main__" and not is_importable(module)
     try:
         if by_value:
             cloudpickle.register_pickle_by_value(module)
-        return pickle.dumps(([os.path.abspath(folder) for folder in sys.path], _Pickler.dumps(job)))
+        return pickle.dumps(([os.path.abspath(folder) for folder in sys.path], dumps(job)))
     except Exception as error:
         raise UsageError(
             f"Cannot send the job {name_of(job)} to the workers: {error}. Make what will not pickle inside the job: "
@@ -61,7 +104,7 @@ def dump_job(job: Job) -> bytes:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def _importable(module: ModuleType) -> bool:
+def is_importable(module: ModuleType) -> bool:
     """Whether a new process would find this very file under the module's name."""
     parts, folders, spec = module.__name__.split("."), None, None
     for depth in range(len(parts)):
@@ -80,5 +123,5 @@ def load_job(data: bytes) -> Job:
     folders, pickled = pickle.loads(data)
     sys.path[:0] = [folder for folder in folders if folder not in sys.path]
     with importing():
-        job: Job = pickle.loads(pickled)
+        job: Job = loads(pickled)
     return job

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import ast
+import functools
+import inspect
+import linecache
 import os
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Optional
+from types import GeneratorType
+from typing import Any, NamedTuple, Optional
 
 from featcache.errors import Error, UsageError
 from featcache.format.chunks.values import MAX_BYTES, MAX_NODES, flatten, too_large
 from featcache.format.shard_writer import Features
 from featcache.format.tags import check_key, check_tags, default_key
-from featcache.job.api import Feature, FunctionJob, Job, Sample
+from featcache.job.api import Feature, FunctionJob, Job, Sample, Skip
 from featcache.job.load import name_of
 
 Tags = dict[str, Any]
 _NO_TAGS: Tags = {}
+
+
+class Skipped(NamedTuple):
+    """The data of a sample in whose place `samples` gave a Skip."""
+
+    reason: str
 
 
 def overrides(job: Job, method: str) -> bool:
@@ -52,9 +64,17 @@ class Stages:
         if not self._is_many(found):
             yield _named(found, name, "")
             return
+        number = -1
         try:
             for number, sample in enumerate(found):
                 yield _named(sample, name, f"/{number}")
+        except Skip as skip:
+            if number < 0 and not _is_from_a_loop(skip, found):
+                raise
+            raise Error(
+                f"`raise fc.Skip({str(skip)!r})` would end this input at its sample {number + 1}, and lose all that "
+                "follow. To leave out one sample, `yield fc.Skip(reason)` and go on; to end the input, `return`."
+            ) from None
         finally:
             if isinstance(found, Iterator) and hasattr(found, "close"):
                 found.close()
@@ -70,7 +90,7 @@ class Stages:
         if self.lists_cheaply:
             return isinstance(found, Iterable) and not isinstance(found, (Mapping, str, bytes, os.PathLike))
         if isinstance(found, (list, tuple)):
-            return all(isinstance(sample, (Mapping, Sample)) for sample in found[:1])
+            return all(isinstance(sample, (Mapping, Sample, Skip)) for sample in found[:1])
         return isinstance(found, Iterator)
 
     def produce(self, producer: int, data: object) -> Features:
@@ -106,8 +126,37 @@ class Stages:
         return features
 
 
+def _is_from_a_loop(skip: Skip, samples: object) -> bool:
+    """Before the first sample, a Skip stands for the whole input, unless it is raised where samples are yielded."""
+    if not isinstance(samples, GeneratorType) or samples.gi_code.co_name == "<genexpr>":
+        return True
+    for frame, line in traceback.walk_tb(skip.__traceback__):
+        if frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_globals is not globals():
+            loops = _loops_that_yield(frame.f_code.co_filename)
+            if frame.f_code.co_name == "<genexpr>" or any(line in loop for loop in loops):
+                return True
+    return False
+
+
+@functools.lru_cache(16)
+def _loops_that_yield(file: str) -> list[range]:
+    """The lines of their bodies."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return []
+    return [
+        range(loop.body[0].lineno, (loop.body[-1].end_lineno or 0) + 1)
+        for loop in ast.walk(tree)
+        if isinstance(loop, (ast.For, ast.While))
+        and any(isinstance(inner, (ast.Yield, ast.YieldFrom)) for inner in ast.walk(loop))
+    ]
+
+
 def _named(sample: object, name: str, suffix: str) -> tuple[str, Tags, object]:
     if not isinstance(sample, Sample):
+        if isinstance(sample, Skip):
+            return "", _NO_TAGS, Skipped(str(sample))
         return default_key(name, suffix), _NO_TAGS, sample
     key = default_key(name, suffix) if sample.key is None else check_key(sample.key)
     return key, _NO_TAGS if sample.tags is None else check_tags(sample.tags), sample.data

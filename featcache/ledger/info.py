@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from featcache.causes import Failure, grouped, label, show_groups, show_trace
 from featcache.errors import CacheError, UsageError
 from featcache.format import layout, manifest, schema
 from featcache.format.fingerprint import ROOT, Kind
@@ -15,9 +16,8 @@ from featcache.format.manifest import Footer
 from featcache.format.provenance import UNRECORDED, read_all_provenance
 from featcache.ledger.heartbeat import Run, read_runs
 from featcache.ledger.history import history_of
-from featcache.ledger.ledger import Counts, Failure, Ledger
+from featcache.ledger.ledger import Counts, Ledger
 from featcache.ledger.merge import Merge
-from featcache.ledger.report import grouped, label, show_groups, show_trace
 from featcache.storage import Store
 from featcache.storage.secrets import is_shown
 from featcache.units import show_text

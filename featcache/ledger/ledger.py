@@ -12,7 +12,7 @@ from typing import NamedTuple, Optional
 
 import numpy as np
 
-from featcache.causes import Cause
+from featcache.causes import Cause, Failure
 from featcache.format.plan import Plan, current_plan
 from featcache.format.receipt import ALL_PRODUCERS, LISTING, Outcome, Receipt, read_receipts
 from featcache.ledger.entries import Entries, InputStates, chosen_from_another_listing, entries_of, fully_listed, settle
@@ -54,12 +54,6 @@ class Outcomes(NamedTuple):
     @property
     def points(self) -> Spans:
         return Spans.of(self.point, self.point + 1)
-
-
-class Failure(NamedTuple):
-    input: str
-    key: Optional[str]  # None where the input itself failed
-    cause: Cause
 
 
 class Counts(NamedTuple):

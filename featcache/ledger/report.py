@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from featcache.causes import Cause
+from featcache.causes import grouped, show_groups
 from featcache.errors import UsageError
 from featcache.format.layout import MANIFEST
-from featcache.ledger.ledger import Counts, Failure, Ledger
+from featcache.ledger.ledger import Counts, Ledger
 from featcache.ledger.spans import Mask
 from featcache.storage import Store
-from featcache.units import parse_percent, show_count, show_some, show_text
+from featcache.units import parse_percent, show_count
 
 
 class FailureBudget(NamedTuple):
@@ -50,45 +49,6 @@ class Report:
     skipped: int
     failures: int
     complete: bool  # whether the cache is complete, and indexed
-
-
-@dataclass
-class FailureKind:
-    """Failures of one kind. `cause` is the first one's."""
-
-    cause: Cause
-    count: int = 0
-    examples: list[str] = field(default_factory=list)
-
-
-def label(failure: Failure) -> str:
-    return failure.input if failure.key in (None, failure.input) else f"{failure.key} (in {failure.input})"
-
-
-def grouped(failures: Iterable[Failure]) -> list[FailureKind]:
-    """The most common first."""
-    groups: dict[str, FailureKind] = {}
-    for failure in failures:
-        group = groups.setdefault(failure.cause.kind, FailureKind(failure.cause))
-        group.count += 1
-        if len(group.examples) < 3:
-            group.examples.append(label(failure))
-    return sorted(groups.values(), key=lambda group: -group.count)
-
-
-def show_trace(text: str, indent: str) -> list[str]:
-    return [indent + show_text(line) for line in text.splitlines()]
-
-
-def show_groups(groups: list[FailureKind], *, limit: int = 5, trace: bool = False) -> list[str]:
-    lines = []
-    for group in groups[:limit]:
-        lines += [
-            f"  {group.count:,} × {show_text(group.cause.line)}",
-            f"      {show_some(group.examples, group.count)}",
-        ]
-        lines += show_trace(group.cause.trace, "      ") if trace and group is groups[0] else []
-    return lines + ([f"  and {len(groups) - limit:,} other causes"] if len(groups) > limit else [])
 
 
 def _is_indexed(store: Store) -> bool:

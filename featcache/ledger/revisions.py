@@ -10,7 +10,7 @@ import numpy as np
 from featcache.errors import BuildError
 from featcache.format import document, layout
 from featcache.format.provenance import Provenance
-from featcache.format.receipt import COMPANION_BITS, UNKNOWN, Entry, Receipt
+from featcache.format.receipt import ALL_PRODUCERS, COMPANION_BITS, UNKNOWN, Entry, Receipt
 from featcache.ledger.entries import ABSENT
 from featcache.ledger.ledger import Ledger, ledger_of
 from featcache.ledger.shares import Share
@@ -66,7 +66,7 @@ def revise(ledger: Ledger, inputs: Stamped, share: Share, node: Reviser, provena
     changed = is_known & ~_has_token(ledger, inputs.change_tokens)  # a stale input has none
     had_no_token = changed & _has_only(ledger, inputs.timeless_token)
     accepted = had_no_token | _accepted_as_copies(ledger, inputs, share.own, ~had_no_token, node)
-    own_changed = changed & share.own
+    own_changed = (changed | _cut_short(ledger)) & share.own
     # Other nodes' inputs too, or `index` could serve those stale. But a node may have its own copy of the data, with
     # other times, so this one speaks only for those that were built from the very files that it sees.
     is_shared = np.isin(share.owners, share.owners[is_known & ~changed]) | _built_alike(
@@ -93,6 +93,14 @@ def revise(ledger: Ledger, inputs: Stamped, share: Share, node: Reviser, provena
     opening = Receipt(layout.new_id(node.run), producers, node.context, names, entries)
     ledger = ledger_of(ledger.plan, [*ledger.all_receipts, opening], ledger.contexts)
     return Revised(ledger, opening, int((renewed & share.own).sum()))
+
+
+def _cut_short(ledger: Ledger) -> Mask:
+    """In format version 1, a Skip that a generator raised ended its input, which then passed for complete."""
+    skips = ledger.skips.at(
+        (ledger.skips.producer == ALL_PRODUCERS) & (ledger.skips.point > ledger.line[ledger.skips.place])
+    )
+    return mask_of(skips.place[ledger.inputs.pairing[skips.place] == UNKNOWN], len(ledger.plan))
 
 
 def _has_token(ledger: Ledger, tokens: Ints, ignored_bits: int = 0) -> Mask:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Optional
 from featcache.causes import Cause
 from featcache.pool.backlog import Unit
 from featcache.pool.memory_policy import Use
-from featcache.pool.processes import Process
+from featcache.pool.process import Process
 from featcache.progress import say
 from featcache.worker.protocol import Failed, Slot
 

@@ -18,11 +18,11 @@ import sys
 import traceback
 from typing import IO, NoReturn
 
-from featcache.causes import cause_of
 from featcache.errors import UsageError
 from featcache.format.chunks.codec import blosc
-from featcache.job.ship import load_job
+from featcache.job.generators import Generator, find_generators
 from featcache.job.stages import Stages
+from featcache.pool import hazards, parcel
 from featcache.worker.protocol import Channel, Fatal, WorkerChannel
 from featcache.worker.worker import serve
 
@@ -37,19 +37,26 @@ def files_of(connection: socket.socket) -> tuple[IO[bytes], IO[bytes]]:
         return connection.makefile("rb"), connection.makefile("wb")
 
 
-def run(stages: Stages | UsageError, control: socket.socket, scratch: str) -> NoReturn:
-    """Fork a worker for each socket that arrives. When the supervisor is gone, however it went, end them all."""
+def run(stages: Stages | None, control: socket.socket, scratch: str) -> NoReturn:
+    """Fork a worker for each socket that arrives. When the supervisor is gone, however it went, end them all.
+
+    First the supervisor sends two bytes: when the job may be loaded, and when workers are needed. The answer is a
+    line that says why no fork is safe, or an empty one. With `stages`, this process is a fork of the supervisor.
+    """
     workers: dict[int, int] = {}
     try:
         os.setpgid(0, 0)  # Ctrl-C is the supervisor's to answer
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
+        job = _prepared(stages, control, scratch)
+        files = hazards.files_to_reopen()
         woken, wake = socket.socketpair()
         wake.setblocking(False)
         signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
         blosc()
+        generators = find_generators()
         gc.freeze()  # a collection in a worker would copy every page that holds an object
         while True:
             ready = select.select([control, woken], [], [])[0]
@@ -60,7 +67,7 @@ def run(stages: Stages | UsageError, control: socket.socket, scratch: str) -> No
                 serial, descriptors, _, _ = socket.recv_fds(control, 8, 1)
                 if not descriptors:
                     break
-                pid = _fork(stages, descriptors[0], [control, woken, wake])
+                pid = _fork(job, descriptors[0], [control, woken, wake], files, generators)
                 workers[pid] = int.from_bytes(serial, "little")
                 control.sendall(REPORT.pack(workers[pid], pid, RUNNING))
     except ConnectionError:
@@ -74,6 +81,25 @@ def run(stages: Stages | UsageError, control: socket.socket, scratch: str) -> No
             os.waitpid(pid, 0)
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
+
+
+def _prepared(stages: Stages | None, control: socket.socket, scratch: str) -> Stages | UsageError:
+    def wait() -> None:
+        if not control.recv(1):
+            raise ConnectionError
+
+    wait()
+    parcel.take_sources(scratch)
+    job = stages or parcel.take_job(scratch)
+    wait()
+    hazard = None
+    if stages is None:
+        job = parcel.take_values(scratch, job)
+        hazard = None if hazards.is_forced() else hazards.hazard(ours=control.fileno())
+    control.sendall(f"{hazard or ''}\n".encode())
+    if hazard:
+        os._exit(0)
+    return job
 
 
 def _reap(workers: dict[int, int], control: socket.socket) -> None:
@@ -91,8 +117,15 @@ def kill_group(pid: int) -> None:
             kill(pid, signal.SIGKILL)
 
 
-def _fork(stages: Stages | UsageError, descriptor: int, inherited: list[socket.socket]) -> int:
-    parent, pid = os.getpid(), os.fork()
+def _fork(
+    stages: Stages | UsageError,
+    descriptor: int,
+    inherited: list[socket.socket],
+    files: list[int],
+    generators: list[Generator],
+) -> int:
+    parent = os.getpid()
+    pid = hazards.fork()
     if pid:
         os.close(descriptor)
         return pid
@@ -104,8 +137,10 @@ def _fork(stages: Stages | UsageError, descriptor: int, inherited: list[socket.s
         os.setpgid(0, 0)
         os.set_inheritable(descriptor, False)
         _die_with(parent)
-        _reseed()
-        _start(stages, Channel(*files_of(socket.socket(fileno=descriptor))))
+        hazards.reopen(files)
+        _start(stages, Channel(*files_of(socket.socket(fileno=descriptor))), generators)
+    except Exception:
+        traceback.print_exc()
     finally:
         os._exit(1)
 
@@ -118,38 +153,22 @@ def _die_with(parent: int) -> None:
             os._exit(1)
 
 
-def _reseed() -> None:
-    """Forked workers would otherwise all draw the same random numbers."""
-    if legacy := sys.modules.get("numpy.random"):
-        legacy.seed()
-    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        generator.seed()
-
-
-def _start(stages: Stages | UsageError, channel: WorkerChannel) -> NoReturn:
+def _start(stages: Stages | UsageError, channel: WorkerChannel, generators: list[Generator]) -> NoReturn:
     if isinstance(stages, UsageError):
         channel.send(Fatal(stages))
         os._exit(1)
-    serve(stages, channel)
+    serve(stages, channel, generators)
 
 
-def _load(file: str) -> Stages | UsageError:
-    try:
-        with open(file, "rb") as pickled:
-            return Stages(load_job(pickled.read()))
-    except BaseException as error:
-        advice = "Put it in a file that a new Python process can import."
-        return UsageError(f"The workers cannot load the job. {advice}\n{cause_of(error).text}")
-
-
-def main(job_file: str, role: str, number: str) -> NoReturn:
+def main(scratch: str, role: str, number: str) -> NoReturn:
     """In a new interpreter. `number` is the fork server's socket, or the process id of a worker's parent."""
     if role == "server":
         os.set_inheritable(int(number), False)
-        run(_load(job_file), socket.socket(fileno=int(number)), os.path.dirname(job_file))
+        run(None, socket.socket(fileno=int(number)), scratch)
     _die_with(int(number))
     channel: WorkerChannel = Channel(open(os.dup(0), "rb"), open(os.dup(1), "wb"))  # noqa: SIM115
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)  # what the job prints must stay out of the channel
-    _start(_load(job_file), channel)
+    parcel.take_sources(scratch)
+    _start(parcel.take_values(scratch, parcel.take_job(scratch)), channel, find_generators())

@@ -17,102 +17,27 @@ import subprocess
 import sys
 import tempfile
 import threading
-import warnings
-from typing import Any, Callable, NamedTuple, Union
+from typing import Any, Callable
 
 import cloudpickle
-import psutil
 
+from featcache.environment import worker_defaults
 from featcache.errors import UsageError
+from featcache.job import callers_values
 from featcache.job.ship import dump_job
 from featcache.job.stages import Stages
-from featcache.pool import forkserver
+from featcache.pool import forkserver, hazards, parcel
+from featcache.pool.process import Event, Process, start_thread
+from featcache.progress import say
 from featcache.storage.local import writing
-from featcache.threads import thread_defaults
-from featcache.worker.protocol import Channel, Fatal, FromWorker, Greeting, Slot, ToWorker, WorkerConfig
+from featcache.worker.protocol import Channel, Greeting, Slot, WorkerConfig
 
+_SLOW_IMPORT = 60.0  # seconds
 # The current folder leaves the path, where a user's `signal.py` would hide the real one; the job's loading restores it.
 _BOOT = """import sys
 sys.path[:] = [*filter(None, sys.path), sys.argv[1]]
 from featcache.pool.forkserver import main
 main(*sys.argv[2:])"""
-
-
-class Said(NamedTuple):
-    process: Process
-    message: FromWorker
-
-
-class Exited(NamedTuple):
-    """A worker's last event, after all that it said."""
-
-    process: Process
-    status: int  # a signal's number, if negative
-
-
-class Signalled(NamedTuple):
-    """The supervisor's own process got a signal."""
-
-    number: int
-
-
-Event = Union[Said, Exited, Signalled]
-
-
-class Process:
-    """One worker, from outside."""
-
-    def __init__(
-        self, channel: Channel[ToWorker, FromWorker], slot: Slot, scratch: str, events: queue.SimpleQueue[Event]
-    ) -> None:
-        self.pid = 0  # until it has started
-        self.slot = slot
-        self.scratch = scratch
-        self._channel = channel
-        self._events = events
-        self._is_doomed = False
-        self._is_gone = False
-        self._mail: queue.SimpleQueue[ToWorker | Exited] = queue.SimpleQueue()
-        self._reader = _thread(self._read)
-        _thread(self._write)
-
-    def send(self, message: ToWorker) -> None:
-        """Never waits: a stuck worker must not hold up the supervisor."""
-        self._mail.put(message)
-
-    def _write(self) -> None:
-        while not isinstance(message := self._mail.get(), Exited):
-            try:
-                self._channel.send(message)
-            except Exception as error:
-                self._events.put(Said(self, Fatal(UsageError(f"Cannot send an input to a worker: {error}."))))
-        self._reader.join()
-        self._channel.close()
-
-    def _read(self) -> None:
-        while message := self._channel.receive():
-            self._events.put(Said(self, message))
-
-    def started(self, pid: int) -> None:
-        self.pid = pid
-        if self._is_doomed:
-            self.kill()
-
-    def kill(self) -> None:
-        self._is_doomed = True
-        if not self.pid or self._is_gone:
-            return
-        if hasattr(os, "killpg"):
-            forkserver.kill_group(self.pid)
-        else:
-            with contextlib.suppress(psutil.Error):
-                psutil.Process(self.pid).kill()
-
-    def ended(self, status: int) -> None:
-        self._is_gone = True
-        self._reader.join(2)  # a process that the job started may hold the pipe open
-        self._mail.put(Exited(self, status))
-        self._events.put(Exited(self, status))
 
 
 class Pool:
@@ -128,14 +53,68 @@ class Pool:
         self._control: socket.socket | None = None
         self._watcher: threading.Thread | None = None
         self._lock = threading.Lock()
-        cuda = getattr(sys.modules.get("torch"), "cuda", None)
-        spoiled = owns_process and cuda is not None and cuda.is_initialized()  # CUDA survives no fork
-        self._forks = sys.platform == "linux" and os.environ.get("FEATCACHE_START") != "spawn" and not spoiled
-        self._pickled = None if owns_process and self._forks else dump_job(stages.job)
+        self._verdicts: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._bindings: list[callers_values.Binding] = []
+        self._is_ready = False
+        self._forks = sys.platform == "linux" and os.environ.get("FEATCACHE_START") != "spawn"
+        self._hazard = hazards.hazard() if self._forks and owns_process and not hazards.is_forced() else None
+        self._forks = self._forks and not self._hazard
         with writing(tempfile.gettempdir()):
             self.scratch = tempfile.mkdtemp(prefix="featcache-")
+        self._has_job = owns_process and self._forks  # whether the fork server has it without a parcel
         if self._forks:
             self._start_server(fork=owns_process)
+
+    def load(self, sources: dict[str, str], bindings: list[callers_values.Binding]) -> None:
+        """Once the job is fingerprinted: the files as they were read for that, and the values that it reaches."""
+        self._bindings = bindings
+        parcel.put(self.scratch, parcel.SOURCES, sources)
+        if not self._has_job:
+            self._pack_job()
+        self._nudge_server()
+
+    def prepare(self) -> None:
+        """Before the first worker. It waits for the job's import, and finds out whether workers may be forked."""
+        if self._is_ready:
+            return
+        self._is_ready = True
+        if not self._has_job:
+            self._pack_values()
+        if self._forks:
+            self._nudge_server()
+            verdict = self._await_server()
+            self._hazard = verdict.decode().strip()
+            if verdict != b"\n":  # if the server has died instead, the workers will say why
+                self._forks = False
+                self.server_pid = 0
+        if self._hazard:
+            say(
+                f"Starting each worker as a new interpreter: the job's import {self._hazard}, which a fork does not "
+                "survive. To let workers share the import, move that into the job's setup."
+            )
+
+    def _pack_job(self) -> None:
+        try:
+            parcel.put(self.scratch, parcel.JOB, dump_job(self._stages.job))
+        except UsageError as error:
+            if self._hazard:
+                raise UsageError(f"The job's import {self._hazard}, so no worker can be forked. {error}") from None
+            raise
+
+    def _pack_values(self) -> None:
+        parcel.put(self.scratch, parcel.VALUES, callers_values.pack(self._bindings))
+
+    def _nudge_server(self) -> None:
+        if control := self._control:
+            with contextlib.suppress(OSError):
+                control.sendall(b".")
+
+    def _await_server(self) -> bytes:
+        try:
+            return self._verdicts.get(timeout=_SLOW_IMPORT)
+        except queue.Empty:
+            say("The workers are still importing the job.")
+        return self._verdicts.get()
 
     def __enter__(self) -> Pool:
         return self
@@ -149,32 +128,22 @@ class Pool:
         if (control := self._control) and self._watcher:
             with contextlib.suppress(OSError):
                 control.shutdown(socket.SHUT_WR)
-            if not self._running:
+            if not self._running and self.server_pid:
                 forkserver.kill_group(self.server_pid)  # it may still be importing a job that has nothing to do
             self._watcher.join(5)
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _launch(self, role: str, number: int, **options: Any) -> subprocess.Popen[bytes]:
-        job_file = os.path.join(self.scratch, "job")
-        with writing(job_file):
-            if not os.path.exists(job_file):
-                os.makedirs(self.scratch, exist_ok=True)
-                with open(job_file, "wb") as file:
-                    file.write(self._pickled or dump_job(self._stages.job))
         home = os.path.abspath(os.path.join(__file__, "..", "..", ".."))  # this featcache, even if it is not installed
-        command = [sys.executable, "-c", _BOOT, home, job_file, role, str(number)]
-        return subprocess.Popen(command, env={**os.environ, **thread_defaults(os.environ)}, **options)
+        command = [sys.executable, "-c", _BOOT, home, self.scratch, role, str(number)]
+        return subprocess.Popen(command, env={**os.environ, **worker_defaults(os.environ)}, **options)
 
     def _start_server(self, *, fork: bool) -> socket.socket:
         ours, theirs = socket.socketpair()
         wait: Callable[[], object]
         with theirs:
             if fork:
-                sys.stdout.flush()
-                sys.stderr.flush()
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", DeprecationWarning)  # of threads that a library's import started
-                    pid = os.fork()
+                pid = hazards.fork()
                 if not pid:
                     ours.close()
                     forkserver.run(self._stages, theirs, self.scratch)
@@ -183,11 +152,14 @@ class Pool:
                 launched = self._launch("server", theirs.fileno(), pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
                 pid, wait = launched.pid, launched.wait
         self.server_pid, self._control = pid, ours
-        self._watcher = _thread(lambda: self._watch_server(ours, wait))
+        self._watcher = start_thread(lambda: self._watch_server(ours, wait))
         return ours
 
     def _watch_server(self, control: socket.socket, wait: Callable[[], object]) -> None:
+        verdict = b""
         with contextlib.suppress(OSError), control.makefile("rb") as reports:
+            if verdict := reports.readline():
+                self._verdicts.put(verdict)
             while len(report := reports.read(forkserver.REPORT.size)) == forkserver.REPORT.size:
                 serial, pid, status = forkserver.REPORT.unpack(report)
                 with self._lock:
@@ -196,6 +168,8 @@ class Pool:
                     process.started(pid)
                 else:
                     process.ended(status)
+        if not verdict:
+            self._verdicts.put(b"")
         with self._lock:  # its workers die with it, and the next start makes another
             orphans, self._running = self._running, {}
             self._control = None
@@ -206,7 +180,7 @@ class Pool:
         with contextlib.suppress(ChildProcessError):
             wait()
 
-    def start(self, config: WorkerConfig, number: int, max_samples: int) -> Process:
+    def start(self, config: WorkerConfig, number: int, started: int, max_samples: int) -> Process:
         serial = next(self._serials)
         scratch = os.path.join(self.scratch, str(serial))
         with writing(scratch):
@@ -215,15 +189,26 @@ class Pool:
         with self._lock:
             process = (self._fork if self._forks else self._spawn)(serial, slot, scratch)
             self._running[serial] = process
-        process.send(Greeting(config, number, max_samples, scratch))
+        process.send(Greeting(config, number, started, max_samples, scratch))
         return process
 
     def _fork(self, serial: int, slot: Slot, scratch: str) -> Process:
-        control = self._control or self._start_server(fork=False)
+        control = self._control or self._replace_server()
         ours, theirs = socket.socketpair()
         with theirs, contextlib.suppress(ConnectionError):
             socket.send_fds(control, [serial.to_bytes(8, "little")], [theirs.fileno()])
         return Process(Channel(*forkserver.files_of(ours), cloudpickle.dumps), slot, scratch, self.events)
+
+    def _replace_server(self) -> socket.socket:
+        """By now this process has threads, so the new one is a new interpreter."""
+        if self._has_job:
+            self._pack_job()
+            self._pack_values()
+            self._has_job = False
+        control = self._start_server(fork=False)
+        control.sendall(b"..")
+        self._await_server()
+        return control
 
     def _spawn(self, serial: int, slot: Slot, scratch: str) -> Process:
         child = self._launch(
@@ -239,11 +224,5 @@ class Pool:
                 del self._running[serial]
             process.ended(status)
 
-        _thread(watch)
+        start_thread(watch)
         return process
-
-
-def _thread(function: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=function, daemon=True)
-    thread.start()
-    return thread

@@ -7,8 +7,9 @@ import queue
 import shutil
 import signal
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
+from functools import partial
 
 from featcache.causes import Cause, death_of
 from featcache.errors import BuildError
@@ -18,12 +19,15 @@ from featcache.pool.blame import Blame
 from featcache.pool.crew import Failures, GivenTask, Limits, Member, Notices, Totals
 from featcache.pool.memory_guard import MemoryGuard
 from featcache.pool.memory_policy import Use
-from featcache.pool.processes import Exited, Pool, Process, Signalled
+from featcache.pool.process import Exited, Process, Signalled
+from featcache.pool.processes import Pool
+from featcache.pool.stalls import Stalls
 from featcache.progress import Status, say
 from featcache.units import show_duration, show_text
 from featcache.worker.protocol import (
     CommitNow,
     Committed,
+    Drew,
     Failed,
     Fatal,
     FromWorker,
@@ -67,7 +71,9 @@ class Supervisor:
         self._receive = receive
         self._crew: dict[Process, Member] = {}
         self._wanted = limits.workers  # fewer once no more will set up
+        self._started = 0
         self._blame = Blame()
+        self._stalls = Stalls()
         self._notices = Notices(tells_faults=not quiet)
         self._failed_setups = 0  # in a row
         self._fruitless_deaths = 0  # since the last commit
@@ -77,9 +83,12 @@ class Supervisor:
         self.memory = MemoryGuard(pool, limits.memory, self._notices, self.stop)
         self.failures = Failures()
         self.departed = Totals()
+        self.draws: Counter[Drew] = Counter()  # by how many workers
         self.setup_seconds: float | None = None
 
     def run(self) -> None:
+        if len(self._source):
+            self._pool.prepare()
         events = self._pool.events
         with signals.deferred(lambda number: events.put(Signalled(number))):
             while self._crew or (len(self._source) and self._stopped_at is None):
@@ -144,7 +153,8 @@ class Supervisor:
             taken = {member.number for member in self._crew.values()}
             number = next(number for number in itertools.count() if number not in taken)
             now = time.monotonic()
-            process = self._pool.start(self._config, number, self.memory.policy.max_samples)
+            process = self._pool.start(self._config, number, self._started, self.memory.policy.max_samples)
+            self._started += 1
             self._crew[process] = Member(process, number, Use(now), committed_at=now)
         if lacking > room and len(staying) == len(self._crew):
             self.memory.explain_shortage(len(staying), self._limits.workers)
@@ -186,6 +196,7 @@ class Supervisor:
         if now > member.committed_at + COMMIT_SECONDS:
             member.committed_at = now
             member.process.send(CommitNow())
+        self._stalls.look(member, now, partial(self._input_of, member))
         multiple = _TIMEOUTS.get(Stage(slot.stage))
         if multiple is None or not self._limits.timeout:
             member.timed_step = None
@@ -194,6 +205,10 @@ class Supervisor:
             member.timed_since = now
         elif now > member.timed_since + multiple * self._limits.timeout:
             member.kill(f"ran past --timeout ({show_duration(multiple * self._limits.timeout)})")
+
+    def _input_of(self, member: Member) -> str:
+        at = member.slot.unit - member.settled
+        return self._source.work(member.units[at]).name if 0 <= at < len(member.units) else ""
 
     def _on_signal(self, number: int) -> None:
         if self._stopped_at is None:
@@ -211,6 +226,8 @@ class Supervisor:
             member.use.leaving = True
         elif isinstance(message, Failed):
             self._on_failed(message)
+        elif isinstance(message, Drew):
+            self.draws[message] += 1
         elif isinstance(message, SetupFailed):
             member.setup_failure = message.cause
         elif isinstance(message, Fatal):
@@ -248,6 +265,7 @@ class Supervisor:
         shutil.rmtree(member.process.scratch, ignore_errors=True)
         self.departed = self.departed.plus(slot)
         self.memory.note_departure(member)
+        self._stalls.forget(member)
         self._tick_at_once()
         is_at_rest = slot.stage in (Stage.IDLE, Stage.WRITE) and not slot.committing
         has_retired = member.use.leaving and status == 0 and is_at_rest

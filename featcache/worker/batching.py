@@ -7,9 +7,10 @@ from typing import NamedTuple, Protocol, Union
 
 from featcache.causes import Cause
 from featcache.format.shard_writer import Features
-from featcache.job.stages import Stages
-from featcache.worker.listing import InputFailed, ListedSample
-from featcache.worker.protocol import WRITE, Slot, Stage, Work
+from featcache.progress import say
+from featcache.worker.listing import ListedSample
+from featcache.worker.mode import InputFailed, Surroundings
+from featcache.worker.protocol import WRITE, Stage, Work
 
 _ONLY_PRODUCER = 0  # a job with `compute_batch` has no separate features
 _REUSED = Cause("`samples` yielded one object twice as its data, but a batch holds many. Yield a new one each time.")
@@ -30,9 +31,11 @@ class _Waiting(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, stages: Stages, slot: Slot, recorder: Recorder) -> None:
-        self._stages = stages
-        self._slot = slot
+    def __init__(self, around: Surroundings, recorder: Recorder) -> None:
+        self.draws = False  # whether `compute_batch` uses numbers that follow from a key, and so must get one sample
+        self._stages = around.stages
+        self._slot = around.slot
+        self._randomness = around.randomness
         self._recorder = recorder
         self.samples: list[_Waiting] = []
         self._in_order: list[Union[_Waiting, Callable[[], None]]] = []  # those, and what is to be recorded between
@@ -65,19 +68,26 @@ class Batcher:
         unit = slot.unit
         slot.stage = Stage.BATCH
         slot.step += 1
+        self._randomness.key = samples[0].sample.key
+        if self._randomness.is_seeded:
+            self._randomness.seed_globals()
+        before = self._randomness.draws_so_far()
         failure = None
         try:
             results = iter(self._stages.compute_batch([waiting.sample.data for waiting in samples]))
         except BaseException as error:
             failure = error
+        if len(samples) > 1 and self._randomness.draws_so_far() != before:
+            self.draws = True
+            say("compute_batch draws random numbers. So that they follow from each key, it now gets one sample a call.")
         for step in in_order:
             if not isinstance(step, _Waiting):
                 self.in_turn(step)
                 continue
             slot.unit = step.unit
-            if failure is None:
+            if failure is None and not self.draws:
                 self._record(step, next(results))
-            elif len(samples) == 1:
+            elif failure and len(samples) == 1:
                 self._recorder.leave_out(step.work, step.sample, _ONLY_PRODUCER, failure)
             else:  # one at a time, to find whose fault it was
                 self._recorder.compute(step.work, step.sample, (_ONLY_PRODUCER,))

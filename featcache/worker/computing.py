@@ -13,10 +13,11 @@ from featcache.errors import Error
 from featcache.format.receipt import ALL_PRODUCERS
 from featcache.format.shard_writer import Features, copied
 from featcache.job.api import Skip
+from featcache.job.stages import Skipped
 from featcache.worker.batching import Batcher
 from featcache.worker.glimpse import Glimpses
-from featcache.worker.listing import Enough, InputFailed, ListedSample, Relisted, Retagged, Skipped, list_samples
-from featcache.worker.mode import Surroundings, Visitor
+from featcache.worker.listing import Enough, ListedSample, Relisted, Retagged, list_samples
+from featcache.worker.mode import InputFailed, Surroundings, Visitor
 from featcache.worker.protocol import COMPUTE, WRITE, Bounds, Order, Work
 
 _CHANGED = Cause(
@@ -62,7 +63,8 @@ class Computer:
         self._visitor = Visitor(around)
         self._outbox = outbox
         self._glimpses = Glimpses()
-        self._batcher = Batcher(around.stages, around.slot, self)
+        self._batcher = Batcher(around, self)
+        self._randomness = around.randomness
 
     def run(self, works: list[Work]) -> None:
         for work in works:
@@ -117,7 +119,7 @@ class Computer:
     def _checked(self, work: Work, value: object) -> Work:
         """Checked first, so that no sample of another listing can be committed under the old revision."""
         try:
-            for sample in list_samples(self._stages, work, value, self._slot, self._glimpses):
+            for sample in list_samples(self._around, work, value, self._glimpses):
                 if sample.position >= work.checkpoint.listed:
                     break
         except Retagged:
@@ -132,7 +134,7 @@ class Computer:
         sample = None
         is_first = True
         before = time.perf_counter_ns()
-        for sample in list_samples(self._stages, work, value, slot, self._glimpses):
+        for sample in list_samples(self._around, work, value, self._glimpses):
             if work.retags and is_own(work, sample.position) and type(sample.data) is not Skipped:
                 self._batcher.in_turn(partial(self._outbox.add_tags, work, sample))
             producers = self._all_producers if lacks_all else self._lacking(work, sample.position)
@@ -172,7 +174,7 @@ class Computer:
             self._try_suspect(work, sample, producers)
         elif not self._stages.batch_size:
             self.compute(work, sample, producers)
-        elif work.singly:
+        elif work.singly or self._batcher.draws:
             self._batcher.flush()
             self.compute(work, sample, producers)
         else:
@@ -187,12 +189,15 @@ class Computer:
 
     def compute(self, work: Work, sample: ListedSample, producers: tuple[int, ...]) -> None:
         slot = self._slot
-        if self._stages.lists_cheaply:
-            slot.stage = COMPUTE
-            slot.position = sample.position
-            slot.step += 1
         features: list[Features] = []
         for producer in producers:
+            if self._stages.lists_cheaply:
+                slot.stage = COMPUTE
+                slot.position = sample.position
+                slot.step += 1
+                self._randomness.key = sample.key
+                if self._randomness.is_seeded:
+                    self._randomness.seed_globals()
             try:
                 if features:  # the next feature may fill the same buffers
                     features[-1] = copied(features[-1])

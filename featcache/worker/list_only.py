@@ -7,9 +7,9 @@ import numpy as np
 from featcache.format import document
 from featcache.format.plan import UNLISTED
 from featcache.format.tags import pack_tags
-from featcache.job.stages import Tags
-from featcache.worker.listing import InputFailed, Skipped, list_samples
-from featcache.worker.mode import Surroundings, Visitor
+from featcache.job.stages import Skipped, Tags
+from featcache.worker.listing import list_samples
+from featcache.worker.mode import InputFailed, Surroundings, Visitor
 from featcache.worker.protocol import WRITE, Committed, Listings, TablePart, Work
 
 _PART = 65_536  # rows
@@ -41,7 +41,7 @@ class Lister:
     def _list(self, work: Work, value: object) -> None:
         slot = self._around.slot
         digest = 0
-        for sample in list_samples(self._around.stages, work, value, slot):
+        for sample in list_samples(self._around, work, value):
             digest = sample.listing
             if type(sample.data) is not Skipped:
                 self._rows.append((work.place, sample.position, sample.key, sample.tags))

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from typing import Any, NamedTuple
+from typing import Any
 from zlib import crc32
 
-from featcache.causes import Cause, cause_of
+from featcache.causes import cause_of
 from featcache.format.receipt import UNKNOWN
 from featcache.format.tags import is_numbered
 from featcache.job.api import Skip
-from featcache.job.stages import Stages, Tags
+from featcache.job.stages import Skipped, Tags
 from featcache.worker.glimpse import Glimpses
-from featcache.worker.protocol import LIST, Checkpoint, Slot, Work
+from featcache.worker.mode import InputFailed, Surroundings
+from featcache.worker.protocol import LIST, Checkpoint, Work
 
 
 class ListedSample:
@@ -39,17 +40,6 @@ class Retagged(Relisted):
     """Only in its tags."""
 
 
-class InputFailed(Exception):
-    def __init__(self, cause: Cause) -> None:
-        self.cause = cause
-
-
-class Skipped(NamedTuple):
-    """The data of the sample at which `samples` raised Skip."""
-
-    reason: str
-
-
 def public_tags(tags: Tags) -> Tags:
     for name in tags:
         if name[:1] == "_":
@@ -58,9 +48,11 @@ def public_tags(tags: Tags) -> Tags:
 
 
 def list_samples(
-    stages: Stages, work: Work, value: object, slot: Slot, glimpses: Glimpses | None = None
+    around: Surroundings, work: Work, value: object, glimpses: Glimpses | None = None
 ) -> Generator[ListedSample, None, None]:
     """Where listing is cheap, the digests cover more than the keys, since later runs will add to these samples."""
+    stages, slot, randomness = around.stages, around.slot, around.randomness
+    randomness.input = work.name
     known, is_closed, _, _ = work.checkpoint
     samples = stages.listing(work.name, value)
     is_cheap = stages.lists_cheaply
@@ -69,6 +61,8 @@ def list_samples(
         slot.stage = LIST
         slot.position = position
         slot.step += 1
+        if randomness.is_seeded:
+            randomness.seed_globals()
         try:
             key, tags, data = next(samples)
         except StopIteration:

@@ -11,10 +11,15 @@ from featcache.errors import StorageError
 from featcache.format.receipt import LISTING
 from featcache.inputs.download import fetched
 from featcache.job.stages import Stages
-from featcache.worker.listing import InputFailed
 from featcache.worker.protocol import WRITE, Failed, Greeting, Slot, Stage, Work, WorkerChannel
+from featcache.worker.randomness import Randomness
 
 _REPORTED = 300  # failures that a worker tells of at once; all are in its receipts
+
+
+class InputFailed(Exception):
+    def __init__(self, cause: Cause) -> None:
+        self.cause = cause
 
 
 class Mode(Protocol):
@@ -33,6 +38,7 @@ class Surroundings(NamedTuple):
     greeting: Greeting
     slot: Slot
     channel: WorkerChannel
+    randomness: Randomness
     leave: Callable[[], NoReturn]  # commit, and exit on purpose
     abort: Callable[[BaseException], NoReturn]
 

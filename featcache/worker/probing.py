@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import pickle
 import random
-import sys
 import time
 import zlib
 from collections.abc import Sequence
@@ -13,6 +11,7 @@ from collections.abc import Sequence
 from featcache.causes import Cause
 from featcache.format.document import utf8
 from featcache.format.shard_writer import Features, copied
+from featcache.job.generators import global_generators, state_of
 from featcache.worker.listing import Enough, ListedSample, public_tags
 from featcache.worker.mode import Surroundings
 from featcache.worker.protocol import Committed, Probed, ProbedInput, Probing, Work
@@ -91,12 +90,7 @@ class _Dice:
         return self._entropy
 
     def _now(self) -> dict[str, bytes]:
-        states = {"random": pickle.dumps(random.getstate())}
-        if legacy := sys.modules.get("numpy.random"):
-            states["numpy"] = pickle.dumps(legacy.get_state())
-        if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-            states["torch"] = bytes(generator.get_state().tolist())
-        return states
+        return {name: state_of(generator) for name, generator in global_generators().items()}
 
     def drawn(self) -> str:
         before, self._states = self._states, self._now()

@@ -7,9 +7,9 @@ import ctypes
 import enum
 import mmap
 import pickle
+import signal
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import IO, Any, Callable, Generic, NamedTuple, Optional, TypeVar, Union
 
 from featcache.causes import Cause
@@ -21,6 +21,8 @@ from featcache.ledger.spans import Ints
 from featcache.storage import Store
 
 Bounds = list[int]  # a set of positions, as its sorted bounds: start, end, start, end...
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", 0)  # on which a worker writes its Python stack,
+STACK_FILE = "stack"  # into this file of its scratch folder
 
 
 class Writing(NamedTuple):
@@ -33,7 +35,6 @@ class Writing(NamedTuple):
     shard_size: int
 
 
-@dataclass(frozen=True)
 class ListOnly:
     """In place of `Writing`: the worker lists its inputs, and computes nothing."""
 
@@ -44,11 +45,21 @@ class Probing(NamedTuple):
     keys: Optional[frozenset[str]]  # of those; None for all that it computes
 
 
+class Seeding(NamedTuple):
+    seed: Optional[int]  # --seed
+    states: dict[str, bytes]  # of the global generators that the caller has seeded
+    first_stream: int  # the workers count on from it; 0 only where a plain loop would begin
+    has_generators: bool  # whether the job reaches any that are objects
+    uses_torch: bool
+
+
 class WorkerConfig(NamedTuple):
     """What holds for all of a worker's tasks."""
 
     purpose: Union[Writing, ListOnly, Probing]
     producers: dict[Optional[str], str]  # each one's id, in the order that all numbers of producers refer to
+    seeding: Seeding
+    first_number: int  # of this node's workers, among those of the ranks that share its machine
     storage_options: dict[str, Any]
     urls: list[str]  # one of each protocol that those options are for
 
@@ -110,61 +121,59 @@ class Work(NamedTuple):
         return work._replace(cursor=entry.listed, checkpoint=checkpoint, retags=entry.retags)
 
 
-@dataclass(frozen=True)
-class Greeting:
+class Greeting(NamedTuple):
     """A worker's first message."""
 
     config: WorkerConfig
-    number: int
+    number: int  # the lowest that no living worker has
+    serial: int  # how many have been started before it
     max_samples: int  # after which it retires by itself
     scratch: str
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     works: list[Work]
 
 
-@dataclass(frozen=True)
 class CommitNow:
-    pass
+    """So that a killed node loses little."""
 
 
-@dataclass(frozen=True)
 class Stop:
     """Commit, and exit."""
 
 
-@dataclass(frozen=True)
 class Idle:
     """Set up, or done with the last task."""
 
 
-@dataclass(frozen=True)
-class Committed:
+class Committed(NamedTuple):
     finished: int  # units, from the oldest on
     reached: Optional[Entry] = None  # how far the next one is committed
 
 
-@dataclass(frozen=True)
 class Leaving:
     """The exit that follows is on purpose."""
 
 
-@dataclass(frozen=True)
-class Failed:
+class Failed(NamedTuple):
     input: str
     key: Optional[str]  # None where the input itself failed
     cause: Cause
 
 
-@dataclass(frozen=True)
-class SetupFailed:
+class Drew(NamedTuple):
+    """The job has drawn from a seeded generator."""
+
+    name: str
+    start: bytes  # a digest of the state that it had
+
+
+class SetupFailed(NamedTuple):
     cause: Cause
 
 
-@dataclass(frozen=True)
-class Fatal:
+class Fatal(NamedTuple):
     """A fault that is not one sample's, and so ends the build."""
 
     error: BaseException
@@ -180,8 +189,7 @@ class TablePart(NamedTuple):
     tags: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Listings:
+class Listings(NamedTuple):
     """What a worker that only lists has found in one task."""
 
     parts: list[TablePart]
@@ -198,8 +206,7 @@ class Probed(NamedTuple):
     draws: str  # a digest of the random state that it left behind; empty if it drew nothing
 
 
-@dataclass(frozen=True)
-class ProbedInput:
+class ProbedInput(NamedTuple):
     unit: int  # how many the worker had begun before it
     samples: list[Probed]
     keys: Optional[list[str]]  # of all samples that it computed; None where it stopped before the input's end
@@ -209,7 +216,7 @@ class ProbedInput:
 
 Returned = Union[Listings, ProbedInput]  # of a worker that commits nothing
 ToWorker = Union[Greeting, Task, CommitNow, Stop]
-FromWorker = Union[Idle, Committed, Leaving, Failed, SetupFailed, Fatal, Returned]
+FromWorker = Union[Idle, Committed, Leaving, Failed, Drew, SetupFailed, Fatal, Returned]
 
 
 class Stage(enum.IntEnum):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import os
 import queue
 import signal
@@ -13,6 +14,7 @@ from typing import NoReturn
 from featcache.causes import cause_of
 from featcache.errors import BuildError, Error, UsageError
 from featcache.inputs.download import fsspec_defaults
+from featcache.job.generators import Generator
 from featcache.job.stages import Stages
 from featcache.worker.commit import Outbox
 from featcache.worker.computing import Computer
@@ -20,6 +22,8 @@ from featcache.worker.list_only import Lister
 from featcache.worker.mode import Mode, Surroundings
 from featcache.worker.probing import Returner
 from featcache.worker.protocol import (
+    STACK_FILE,
+    STACK_SIGNAL,
     CommitNow,
     Fatal,
     Greeting,
@@ -35,15 +39,17 @@ from featcache.worker.protocol import (
     WorkerChannel,
     Writing,
 )
+from featcache.worker.randomness import Randomness
 
 
-def serve(stages: Stages, channel: WorkerChannel) -> NoReturn:
+def serve(stages: Stages, channel: WorkerChannel, generators: list[Generator]) -> NoReturn:
+    """`generators` are those that the job's import has made."""
     greeting = channel.receive()
     if not isinstance(greeting, Greeting):  # the supervisor is gone
         os._exit(0)
     worker = Worker(stages, channel, greeting)
     try:
-        worker.run()
+        worker.run(generators)
     except BaseException as error:
         worker.abort(error)
 
@@ -65,11 +71,15 @@ class Worker:
         self._slot = Slot.open(os.path.join(greeting.scratch, "slot"))
         self._inbox: queue.SimpleQueue[Task | Stop] = queue.SimpleQueue()
         self._exit_status = 0
-        around = Surroundings(stages, greeting, self._slot, channel, self._leave, self.abort)
-        self._mode = _mode(around)
-        os.environ["FEATCACHE_WORKER"] = str(greeting.number)
+        self._randomness = Randomness(self._config.seeding, self._slot, lists_cheaply=stages.lists_cheaply)
+        self._around = Surroundings(stages, greeting, self._slot, channel, self._randomness, self._leave, self.abort)
+        self._mode: Mode | None = None  # until it is set up
+        os.environ["FEATCACHE_WORKER"] = str(self._config.first_number + greeting.number)
+        if STACK_SIGNAL:
+            stack = os.open(os.path.join(greeting.scratch, STACK_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            faulthandler.register(STACK_SIGNAL, stack)
 
-    def run(self) -> NoReturn:
+    def run(self, generators: list[Generator]) -> NoReturn:
         signal.signal(signal.SIGINT, lambda *_: None)  # the supervisor has it too, and says when to stop
         signal.signal(signal.SIGTERM, self._terminated)
         if hasattr(os, "register_at_fork"):  # a process that the job forks must never commit this one's samples
@@ -77,14 +87,18 @@ class Worker:
         threading.Thread(target=self._listen, daemon=True).start()
         with fsspec_defaults(self._config.storage_options, self._config.urls):
             self._stages.order(list(self._config.producers))
+            self._randomness.before_setup()
             self._set_up()
+            self._randomness.after_setup(generators, self._config.seeding.first_stream + self._around.greeting.serial)
+            mode = self._mode = _mode(self._around)
             while True:
                 self._slot.stage = Stage.IDLE
                 self._channel.send(Idle())
                 message = self._inbox.get()
                 if isinstance(message, Stop):
                     self._stop()
-                self._mode.run(message.works)
+                mode.run(message.works)
+                self._tell_draws()
 
     def _set_up(self) -> None:
         self._slot.stage = Stage.SETUP
@@ -104,7 +118,7 @@ class Worker:
                     self._inbox.put(message)
                 elif isinstance(message, Stop):
                     self._stop()
-                elif isinstance(message, CommitNow):
+                elif isinstance(message, CommitNow) and self._mode:
                     self._mode.commit(final=False)
         except BaseException as error:
             self.abort(error)
@@ -117,14 +131,20 @@ class Worker:
         self._slot.order = Order.RETIRE
         self._inbox.put(Stop())
 
+    def _tell_draws(self) -> None:
+        for drew in self._randomness.newly_drawn():
+            self._channel.send(drew)
+
     def _leave(self) -> NoReturn:
+        self._tell_draws()
         self._slot.stage = Stage.WRITE
         if not self._exit_status:
             self._channel.send(Leaving())
         self._stop()
 
     def _stop(self) -> NoReturn:
-        self._mode.commit(final=True)
+        if self._mode:
+            self._mode.commit(final=True)
         _exit(self._exit_status)
 
     def abort(self, error: BaseException) -> NoReturn:

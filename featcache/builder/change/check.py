@@ -49,7 +49,7 @@ def check(job: Job, options: Options, samples: int) -> Check:
         layout.require_cache(node.store)
         stored = {producer.name: producer for producer in current_plan(node.store).producers}
         inputs = find_node_inputs(node)
-        fresh = identity.identities(node.stages)
+        fresh = identity.identities(node.stages, options.seed)
         plan = make_plan(node, inputs, [stored.get(producer.name, producer) for producer in fresh], None)
         outlook = look_up(node, inputs, present_of(node, inputs), plan, share_of(plan, 0, 1))
         every = reviews_of(node, outlook.ledger, outlook.present)

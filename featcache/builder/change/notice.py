@@ -20,7 +20,7 @@ from featcache.format.fingerprint import differences, show_differences
 from featcache.format.plan import UNLISTED, Identity, Plan
 from featcache.format.provenance import ProducerRun, Provenance
 from featcache.format.receipt import UNKNOWN
-from featcache.job.identity import REDO, SOURCE, Settled, as_release_1
+from featcache.job.identity import REDO, SEED, SOURCE, Settled, as_release_1
 from featcache.ledger.heartbeat import read_runs
 from featcache.ledger.history import history_of
 from featcache.ledger.ledger import Ledger
@@ -188,7 +188,11 @@ def _ids_to_go_back_to(node: Node, outlook: Outlook, earlier: Earlier, planned: 
     for number, identity in enumerate(outlook.plan.producers):
         if identity.id in planned:
             continue
-        former = as_release_1(node.stages, identity.name) if unrecorded and REDO not in identity.settings else None
+        former = (
+            as_release_1(node.stages, identity.name)
+            if unrecorded and not {REDO, SEED} & identity.settings.keys()
+            else None
+        )
         if recalled := _recalled(node, identity, outlook.present.fingerprints[number].code, earlier, planned):
             ids[number] = recalled
         elif former and former.id in unrecorded:

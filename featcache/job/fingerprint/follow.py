@@ -11,6 +11,7 @@ from functools import partial
 
 from featcache.format.fingerprint import Kind, Value
 from featcache.job.api import Feature
+from featcache.job.callers_values import DEFAULTS
 from featcache.job.describe import Describer, is_code, wrapped_by
 from featcache.job.fingerprint import members
 from featcache.job.fingerprint.found import Agenda, Found, Level, Shared
@@ -91,6 +92,10 @@ class Follower:
                 self.agenda.add_if_mentioned("", Level.ASIDE, partial(self._whole_module, scope))
             elif root not in uses.assigned:
                 self._global(scope, root, steps, level)
+        if members.defaults_of(function).keys() - parsed.literal_defaults:
+            self._shared.bindings.update(
+                {(function.__module__, f"{function.__qualname__}.{own}"): None for own in DEFAULTS}
+            )
         for parameter, default in members.defaults_of(function).items():
             if has_settings:
                 self.setting(parameter, default, level)
@@ -101,6 +106,7 @@ class Follower:
         if name not in scope or members.is_dunder(name) or not self.agenda.is_new(scope, level, name, *steps):
             return
         value = scope[name]
+        self._shared.bindings[str(scope.get("__name__")), name] = None
         source = self._shared.sources.of_module(scope)
         if source and not is_code(value):  # it is named, and judged, where it is written
             for found in source.imports:
@@ -160,6 +166,7 @@ class Follower:
     def member(self, cls: type, attribute: str, level: Level, steps: Sequence[Step] = ()) -> None:
         if self.agenda.is_new(cls, level, attribute, *steps):
             scope = members.scope_of(cls)
+            self._shared.bindings[cls.__module__, f"{cls.__qualname__}.{attribute}"] = None
             constant = Constant.find(self._shared.sources.of_module(scope), scope, cls.__name__, attribute)
             name = self._shared.name(cls.__module__, f"{cls.__qualname__}.{attribute}")
             self.value(name, members.member_of(cls, attribute), level, steps, constant)

@@ -30,6 +30,7 @@ class Shared:
     packages: Packages = field(default_factory=Packages)
     hashed: dict[int, tuple[object, str]] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    bindings: dict[tuple[str, str], None] = field(default_factory=dict)  # each a module, and a name in it
 
     def is_own(self, module: object) -> bool:
         if not isinstance(module, str):

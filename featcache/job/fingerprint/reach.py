@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import types
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from featcache.format.document import digest
 from featcache.format.fingerprint import ROOT, Fingerprint, Kind, Value
 from featcache.job.api import Feature, FunctionJob, Job
+from featcache.job.callers_values import Binding
 from featcache.job.fingerprint import members
 from featcache.job.fingerprint.follow import Follower
 from featcache.job.fingerprint.found import Level, Shared
@@ -39,6 +41,8 @@ class Reach(NamedTuple):
 class Reaches(NamedTuple):
     producers: list[Reach]  # in the order of `Stages.producers`
     listing: Reach  # empty unless the job lists its samples, with code of the user's, apart from computing them
+    sources: dict[str, str]  # by path, the text of each file that was read for these
+    bindings: list[Binding]  # in the modules that had been imported before
 
     @property
     def paths(self) -> dict[str, str]:
@@ -55,10 +59,13 @@ def reaches_of(stages: Stages) -> Reaches:
     source = members.unwrapped(job.function) if isinstance(job, FunctionJob) else job
     source = source.func if isinstance(source, functools.partial) else source
     shared = Shared(getattr(source, "__module__", None) or "__main__")
+    imported = set(sys.modules)
     # A module that parses the command line as it is imported must not print its usage here.
     with importing(), open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         producers = [_Walk(stages, _at_home(shared, stages, name)).producer(name) for name in stages.producers]
-        return Reaches(producers, _Walk(stages, shared).listing())
+        listing = _Walk(stages, shared).listing()
+    sources = {file: source.text for file, source in shared.sources.items() if source.text}
+    return Reaches(producers, listing, sources, [Binding(*pair) for pair in shared.bindings if pair[0] in imported])
 
 
 def _at_home(shared: Shared, stages: Stages, name: str | None) -> Shared:

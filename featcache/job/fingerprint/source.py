@@ -50,12 +50,12 @@ class Source:
     def __init__(self, file: str, scope: dict[str, object]) -> None:
         self._file = file
         linecache.checkcache(file)
-        self._text = "".join(linecache.getlines(file, scope))
+        self.text = "".join(linecache.getlines(file, scope))
         self._parsed: dict[types.CodeType, Parsed] = {}
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self.tree = ast.parse(self._text)
+                self.tree = ast.parse(self.text)
         except (SyntaxError, ValueError):
             self.tree = ast.Module([], [])
 

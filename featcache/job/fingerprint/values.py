@@ -25,12 +25,12 @@ from featcache.job.describe import (
     Describer,
     attributes_of,
     file_text,
-    is_generator,
     is_plumbing,
     package_of,
 )
 from featcache.job.fingerprint.source import Source, short_digest
 from featcache.job.fingerprint.syntax import Key, Step, may_name_a_file
+from featcache.job.generators import is_generator
 
 _SHORT = 200  # characters
 _PARTS = 64  # of a configuration that is named part by part

@@ -1,0 +1,36 @@
+"""What must be set before a process that runs the job loads its libraries. This module must import none of them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+
+_LIBRARIES = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR")
+
+
+def _thread_defaults(environ: Mapping[str, str]) -> dict[str, str]:
+    """One thread each, unless the user says. They follow OMP_NUM_THREADS, which each would otherwise override."""
+    count = environ.get("OMP_NUM_THREADS", "").partition(",")[0] or "1"
+    names = [*(f"{library}_NUM_THREADS" for library in _LIBRARIES), "VECLIB_MAXIMUM_THREADS"]
+    return {name: count for name in names if not environ.get(name)}
+
+
+def worker_defaults(environ: Mapping[str, str]) -> dict[str, str]:
+    """Sets of text iterate in another order in every interpreter, unless it starts with a hash seed.
+
+    `torch.cuda.is_available()` starts CUDA, which no fork survives, unless it may ask NVML instead.
+    """
+    fixed = {"PYTHONHASHSEED": "0", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    return _thread_defaults(environ) | {name: value for name, value in fixed.items() if not environ.get(name)}
+
+
+def start_as_a_worker_would() -> None:
+    """For the command line, whose workers fork from it. A build starts its interpreter again, to have the hash seed."""
+    lacks_seed = not os.environ.get("PYTHONHASHSEED")
+    os.environ.update(worker_defaults(os.environ))
+    is_module = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "") == "featcache.__main__"
+    is_command = is_module or os.path.basename(sys.argv[0]) == "featcache"  # and not some program that calls it
+    if lacks_seed and is_command and sys.platform == "linux" and sys.argv[1:2] in (["build"], ["plan"], ["check"]):
+        with open("/proc/self/cmdline", "rb") as file:
+            os.execv(sys.executable, [os.fsencode(sys.executable), *file.read().split(b"\0")[1:-1]])

@@ -1,0 +1,111 @@
+"""A new process imports the user's modules afresh. This gives it the values that the caller has changed in them."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Optional
+
+from featcache.job.describe import Describer, attributes_of, is_code
+from featcache.job.load import importing
+from featcache.job.ship import dumps, is_importable, loads
+
+DEFAULTS = ("__defaults__", "__kwdefaults__")
+_ABSENT = object()
+
+
+class Binding(NamedTuple):
+    """A global that a job reaches, an attribute of one of its classes, or a function's defaults."""
+
+    module: str
+    path: str
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.path}"
+
+    def locate(self) -> tuple[object, str, object]:
+        """What holds it, its name there, and its value."""
+        *outer, name = self.path.split(".")
+        owner: Any = functools.reduce(getattr, outer, importlib.import_module(self.module))
+        if name not in DEFAULTS:
+            return owner, name, vars(owner).get(name, _ABSENT)
+        owner = inspect.unwrap(owner)
+        return owner, name, getattr(owner, name)
+
+
+class Packed(NamedTuple):
+    binding: Binding
+    text: str
+    pickled: Optional[bytes]  # None where it will not pickle
+
+
+def _text(value: object) -> str:
+    def name(code: object) -> str:
+        return (
+            f"{getattr(code, '__module__', '')} {getattr(code, '__qualname__', None) or getattr(code, '__name__', '')}"
+        )
+
+    return Describer(name, hides_secrets=False).text(value)
+
+
+def pack(bindings: Iterable[Binding], most: float = float("inf")) -> list[Packed]:
+    """`most` bytes of each. What is in the script itself, or in a notebook, is pickled with the job already."""
+    is_elsewhere = functools.cache(lambda module: module != "__main__" and is_importable(sys.modules[module]))
+    packed = []
+    for binding in bindings:
+        if "<" in binding.path or not is_elsewhere(binding.module):
+            continue
+        try:
+            _, _, value = binding.locate()
+        except AttributeError:
+            continue
+        if value is _ABSENT or (hasattr(type(value), "__get__") and not is_code(value)):
+            continue  # a property, or the like
+        try:
+            pickled: bytes | None = dumps(value, copies_maps=False)
+        except Exception:
+            pickled = None
+        packed.append(Packed(binding, _text(value), pickled if pickled and len(pickled) <= most else None))
+    return packed
+
+
+def unpack(packed: Iterable[Packed]) -> list[str]:
+    """Where the import has left another value, take the caller's. Returns the names for which that failed."""
+    lost = []
+    for binding, text, pickled in packed:
+        try:
+            with importing():
+                owner, name, present = binding.locate()
+                if present is not _ABSENT and _text(present) == text:
+                    continue
+                if pickled is None:
+                    lost.append(str(binding))
+                elif not _fill(present, value := loads(pickled)):
+                    setattr(owner, name, value)
+        except Exception:
+            lost.append(str(binding))
+    return lost
+
+
+def _fill(present: object, value: object) -> bool:
+    """In place where that is possible, since defaults and other objects may refer to it."""
+    if type(present) is not type(value) or is_code(value):
+        return False
+    if isinstance(present, dict) and isinstance(value, dict) and type(present).__setitem__ is dict.__setitem__:
+        dict.clear(present)
+        dict.update(present, value)
+    elif isinstance(present, list) and isinstance(value, list):
+        present[:] = value
+    elif (
+        type(present).__new__ is not object.__new__
+        or attributes_of(value).keys() - getattr(value, "__dict__", {}).keys()
+    ):
+        return False
+    state, wanted = getattr(present, "__dict__", None), getattr(value, "__dict__", None)
+    if state is not None and wanted is not None and state is not present:
+        state.clear()
+        state.update(wanted)
+    return state is not None or isinstance(present, (dict, list))
