@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from featcache.builder.node import Node
 from featcache.format.document import digest
@@ -17,7 +17,12 @@ from featcache.job.release1 import identity as release1
 
 # A change to these is no reason to list every input again.
 _NOT_OF_A_LISTING = (Kind.LIBRARY, Kind.IMPORT, Kind.DEVICE, Kind.CLOCK, Kind.ASIDE)
-Status = tuple[int, int]  # a file's size and time
+_LOGS = ("", ".log", ".txt", ".out", ".err", ".jsonl", ".csv", ".tsv")
+
+
+class FileStatus(NamedTuple):
+    size: int
+    time: int
 
 
 @dataclass(frozen=True)
@@ -28,23 +33,29 @@ class Present:
     contexts: list[str]  # under which an input counts as listed: that one, and perhaps release 1's
     former_context: Optional[str]  # release 1's for these settings, if the cache has receipts that may be its
     is_as_adopted: bool  # whether no run has had another `listing`, so that release 1's may be taken for this one
-    files: dict[str, tuple[str, Status | None]]  # by name, the paths that may be files
+    files: dict[str, tuple[str, FileStatus | None]]  # by name, the paths that may be files
 
     def has_settings_of(self, context: str) -> bool:
         """Whether a listing under that context differs from this run's, if at all, only by the job's code."""
         return context == self.former_context or context.rpartition(":")[2] == self.context.rpartition(":")[2]
 
-    def changed_files(self) -> list[str]:
-        """The names of those that have been written since this was made."""
-        return [name for name, (path, status) in self.files.items() if _status(path) != status]
+    def changed_files(self) -> tuple[list[str], list[str]]:
+        """The names of those that have been written since this was made: the job's own output, and all others."""
+        outputs: list[str] = []
+        others: list[str] = []
+        for name, (path, before) in self.files.items():
+            if (now := _status(path)) != before:
+                is_log = before and now and now.size > before.size and os.path.splitext(path)[1] in _LOGS
+                (outputs if is_log or not (before and before.size) else others).append(name)
+        return outputs, others
 
 
-def _status(path: str) -> Status | None:
+def _status(path: str) -> FileStatus | None:
     try:
         found = os.stat(path)
     except (OSError, ValueError):
         return None
-    return None if os.path.isdir(path) else (found.st_size, found.st_mtime_ns)
+    return None if os.path.isdir(path) else FileStatus(found.st_size, found.st_mtime_ns)
 
 
 def present_of(node: Node, inputs: Inputs) -> Present:

@@ -188,11 +188,8 @@ def _ids_to_go_back_to(node: Node, outlook: Outlook, earlier: Earlier, planned: 
     for number, identity in enumerate(outlook.plan.producers):
         if identity.id in planned:
             continue
-        former = (
-            as_release_1(node.stages, identity.name)
-            if unrecorded and not {REDO, SEED} & identity.settings.keys()
-            else None
-        )
+        may_be_older = unrecorded and not {REDO, SEED} & identity.settings.keys()
+        former = as_release_1(node.stages, identity.name) if may_be_older else None
         if recalled := _recalled(node, identity, outlook.present.fingerprints[number].code, earlier, planned):
             ids[number] = recalled
         elif former and former.id in unrecorded:
@@ -272,7 +269,10 @@ def record(node: Node, outlook: Outlook, provenance: Provenance) -> None:
 def note_outputs(node: Node, present: Present, provenance: Provenance) -> None:
     """A log that the job writes would otherwise look like changed data to every later run."""
     assert node.store
-    if outputs := present.changed_files():
+    outputs, others = present.changed_files()
+    if others:
+        say(f"Warning: {show_some(others)} changed during the build. The next build will see whether that matters.")
+    if outputs:
         replace(provenance, outputs=outputs, producers=[]).write(node.store)
     if watched := [name for name in outputs if any(name in mine.values for mine in present.fingerprints)]:
-        say(f"Taking {show_some(watched)} for the job's own output, as it changed during the build: it is not watched.")
+        say(f"Taking {show_some(watched)} for the job's own output, as it grew during the build: it is not watched.")

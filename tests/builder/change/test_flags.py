@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import featcache as fc
@@ -290,3 +291,16 @@ def test_a_module_that_was_edited_after_its_import_stops_the_build(project):
     """
     write(project, text, 0)
     assert "helpers.py was edited after Python read it" in build(project, status=1)
+
+
+def test_weights_that_are_replaced_during_a_build_stay_watched(project):
+    text = """
+        def job(n):
+            if n == 3 and first_time("training"):
+                np.save("w.npy", 2)
+            return {"x": int(np.load("w.npy"))}
+    """
+    write(project, text, 0)
+    np.save(project.folder / "w.npy", 1)
+    assert "Warning: the file 'w.npy' changed during the build" in build(project)
+    assert "the file 'w.npy' changed" in build(project, status=1)

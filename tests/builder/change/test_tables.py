@@ -24,6 +24,7 @@ def helper(source, expression="helpers.scale(n)", importing="import helpers"):
 # For each: the project, and the words in which the refusal must name the change. Code is refused with no call.
 CODE = {
     "the job": (job("", "n + «1|2»"), "code: job"),
+    "one of two lambdas on a line": ("A, B = (lambda x: x + 1), (lambda x: x * «2|3»)" + job("", "B(n)"), "code: B"),
     "a constant": (job("SIZE = «4|8»", "n < SIZE + 100"), "SIZE: 4 → 8"),
     "a constant made of another": (job("UNIT = «2|3»\nSIZE = 10 * UNIT", "SIZE"), "SIZE: 20 → 30"),
     "a regular expression": (job("import re\nP = re.compile(r'\\«w|d»+')", "P.findall('a1')"), "P"),
@@ -191,6 +192,7 @@ UNSEEN = {
         'def scale(x«|: int»):«|\n    """Twice."""\n    # why»\n    return «x * 2|(x *\n 2)»'
     ),
     "an unrelated function": helper("def scale(x): return x\ndef other(): return «1|2»«|\ndef new(): pass»"),
+    "the other lambda on a line": "A, B = (lambda x: x + «1|2»), (lambda x: np.abs(x))" + job("", "B(n)"),
     "an unrelated constant": helper("K, LR = 2, «0.1|0.2»\ndef scale(x): return x * K"),
     "an unrelated argument": job("import argparse\nargs = argparse.Namespace(size=4, lr=«0.1|0.2»)", "args.size"),
     "an unrelated key": job("C = {'k': 2, 'lr': «0.1|0.2»}", "C['k']"),
