@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass
 from typing import NamedTuple, Optional
@@ -11,8 +12,8 @@ from featcache.format.document import digest
 from featcache.format.fingerprint import Fingerprint, Kind
 from featcache.inputs.find import Inputs
 from featcache.job import identity
-from featcache.job.fingerprint.reach import file_name
-from featcache.job.fingerprint.values import stamp_of
+from featcache.job.fingerprint.reach import file_name, files_name
+from featcache.job.fingerprint.values import stamp_of, stamp_of_many
 from featcache.job.release1 import identity as release1
 
 # A change to these is no reason to list every input again.
@@ -62,17 +63,21 @@ def present_of(node: Node, inputs: Inputs) -> Present:
     provenance = node.provenance()
     outputs = {name for run in provenance for name in run.outputs}
     out = os.path.join(node.store.url, "") if node.store else "\0"
+    stamp = functools.cache(stamp_of)
     files = {}
-    stamps = {}
+    stamps: dict[str, str | None] = {}
     for name, text in node.reaches.paths.items():
         path = os.path.abspath(os.path.expanduser(text))
         if file_name(name) in outputs or os.path.join(path, "").startswith(out):
             continue
         files[file_name(name)] = path, _status(path)
-        if text not in stamps and os.path.exists(path) and path not in inputs.values:  # an input has its own stamp
-            stamps[text] = stamp_of(path)
+        if os.path.exists(path) and path not in inputs.values:  # an input has its own stamp
+            stamps[file_name(name)] = stamp(path)
+    for name, some in node.reaches.file_lists.items():
+        if os.path.abspath(some[0]) not in inputs.values:
+            stamps[files_name(name)] = stamp_of_many(some)
 
-    lists = node.reaches.listing.with_files(stamps.get, outputs)
+    lists = node.reaches.listing.with_files(stamps)
     paths = node.reaches.listing.paths
     values = {
         name: value.text
@@ -86,5 +91,5 @@ def present_of(node: Node, inputs: Inputs) -> Present:
     is_as_adopted = all(run.listing == listing for run in provenance)
     former = release1.context_of(node.stages) if node.cache_format else None
     contexts = [context, former] if former is not None and former != context and is_as_adopted else [context]
-    fingerprints = [reach.with_files(stamps.get, outputs) for reach in node.reaches.producers]
+    fingerprints = [reach.with_files(stamps) for reach in node.reaches.producers]
     return Present(fingerprints, listing, context, contexts, former, is_as_adopted, files)

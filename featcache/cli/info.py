@@ -158,6 +158,8 @@ def _source_lines(producer: dict[str, Any]) -> Iterator[str]:
         "code": producer["code"],
         "values": spelled(producer["values"], " = "),
         "libraries": spelled(producer["libraries"], " "),
+        "since": producer["changed_since"],
+        "kept": ["--keep let results stand across a change"] if producer["kept"] else [],
         "unknown": ["some samples are from an earlier release, which noted less"] if producer["unrecorded"] else [],
         "MIXED": [f"its nodes differ in {reason}" for reason in producer["conflicts"]],
     }

@@ -19,6 +19,7 @@ class Kind(str, enum.Enum):
 
     DATA = "data"  # weights, tables, long text: a change may touch only a few samples
     FILE = "file"  # the content of a file that some value names
+    COLUMN = "column"  # of a table, whose columns' names are a value of their own
     FUNCTION = "function"  # which of the user's functions or classes a name stands for
     SCALAR = "scalar"
     IMPORT = "import"  # which of a library's functions or classes a name stands for
@@ -61,9 +62,10 @@ class Difference(NamedTuple):
 
 
 def show_differences(found: Sequence[Difference]) -> str:
-    """A function that changed makes the job's own code differ too, and says more."""
-    named = [difference for difference in found if difference.name != ROOT] or found
-    return show_some([str(difference) for difference in named], limit=8)
+    """A function that changed makes the job's own code and its other names differ too, and says more."""
+    has_code = any(difference.kind is None for difference in found)
+    named = [one for one in found if one.name != ROOT and not (has_code and one.kind is Kind.FUNCTION)] or found
+    return show_some(list(dict.fromkeys(map(str, named))), limit=8)
 
 
 def differences(old: Fingerprint, new: Fingerprint, ignored: Collection[str] = ()) -> list[Difference]:
@@ -87,7 +89,7 @@ def differences(old: Fingerprint, new: Fingerprint, ignored: Collection[str] = (
             continue
         kinds = [value.kind for value in (before, now) if value]
         if len(kinds) == 1:
-            is_idle = kinds[0] in (Kind.FILE, Kind.ASIDE, Kind.IMPORT) or new.is_pinned or old.is_pinned
+            is_idle = kinds[0] in (Kind.FILE, Kind.COLUMN, Kind.ASIDE, Kind.IMPORT) or new.is_pinned or old.is_pinned
             is_part = bool(whole) and (kinds[0] is Kind.FUNCTION or name.partition(".")[0] in whole - {name})
             if is_idle or is_part or name in moved_values:
                 continue

@@ -31,6 +31,8 @@ SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, np.ufunc)
 _DEPTH = 40
 _MANY = 256  # items, above which a container is read in blocks
+TARGET = "_target_"
+_FILES = 1000
 _BLOCK = 1 << 20  # bytes under one checksum
 _WHOLE_FILE = 256 << 20  # bytes of a file that are read whole; of a larger one, only some blocks are
 # Their objects carry no part of a result, and differ from run to run.
@@ -141,6 +143,8 @@ class Describer:
         self._met: dict[int, Callable[[], None]] = {}
         self.devices: set[str] = set()
         self.has_generator = False
+        self.targets: list[str] = []  # what a configuration names for Hydra to make
+        self.files: list[str] = []  # some of each list of paths that exist
 
     def leave_out(self, value: object, met: Callable[[], None] | None = None) -> None:
         """`met` is called where some other value holds this one."""
@@ -260,6 +264,10 @@ class Describer:
         return f"{array.dtype}{list(array.shape)} {self._known[id(array)][1]}{mask}"
 
     def _container(self, value: Any, text: Callable[[object], str]) -> str:
+        if isinstance(value, Mapping) and isinstance(value.get(TARGET), str):
+            self.targets.append(value[TARGET])
+        elif isinstance(value, (list, tuple)):
+            self.files += _files_in(value)
         if len(value) > _MANY:
             if id(value) not in self._known and (plain := _plain_text(value)):
                 self._known[id(value)] = value, plain
@@ -273,6 +281,18 @@ class Describer:
         if isinstance(value, (set, frozenset)):
             return "{" + ", ".join(sorted(map(text, value))) + "}"
         return "[" + ", ".join(map(text, value)) + "]"
+
+
+def _files_in(items: Sequence[object]) -> list[str]:
+    """Up to a thousand, spread evenly, where the items are paths or begin with one, as `(path, label)` does."""
+
+    def path_of(item: object) -> str:
+        first = item[0] if isinstance(item, tuple) and item else item
+        return str(first) if isinstance(first, (str, os.PathLike)) else ""
+
+    if len(items) < 2 or "." not in path_of(items[0]) or not os.path.isfile(path_of(items[0])):
+        return []
+    return list(map(path_of, items[:: -(-len(items) // _FILES)]))
 
 
 def _is_secret_item(key: object, value: object) -> bool:

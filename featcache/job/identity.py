@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from featcache.job.release1 import identity as release1
 from featcache.job.release1.text import Describer as Release1Describer
 from featcache.job.settings import REQUIRED, TUNING, Setting, settings_in, value_in, version_of
 from featcache.job.stages import Stages
+from featcache.progress import say
 from featcache.storage.secrets import is_credential, is_shown, may_be_credential
 
 SOURCE = "source"  # in place of a version
@@ -37,7 +39,9 @@ def identities(stages: Stages, seed: int | None = None) -> list[Identity]:
     known = settings_in(job)
     special = () if isinstance(job, FunctionJob) else {*TUNING, *(["version"] if version_of(job) is not None else [])}
     compared = [name for name, setting in known.items() if setting.compared and name not in special]
-    spellings = {name: _spelled(name, value_in(job, name), setting) for name, setting in known.items()}
+    if isinstance(job, FunctionJob) and version_of(job) is None:  # an object that it is bound to is a circumstance
+        compared = [name for name in compared if name in job.settings or is_plain(value_in(job, name))]
+    spelling = functools.cache(lambda name: _spelled(name, value_in(job, name), known[name]))
     found = []
     for name in stages.producers:
         feature = None if name is None else stages.features[name]
@@ -47,13 +51,11 @@ def identities(stages: Stages, seed: int | None = None) -> list[Identity]:
         for setting in sorted(used):
             if setting not in known:
                 raise UsageError(f"The feature {name!r} names the setting {setting!r}, which {stages.name} lacks.")
-            settings |= spellings[setting]
+            settings |= spelling(setting)
             default = known[setting].default
             is_same = default is value_in(job, setting)
-            if default is not REQUIRED and (
-                is_same or spellings[setting] == _spelled(setting, default, known[setting])
-            ):
-                defaults += spellings[setting]
+            if default is not REQUIRED and (is_same or spelling(setting) == _spelled(setting, default, known[setting])):
+                defaults += spelling(setting)
         if seed is not None:
             settings[SEED] = str(seed)
         code, attributes = _version(stages, feature)
@@ -164,6 +166,8 @@ def reconcile(old: Sequence[Identity], stages: Stages, flags: Flags) -> Settled:
         seen = _labels(known) if known else inherited
         given = flags.redo[identity.name]
         new_labels = [label for label in given if _bare(label) not in map(_bare, seen)]
+        if known and given:
+            _tell_redo(identity, given, new_labels)
         if labels := sorted({*seen, *new_labels}):
             identity = with_own_id(
                 dataclasses.replace(identity, settings=identity.settings | {REDO: json.dumps(labels)})
@@ -197,6 +201,13 @@ def reconcile(old: Sequence[Identity], stages: Stages, flags: Flags) -> Settled:
             f"it holds {gone}, which this job does not compute. Pass {flag} to drop that, or another --out."
         )
     return settled
+
+
+def _tell_redo(identity: Identity, given: list[str], new: list[str]) -> None:
+    if new:
+        say(f"--redo {', '.join(new)}: computing {identity.label} again.")
+    else:
+        say(f"--redo {', '.join(given)} has been done for {identity.label}. To compute it once more, give a new label.")
 
 
 def _labels(identity: Identity) -> list[str]:

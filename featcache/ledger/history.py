@@ -106,6 +106,17 @@ class History:
         pairs = [(self.fingerprints[firsts[0]], self.fingerprints[other]) for other in firsts[1:]]
         return list({found.name: found for pair in pairs for found in differences(*pair, ignored)}.values())
 
+    def changed_since(self) -> list[str]:
+        """How the latest run differed from those that made the samples, its place and its clock aside."""
+        latest = max(self.runs, key=lambda name: self.runs[name][-1].started, default=None)
+        pairs = [
+            (self.fingerprints[name], self.fingerprints[latest])
+            for name in self.makers
+            if latest and name != UNRECORDED
+        ]
+        found = [one for pair in pairs for one in differences(*pair, self.outputs) if one.name]
+        return list(dict.fromkeys(str(one) for one in found if one.kind not in (Kind.PLACE, Kind.CLOCK, Kind.DEVICE)))
+
     def ranks(self, fingerprint: str) -> str:
         return show_some(sorted({run.rank for run in self.runs.get(fingerprint, ())}))
 

@@ -13,7 +13,7 @@ from featcache.errors import CacheError, UsageError
 from featcache.format import layout, manifest, schema
 from featcache.format.fingerprint import ROOT, Kind
 from featcache.format.manifest import Footer
-from featcache.format.provenance import UNRECORDED, read_all_provenance
+from featcache.format.provenance import UNRECORDED, Result, read_all_provenance
 from featcache.ledger.heartbeat import Run, read_runs
 from featcache.ledger.history import history_of
 from featcache.ledger.ledger import Counts, Ledger
@@ -92,6 +92,8 @@ class Overview:
                     "code": sorted({name for maker in makers for name in maker.code} - {ROOT}),
                     "values": dict(sorted(values[Kind.DATA].items())),
                     "libraries": dict(sorted(values[Kind.LIBRARY].items())),
+                    "changed_since": history.changed_since(),
+                    "kept": producer.kept or any(verdict.result is Result.KEPT for _, verdict in history.verdicts),
                     "unrecorded": UNRECORDED in history.makers,
                     "conflicts": [conflict.reason for conflict in history.conflicts()],
                 }

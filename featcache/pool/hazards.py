@@ -27,7 +27,7 @@ _INHERITED = _descriptors()  # this module is imported before any job
 
 
 def is_forced() -> bool:
-    return os.environ.get("FEATCACHE_START") == "fork"
+    return os.environ.get("FEATCACHE_START") == "force-fork"
 
 
 def opened_since_start() -> dict[int, str]:

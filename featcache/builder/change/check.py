@@ -18,6 +18,7 @@ from featcache.builder.planning import find_node_inputs, look_up, make_plan
 from featcache.builder.present import present_of
 from featcache.errors import BuildError, UsageError
 from featcache.format import layout
+from featcache.format.fingerprint import show_differences
 from featcache.format.plan import current_plan
 from featcache.job import identity
 from featcache.job.api import Job
@@ -74,7 +75,7 @@ def check(job: Job, options: Options, samples: int) -> Check:
             if new.name in stored
             for line in identity.changes_since(stored[new.name], new, node.stages)
         ]
-    changes += [str(difference) for _, difference in changed if difference.name]
+    changes += [show_differences([difference for _, difference in changed])] if changed else []
     problems = [f"{review.identity.label}: {own.problem}" for review, own in zip(reviews, found) if own.problem]
     problems += [f"{review.identity.label}: nothing is stored yet" for review in every if not review.history.makers]
     return Check(list(dict.fromkeys(changes)), [each for own in found for each in _by_feature(own)], problems)

@@ -222,8 +222,8 @@ def _tell(review: Review) -> None:
     review.rebuilds = False
     if found := list({d.name: d for some in review.doubts.values() for d in some}.values()):
         say(
-            f"Warning: some samples of {review.identity.label} were computed before this: {show_differences(found)}. "
-            "They may be stale, since a probe can miss a change that touches few samples. Pass --rebuild to compute "
+            f"Warning: since some samples of {review.identity.label} were computed, {show_differences(found)}. "
+            "They may be stale, as a probe can miss a change that touches few samples. Pass --rebuild to compute "
             "them again, or --keep if they stand."
         )
 

@@ -72,7 +72,7 @@ def ask(review: Review, *, probes_unrecorded: bool) -> None:
             changed = differences(history.fingerprints[question.reference], review.mine, history.outputs)
             if changed:
                 names = show_some([difference.name for difference in changed])
-                review.notes.append(f"Ignoring {names}, which changes at every run and has made no difference.")
+                review.notes.append(f"Ignoring what changes at every run and has made no difference: {names}.")
     if UNRECORDED not in history.makers:
         return
     was_kept = any(verdict.against == UNRECORDED and verdict.result is Result.KEPT for _, verdict in history.verdicts)
@@ -177,7 +177,9 @@ def _conclude(review: Review, question: Question, comparison: Comparison) -> Non
     unknown = comparison.random | comparison.unsure | comparison.stale
     if not (unknown or comparison.problem):
         review.verdicts.append(verdict)
-        review.notes.append(f"No difference on {counted} of {label}, though {subject}.")
+        is_typed = any(difference.kind is Kind.SCALAR for difference in question.differences)
+        hint = " If it could touch only others, as a limit on length may, pass --redo LABEL." if is_typed else ""
+        review.notes.append(f"No difference on {counted} of {label}, though {subject}.{hint}")
         return
     review.verdicts.append(verdict._replace(result=Result.UNKNOWN))
     reason = f"the probe failed ({comparison.problem})"

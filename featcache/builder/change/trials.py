@@ -46,6 +46,13 @@ def _spread(total: int, count: int) -> Ints:
     return np.unique(np.linspace(total - 1, 0, min(count, total)).round().astype(np.int64))
 
 
+def _with(chosen: Ints, wanted: Ints) -> Ints:
+    """`wanted`, if there is one, takes the place of the second."""
+    if len(chosen) < 3 or not len(wanted) or wanted[0] in chosen:
+        return chosen
+    return np.concatenate([chosen[:1], wanted, chosen[2:]])
+
+
 def _spread_over(spans: Spans, count: int) -> Ints:
     bounds = offsets(spans.ends - spans.starts)
     ranks = _spread(bounds.item(-1), count)
@@ -70,13 +77,24 @@ class Holdings:
         self._inputs = np.unique(entries.place[(entries.listed > 0) | (entries.closed > 0)])
 
     def choose(self, count: int) -> list[Trial]:
+        """Spread evenly, but for one of the largest input, where a limit on length shows."""
         if not self._by_sample:
-            return [Trial(place, None) for place in self._inputs[_spread(len(self._inputs), count)].tolist()]
+            places = self._inputs[_spread(len(self._inputs), count)]
+            return [Trial(place, None) for place in _with(places, self._largest(self._inputs)).tolist()]
         # A changed threshold may leave every stored sample as it is, and show only in a skipped one.
         skipped = _spread_over(self._skipped, count // 4 if len(self._computed.starts) else count)
-        points = np.concatenate([_spread_over(self._computed, count - len(skipped)), skipped])
-        places = self._ledger.line.searchsorted(points, "right") - 1
-        return list(map(Trial, places.tolist(), (points - self._ledger.line[places]).tolist()))
+        line = self._ledger.line
+        largest = self._largest(line.searchsorted(self._computed.starts, "right") - 1)
+        firsts = self._computed.starts[self._computed.starts.searchsorted(line[largest])]
+        points = np.concatenate([_with(_spread_over(self._computed, count - len(skipped)), firsts), skipped])
+        places = line.searchsorted(points, "right") - 1
+        return list(map(Trial, places.tolist(), (points - line[places]).tolist()))
+
+    def _largest(self, places: Ints) -> Ints:
+        """None where all are alike. An item has no size, but its name is all of it."""
+        plan = self._ledger.plan
+        sizes = (plan.sizes if plan.sizes.any() else plan.texts["lengths"])[places]
+        return places[[sizes.argmax()]] if len(places) and sizes.max() > 1.5 * np.median(sizes) else places[:0]
 
     def expected(self, trial: Trial, stored: Stored, *, has_all_keys: bool) -> Expected | None:
         """None if the trial is not of this stock's results."""

@@ -12,15 +12,17 @@ from functools import partial
 from featcache.format.fingerprint import Kind, Value
 from featcache.job.api import Feature
 from featcache.job.callers_values import DEFAULTS
-from featcache.job.describe import Describer, is_code, wrapped_by
+from featcache.job.describe import TARGET, Describer, is_code, wrapped_by
 from featcache.job.fingerprint import members
 from featcache.job.fingerprint.found import Agenda, Found, Level, Shared
 from featcache.job.fingerprint.libraries import Origin
 from featcache.job.fingerprint.members import ABSENT
 from featcache.job.fingerprint.source import Parsed, short_digest
-from featcache.job.fingerprint.syntax import Import, Key, Step, dump
+from featcache.job.fingerprint.syntax import Chain, Import, Key, Step, dump
 from featcache.job.fingerprint.values import (
     Constant,
+    columns_of,
+    is_plain,
     joined_name,
     kind_of,
     may_be_path,
@@ -74,33 +76,40 @@ class Follower:
 
     def _inside(self, function: types.FunctionType, name: str, level: Level, has_settings: bool) -> None:
         parsed = self._parsed(function)
-        uses, scope = parsed.uses, function.__globals__
-        cells = members.cells_of(function)
+        uses = parsed.uses
         receiver = members.receiver_of(function, self._job)
         self.agenda.mention(uses.mentions, level)
         if level is not Level.ASIDE:
             self.found.paths.update({repr(path): path for path in uses.paths})
-        for root, steps in uses.chains:
-            if receiver and root in (receiver, "super"):
-                self.value(root, self._job, level, steps)
-            elif imports := [found for found in uses.imports if found.name == root]:
-                for found in imports:
-                    self._import(found, steps, scope, level)
-            elif root in cells:
-                self.value(self._shared.name(scope.get("__name__"), root), cells[root], level, steps)
-            elif root in ("globals", "eval") and root not in scope:
-                self.agenda.add_if_mentioned("", Level.ASIDE, partial(self._whole_module, scope))
-            elif root not in uses.assigned:
-                self._global(scope, root, steps, level)
+        for chain in uses.chains:
+            self.agenda.add(partial(self._chain, function, chain, receiver, level))
         if members.defaults_of(function).keys() - parsed.literal_defaults:
             self._shared.bindings.update(
                 {(function.__module__, f"{function.__qualname__}.{own}"): None for own in DEFAULTS}
             )
         for parameter, default in members.defaults_of(function).items():
-            if has_settings:
+            if has_settings and (level is Level.PINNED or is_plain(default)):
                 self.setting(parameter, default, level)
+            elif has_settings:
+                self.value(parameter, default, level)
             elif parameter not in parsed.literal_defaults:
                 self.value(f"{name}.{parameter}", default, level)
+
+    def _chain(self, function: types.FunctionType, chain: Chain, receiver: str | None, level: Level) -> None:
+        root, steps = chain
+        uses, scope = self._parsed(function).uses, function.__globals__
+        cells = members.cells_of(function)
+        if receiver and root in (receiver, "super"):
+            self.value(root, self._job, level, steps)
+        elif imports := [found for found in uses.imports if found.name == root]:
+            for found in imports:
+                self._import(found, steps, scope, level)
+        elif root in cells:
+            self.value(self._shared.name(scope.get("__name__"), root), cells[root], level, steps)
+        elif root in ("globals", "eval") and root not in scope:
+            self.agenda.add_if_mentioned("", Level.ASIDE, partial(self._whole_module, scope))
+        elif root not in uses.assigned:
+            self._global(scope, root, steps, level)
 
     def _global(self, scope: Scope, name: str, steps: Sequence[Step], level: Level) -> None:
         if name not in scope or members.is_dunder(name) or not self.agenda.is_new(scope, level, name, *steps):
@@ -177,7 +186,7 @@ class Follower:
         for where, part in [(name, value), *((joined_name(name, step), part) for step, part in parts.items())]:
             if isinstance(path := plain(part), str) and may_be_path(path):
                 self.found.paths[where] = path
-        self._describer(name, level).text(value)
+        self._describe(name, value, level)
 
     def value(
         self, name: str, value: object, level: Level, steps: Sequence[Step] = (), constant: Constant | None = None
@@ -224,13 +233,23 @@ class Follower:
             self._job_member(None, level)
         elif isinstance(value, Feature):
             if value.version is not None:
-                self.found.note_code(name, short_digest(self._describer(name, level).text(value.version)), level)
+                self.found.note_code(
+                    name, short_digest(self._describe(name, value.version, level).text(value.version)), level
+                )
             self._note(name, value.function, level if value.version is None else min(level, Level.PINNED))
         elif is_code(value):
             self._note_reference(name, value, level)
         elif not is_own and (wrapped := wrapped_by(value)) is not None:
             self.cls(type(value), level)
             self._note(name, wrapped, level)
+        elif columns := columns_of(value):  # one that is added shows in every sample or in none, so a probe can tell
+            self.found.note(f"{name}'s columns", Value(Kind.SCALAR, salted(name, ascii(list(columns)))), level)
+            self._note_whole(f"{name}.index", getattr(value, "index", None), level, is_in_table=True)
+            for column, cells in columns.items():
+                where = joined_name(name, Key(column))
+                self.found.note(
+                    where, Value(Kind.COLUMN, salted(where, self._describe(where, cells, level).text(cells))), level
+                )
         elif depth < _NESTING and (parts := parts_of(value, is_own=is_own)) is not None:
             if depth and not self.agenda.is_new(value, level, "parts"):
                 return
@@ -257,14 +276,12 @@ class Follower:
 
     def _note_whole(self, name: str, value: object, level: Level, *, is_in_table: bool) -> None:
         if isinstance(value, str) and level is not Level.ASIDE:
-            module, _, attribute = value.rpartition(".")
-            if module and name.rstrip("']").endswith("_target_"):  # what a configuration names for Hydra to make
-                self._import(Import(attribute, module, attribute), (), {}, level)
+            if name.rstrip("']").endswith(TARGET):
+                self._target(value, level)
             elif may_be_path(value):
                 self.found.paths[name] = value
-        describer = self._describer(name, level)
+        describer = self._describe(name, value, level)
         text = describer.text(value)
-        self.found.has_generator |= describer.has_generator
         if text == describer.PLUMBING:
             return
         noted = value_of(name, value, text)
@@ -273,10 +290,21 @@ class Follower:
         if describer.devices:
             self.found.note(f"{name}'s device", Value(Kind.DEVICE, ", ".join(sorted(describer.devices))), level)
 
-    def _describer(self, name: str, level: Level) -> Describer:
+    def _describe(self, name: str, value: object, level: Level) -> Describer:
+        """Follow all that a value holds. The describer keeps its text."""
         describer = Describer(lambda code: self.code_text(f"a lambda in {name}", code, level), self._shared.hashed)
         describer.leave_out(self._job, partial(self._job_member, None, level))
+        describer.text(value)
+        self.found.has_generator |= describer.has_generator
+        for target in describer.targets:
+            self._target(target, level)
+        if describer.files and level is not Level.ASIDE:
+            self.found.file_lists[name] = describer.files
         return describer
+
+    def _target(self, target: str, level: Level) -> None:
+        module, _, attribute = target.rpartition(".")
+        self._import(Import(attribute, module, attribute), (), {}, level)
 
     def code_text(self, name: str, value: object, level: Level) -> str:
         """Follow a function, a class or a module, and return the text that stands for it."""

@@ -6,7 +6,9 @@ import enum
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
+from featcache.errors import Error
 from featcache.format.fingerprint import Kind, Value
 from featcache.job.fingerprint.libraries import Origin, Packages, version_of
 from featcache.job.fingerprint.source import Sources
@@ -49,6 +51,7 @@ class Found:
         self.code: dict[str, str] = {}
         self.values: dict[str, Value] = {}
         self.paths: dict[str, str] = {}  # by name, the text that may be one
+        self.file_lists: dict[str, list[str]] = {}
         self.has_generator = False  # of random numbers
 
     def note_code(self, name: str, digest: str, level: Level) -> None:
@@ -100,6 +103,7 @@ class Agenda:
     """A class's member is followed once some code that was reached mentions its name."""
 
     def __init__(self) -> None:
+        self.faults: list[str] = []
         self._steps: deque[Callable[[], None]] = deque()
         self._members: list[_Member] = []
         self._mentions: dict[str, int] = {}
@@ -130,7 +134,16 @@ class Agenda:
         for least in (0, Level.ASIDE):
             while self._steps or self._follow_members(least):
                 while self._steps:
-                    self._steps.popleft()()
+                    self._take(self._steps.popleft())
+
+    def _take(self, step: Callable[[], None]) -> None:
+        """Any object can behave in some way that nothing here expects, and that must not stop a build."""
+        try:
+            step()
+        except Error:
+            raise
+        except Exception as error:
+            self.faults.append(f"{type(error).__name__}: {error}")
 
     def _follow_members(self, least: int) -> bool:
         anything = max(least, self._mentions.get(ANY_ATTRIBUTE, 0))
@@ -139,6 +152,6 @@ class Agenda:
             level = min(member.most, max(anything, self._mentions.get(member.name, 0)))
             if level > member.reached:
                 member.reached = level
-                member.follow(Level(level))
+                self._take(partial(member.follow, Level(level)))
                 any_followed = True
         return any_followed

@@ -51,7 +51,7 @@ def _find(top: str) -> Package:
         return Package(Origin.OWN)
     if not spec:
         return Package(Origin.MISSING)
-    path = next(iter(spec.submodule_search_locations or ()), None) or spec.origin or ""
+    path = str(next(iter(spec.submodule_search_locations or ()), None) or spec.origin or "")
     if _INSTALLED.search(path):
         return Package(Origin.LIBRARY, os.path.dirname(path))
     if path in ("frozen", "built-in") or os.path.realpath(path).startswith(_STANDARD):

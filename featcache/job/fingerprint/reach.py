@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from featcache.job.fingerprint.values import is_plain, salted
 from featcache.job.load import importing, name_of
 from featcache.job.settings import CHOOSERS, TUNING, settings_in, version_of
 from featcache.job.stages import Stages, overrides
+from featcache.progress import say
 
 _BUILDER_METHODS = {"get_features_from_scenario", "get_targets", "get_feature_type"}  # that the nuPlan recipe calls
 
@@ -29,12 +30,13 @@ _BUILDER_METHODS = {"get_features_from_scenario", "get_targets", "get_feature_ty
 class Reach(NamedTuple):
     fingerprint: Fingerprint  # without files, which are stamped once the inputs are known
     paths: dict[str, str]  # by name, the text that may be one
+    file_lists: dict[str, list[str]]  # by name, some of the paths that a value holds
     has_generator: bool
     may_probe: bool
 
-    def with_files(self, stamp: Callable[[str], str | None], ignored: Collection[str]) -> Fingerprint:
-        stamps = {file_name(name): stamp(path) for name, path in self.paths.items() if file_name(name) not in ignored}
-        files = {name: Value(Kind.FILE, salted(name, text)) for name, text in stamps.items() if text}
+    def with_files(self, stamps: Mapping[str, str | None]) -> Fingerprint:
+        names = [*map(file_name, self.paths), *map(files_name, self.file_lists)]
+        files = {name: Value(Kind.FILE, salted(name, text)) for name in names if (text := stamps.get(name))}
         return Fingerprint(self.fingerprint.code, self.fingerprint.values | files, self.fingerprint.is_pinned)
 
 
@@ -45,12 +47,20 @@ class Reaches(NamedTuple):
     bindings: list[Binding]  # in the modules that had been imported before
 
     @property
+    def file_lists(self) -> dict[str, list[str]]:
+        return {name: paths for reach in self.producers for name, paths in reach.file_lists.items()}
+
+    @property
     def paths(self) -> dict[str, str]:
         return {name: path for reach in [*self.producers, self.listing] for name, path in reach.paths.items()}
 
 
 def file_name(name: str) -> str:
     return f"the file {name}"
+
+
+def files_name(name: str) -> str:
+    return f"the files in {name}"
 
 
 def reaches_of(stages: Stages) -> Reaches:
@@ -115,9 +125,13 @@ class _Walk:
 
     def _finish(self, roots: list[str], *, is_pinned: bool = False, may_probe: bool = False) -> Reach:
         self._follower.agenda.finish()
+        for fault in dict.fromkeys(self._follower.agenda.faults):
+            say(f"Warning: a part of the job could not be followed, so a change to it is not noticed ({fault}).")
         found = self._follower.found
         code = {ROOT: digest(sorted(filter(None, roots)))} | found.code if found.code else {}
-        return Reach(Fingerprint(code, found.values, is_pinned), found.paths, found.has_generator, may_probe)
+        return Reach(
+            Fingerprint(code, found.values, is_pinned), found.paths, found.file_lists, found.has_generator, may_probe
+        )
 
     def _level_in(self, cls: type, level: Level) -> Level:
         """A version speaks for the class that declares it, and not for what a subclass adds."""
@@ -152,7 +166,8 @@ class _Walk:
         has_settings = isinstance(self._job, FunctionJob)
         if isinstance(function, functools.partial):
             for keyword, value in function.keywords.items():
-                (follower.setting if keyword in self._settings else follower.value)(keyword, value, level)
+                is_setting = keyword in self._settings and (level is Level.PINNED or is_plain(value))
+                (follower.setting if is_setting else follower.value)(keyword, value, level)
             for number, value in enumerate(function.args):
                 follower.value(f"argument {number + 1} of {name}", value, level)
             return self._root(name, function.func, level)

@@ -15,9 +15,10 @@ import tempfile
 import types
 import uuid
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from crc32c import crc32c
 
 from featcache.format.fingerprint import Kind, Value
 from featcache.job.describe import (
@@ -33,6 +34,7 @@ from featcache.job.fingerprint.syntax import Key, Step, may_name_a_file
 from featcache.job.generators import is_generator
 
 _SHORT = 200  # characters
+_END = 16 << 10  # bytes
 _PARTS = 64  # of a configuration that is named part by part
 _PLACES = re.compile(
     r"(^|[._\[' ])(rank|world_size|num_nodes|nnodes|node_id|n(um)?_(workers|threads|jobs|gpus|cpus)|workers|host(name)?"
@@ -176,6 +178,28 @@ def parts_of(value: object, *, is_own: bool) -> dict[Step, object] | None:
         parts = attributes_of(value)
         return {name: parts[name] for name in sorted(parts)} if len(parts) <= 4 * _PARTS else None
     return None
+
+
+def columns_of(value: Any) -> dict[str, object]:
+    """Those of a pandas table that has few enough to be named. Nothing for all else."""
+    if package_of(value) != "pandas" or type(value).__name__ != "DataFrame":
+        return {}
+    is_named = (
+        len(value.columns) <= _PARTS and value.columns.is_unique and all(type(name) is str for name in value.columns)
+    )
+    return {name: column.to_numpy() for name, column in value.items()} if is_named else {}
+
+
+def stamp_of_many(paths: list[str]) -> str:
+    """By each file's size, start and end."""
+    found = []
+    for path in paths:
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            start = file.read(_END)
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(len(start), size - _END))
+            found.append((size, crc32c(start + file.read())))
+    return ascii(found)
 
 
 def stamp_of(path: str) -> str | None:

@@ -21,9 +21,9 @@ from featcache.format.fingerprint import Fingerprint, Kind, differences, show_di
 from featcache.format.plan import Identity, read_plan
 from featcache.format.provenance import Provenance, read_all_provenance
 from featcache.job.attributes import HAS_PARTS, attributes_spelled, walk_attributes
-from featcache.job.describe import is_generator
 from featcache.job.fingerprint.reach import reaches_of
 from featcache.job.fingerprint.values import kind_of
+from featcache.job.generators import is_generator
 from featcache.job.identity import OBJECT, as_release_1, identities
 from featcache.job.stages import Stages
 from featcache.recipes.nuplan.job import NuPlan

@@ -79,10 +79,9 @@ def test_changed_data_that_a_probe_misses_is_warned_of_until_a_flag_settles_it(p
     build(project)
     project.calls()
     for calls in (4, 0):
-        assert "Warning: some samples of the job were computed before this: TABLE changed" in build(
-            project, env={"AT": "1"}
-        )
+        assert "Warning: since some samples of the job were computed, TABLE changed" in build(project, env={"AT": "1"})
         assert count(project) == calls
+    assert "since     TABLE changed" in project.run("info", "cache").stdout
     build(project, flag, env={"AT": "1"})
     assert "Warning" not in build(project, env={"AT": "1"})
     assert values(project) == [0, 1 if flag == "--keep" else -1, 2, 3, 4, 5]

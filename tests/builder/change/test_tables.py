@@ -74,6 +74,13 @@ CODE = {
         job("class Ops:\n    def op_0(self): return «1|2»", "getattr(Ops(), f'op_{n * 0}')()"),
         "Ops.op_0",
     ),
+    "what Hydra is to make": (
+        "import pydoc\n@dataclass\nclass job(fc.Job):\n"
+        "    cfg: dict = field(default_factory=lambda: {'ops': [{'_target_': 'ops.scale'}]})\n"
+        "    def compute(self, n): return {'x': pydoc.locate(self.cfg['ops'][0]['_target_'])(n)}\n"
+        "# FILE ops.py\ndef scale(x): return x * «1|2»\n",
+        "ops.scale",
+    ),
     "a Job's own helper": (
         "class job(fc.Job):\n    def k(self): return «1|2»\n    def compute(self, n): return {'x': n * self.k()}\n",
         "job.k",
@@ -130,6 +137,19 @@ CIRCUMSTANCES = {
             "folder[n]",
         ),
         "folder.files changed",
+    ),
+    "a file in a list of them": (
+        job("FILES = [(f'{k}.dat', k) for k in range(2)]", "open(FILES[n % 2][0]).read()")
+        + "# FILE 0.dat\na\n# FILE 1.dat\n«b|c»",
+        "the files in FILES changed",
+    ),
+    "a limit that only the longest input reaches": (
+        job("MOST = int('«100|50»')", "len(n[:MOST])", MAIN.replace("range(6)", "[*'ab', 'c' * 80, *'defghijkl']")),
+        "MOST: 100 → 50",
+    ),
+    "a column of a table": (
+        job("import pandas as pd\ndf = pd.DataFrame({'y': [«1|2»] * 6, 'z': 0})", "int(df.loc[n, 'y'])"),
+        "df['y'] changed",
     ),
     "a generator's stride": (
         "HOP = int('«2|3»')\ndef job(n):\n    for at in range(0, 6, HOP):\n"
@@ -210,6 +230,9 @@ UNSEEN = {
     "code under a version": helper("K = «1|2»\ndef scale(x): return x * K«| + 1»", importing="import helpers").replace(
         "# FILE", "job.version = 1\n# FILE"
     ),
+    "a package whose path is no text": job(
+        "import psutil, pathlib\npsutil.__path__[:] = map(pathlib.Path, psutil.__path__)", "psutil.POSIX"
+    ),
     "a credential": job(
         "API_KEY = '«first|second»'\nHEADERS = {'Authorization': 'Bearer «a|b»'}", "len(API_KEY) * len(HEADERS) * 0"
     ),
@@ -233,6 +256,15 @@ UNSEEN = {
 # A probe finds no difference, or can tell nothing. The build says what changed, and goes on.
 PROBED = {
     "a rank": (job("RANK = int('«0|1»')", "n + 0 * RANK"), "No difference on 4 samples"),
+    "a new column": (
+        job("import pandas as pd\ndf = pd.DataFrame({'y': range(6)«|, 'fold': 0»})", "int(df.loc[n, 'y'])"),
+        "though df's columns changed",
+    ),
+    "an unused part of an object that the job is bound to": (
+        job("import functools, types", "cfg.k").replace("(n):", "(n, cfg):")
+        + "job = functools.partial(job, cfg=types.SimpleNamespace(k=2, lr=«0.1|0.2»))",
+        "though cfg.lr: 0.1 → 0.2",
+    ),
     "a clock": (job("START = time.time()", "n + 0 * START"), "START"),
     "a device, with its rounding": (
         job("DEVICE = '«cpu|cuda:0»'", "np.float32(n + 1) * (1 + 0.001 * (DEVICE != 'cpu'))"),
@@ -272,7 +304,7 @@ def goes_on(project, text):
     project.calls()
     write(project, text, 1)
     said = build(project)
-    assert project.contents() == before and " 0 to do" in said
+    assert project.contents() == before and " 0 to do" in said and "could not be followed" not in said
     return said
 
 
