@@ -143,4 +143,5 @@ def without_secrets(text: str) -> str:
 
 def is_shown(name: str, text: str) -> bool:
     """False for a setting, as a plan spells it, in which release 1 wrote out a credential."""
-    return not (is_credential(name, text.strip("'")) or any(map(may_be_credential, re.findall(r"'(\w+)': ", text))))
+    keys = re.findall(r"""['"]([\w-]+)['"]:""", text)  # of a dict, or of JSON
+    return not (is_credential(name, text.strip("'")) or any(map(may_be_credential, keys)))
