@@ -8,7 +8,17 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from featcache.job.describe import Describer, attributes_of, is_code, is_known_whole
+from featcache.job.describe import (
+    KNOWN,
+    PRINTED,
+    Describer,
+    attributes_of,
+    is_code,
+    is_generator,
+    member_name,
+    package_of,
+    wrapped_by,
+)
 from featcache.job.fingerprint.syntax import Key, Step
 from featcache.job.fingerprint.values import is_number, joined_name, parts_of, plain, salted
 from featcache.storage.secrets import is_credential, may_be_credential
@@ -60,7 +70,15 @@ def _parts(value: Any) -> dict[Step, object] | None:
     if isinstance(value, Mapping):  # a dict and Hydra's are the same to a builder
         items = parts_of(value, is_own=False)
         return items and {step if isinstance(step, Key) else Key(step): part for step, part in items.items()}
-    return None if is_code(value) or is_known_whole(value) else parts_of(value, is_own=hasattr(value, "__dict__"))
+    return None if is_code(value) or _is_known_whole(value) else parts_of(value, is_own=hasattr(value, "__dict__"))
+
+
+def _is_known_whole(value: object) -> bool:
+    """Whether something other than its attributes stands for it."""
+    is_tokenizer = "backend_tokenizer" in dir(type(value))
+    return (
+        package_of(value) in {*KNOWN, *PRINTED} or is_tokenizer or is_generator(value) or wrapped_by(value) is not None
+    )
 
 
 def _written(name: str, value: object) -> str | None:
@@ -70,7 +88,7 @@ def _written(name: str, value: object) -> str | None:
     if may_be_credential(name):
         return None
     if isinstance(value, enum.Enum):
-        return f"{type(value).__name__}.{value.name}"
+        return member_name(value)
     if isinstance(value, str):
         return ascii(value) if _WORD.fullmatch(value) and not is_credential(name, value) else None
     if isinstance(value, Sequence) and not isinstance(value, bytes) and len(value) <= _FEW:

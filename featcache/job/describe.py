@@ -42,7 +42,7 @@ _PLUMBING = {
     *("socket", "ssl", "requests", "urllib3", "httpx", "aiohttp", "botocore", "boto3", "fsspec", "s3fs", "gcsfs"),
     *("typing", "_abc", "contextvars", "_contextvars", "IPython", "ipykernel"),
 }
-_PRINTED = {"datetime", "decimal", "fractions", "uuid", "ipaddress"}
+PRINTED = {"datetime", "decimal", "fractions", "uuid", "ipaddress"}
 _PRINTED_BY_TORCH = {"dtype", "Size", "layout", "memory_format"}
 # What objects note about their own use: warnings that were given, and the like.
 _BOOKKEEPING = {
@@ -118,10 +118,10 @@ def attributes_of(value: object) -> dict[str, object]:
     }
 
 
-def is_known_whole(value: object) -> bool:
-    """Whether something other than its attributes stands for it."""
-    is_tokenizer = "backend_tokenizer" in dir(type(value))
-    return package_of(value) in {*_KNOWN, *_PRINTED} or is_tokenizer or is_generator(value) or bool(wrapped_by(value))
+def member_name(member: enum.Enum) -> str:
+    """Before Python 3.11, a union of flags has no name."""
+    is_union = member.name not in type(member).__members__
+    return type(member).__name__ + (f"({member.value})" if is_union else f".{member.name}")
 
 
 class Describer:
@@ -182,14 +182,14 @@ class Describer:
         if package_of(value) != "builtins":
             self._code(type(value))
         if isinstance(value, enum.Enum):
-            return f"{type(value).__name__}.{value.name} {text(value.value)}"
+            return f"{member_name(value)} {text(value.value)}"
         if isinstance(value, np.generic) and not value.dtype.hasobject:
             return f"{value.dtype} {value.item()!a}"
         if isinstance(value, os.PathLike):
             return text(os.fspath(value))
         if isinstance(value, np.ndarray):
             return self._array(value, text)
-        if (known := _KNOWN.get(package_of(value))) and (parts := known(value)) is not None:
+        if (known := KNOWN.get(package_of(value))) and (parts := known(value)) is not None:
             return text(parts)
         if (parts := self._special(value)) is not None:
             return text(parts)
@@ -216,7 +216,7 @@ class Describer:
         if package_of(value) == "torch" and type(value).__name__ == "device":
             self.devices.add(value.type)
             return "device"
-        if package_of(value) in _PRINTED or isinstance(value, (np.dtype, range, slice)):
+        if package_of(value) in PRINTED or isinstance(value, (np.dtype, range, slice)):
             return str(value)
         if package_of(value) == "torch" and type(value).__name__ in _PRINTED_BY_TORCH:
             return str(value)
@@ -397,7 +397,7 @@ def _omegaconf(value: Any) -> object:
 
 
 # For each package, what stands for one of its objects, or None where its attributes do.
-_KNOWN: dict[str, Callable[[Any], object]] = {
+KNOWN: dict[str, Callable[[Any], object]] = {
     "pandas": _pandas,
     "pyarrow": _arrow,
     "polars": _polars,

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Optional
 
@@ -18,9 +20,11 @@ from featcache.format.document import digest
 from featcache.format.plan import Identity
 from featcache.job.api import Feature, FunctionJob
 from featcache.job.attributes import attributes_spelled
+from featcache.job.describe import member_name
 from featcache.job.fingerprint.values import is_number, is_plain, joined_name, parts_of, salted, text_of
 from featcache.job.release1 import identity as release1
 from featcache.job.release1.text import Describer as Release1Describer
+from featcache.job.release1.text import EarlierPythonDescriber
 from featcache.job.settings import REQUIRED, TUNING, Setting, settings_in, value_in, version_of
 from featcache.job.stages import Stages
 from featcache.progress import say
@@ -31,6 +35,7 @@ OBJECT = "object"  # the version is one: its attributes are among the settings, 
 REDO = "--redo"  # among the settings: the labels that the producer has been computed again for
 _DIGEST = re.compile(r"(source|version) [0-9a-f]{24}$")  # in release 1's text for code
 SEED = "--seed"  # among them too, if it is given
+_UNION = re.compile(r"\.(None|\w+(\|\w+)+)(?= = \d)")  # the name of several flags, which Python 3.11 added
 _NESTING = 3  # levels of an object that are spelled part by part
 
 
@@ -84,6 +89,11 @@ def _spelled(name: str, value: object, setting: Setting) -> dict[str, str]:
     """Plain data is written out, to be shown. An object has a line for each part, and a credential none."""
     if is_credential(name, value):
         return {}
+    if isinstance(value, str) and value.startswith("{"):  # `--set` leaves JSON as text where a setting has no type
+        with contextlib.suppress(ValueError):
+            value = parsed if _holds_credentials(parsed := json.loads(value)) else value
+    if isinstance(value, enum.Flag):
+        return {name: f"{member_name(value)} = {value.value}"}
     if may_be_credential(name) or not is_plain(value) or _holds_credentials(value):
         return _parts_spelled(name, value, 0)
     return {name: release1.spelled(value, setting)}
@@ -129,7 +139,8 @@ def differences(old: Identity, new: Identity) -> list[str]:
     for name in {**old.settings, **new.settings}:
         before, now = old.settings.get(name), new.settings.get(name)
         is_idle = (before is None and name in new.defaults) or (now is None and name in old.defaults)
-        if before == now or is_idle or name == REDO or is_credential(name, (before or now or "").strip("'")):
+        is_same = _UNION.sub("", before or "") == _UNION.sub("", now or "")
+        if is_same or is_idle or name == REDO or is_credential(name, (before or now or "").strip("'")):
             continue
         if all(is_shown(name, text) and "#" not in text for text in (before or "", now or "")):
             found.append(f"{name}: {before or 'absent'} in the cache, {now or 'absent'} now")
@@ -218,25 +229,26 @@ def _bare(label: str) -> str:
     return label.partition("=")[2] or label
 
 
-def as_release_1(stages: Stages, name: str | None) -> Identity | None:
+def as_release_1(stages: Stages, name: str | None) -> list[Identity]:
+    """What it would have made of a producer on this Python, and on an earlier one where that differs."""
+    kinds = [Release1Describer, *([EarlierPythonDescriber] if sys.version_info >= (3, 14) else [])]
     with contextlib.suppress(Exception):  # release 1 could not have built what it cannot describe
-        return release1.identities(stages)[stages.producers.index(name)]
-    return None
+        return [release1.identities(stages, kind)[stages.producers.index(name)] for kind in kinds]
+    return []
 
 
 def changes_since(known: Identity, identity: Identity, stages: Stages) -> list[str]:
     """`known` may be release 1's, which spelled code and objects otherwise."""
     changed = differences(known, identity)
-    former = as_release_1(stages, identity.name) if changed and known.code not in (SOURCE, OBJECT) else None
-    if former is None or SEED in identity.settings:
-        return changed
-    as_before = differences(known, former)
-    return as_before if not as_before or _DIGEST.search(known.code) else changed
+    may_be_older = changed and known.code not in (SOURCE, OBJECT) and SEED not in identity.settings
+    formers = as_release_1(stages, identity.name) if may_be_older else []
+    as_before = [differences(known, former) for former in formers]
+    return min(as_before if as_before and _DIGEST.search(known.code) else [changed, *as_before], key=len)
 
 
 def _may_differ_by_chance(known: Identity, stages: Stages) -> bool:
     """Whether all that differs is what release 1 made of some object's insides, which no two processes may share."""
-    former = as_release_1(stages, known.name) if _DIGEST.search(known.code) else None
+    former = next(iter(as_release_1(stages, known.name)), None) if _DIGEST.search(known.code) else None
     if former is None or _said(known.code) != _said(former.code) or release1.is_repeatable(stages, known.name):
         return False
     objects = {name for name in settings_in(stages.job) if not is_plain(value_in(stages.job, name))}

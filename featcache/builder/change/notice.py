@@ -189,11 +189,11 @@ def _ids_to_go_back_to(node: Node, outlook: Outlook, earlier: Earlier, planned: 
         if identity.id in planned:
             continue
         may_be_older = unrecorded and not {REDO, SEED} & identity.settings.keys()
-        former = as_release_1(node.stages, identity.name) if may_be_older else None
+        formers = as_release_1(node.stages, identity.name) if may_be_older else []
         if recalled := _recalled(node, identity, outlook.present.fingerprints[number].code, earlier, planned):
             ids[number] = recalled
-        elif former and former.id in unrecorded:
-            ids[number] = former.id
+        elif stored := [former.id for former in formers if former.id in unrecorded]:
+            ids[number] = stored[0]
         elif identity.id in mixed:
             ids[number] = digest(identity.id, earlier.number)
     return ids

@@ -96,10 +96,17 @@ def field_names(cls: type) -> list[str]:
 def names_in(cls: type, source: Source | None) -> list[str]:
     """The methods, constants and fields that are written in one class's body."""
     if issubclass(cls, enum.Enum):
-        names = [*cls.__members__, *(name for name in vars(cls) if not name.startswith("_"))]
+        names = [*cls.__members__, *(name for name in vars(cls) if not name.startswith("_") or _is_method(cls, name))]
     else:
         names = [*vars(cls), *field_names(cls), *(source.constants(cls.__name__) if source else ())]
     return sorted({name for name in names if name not in _GENERATED and _is_written(cls, name)})
+
+
+def _is_method(cls: type, name: str) -> bool:
+    """One that was written under this name, and that `enum` did not copy there."""
+    method = unwrapped(vars(cls)[name])
+    is_here = isinstance(method, types.FunctionType) and method.__module__ == cls.__module__
+    return is_here and name.endswith(getattr(method, "__name__", "")) and name != "__new__"
 
 
 def _is_written(cls: type, name: str) -> bool:

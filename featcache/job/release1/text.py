@@ -68,6 +68,9 @@ class Describer:
         self._seen[id(value)] = value
         return self._object(value, text)
 
+    def members(self, cls: type) -> dict[str, object]:
+        return _members(cls)
+
     def _object(self, value: Any, text: Callable[[object], str]) -> str:
         if isinstance(value, Feature):
             return text(value.function if value.version is None else value.version)
@@ -85,7 +88,7 @@ class Describer:
             return text(list(value))
         if isinstance(value, type):
             own = [base for base in reversed(value.__mro__) if not _is_installed(base)]
-            return value.__name__ + (text([members(base) for base in own]) if own else "")
+            return value.__name__ + (text([self.members(base) for base in own]) if own else "")
         if isinstance(value, np.vectorize):
             return text(value.pyfunc)
         if callable(value) and hasattr(value, "__wrapped__"):  # as from functools.lru_cache
@@ -158,7 +161,14 @@ class Describer:
         return self._files[file]
 
 
-def members(cls: type) -> dict[str, object]:
+class EarlierPythonDescriber(Describer):
+    """Release 1's text on a Python before 3.14, which gave classes no function for their annotations."""
+
+    def members(self, cls: type) -> dict[str, object]:
+        return {name: value for name, value in _members(cls).items() if name != "__annotate_func__"}
+
+
+def _members(cls: type) -> dict[str, object]:
     """The methods, constants and fields' defaults written in one class's body."""
     made = {
         "__doc__",
@@ -170,7 +180,6 @@ def members(cls: type) -> dict[str, object]:
         "_replace",
         "_asdict",
         "__repr__",
-        "__annotate_func__",
         "__str__",
     }
     found = {

@@ -243,7 +243,7 @@ def _as_release_1(name: str, builder: Any, **settings: Any) -> list[Identity]:
     if isinstance(vars(builder).get("training") if hasattr(builder, "__dict__") else None, bool):
         variants.append(copy.copy(builder))
         variants[1].training = not builder.training
-    return list(filter(None, (as_release_1(_stages(name, variant, **settings), name) for variant in variants)))
+    return [found for variant in variants for found in as_release_1(_stages(name, variant, **settings), name)]
 
 
 def _likely_ids(name: str, builder: Any) -> Iterator[str]:
