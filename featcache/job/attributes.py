@@ -14,13 +14,13 @@ from featcache.job.describe import (
     Describer,
     attributes_of,
     is_code,
-    is_generator,
     member_name,
     package_of,
     wrapped_by,
 )
 from featcache.job.fingerprint.syntax import Key, Step
 from featcache.job.fingerprint.values import is_number, joined_name, parts_of, plain, salted
+from featcache.job.generators import is_generator
 from featcache.storage.secrets import is_credential, may_be_credential
 
 HAS_PARTS = "has parts"  # the text of a value whose parts follow, each under its own name

@@ -98,6 +98,7 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", last)]
 
 
+@functools.lru_cache(4096)
 def may_be_credential(name: str) -> bool:
     """Whether a value of this name must not be written down as it is."""
     words = _words(name)

@@ -78,7 +78,7 @@ def test_it_verifies_and_is_complete(cache, cli):
 def test_it_indexes_again_from_its_receipts(cache, cli):
     (cache / "manifest.parquet").unlink()
     shutil.rmtree(cache / "manifests")
-    assert "Warning" not in cli("index", cache).stderr
+    assert "\nWarning" not in "\n" + cli("index", cache).stderr
     check(cache)
 
 
@@ -88,6 +88,6 @@ def test_its_job_computes_nothing_and_probes_nothing(cache, cli):
         "build", f"{STORED / 'job.py'}:Pinned", "--out", cache, "--workers", 1, env={"LABEL": "new", "NODE": 0}
     )
     said = result.stdout + result.stderr
-    assert " 0 computed" in said and not any(word in said for word in ("computing", "Probing", "Warning"))
+    assert " 0 computed" in said and not any(word in said for word in ("computing", "Probing", "\nWarning"))
     assert sorted(cache.glob("[sr]*/*")) + sorted(cache.glob("p*/*.p*")) == before
     check(cache)

@@ -81,8 +81,10 @@ class Follower:
         self.agenda.mention(uses.mentions, level)
         if level is not Level.ASIDE:
             self.found.paths.update({repr(path): path for path in uses.paths})
+        local = uses.assigned - {receiver, *function.__code__.co_freevars, *(found.name for found in uses.imports)}
         for chain in uses.chains:
-            self.agenda.add(partial(self._chain, function, chain, receiver, level))
+            if chain.root not in local:
+                self.agenda.add(partial(self._chain, function, chain, receiver, level))
         if members.defaults_of(function).keys() - parsed.literal_defaults:
             self._shared.bindings.update(
                 {(function.__module__, f"{function.__qualname__}.{own}"): None for own in DEFAULTS}
@@ -108,7 +110,7 @@ class Follower:
             self.value(self._shared.name(scope.get("__name__"), root), cells[root], level, steps)
         elif root in ("globals", "eval") and root not in scope:
             self.agenda.add_if_mentioned("", Level.ASIDE, partial(self._whole_module, scope))
-        elif root not in uses.assigned:
+        else:
             self._global(scope, root, steps, level)
 
     def _global(self, scope: Scope, name: str, steps: Sequence[Step], level: Level) -> None:

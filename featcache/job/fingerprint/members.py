@@ -74,6 +74,8 @@ def receiver_of(function: types.FunctionType, job: object) -> str | None:
     first = function.__code__.co_varnames[0]
     owner = function.__qualname__.rpartition(".")[0]
     for cls in type(job).__mro__:
+        if cls.__module__.partition(".")[0] in ("featcache", "builtins"):
+            continue
         methods = [member for member in vars(cls).values() if not isinstance(member, staticmethod)]
         if any(unwrapped(method) is function for method in methods) or (owner == cls.__qualname__ and first == "self"):
             return first

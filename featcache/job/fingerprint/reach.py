@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -71,11 +72,24 @@ def reaches_of(stages: Stages) -> Reaches:
     shared = Shared(getattr(source, "__module__", None) or "__main__")
     imported = set(sys.modules)
     # A module that parses the command line as it is imported must not print its usage here.
-    with importing(), open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+    with _without_collecting(), importing(), open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         producers = [_Walk(stages, _at_home(shared, stages, name)).producer(name) for name in stages.producers]
         listing = _Walk(stages, shared).listing()
-    sources = {file: source.text for file, source in shared.sources.items() if source.text}
+        sources = {file: source.text for file, source in shared.sources.items() if source.text}
+        shared.sources.clear()
     return Reaches(producers, listing, sources, [Binding(*pair) for pair in shared.bindings if pair[0] in imported])
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Syntax trees are so many objects that the collector would go through all of torch's for them, several times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _at_home(shared: Shared, stages: Stages, name: str | None) -> Shared:

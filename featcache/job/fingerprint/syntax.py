@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import ast
 import re
-from typing import NamedTuple, Optional, Union
+from typing import Any, NamedTuple, Optional, Union
 
 from featcache.storage.secrets import is_credential, without_secrets
 
 ANY_ATTRIBUTE = "*"  # among a function's mentions: it calls getattr with a name that is known only when it runs
 # What does not change a result, and what only newer Pythons have.
 _IGNORED = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
+_KINDS = [kind for kind in vars(ast).values() if isinstance(kind, type) and issubclass(kind, ast.AST)]
+_FIELDS = {kind: [name for name in kind._fields if name not in _IGNORED] for kind in _KINDS}
+_REWRITTEN = {ast.keyword, ast.Assign, ast.AnnAssign, ast.JoinedStr, ast.Dict, ast.arguments}
+_LINKS = {ast.Attribute, ast.Subscript, ast.Call}  # of a chain
+_DEFINITIONS = {ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef}
+_IMPORTS = {ast.Import, ast.ImportFrom}
 _MAY_BE_PATH = re.compile(r"/|^[A-Za-z]:\\|^\\\\\w|^\.{1,2}\\")
 _FILE_NAME = re.compile(r"[^\n*?]{1,200}(\.[A-Za-z]\w{0,11}|/[\w.-]*)")
 
@@ -52,52 +58,56 @@ def may_name_a_file(text: str) -> bool:
 def dump(node: object, *, blanks_paths: bool = False) -> str:
     """Without comments, layout, docstrings, annotations and credentials."""
     parts: list[str] = []
+    note = parts.append
 
-    def add(node: object) -> None:
-        if isinstance(node, ast.Name):
-            parts.append(node.id)
-        elif isinstance(node, ast.Constant):
-            value = without_secrets(node.value) if isinstance(node.value, str) else node.value
-            is_path = blanks_paths and isinstance(value, str) and _MAY_BE_PATH.search(value)
-            parts.append("<path>" if is_path else ascii(value))
-        elif isinstance(node, ast.AST):
-            parts.append(type(node).__name__ + "(")
-            for name, part in _fields(node):
-                if part is not None and part != [] and name not in _IGNORED:
-                    parts.append(name + "=")
-                    add(part)
-            parts.append(")")
-        elif isinstance(node, list):
-            parts.append("[")
+    def add(node: Any) -> None:
+        kind = type(node)  # quicker than isinstance, and every node of the user's code comes here
+        if kind is ast.Name:
+            note(node.id)
+        elif kind is ast.Constant:
+            value = without_secrets(node.value) if type(node.value) is str else node.value
+            is_path = blanks_paths and type(value) is str and _MAY_BE_PATH.search(value)
+            note("<path>" if is_path else ascii(value))
+        elif kind is list:
+            note("[")
             for item in node:
-                if not (isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant)):  # a docstring
+                if type(item) is not ast.Expr or type(item.value) is not ast.Constant:  # no docstring
                     add(item)
-            parts.append("]")
+            note("]")
+        elif kind in _FIELDS:
+            note(kind.__name__ + "(")
+            fields = _rewritten(node) if kind in _REWRITTEN else None
+            for name in fields or _FIELDS[kind]:
+                part = fields[name] if fields else getattr(node, name)
+                if part is not None and part != []:
+                    note(name + "=")
+                    add(part)
+            note(")")
         else:
-            parts.append(ascii(node))
+            note(ascii(node))
 
     add(node)
     return " ".join(parts)
 
 
-def _fields(node: ast.AST) -> list[tuple[str, object]]:
-    if isinstance(node, ast.JoinedStr):  # Python 3.12 adds empty strings to these
-        return [("values", [part for part in node.values if getattr(part, "value", None) != ""])]
+def _rewritten(node: ast.AST) -> dict[str, object]:
+    """The fields of one of the `_REWRITTEN`."""
     if isinstance(node, ast.keyword):
-        return [("arg", node.arg), ("value", _unless_secret(node.arg, node.value))]
-    if isinstance(node, ast.Dict):
-        names = [key.value if isinstance(key, ast.Constant) else None for key in node.keys]
-        return [("keys", node.keys), ("values", list(map(_unless_secret, names, node.values)))]
+        return {"arg": node.arg, "value": _unless_secret(node.arg, node.value)}
     if isinstance(node, (ast.Assign, ast.AnnAssign)):
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
         name = getattr(targets[0], "id", None) or getattr(targets[0], "attr", None)
-        return [("targets", targets), ("value", _unless_secret(name, node.value))]
-    if isinstance(node, ast.arguments):
-        names = [argument.arg for argument in [*node.posonlyargs, *node.args]]
-        defaults = list(map(_unless_secret, names[len(names) - len(node.defaults) :], node.defaults))
-        keywords = list(map(_unless_secret, [argument.arg for argument in node.kwonlyargs], node.kw_defaults))
-        return list((dict(ast.iter_fields(node)) | {"defaults": defaults, "kw_defaults": keywords}).items())
-    return list(ast.iter_fields(node))
+        return {"targets": targets, "value": _unless_secret(name, node.value)}
+    if isinstance(node, ast.JoinedStr):  # Python 3.12 adds empty strings to these
+        return {"values": [part for part in node.values if getattr(part, "value", None) != ""]}
+    if isinstance(node, ast.Dict):
+        names = [key.value if isinstance(key, ast.Constant) else None for key in node.keys]
+        return {"keys": node.keys, "values": list(map(_unless_secret, names, node.values))}
+    assert isinstance(node, ast.arguments)
+    names = [argument.arg for argument in [*node.posonlyargs, *node.args]]
+    defaults = list(map(_unless_secret, names[len(names) - len(node.defaults) :], node.defaults))
+    keywords = list(map(_unless_secret, [argument.arg for argument in node.kwonlyargs], node.kw_defaults))
+    return dict(ast.iter_fields(node)) | {"defaults": defaults, "kw_defaults": keywords}
 
 
 def _unless_secret(name: object, node: ast.expr | None) -> object:
@@ -127,38 +137,42 @@ def uses_of(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Us
     return uses._replace(chains=sorted(set(uses.chains), key=repr))
 
 
-def _visit(node: ast.AST, uses: Uses) -> list[ast.AST]:
+def _visit(node: Any, uses: Uses) -> list[ast.AST]:
     """Note what one node uses. Returns the nodes that are still to be visited."""
-    if isinstance(node, ast.Constant):
-        if isinstance(node.value, str) and node.value.isidentifier():
+    kind = type(node)
+    if kind is ast.Name:
+        if type(node.ctx) is ast.Load:
+            uses.chains.append(Chain(node.id, ()))
+        else:
+            uses.assigned.add(node.id)
+        return []
+    if kind is ast.Constant:
+        if type(node.value) is str and node.value.isidentifier():
             uses.mentions.add(node.value)
-        elif isinstance(node.value, str) and may_name_a_file(node.value):
+        elif type(node.value) is str and may_name_a_file(node.value):
             uses.paths.append(node.value)
         return []
-    if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-        uses.assigned.add(node.id)
-        return []
-    if (
-        isinstance(node, (ast.Name, ast.Attribute, ast.Subscript, ast.Call))
-        and (rest := _chain(node, uses)) is not None
-    ):
+    if kind in _LINKS and (rest := _chain(node, uses)) is not None:
         return rest
-    if isinstance(node, ast.Call):
+    if kind is ast.Call:
         _note_call(node, uses)
-    elif isinstance(node, ast.arg):
+    elif kind is ast.arg:
         uses.assigned.add(node.arg)
-    elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+    elif kind is ast.AugAssign and type(node.target) is ast.Name:
         uses.chains.append(Chain(node.target.id, ()))
-    elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+    elif kind in _DEFINITIONS:
         uses.assigned.add(node.name)
-    elif isinstance(node, (ast.Import, ast.ImportFrom)):
+    elif kind in _IMPORTS:
         uses.imports.extend(imports_of(node))
-    elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+    elif kind is ast.Expr and type(node.value) is ast.Constant:
         return []
     children: list[ast.AST] = []
-    for name, part in ast.iter_fields(node):
-        if name not in _IGNORED:
-            children += [item for item in (part if isinstance(part, list) else [part]) if isinstance(item, ast.AST)]
+    for name in _FIELDS[kind]:
+        part = getattr(node, name)
+        if type(part) is list:
+            children += [item for item in part if _FIELDS.get(type(item))]
+        elif _FIELDS.get(type(part)):
+            children.append(part)
     return children
 
 

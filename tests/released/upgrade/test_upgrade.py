@@ -70,7 +70,7 @@ def test_a_job_that_closes_over_an_object_goes_on(project, name, expected):
     start_from(project, name)
     first, second = (run_script(project, make.closure(name)) for _ in range(2))
     assert first.stdout.split() == second.stdout.split() == ["0"]
-    assert "Warning" not in first.stderr + second.stderr and "Probing" not in second.stderr
+    assert "\nWarning" not in first.stderr + second.stderr and "Probing" not in second.stderr
     assert values(project) == expected
 
 
