@@ -37,7 +37,7 @@ def identities(stages: Stages, kind: type[Describer] = Describer) -> list[Identi
 
 
 def is_repeatable(stages: Stages, name: str | None) -> bool:
-    """False where the identity took in the insides of some object, which may differ in every process."""
+    """False where the identity took in the insides of a library's object, which may differ in every process."""
     describer = Describer(stages.job)
     _code(stages, None if name is None else stages.features[name], describer)
     describer.text([value_in(stages.job, setting) for setting in settings_in(stages.job)])

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from featcache.job.api import Feature
+from featcache.job.fingerprint.libraries import Origin, Packages
 
 _DEPTH = 60
 # What does not change a result, and what only newer Pythons have.
@@ -35,7 +36,8 @@ class Describer:
     def __init__(self, *opaque: object) -> None:
         self._seen: dict[int, object] = {id(value): value for value in opaque}
         self._files: dict[str, ast.Module | None] = {}
-        self.met_objects = False
+        self._packages = Packages()
+        self.met_objects = False  # of a library, whose insides may differ in every process
         self.names: set[str] = set()  # the globals and attributes that the described code mentions
 
     def text(self, value: object, depth: int = 0) -> str:
@@ -101,7 +103,7 @@ class Describer:
             return str(value)
         if type(value).__module__.partition(".")[0] in ("logging", "threading", "multiprocessing", "_io", "_thread"):
             return type(value).__name__
-        self.met_objects = True
+        self.met_objects |= not self._is_users(type(value))
         slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())]
         state = {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
         if hasattr(value, "bit_generator"):
@@ -111,6 +113,10 @@ class Describer:
                 parts = value.__reduce_ex__(2)[1:]
                 state = {"": [list(part) if isinstance(part, Iterator) else part for part in parts]}
         return f"{text(type(value))}({text(state)})"
+
+    def _is_users(self, cls: type) -> bool:
+        bases = [base for base in cls.__mro__ if base.__module__ not in ("builtins", "abc", "typing")]
+        return bool(bases) and all(self._packages.origin(base.__module__) is Origin.OWN for base in bases)
 
     def _function(self, function: types.FunctionType) -> str:
         code, scope = function.__code__, function.__globals__

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import featcache as fc
+from jobs.make_nuplan_logs import write_logs
 from tests.released.upgrade import hub, make
 from tests.released.upgrade.make import NUMBERS
 
@@ -123,3 +124,11 @@ def test_training_warns_only_of_a_builder_that_is_not_the_caches(project):
     script = "import featcache as fc; from featcache.recipes.nuplan import *; ScenarioDataset(fc.open('cache'), '{}')"
     assert "UserWarning" not in run_script(project, script.format("job.py:near")).stderr
     assert "only a digest of the builder" in run_script(project, script.format("job.py:far")).stderr
+
+
+def test_a_builder_with_another_attribute_is_refused_and_not_left_to_a_probe(project):
+    start_from(project, "builders")
+    write_logs(project.folder / "logs", logs=1, seconds=40, agents=1)
+    arguments = [word.replace(":near", ":far") for word in make.BUILDERS]
+    said = project.build(*arguments, job="nuplan", status=1).stderr
+    assert "feature 'near', code: it is not the same" in said and "Probing" not in said
