@@ -9,7 +9,7 @@ from typing import NamedTuple, Optional
 
 from featcache.causes import Cause
 from featcache.pool.backlog import Unit
-from featcache.pool.memory_policy import Use
+from featcache.pool.memory.policy import Use
 from featcache.pool.process import Process
 from featcache.progress import say
 from featcache.worker.protocol import Failed, Slot

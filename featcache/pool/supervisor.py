@@ -17,8 +17,8 @@ from featcache.pool import signals
 from featcache.pool.backlog import WorkSource
 from featcache.pool.blame import Blame
 from featcache.pool.crew import Failures, GivenTask, Limits, Member, Notices, Totals
-from featcache.pool.memory_guard import MemoryGuard
-from featcache.pool.memory_policy import Use
+from featcache.pool.memory.guard import MemoryGuard
+from featcache.pool.memory.policy import Use
 from featcache.pool.process import Exited, Process, Signalled
 from featcache.pool.processes import Pool
 from featcache.pool.stalls import Stalls

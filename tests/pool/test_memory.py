@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from featcache.pool.memory_policy import Policy, Use
+from featcache.pool.memory.policy import Policy, Use
 
 MB = 1 << 20
 

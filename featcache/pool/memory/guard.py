@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from featcache.errors import BuildError
 from featcache.machine import usable_memory
 from featcache.pool.crew import Member, Notices
-from featcache.pool.memory_policy import Policy
-from featcache.pool.meter import Meter
+from featcache.pool.memory.meter import Meter
+from featcache.pool.memory.policy import Policy
 from featcache.pool.processes import Pool
 from featcache.units import show_size
 from featcache.worker.protocol import Order, Stage

@@ -1,0 +1,1 @@
+"""Keeping the workers inside the memory cap."""
