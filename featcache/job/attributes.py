@@ -8,16 +8,9 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from featcache.job.describe import (
-    KNOWN,
-    PRINTED,
-    Describer,
-    attributes_of,
-    is_code,
-    member_name,
-    package_of,
-    wrapped_by,
-)
+from featcache.job.describe.describer import Describer
+from featcache.job.describe.libraries import KNOWN, PRINTED
+from featcache.job.describe.objects import attributes_of, is_code, member_name, package_of, wrapped_by
 from featcache.job.fingerprint.syntax import Key, Step
 from featcache.job.fingerprint.values import is_number, joined_name, parts_of, plain, salted
 from featcache.job.generators import is_generator

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Optional
 
-from featcache.job.describe import Describer, attributes_of, is_code
+from featcache.job.describe.describer import Describer
+from featcache.job.describe.objects import attributes_of, is_code
 from featcache.job.load import importing
 from featcache.job.ship import dumps, is_importable, loads
 

@@ -20,7 +20,7 @@ from featcache.format.document import digest
 from featcache.format.plan import Identity
 from featcache.job.api import Feature, FunctionJob
 from featcache.job.attributes import attributes_spelled
-from featcache.job.describe import member_name
+from featcache.job.describe.objects import member_name
 from featcache.job.fingerprint.values import is_number, is_plain, joined_name, parts_of, salted, text_of
 from featcache.job.release1 import identity as release1
 from featcache.job.release1.text import Describer as Release1Describer

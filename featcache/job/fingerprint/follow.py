@@ -12,7 +12,8 @@ from functools import partial
 from featcache.format.fingerprint import Kind, Value
 from featcache.job.api import Feature
 from featcache.job.callers_values import DEFAULTS
-from featcache.job.describe import TARGET, Describer, is_code, wrapped_by
+from featcache.job.describe.describer import TARGET, Describer
+from featcache.job.describe.objects import is_code, wrapped_by
 from featcache.job.fingerprint import members
 from featcache.job.fingerprint.found import Agenda, Found, Level, Shared
 from featcache.job.fingerprint.libraries import Origin

@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Mapping
 
 from featcache.job.api import Feature
-from featcache.job.describe import attributes_of, is_plumbing, package_of, wrapped_by
+from featcache.job.describe.objects import attributes_of, is_plumbing, package_of, wrapped_by
 from featcache.job.fingerprint.source import Source
 from featcache.job.fingerprint.syntax import Key, Step
 

@@ -21,14 +21,9 @@ import numpy as np
 from crc32c import crc32c
 
 from featcache.format.fingerprint import Kind, Value
-from featcache.job.describe import (
-    SCALARS,
-    Describer,
-    attributes_of,
-    file_text,
-    is_plumbing,
-    package_of,
-)
+from featcache.job.describe.checksums import file_text
+from featcache.job.describe.describer import Describer
+from featcache.job.describe.objects import SCALARS, attributes_of, is_plumbing, package_of
 from featcache.job.fingerprint.source import Source, short_digest
 from featcache.job.fingerprint.syntax import Key, Step, may_name_a_file
 from featcache.job.generators import is_generator

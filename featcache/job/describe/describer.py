@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
-import hashlib
 import io
-import json
 import marshal
 import os
 import random
@@ -24,104 +21,25 @@ from crc32c import crc32c
 from numpy.typing import NDArray
 
 from featcache.errors import BuildError
+from featcache.job.describe.checksums import WHOLE_FILE, bytes_text, file_text, hashed, opened_text
+from featcache.job.describe.libraries import KNOWN, PRINTED, transformers_tokenizer
+from featcache.job.describe.objects import (
+    SCALARS,
+    attributes_of,
+    is_code,
+    is_plumbing,
+    member_name,
+    package_of,
+    wrapped_by,
+)
 from featcache.job.generators import global_name, is_generator, is_unseeded
 from featcache.storage.secrets import is_credential, may_be_credential, without_secrets
 
-SCALARS = (type(None), bool, int, float, complex, str, bytes)
-_CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, np.ufunc)
 _DEPTH = 40
 _MANY = 256  # items, above which a container is read in blocks
 TARGET = "_target_"
 _FILES = 1000
-_BLOCK = 1 << 20  # bytes under one checksum
-_WHOLE_FILE = 256 << 20  # bytes of a file that are read whole; of a larger one, only some blocks are
-# Their objects carry no part of a result, and differ from run to run.
-_PLUMBING = {
-    *("logging", "loguru", "structlog", "tqdm", "rich", "wandb", "mlflow", "tensorboardX"),
-    *("threading", "_thread", "multiprocessing", "concurrent", "asyncio", "queue", "_queue", "subprocess", "psutil"),
-    *("socket", "ssl", "requests", "urllib3", "httpx", "aiohttp", "botocore", "boto3", "fsspec", "s3fs", "gcsfs"),
-    *("typing", "_abc", "contextvars", "_contextvars", "IPython", "ipykernel"),
-}
-PRINTED = {"datetime", "decimal", "fractions", "uuid", "ipaddress"}
 _PRINTED_BY_TORCH = {"dtype", "Size", "layout", "memory_format"}
-# What objects note about their own use: warnings that were given, and the like.
-_BOOKKEEPING = {
-    "deprecation_warnings",
-    "_in_target_context_manager",
-    "name_or_path",
-    "_name_or_path",
-    "__weakref__",
-    "__dict__",
-}
-
-
-def package_of(value: object) -> str:
-    return str(type(value).__module__).partition(".")[0]
-
-
-def is_code(value: object) -> bool:
-    """A function, a class or a module. A method that is bound to some object is not, since the object counts too."""
-    owner = value.__self__ if isinstance(value, types.BuiltinFunctionType) else None
-    return isinstance(value, _CODE) and (owner is None or isinstance(owner, (types.ModuleType, type)))
-
-
-def is_plumbing(value: object) -> bool:
-    if isinstance(value, (dict, list)):
-        return isinstance(value, dict) and _is_environment(value)
-    packages = {str(cls.__module__).partition(".")[0] for cls in type(value).__mro__ if cls.__name__ != "Generic"}
-    packages -= set() if package_of(value) == "typing" else {"typing"}
-    return isinstance(value, type(os.environ)) or bool(packages & _PLUMBING)
-
-
-def _is_environment(value: dict[object, object]) -> bool:
-    return "PATH" in value and 2 * sum(name in value for name in os.environ) > len(os.environ)
-
-
-def bytes_text(data: memoryview) -> str:
-    """CRC-32C is several times quicker than any hash. There is one for each block, and those are hashed."""
-    sums = [crc32c(data[start : start + _BLOCK]) for start in range(0, len(data), _BLOCK)]
-    return _hashed(ascii([len(data), sums]))
-
-
-def _hashed(text: str) -> str:
-    return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:24]
-
-
-def file_text(path: str) -> str:
-    """By content, so that a copy on another node is the same. A large file also counts by its time."""
-    status = os.stat(path)
-    starts: Sequence[int] = range(0, status.st_size, _BLOCK)
-    time = None
-    if status.st_size > _WHOLE_FILE:
-        starts, time = [*starts[:: len(starts) // 16], starts[-1]], int(status.st_mtime)
-    sums = []
-    with open(path, "rb") as file:
-        for start in starts:
-            file.seek(start)
-            sums.append(crc32c(file.read(_BLOCK)))
-    return _hashed(ascii([status.st_size, time, sums]))
-
-
-def attributes_of(value: object) -> dict[str, object]:
-    """An object's own state, less what it has only remembered."""
-    state = dict(getattr(value, "__dict__", None) or {})
-    for cls in type(value).__mro__:
-        slots = vars(cls).get("__slots__", ())
-        for name in [slots] if isinstance(slots, str) else slots:
-            if name not in _BOOKKEEPING:
-                with contextlib.suppress(AttributeError):
-                    state[name] = object.__getattribute__(value, name)
-    return {
-        name: part
-        for name, part in state.items()
-        if name not in _BOOKKEEPING and "cached_property" not in type(getattr(type(value), name, None)).__name__
-    }
-
-
-def member_name(member: enum.Enum) -> str:
-    """Before Python 3.11, a union of flags has no name."""
-    is_union = member.name not in type(member).__members__
-    return type(member).__name__ + (f"({member.value})" if is_union else f".{member.name}")
 
 
 class Describer:
@@ -155,7 +73,7 @@ class Describer:
     def text(self, value: object, depth: int = 0) -> str:
         if type(value) in SCALARS:
             if isinstance(value, (str, bytes)) and len(value) > _MANY:
-                return _hashed(value) if isinstance(value, str) else bytes_text(memoryview(value))
+                return hashed(value) if isinstance(value, str) else bytes_text(memoryview(value))
             return ascii(without_secrets(value) if self._hides_secrets and isinstance(value, str) else value)
         if id(value) in self._seen:
             if met := self._met.get(id(value)):
@@ -170,7 +88,7 @@ class Describer:
             raise
         except Exception:  # a value that resists must not stop a build
             text = type(value).__name__
-        text = text if len(text) <= _MANY else _hashed(text)
+        text = text if len(text) <= _MANY else hashed(text)
         self._seen[id(value)] = value, text
         return text
 
@@ -232,12 +150,12 @@ class Describer:
             return type(value).__name__
         if isinstance(value, io.IOBase) and not isinstance(value, (io.BytesIO, io.StringIO)):
             return (
-                _opened(getattr(value, "name", None))
+                opened_text(getattr(value, "name", None))
                 if value.readable() and not value.writable()
                 else "a file being written"
             )
         if "backend_tokenizer" in dir(type(value)):
-            return _transformers_tokenizer(value)
+            return transformers_tokenizer(value)
         return None if (wrapped := wrapped_by(value)) is None else [wrapped]
 
     def _tensor(self, tensor: Any) -> object:
@@ -255,7 +173,7 @@ class Describer:
         if array.dtype.hasobject or array.dtype.kind == "T":
             return f"{list(array.shape)} {text(array.reshape(-1).tolist())}"
         if id(array) not in self._known:
-            if isinstance(array, np.memmap) and array.filename and array.nbytes > _WHOLE_FILE:
+            if isinstance(array, np.memmap) and array.filename and array.nbytes > WHOLE_FILE:
                 content = f"{file_text(str(array.filename))} {array.offset} {array.flat[:64].tobytes().hex()}"
             else:
                 content = bytes_text(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
@@ -321,21 +239,7 @@ def _plain_text(container: Any) -> str | None:
         blocks = [crc32c(marshal.dumps(items[start : start + 4096], 2)) for start in range(0, len(items), 4096)]
     except (TypeError, ValueError):
         return None
-    return _hashed(ascii(blocks))
-
-
-def wrapped_by(value: object) -> object:
-    """The function behind a wrapper, such as lru_cache's, a property, numba's or np.vectorize."""
-    if isinstance(value, (staticmethod, classmethod)):
-        return value.__func__
-    if isinstance(value, property):
-        return value.fget
-    if isinstance(value, (functools.cached_property, functools.partialmethod, functools.singledispatchmethod)):
-        return value.func
-    state = getattr(value, "__dict__", None) or {}
-    return next(
-        (state[name] for name in ("py_func", "pyfunc", "__wrapped__") if callable(value) and name in state), None
-    )
+    return hashed(ascii(blocks))
 
 
 def _generator_state(generator: Any) -> object:
@@ -348,65 +252,3 @@ def _generator_state(generator: Any) -> object:
     if isinstance(generator, np.random.RandomState):
         return generator.get_state()
     return generator.getstate() if isinstance(generator, random.Random) else generator.initial_seed()
-
-
-def _opened(path: object) -> str:
-    return file_text(path) if isinstance(path, str) and os.path.isfile(path) else "an open file"
-
-
-def _transformers_tokenizer(tokenizer: Any) -> object:
-    """Each call leaves its padding and truncation in the backend."""
-    backend = json.loads(tokenizer.backend_tokenizer.to_str())
-    state = {name: part for name, part in attributes_of(tokenizer).items() if type(part) in SCALARS}
-    return [json.dumps({**backend, "padding": None, "truncation": None}, sort_keys=True), state]
-
-
-def _pandas(value: Any) -> object:
-    kinds = {cls.__name__ for cls in type(value).__mro__}
-    if "DataFrame" in kinds:
-        return [value.index, [(name, column.to_numpy()) for name, column in value.items()]]
-    if "Series" in kinds:
-        return [value.index, value.to_numpy()]
-    return value.to_numpy() if kinds & {"Index", "ExtensionArray"} else repr(value)
-
-
-def _arrow(value: Any) -> object:
-    if hasattr(value, "column_names"):
-        return [value.column_names, value.columns]
-    if hasattr(value, "chunks"):
-        return value.chunks
-    if not hasattr(value, "buffers"):
-        return str(value) if type(value).__module__ == "pyarrow.lib" else None
-    # Its buffers have padding that nothing sets, so they are not read as they are.
-    is_flat = value.type.num_fields == 0
-    return [str(value.type), value.to_numpy(zero_copy_only=False) if is_flat else value.to_pylist()]
-
-
-def _polars(value: Any) -> object:
-    return value.to_arrow() if hasattr(value, "to_arrow") else str(value)
-
-
-def _omegaconf(value: Any) -> object:
-    if not hasattr(value, "_content"):
-        return None
-    convert = sys.modules["omegaconf"].OmegaConf.to_container
-    try:
-        return convert(value, resolve=True)
-    except Exception:  # some part, which the job may not use, refers to what does not exist
-        return convert(value, resolve=False)
-
-
-# For each package, what stands for one of its objects, or None where its attributes do.
-KNOWN: dict[str, Callable[[Any], object]] = {
-    "pandas": _pandas,
-    "pyarrow": _arrow,
-    "polars": _polars,
-    "omegaconf": _omegaconf,
-    "tokenizers": lambda value: json.dumps(json.loads(value.__getstate__()), sort_keys=True),
-    "datasets": lambda value: getattr(value, "_fingerprint", None),
-    "featcache": lambda value: [value.digest, value.features, value.transform] if hasattr(value, "digest") else None,
-    "h5py": lambda value: [_opened(value.file.filename), value.name],
-    "tarfile": lambda value: _opened(value.name) if hasattr(value, "fileobj") else None,
-    "zipfile": lambda value: _opened(value.filename) if hasattr(value, "fp") else None,
-    "sqlite3": lambda value: _opened(value.execute("pragma database_list").fetchone()[2]),
-}

@@ -1,0 +1,1 @@
+"""Values as texts that can be compared between runs."""
