@@ -14,7 +14,7 @@ from featcache.causes import users_code
 from featcache.errors import Error, UsageError
 from featcache.format.layout import new_id
 from featcache.job.api import Job
-from featcache.job.callers_values import Packed, pack, unpack
+from featcache.job.callers_values import PickledValue, pack, unpack
 from featcache.job.fingerprint.reach import reaches_of
 from featcache.job.generators import seeded_states
 from featcache.job.ship import dump_job, load_job
@@ -72,7 +72,7 @@ def build_on(executor: Submitter, job: Job, options: Options, build_node: Callab
 
 
 def _build_rank(
-    options: Options, build_node: Callable[..., Report], job: bytes, values: list[Packed], folder: str, _: str
+    options: Options, build_node: Callable[..., Report], job: bytes, values: list[PickledValue], folder: str, _: str
 ) -> int | Error:
     """An error of ours is returned, since some executors would wrap it in one of their own."""
     try:

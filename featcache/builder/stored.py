@@ -20,16 +20,16 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-class Row(NamedTuple):
+class ReceiptRow(NamedTuple):
     receipt: int  # a place in the ledger's receipts
     row: int
 
 
-def row_at(pieces: Pieces, point: int) -> Row | None:
+def row_at(pieces: Pieces, point: int) -> ReceiptRow | None:
     piece = int(pieces.ends.searchsorted(point, "right"))
     if piece == len(pieces.ends) or pieces.starts[piece] > point:
         return None
-    return Row(pieces.receipts.item(piece), pieces.rows.item(piece) + point - pieces.starts.item(piece))
+    return ReceiptRow(pieces.receipts.item(piece), pieces.rows.item(piece) + point - pieces.starts.item(piece))
 
 
 class Stored:
@@ -42,7 +42,7 @@ class Stored:
         found = self._ledger.receipts[receipt]
         return read_rows(self._store, found, found.tags).drop_columns([KEY_HASH])
 
-    def key_and_tags(self, row: Row) -> tuple[str, Tags]:
+    def key_and_tags(self, row: ReceiptRow) -> tuple[str, Tags]:
         tags = self._table(row.receipt).slice(row.row, 1).to_pylist()[0]
         return tags.pop("key"), tags
 
@@ -53,7 +53,7 @@ class Stored:
         for first, last, receipt, row in zip(*(column.tolist() for column in own)):
             yield from self._table(receipt)["key"].slice(row, last - first).to_pylist()
 
-    def features(self, producer: int, row: Row) -> dict[str, object]:
+    def features(self, producer: int, row: ReceiptRow) -> dict[str, object]:
         sample: dict[str, object] = {}
         for array, file in self._ledger.receipts[row.receipt].files():
             if array.producer != self._ledger.plan.producers[producer].id:

@@ -31,7 +31,7 @@ _LARGE = 256 << 10  # bytes of a chunk, from which threads pay
 _SMALL = 4096  # bytes of a chunk, up to which the calls for it cost more than one more copy of it
 
 
-class _Stored(NamedTuple):
+class _OpenArray(NamedTuple):
     """One array of one shard, ready to read."""
 
     read: Callable[[int], Chunk]  # from a local disk: the cache's own, or that of its `cache_dir`
@@ -45,11 +45,11 @@ class _Reads(NamedTuple):
     """A batch's chunks in arrays that are alike, which may be of many shards. Each field has an entry a chunk."""
 
     numbers: Sequence[int]  # its sample's number in the batch
-    stored: Sequence[_Stored]
+    stored: Sequence[_OpenArray]
     shard_rows: Sequence[int]
 
 
-class _Shards(dict[int, list[_Stored]]):
+class _Shards(dict[int, list[_OpenArray]]):
     """The wanted arrays of each shard, described when it is first read."""
 
     def __init__(self, source: Source, producers: set[str], features: Sequence[str], tensors: bool) -> None:
@@ -61,7 +61,7 @@ class _Shards(dict[int, list[_Stored]]):
             if array.producer in producers and array.feature in (None, *features)
         }
 
-    def __missing__(self, shard: int) -> list[_Stored]:
+    def __missing__(self, shard: int) -> list[_OpenArray]:
         if len(self) >= _MAX_SHARDS:
             self.clear()
         source = self._source
@@ -70,7 +70,7 @@ class _Shards(dict[int, list[_Stored]]):
             if array in self._decoders:
                 local = LocalFile(source.store, file) if source.is_direct else None
                 read = local.read if local else source.remote.kept(file)
-                stored.append(_Stored(read, self._decoders[array], array, file, local))
+                stored.append(_OpenArray(read, self._decoders[array], array, file, local))
         self[shard] = stored
         return stored
 

@@ -18,14 +18,14 @@ _LINES = 20  # a folder may hold files of any number of kinds
 _EXAMPLE = 300  # characters
 
 
-class _Kind(NamedTuple):
+class _Reason(NamedTuple):
     noun: str
     remark: str
 
 
 class _Tally(NamedTuple):
-    counts: Counter[_Kind]
-    examples: dict[_Kind, str]
+    counts: Counter[_Reason]
+    examples: dict[_Reason, str]
 
 
 _tally: ContextVar[_Tally | None] = ContextVar("left_out", default=None)
@@ -35,7 +35,7 @@ def note(noun: str, example: str, remark: str = "", count: int = 1) -> None:
     """For the line "Left out 3 <noun>s <remark>, such as <example>". Outside `counting`, as in a worker, it is idle."""
     tally = _tally.get()
     if tally is not None and count:
-        kind = _Kind(noun, remark)
+        kind = _Reason(noun, remark)
         tally.counts[kind] += count
         tally.examples.setdefault(kind, example)
 

@@ -37,7 +37,7 @@ class Binding(NamedTuple):
         return owner, name, getattr(owner, name)
 
 
-class Packed(NamedTuple):
+class PickledValue(NamedTuple):
     binding: Binding
     text: str
     pickled: Optional[bytes]  # None where it will not pickle
@@ -52,7 +52,7 @@ def _text(value: object) -> str:
     return Describer(name, hides_secrets=False).text(value)
 
 
-def pack(bindings: Iterable[Binding], most: float = float("inf")) -> list[Packed]:
+def pack(bindings: Iterable[Binding], most: float = float("inf")) -> list[PickledValue]:
     """`most` bytes of each. What is in the script itself, or in a notebook, is pickled with the job already."""
     is_elsewhere = functools.cache(lambda module: module != "__main__" and is_importable(sys.modules[module]))
     packed = []
@@ -69,11 +69,11 @@ def pack(bindings: Iterable[Binding], most: float = float("inf")) -> list[Packed
             pickled: bytes | None = dumps(value, copies_maps=False)
         except Exception:
             pickled = None
-        packed.append(Packed(binding, _text(value), pickled if pickled and len(pickled) <= most else None))
+        packed.append(PickledValue(binding, _text(value), pickled if pickled and len(pickled) <= most else None))
     return packed
 
 
-def unpack(packed: Iterable[Packed]) -> list[str]:
+def unpack(packed: Iterable[PickledValue]) -> list[str]:
     """Where the import has left another value, take the caller's. Returns the names for which that failed."""
     lost = []
     for binding, text, pickled in packed:

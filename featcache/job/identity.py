@@ -23,8 +23,7 @@ from featcache.job.attributes import attributes_spelled
 from featcache.job.describe.objects import member_name
 from featcache.job.fingerprint.values import is_number, is_plain, joined_name, parts_of, salted, text_of
 from featcache.job.release1 import identity as release1
-from featcache.job.release1.text import Describer as Release1Describer
-from featcache.job.release1.text import EarlierPythonDescriber
+from featcache.job.release1.text import EarlierPythonDescriber, Release1Describer
 from featcache.job.settings import REQUIRED, TUNING, Setting, settings_in, value_in, version_of
 from featcache.job.stages import Stages
 from featcache.progress import say

@@ -28,7 +28,7 @@ class Conflict(NamedTuple):
 
 
 @dataclass(frozen=True)
-class History:
+class ProducerHistory:
     """Of one producer's id. Fingerprints are named by their digests."""
 
     fingerprints: dict[str, Fingerprint]
@@ -124,7 +124,7 @@ class History:
 SETTLING = (Result.EQUAL, Result.UNKNOWN, Result.ADOPTED, Result.KEPT)
 
 
-def history_of(ledger: Ledger, producer: int, provenance: Iterable[Provenance]) -> History:
+def history_of(ledger: Ledger, producer: int, provenance: Iterable[Provenance]) -> ProducerHistory:
     wanted = ledger.plan.producers[producer].id
     fingerprints, of_run = {}, {}
     runs = defaultdict(list)
@@ -142,7 +142,7 @@ def history_of(ledger: Ledger, producer: int, provenance: Iterable[Provenance]) 
     for number in _receipts_with_results(ledger, producer):
         makers[of_run.get(ledger.receipts[number].id[:RUN], UNRECORDED)].append(number)
     adopter = next((one for one, verdict in verdicts if verdict.against == UNRECORDED), None)
-    return History(fingerprints, dict(runs), verdicts, dict(makers), adopter, outputs)
+    return ProducerHistory(fingerprints, dict(runs), verdicts, dict(makers), adopter, outputs)
 
 
 def _receipts_with_results(ledger: Ledger, producer: int) -> list[int]:

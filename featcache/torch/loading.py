@@ -18,7 +18,7 @@ from featcache.torch.batch import Collator, Names, collate
 from featcache.torch.budget import BudgetSampler
 from featcache.torch.epoch import EpochSampler, whole
 from featcache.torch.memory import SHM, SlabReceiver, Slabs, SlabSender
-from featcache.torch.passes.cursor import FREE_LOOKS, Progress
+from featcache.torch.passes.cursor import FREE_LOOKS, Advance
 from featcache.torch.passes.watch import choose_epoch
 from featcache.torch.sampler import Sampler
 
@@ -275,7 +275,7 @@ class _Pass:
         size = self.loader.batch_size or 1
         left = self.sampler._count(start)
         steps = left // size if self.loader.drop_last else (left + size - 1) // size
-        self.progress = Progress(start, size * self.sampler.num_replicas, steps, self)
+        self.progress = Advance(start, size * self.sampler.num_replicas, steps, self)
         self.first = self._first_step(steps)
         order = [range(self.first, self.first + 1), range(self.first), range(self.first + 1, steps)]
         parts = [self._cut(part) for part in (order if self.first else [range(steps)])]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from featcache.format.fingerprint import Difference, Fingerprint, Kind, differences
 from featcache.format.provenance import UNRECORDED, Result
-from featcache.ledger.history import SETTLING, History
+from featcache.ledger.history import SETTLING, ProducerHistory
 
 _MAY_TOUCH_FEW_SAMPLES = (Kind.DATA, Kind.FILE, Kind.COLUMN, Kind.FUNCTION)
 _TYPED = (Kind.SCALAR, Kind.IMPORT)
@@ -29,7 +29,7 @@ class Question(NamedTuple):
         return [difference.name for difference in self.differences]
 
 
-def open_questions(history: History, mine: Fingerprint, *, honours_keep: bool) -> list[Question]:
+def open_questions(history: ProducerHistory, mine: Fingerprint, *, honours_keep: bool) -> list[Question]:
     """Those about the most receipts first. Samples of which no fingerprint is known are no question here."""
     without_keep = history.groups(set(SETTLING) - {Result.KEPT})
     groups = history.groups(SETTLING) if honours_keep else without_keep
@@ -45,7 +45,7 @@ def open_questions(history: History, mine: Fingerprint, *, honours_keep: bool) -
     return sorted(questions, key=lambda question: -sum(len(history.makers[maker]) for maker in question.makers))
 
 
-def doubts(history: History, mine: Fingerprint, *, honours_keep: bool) -> dict[str, list[Difference]]:
+def doubts(history: ProducerHistory, mine: Fingerprint, *, honours_keep: bool) -> dict[str, list[Difference]]:
     """For each maker, the differences that no probe can clear: in data, or where a probe has told nothing."""
     kept = history.groups([Result.KEPT] if honours_keep else [])
     untested = {name for _, verdict in history.verdicts if verdict.result is Result.UNKNOWN for name in verdict.names}

@@ -17,7 +17,7 @@ from featcache.format.fingerprint import Difference, Fingerprint, Kind, differen
 from featcache.format.plan import Identity
 from featcache.format.provenance import UNRECORDED, Result, Verdict
 from featcache.job.fingerprint.reach import Reach
-from featcache.ledger.history import History
+from featcache.ledger.history import ProducerHistory
 from featcache.progress import say
 from featcache.units import show_count, show_some
 
@@ -32,7 +32,7 @@ class Review:
     identity: Identity
     reach: Reach
     mine: Fingerprint
-    history: History
+    history: ProducerHistory
     rebuilds: bool = False  # whether what is in doubt is to be computed again, whatever `--keep` once said
     questions: list[Question] = field(default_factory=list)  # for a probe
     verdicts: list[Verdict] = field(default_factory=list)

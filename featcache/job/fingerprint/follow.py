@@ -15,7 +15,7 @@ from featcache.job.callers_values import DEFAULTS
 from featcache.job.describe.describer import TARGET, Describer
 from featcache.job.describe.objects import is_code, wrapped_by
 from featcache.job.fingerprint import members
-from featcache.job.fingerprint.found import Agenda, Found, Level, Shared
+from featcache.job.fingerprint.found import Agenda, Found, Level, Memo
 from featcache.job.fingerprint.libraries import Origin
 from featcache.job.fingerprint.members import ABSENT
 from featcache.job.fingerprint.source import Parsed, short_digest
@@ -42,7 +42,7 @@ _LOCAL = (Kind.PLACE, Kind.DEVICE)  # to a node, however they are written
 class Follower:
     """The job is followed member by member, by `job_member`, which is given None where any member may be used."""
 
-    def __init__(self, shared: Shared, job: object, job_member: Callable[[str | None, Level], None]) -> None:
+    def __init__(self, shared: Memo, job: object, job_member: Callable[[str | None, Level], None]) -> None:
         self.found = Found(shared)
         self.agenda = Agenda()
         self._shared = shared

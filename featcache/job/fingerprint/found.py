@@ -24,7 +24,7 @@ class Level(enum.IntEnum):
 
 
 @dataclass
-class Shared:
+class Memo:
     """What the followers of one job have in common, so that nothing is parsed or hashed twice."""
 
     home: str  # the job's module. Its names need no prefix, and it is followed even where it is installed.
@@ -46,7 +46,7 @@ class Shared:
 
 
 class Found:
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: Memo) -> None:
         self._shared = shared
         self.code: dict[str, str] = {}
         self.values: dict[str, Value] = {}
@@ -92,7 +92,7 @@ def _free_name(taken: Mapping[str, object], name: str, value: object) -> str:
 
 
 @dataclass
-class _Member:
+class _ClassMember:
     name: str
     most: Level  # that of its class
     follow: Callable[[Level], None]
@@ -105,7 +105,7 @@ class Agenda:
     def __init__(self) -> None:
         self.faults: list[str] = []
         self._steps: deque[Callable[[], None]] = deque()
-        self._members: list[_Member] = []
+        self._members: list[_ClassMember] = []
         self._mentions: dict[str, int] = {}
         self._levels: dict[Hashable, int] = {}
         self._held: list[object] = []
@@ -123,7 +123,7 @@ class Agenda:
         self._steps.append(step)
 
     def add_if_mentioned(self, name: str, most: Level, follow: Callable[[Level], None]) -> None:
-        self._members.append(_Member(name, most, follow))
+        self._members.append(_ClassMember(name, most, follow))
 
     def mention(self, names: set[str], level: Level) -> None:
         for name in names:

@@ -13,17 +13,17 @@ from collections.abc import Callable, Mapping
 
 from featcache.job.api import Feature
 from featcache.job.describe.objects import attributes_of, is_plumbing, package_of, wrapped_by
-from featcache.job.fingerprint.source import Source
+from featcache.job.fingerprint.source import SourceFile
 from featcache.job.fingerprint.syntax import Key, Step
 
 IsOwn = Callable[[object], bool]  # of a module's name
 
 
-class Absent(enum.Enum):
+class Unset(enum.Enum):
     ABSENT = enum.auto()
 
 
-ABSENT = Absent.ABSENT
+ABSENT = Unset.ABSENT
 # What `dataclass`, `NamedTuple` and the like put into a class. It differs between Pythons.
 _GENERATED = {"_abc_impl", "_is_protocol", "_is_runtime_protocol", "_fields", "_field_defaults", "_field_types"}
 _GENERATED |= {"_make", "_replace", "_asdict", "__annotate__", "__annotate_func__"}
@@ -95,7 +95,7 @@ def field_names(cls: type) -> list[str]:
     return list(vars(cls).get("__dataclass_fields__") or vars(cls).get("_fields") or ())
 
 
-def names_in(cls: type, source: Source | None) -> list[str]:
+def names_in(cls: type, source: SourceFile | None) -> list[str]:
     """The methods, constants and fields that are written in one class's body."""
     if issubclass(cls, enum.Enum):
         names = [*cls.__members__, *(name for name in vars(cls) if not name.startswith("_") or _is_method(cls, name))]

@@ -18,7 +18,7 @@ from featcache.job.api import Feature, FunctionJob, Job
 from featcache.job.callers_values import Binding
 from featcache.job.fingerprint import members
 from featcache.job.fingerprint.follow import Follower
-from featcache.job.fingerprint.found import Level, Shared
+from featcache.job.fingerprint.found import Level, Memo
 from featcache.job.fingerprint.values import is_plain, salted
 from featcache.job.load import importing, name_of
 from featcache.job.settings import CHOOSERS, TUNING, settings_in, version_of
@@ -69,12 +69,12 @@ def reaches_of(stages: Stages) -> Reaches:
     job = stages.job
     source = members.unwrapped(job.function) if isinstance(job, FunctionJob) else job
     source = source.func if isinstance(source, functools.partial) else source
-    shared = Shared(getattr(source, "__module__", None) or "__main__")
+    shared = Memo(getattr(source, "__module__", None) or "__main__")
     imported = set(sys.modules)
     # A module that parses the command line as it is imported must not print its usage here.
     with _without_collecting(), importing(), open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        producers = [_Walk(stages, _at_home(shared, stages, name)).producer(name) for name in stages.producers]
-        listing = _Walk(stages, shared).listing()
+        producers = [_Traversal(stages, _at_home(shared, stages, name)).producer(name) for name in stages.producers]
+        listing = _Traversal(stages, shared).listing()
         sources = {file: source.text for file, source in shared.sources.items() if source.text}
         shared.sources.clear()
     return Reaches(producers, listing, sources, [Binding(*pair) for pair in shared.bindings if pair[0] in imported])
@@ -92,14 +92,14 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def _at_home(shared: Shared, stages: Stages, name: str | None) -> Shared:
+def _at_home(shared: Memo, stages: Stages, name: str | None) -> Memo:
     """A recipe has no code of the user's, so there the job's module is that of the object which defines a feature."""
     version = None if name is None else stages.features[name].version
     return shared if shared.is_own(shared.home) or is_plain(version) else replace(shared, home=type(version).__module__)
 
 
-class _Walk:
-    def __init__(self, stages: Stages, shared: Shared) -> None:
+class _Traversal:
+    def __init__(self, stages: Stages, shared: Memo) -> None:
         self._stages = stages
         self._job = stages.job
         self._settings = settings_in(stages.job)

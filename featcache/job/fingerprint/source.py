@@ -44,7 +44,7 @@ def short_digest(text: str) -> str:
     return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:16]
 
 
-class Source:
+class SourceFile:
     """One file, or one cell of a notebook."""
 
     def __init__(self, file: str, scope: dict[str, object]) -> None:
@@ -282,15 +282,15 @@ def _argument(value: object) -> str:
     return "" if isinstance(value, types.CodeType) or "<lambda>" in ascii(value) else ascii(value)
 
 
-class Sources(dict[str, Source]):
+class Sources(dict[str, SourceFile]):
     """Each file is parsed once."""
 
-    def of(self, file: str, scope: Mapping[str, object]) -> Source:
+    def of(self, file: str, scope: Mapping[str, object]) -> SourceFile:
         if file not in self:
-            self[file] = Source(file, dict(scope))
+            self[file] = SourceFile(file, dict(scope))
         return self[file]
 
-    def of_module(self, scope: Mapping[str, object]) -> Source | None:
+    def of_module(self, scope: Mapping[str, object]) -> SourceFile | None:
         """None in a notebook, whose globals come from any cell."""
         file = scope.get("__file__")
         return self.of(file, scope) if isinstance(file, str) and file.endswith(".py") else None

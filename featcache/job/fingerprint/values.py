@@ -24,7 +24,7 @@ from featcache.format.fingerprint import Kind, Value
 from featcache.job.describe.checksums import file_text
 from featcache.job.describe.describer import Describer
 from featcache.job.describe.objects import SCALARS, attributes_of, is_plumbing, package_of
-from featcache.job.fingerprint.source import Source, short_digest
+from featcache.job.fingerprint.source import SourceFile, short_digest
 from featcache.job.fingerprint.syntax import Key, Step, may_name_a_file
 from featcache.job.generators import is_generator
 
@@ -44,12 +44,12 @@ _GENERATED = re.compile(r"(\d\D?){6}|[0-9a-f]{12}")
 class Constant(NamedTuple):
     """How a value is written, where that is with literals alone."""
 
-    source: Source
+    source: SourceFile
     scope: Mapping[str, object]
     node: ast.expr
 
     @staticmethod
-    def find(source: Source | None, scope: Mapping[str, object], owner: str, name: str) -> Constant | None:
+    def find(source: SourceFile | None, scope: Mapping[str, object], owner: str, name: str) -> Constant | None:
         node = source.constant(owner, name) if source else None
         return Constant(source, scope, node) if source and node else None
 

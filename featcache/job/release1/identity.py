@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from featcache.format.document import digest
 from featcache.format.plan import Identity
 from featcache.job.api import Feature, FunctionJob, Job
-from featcache.job.release1.text import Describer
+from featcache.job.release1.text import Release1Describer
 from featcache.job.settings import CHOOSERS, REQUIRED, TUNING, Setting, settings_in, value_in, version_of
 from featcache.job.stages import Stages
 from featcache.storage.secrets import public_url
@@ -16,7 +16,7 @@ from featcache.storage.secrets import public_url
 _LONGEST = 200  # characters of a setting that a plan spells out
 
 
-def identities(stages: Stages, kind: type[Describer] = Describer) -> list[Identity]:
+def identities(stages: Stages, kind: type[Release1Describer] = Release1Describer) -> list[Identity]:
     job, known = stages.job, settings_in(stages.job)
     values = {name: spelled(value_in(job, name), setting, kind) for name, setting in known.items()}
     special = () if isinstance(job, FunctionJob) else {*TUNING, *(["version"] if version_of(job) is not None else [])}
@@ -38,7 +38,7 @@ def identities(stages: Stages, kind: type[Describer] = Describer) -> list[Identi
 
 def is_repeatable(stages: Stages, name: str | None) -> bool:
     """False where the identity took in the insides of a library's object, which may differ in every process."""
-    describer = Describer(stages.job)
+    describer = Release1Describer(stages.job)
     _code(stages, None if name is None else stages.features[name], describer)
     describer.text([value_in(stages.job, setting) for setting in settings_in(stages.job)])
     return not describer.met_objects
@@ -56,12 +56,12 @@ def choice_of(stages: Stages) -> str:
     """A digest of all that a job's selection depends on, its inputs aside."""
     job = stages.job
     settings = {name: spelled(value_in(job, name), setting) for name, setting in settings_in(job).items()}
-    describer = Describer(job)
+    describer = Release1Describer(job)
     code = describer.text([_methods(describer, job, type(job).__mro__, TUNING), getattr(job, "version", None)])
     return digest(stages.name, code, {name: value for name, value in settings.items() if name not in TUNING})
 
 
-def spelled(value: object, setting: Setting, kind: type[Describer] = Describer) -> str:
+def spelled(value: object, setting: Setting, kind: type[Release1Describer] = Release1Describer) -> str:
     whole = kind().text(float(value) if setting.kind is float and type(value) is int else value)
     text = public_url(whole) if "://" in whole else whole
     if text != whole and (queries := re.findall(r"\?[^\s']*", whole)):  # it may be a secret, or choose the data
@@ -69,7 +69,7 @@ def spelled(value: object, setting: Setting, kind: type[Describer] = Describer) 
     return text if len(text) <= _LONGEST else f"{text[:60]}... ({digest(text)})"
 
 
-def _methods(describer: Describer, job: Job, classes: Sequence[type], left_out: set[str]) -> dict[str, object]:
+def _methods(describer: Release1Describer, job: Job, classes: Sequence[type], left_out: set[str]) -> dict[str, object]:
     """The job's own code and constants, its features aside."""
     own = [cls for cls in reversed(classes) if cls.__module__.partition(".")[0] not in ("featcache", "builtins")]
     found = {name: value for cls in own for name, value in describer.members(cls).items()}
@@ -79,7 +79,7 @@ def _methods(describer: Describer, job: Job, classes: Sequence[type], left_out: 
     return {name: value for name, value in found.items() if name not in left_out and not isinstance(value, Feature)}
 
 
-def _code(stages: Stages, feature: Feature | None, describer: Describer) -> str:
+def _code(stages: Stages, feature: Feature | None, describer: Release1Describer) -> str:
     job = stages.job
     if isinstance(job, FunctionJob) and version_of(job) is not None:
         return f"{stages.name} version {describer.text(version_of(job))}"

@@ -30,7 +30,7 @@ _PATH = r"Constant\(value='[^']*[/\\][^']*'\)"  # nodes may mount the data in di
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
-class Describer:
+class Release1Describer:
     """Describes each function once, so recursion ends. Objects that are `opaque` are described elsewhere."""
 
     def __init__(self, *opaque: object) -> None:
@@ -167,7 +167,7 @@ class Describer:
         return self._files[file]
 
 
-class EarlierPythonDescriber(Describer):
+class EarlierPythonDescriber(Release1Describer):
     """Release 1's text on a Python before 3.14, which gave classes no function for their annotations."""
 
     def members(self, cls: type) -> dict[str, object]:
@@ -294,7 +294,7 @@ def _bytecode(code: types.CodeType) -> str:
         (inner.co_code, inner.co_names, [c for c in inner.co_consts if not isinstance(c, types.CodeType)])
         for inner in _nested(code)
     ]
-    return re.sub(r"'[^']*<locals>[^']*'", "", Describer().text(parts))
+    return re.sub(r"'[^']*<locals>[^']*'", "", Release1Describer().text(parts))
 
 
 def _dump(node: object) -> str:

@@ -39,7 +39,7 @@ _NATIVE = {
 _UNSET = ("None", "False", "0", "0.0", "[]")
 
 
-class Findings(NamedTuple):
+class Mismatches(NamedTuple):
     differences: list[str]  # which are certain
     doubts: list[str]
 
@@ -100,18 +100,20 @@ class _Records:
         return [found.fingerprint for found in ran if found.identity.id == self.ids.get(name)]
 
 
-def _compare(name: str, builder: Any, records: _Records) -> Findings:
+def _compare(name: str, builder: Any, records: _Records) -> Mismatches:
     if name not in records.ids:
-        return Findings([], [])
+        return Mismatches([], [])
     if known := records.identities(name):
         findings = [_compare_with(identity, name, builder, records) for identity in known]
         return min(findings, key=lambda found: (bool(found.differences), bool(found.doubts)))
     if records.ids[name] in _likely_ids(name, builder):
-        return Findings([], [])
-    return Findings([], ["its settings cannot be read here. Open the cache where its plans/ can be listed, to check."])
+        return Mismatches([], [])
+    return Mismatches(
+        [], ["its settings cannot be read here. Open the cache where its plans/ can be listed, to check."]
+    )
 
 
-def _compare_with(known: Identity, name: str, builder: Any, records: _Records) -> Findings:
+def _compare_with(known: Identity, name: str, builder: Any, records: _Records) -> Mismatches:
     if known.code == OBJECT:
         found = _compare_attributes(known.settings, builder)
         return found if found.differences else _with_code(found, records.fingerprints(name), name, builder)
@@ -119,21 +121,21 @@ def _compare_with(known: Identity, name: str, builder: Any, records: _Records) -
         return _compare_native(known.settings, name, builder)
     is_builders = "map_version" in known.settings and known.name is not None
     if not is_builders or known.code in {identity.code for identity in _as_release_1(name, builder)}:
-        return Findings([], [])
+        return Mismatches([], [])
     doubt = (
         f"an earlier release noted only a digest of the builder, which is not that of this {type(builder).__name__}. "
         "Run the cache's build again with these builders: it computes nothing if they are the same, and notes them."
     )
-    return Findings([], [doubt])
+    return Mismatches([], [doubt])
 
 
-def _compare_attributes(settings: Mapping[str, str], builder: Any) -> Findings:
+def _compare_attributes(settings: Mapping[str, str], builder: Any) -> Mismatches:
     """Names are compared without their class's."""
     cls = type(builder).__name__
     cached_cls = next((name for name, text in settings.items() if text == HAS_PARTS and name.isidentifier()), cls)
     cached = {cls + name.removeprefix(cached_cls): text for name, text in settings.items() if _is_of(name, cached_cls)}
     spelled = attributes_spelled(builder)
-    found = Findings([], [] if cached_cls == cls else [f"it was built by {cached_cls}, and this is {cls}"])
+    found = Mismatches([], [] if cached_cls == cls else [f"it was built by {cached_cls}, and this is {cls}"])
     changed = [name for name in cached | spelled if not _is_same(cached.get(name), spelled.get(name))]
     if not changed:
         return found
@@ -185,7 +187,7 @@ def _shown(text: str | None) -> str:
     return "absent" if text is None else "some value" if text == HAS_PARTS or text.startswith("#") else text
 
 
-def _with_code(found: Findings, recorded: list[Fingerprint], name: str, builder: Any) -> Findings:
+def _with_code(found: Mismatches, recorded: list[Fingerprint], name: str, builder: Any) -> Mismatches:
     """A constant in the builder's class is a setting. Other code may have been edited harmlessly."""
     try:
         mine = reaches_of(_stages(name, builder)).producers[0].fingerprint
@@ -195,10 +197,10 @@ def _with_code(found: Findings, recorded: list[Fingerprint], name: str, builder:
     changed = min(changes, key=len, default=[])
     classes = tuple(f"{cls.__qualname__}." for cls in type(builder).__mro__)
     if constants := [change for change in changed if change.before and change.now and change.name.startswith(classes)]:
-        return Findings([show_differences(constants)], [])
+        return Mismatches([show_differences(constants)], [])
     if changed:
         doubt = f"its code has changed: {show_differences(changed)}. Build again with --rebuild, or with --keep."
-        return Findings([], [*found.doubts, doubt])
+        return Mismatches([], [*found.doubts, doubt])
     return found
 
 
@@ -214,12 +216,12 @@ def _native_settings(name: str, builder: Any) -> dict[str, Any] | None:
     return settings
 
 
-def _compare_native(settings: Mapping[str, str], name: str, builder: Any) -> Findings:
+def _compare_native(settings: Mapping[str, str], name: str, builder: Any) -> Mismatches:
     wanted = _native_settings(name, builder)
     if wanted is None:
         doubt = f"it holds the native feature, and {type(builder).__name__} is not the devkit's builder of that."
-        return Findings([], [f"{doubt} Build the cache with `--set builders=`."])
-    found = Findings([], [])
+        return Mismatches([], [f"{doubt} Build the cache with `--set builders=`."])
+    found = Mismatches([], [])
     for setting, value in wanted.items():
         cached = ast.literal_eval(settings[setting])
         if sorted(cached) != sorted(value) if isinstance(value, list) else cached != value:

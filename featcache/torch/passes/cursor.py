@@ -24,7 +24,7 @@ class Place(NamedTuple):
     ranks: int
 
 
-class Progress:
+class Advance:
     """How far one pass has come, in steps: a step is a batch on every rank."""
 
     def __init__(self, start: Place, stride: int, steps: int, iterator: object) -> None:
@@ -55,11 +55,11 @@ class Cursor:
     chosen: bool = False  # whether anybody has ever set an epoch or loaded a place
     looks: int = 0  # passes begun since an epoch was last set or used
     counts: set[int] = field(default_factory=set)  # that accelerate or Fabric may have for the next pass, left alone
-    lead: Progress | None = None  # the pass that `reached` belongs to
-    watched: list[Progress] = field(default_factory=list)  # the passes that need a `refresh`
+    lead: Advance | None = None  # the pass that `reached` belongs to
+    watched: list[Advance] = field(default_factory=list)  # the passes that need a `refresh`
 
     @property
-    def running(self) -> Progress | None:
+    def running(self) -> Advance | None:
         """The pass that is under way."""
         return self.lead if self.lead and self.lead.is_running else None
 
@@ -104,7 +104,7 @@ class Cursor:
             self.reached = self.resume
             self.lead = None
 
-    def advance(self, progress: Progress) -> None:
+    def advance(self, progress: Advance) -> None:
         """A pass has handed out more."""
         if progress.taken > 1 or not self.running:
             epoch, position, ranks = progress.start
@@ -130,7 +130,7 @@ class Cursor:
             self.used = True
             self.looks = 0
 
-    def finish(self, progress: Progress) -> None:
+    def finish(self, progress: Advance) -> None:
         """A pass has run to its end, in a loader whose next pass is the next epoch."""
         progress.ended = True
         self.looks = 0

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import BatchSampler
 
 from featcache.torch.passes import callers
-from featcache.torch.passes.cursor import FREE_LOOKS, Cursor, Place, Progress
+from featcache.torch.passes.cursor import FREE_LOOKS, Advance, Cursor, Place
 
 
 class _Batching(NamedTuple):
@@ -144,7 +144,7 @@ def watch(cursor: Cursor, sampler: object, start: Place, count: int, ranks: int)
     return progress
 
 
-class Watch(Progress):
+class Watch(Advance):
     """Holds the iterator's attributes and not the iterator, whose end must still stop its workers."""
 
     def __init__(
