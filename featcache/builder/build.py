@@ -34,6 +34,7 @@ from featcache.pool.supervisor import Supervisor
 from featcache.progress import Progress, say
 from featcache.storage import Store
 from featcache.units import show_count, show_size, show_some
+from featcache.worker.protocol import Drew, DrewOnce
 
 # Failures without one success, after which a build stops.
 _HOPELESS_OVER_SEVERAL_INPUTS = 16
@@ -177,11 +178,22 @@ def _compute(node: Node, outlook: Outlook, backlog: Backlog, store: Store, heart
         except (KeyboardInterrupt, SystemExit):
             say("Stopped. The same command goes on from what is committed.")
             raise
-    is_whole = node.placement.num_nodes == 1 and not outlook.ledger.counts().samples if supervisor.draws else True
-    if shared := sorted({drew.name for drew, workers in supervisor.draws.items() if workers > 1 or not is_whole}):
+    if supervisor.draws:
+        is_whole = node.placement.num_nodes == 1 and not outlook.ledger.counts().samples
+        _warn_of_draws([drew for drew, workers in supervisor.draws.items() if workers > 1 or not is_whole])
+
+
+def _warn_of_draws(draws: list[Drew | DrewOnce]) -> None:
+    if shared := sorted({drew.name for drew in draws if isinstance(drew, Drew)}):
         say(
             f"Warning: several workers drew from {show_some(shared)}, which is seeded, so each got the same numbers. "
             "That is right for something fixed, such as a projection. For numbers of each sample's own, use fc.rng()."
+        )
+    if once := sorted({drew.name for drew in draws if isinstance(drew, DrewOnce)}):
+        say(
+            f"Warning: workers drew from the global generator of {show_some(once)} only at first, and each got other "
+            "numbers. If that made something fixed, such as a projection, the cache holds several of them: make it "
+            "at import or in the job's setup, and pass --redo LABEL."
         )
 
 

@@ -93,8 +93,8 @@ def unpack(packed: Iterable[PickledValue]) -> list[str]:
 
 def _fill(present: object, value: object) -> bool:
     """In place where that is possible, since defaults and other objects may refer to it."""
-    if type(present) is not type(value) or is_code(value):
-        return False
+    if type(present) is not type(value) or is_code(value) or hasattr(value, "__del__"):
+        return False  # the copy's finaliser would close what the two then share
     if isinstance(present, dict) and isinstance(value, dict) and type(present).__setitem__ is dict.__setitem__:
         dict.clear(present)
         dict.update(present, value)

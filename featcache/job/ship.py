@@ -97,7 +97,8 @@ def dump_job(job: Job) -> bytes:
     except Exception as error:
         raise UsageError(
             f"Cannot send the job {name_of(job)} to the workers: {error}. Make what will not pickle inside the job: "
-            "in the function itself, or in the setup() of an fc.Job."
+            "in the function itself, or in the setup() of an fc.Job. What a script opens at its top can also move to a "
+            "module that it imports."
         ) from None
     finally:
         if by_value:

@@ -171,10 +171,10 @@ class Pool:
         if not verdict:
             self._verdicts.put(b"")
         with self._lock:  # its workers die with it, and the next start makes another
-            orphans, self._running = self._running, {}
+            orphans = [self._running.pop(serial) for serial in list(self._running) if self._forks]
             self._control = None
             control.close()
-        for process in orphans.values():
+        for process in orphans:
             process.kill()
             process.ended(-signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):

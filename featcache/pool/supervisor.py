@@ -28,6 +28,7 @@ from featcache.worker.protocol import (
     CommitNow,
     Committed,
     Drew,
+    DrewOnce,
     Failed,
     Fatal,
     FromWorker,
@@ -83,7 +84,7 @@ class Supervisor:
         self.memory = MemoryGuard(pool, limits.memory, self._notices, self.stop)
         self.failures = Failures()
         self.departed = Totals()
-        self.draws: Counter[Drew] = Counter()  # by how many workers
+        self.draws: Counter[Drew | DrewOnce] = Counter()  # by how many workers
         self.setup_seconds: float | None = None
 
     def run(self) -> None:
@@ -226,7 +227,7 @@ class Supervisor:
             member.use.leaving = True
         elif isinstance(message, Failed):
             self._on_failed(message)
-        elif isinstance(message, Drew):
+        elif isinstance(message, (Drew, DrewOnce)):
             self.draws[message] += 1
         elif isinstance(message, SetupFailed):
             member.setup_failure = message.cause

@@ -169,6 +169,12 @@ class Drew(NamedTuple):
     start: bytes  # a digest of the state that it had
 
 
+class DrewOnce(NamedTuple):
+    """The job has drawn from a seeded global generator for a worker's first task, and not for its second."""
+
+    name: str
+
+
 class SetupFailed(NamedTuple):
     cause: Cause
 
@@ -216,7 +222,7 @@ class ProbedInput(NamedTuple):
 
 Returned = Union[Listings, ProbedInput]  # of a worker that commits nothing
 ToWorker = Union[Greeting, Task, CommitNow, Stop]
-FromWorker = Union[Idle, Committed, Leaving, Failed, Drew, SetupFailed, Fatal, Returned]
+FromWorker = Union[Idle, Committed, Leaving, Failed, Drew, DrewOnce, SetupFailed, Fatal, Returned]
 
 
 class Stage(enum.IntEnum):

@@ -10,7 +10,7 @@ import numpy as np
 
 from featcache.job import generators, sample_rng
 from featcache.job.generators import Generator, global_generators, reseed, state_of
-from featcache.worker.protocol import Drew, Seeding, Slot, Stage
+from featcache.worker.protocol import Drew, DrewOnce, Seeding, Slot, Stage
 
 
 def _bytes_of(*parts: object) -> bytes:
@@ -29,6 +29,7 @@ class Randomness:
         self._lists_cheaply = lists_cheaply
         self._given: tuple[int, np.random.Generator] | None = None  # by `fc.rng`, and at which step
         self._watched: list[tuple[Generator, bytes]] = []
+        self._early_states: list[dict[str, bytes]] = []  # of the seeded global ones, round the first two tasks
         sample_rng.provider = self._rng
 
     def before_setup(self) -> None:
@@ -53,6 +54,20 @@ class Randomness:
                 made.append(generator)
         # The seeded ones are left alone: something that the job makes on first use may rely on them.
         self._watched = [(generator, state_of(generator)) for generator in made]
+        self._note_early_states()
+
+    def _note_early_states(self) -> None:
+        self._early_states.append({name: state_of(global_generators()[name]) for name in self._seeding.states})
+
+    def drawn_once(self) -> list[DrewOnce]:
+        """After each task. Such a draw may have made something on first use, which differs in every worker."""
+        if len(self._early_states) > 2:
+            return []
+        self._note_early_states()
+        if len(self._early_states) < 3:
+            return []
+        before, first, second = self._early_states
+        return [DrewOnce(name) for name in before if before[name] != first[name] == second[name]]
 
     def newly_drawn(self) -> list[Drew]:
         drawn = [(generator, state) for generator, state in self._watched if state_of(generator) != state]

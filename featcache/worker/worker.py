@@ -99,6 +99,8 @@ class Worker:
                     self._stop()
                 mode.run(message.works)
                 self._tell_draws()
+                for drew in self._randomness.drawn_once():
+                    self._channel.send(drew)
 
     def _set_up(self) -> None:
         self._slot.stage = Stage.SETUP

@@ -219,6 +219,12 @@ def test_a_well_formed_table_is_read_as_written(table, name, delimiter):
     assert read(name, text.getvalue()) == [dict(zip(table[0], row)) for row in table[1:]]
 
 
+def test_spaces_inside_quotes_are_kept():
+    texts = ["    return x, y\n", " the", " "]
+    table = '"n", " text"\n' + "".join(f'{n}, "{text}" \n' for n, text in enumerate(texts))
+    assert read("a.csv", table) == [{"n": str(n), "text": text} for n, text in enumerate(texts)]
+
+
 def test_a_quote_that_is_out_of_place_is_kept():
     assert read("a.csv", 'id,text\n1,"Go" he said\n') == [{"id": "1", "text": '"Go" he said'}]
 
@@ -261,7 +267,8 @@ def test_quoted_names_say_that_a_table_quotes():
         ("a.csv", "Scenes\n" + CSV, 3, "1 title line above a table's header: 'Scenes' (a.csv, line 1)"),
         ("a.csv", CSV + "id,city\n", 3, "1 repeated header: 'id,city' (a.csv, line 5)"),
         ("a.csv", CSV + ",\n", 3, "1 empty row: ',' (a.csv, line 5)"),
-        ("a.csv", ",n\nann,1\nbo,2\n", 2, "2 cells of a first column that has no name, such as 'ann' (a.csv, line 2)"),
+        ("a.csv", ",n\nann,1\nbo,2\n", 2, "2 cells of a first column that has no name (name it to keep it), such as"),
+        ("a.csv", "n,text\n1, the\n2,  a \n", 2, "4 spaces round cells without quotes, such as ' the' (a.csv, line 2)"),
         ("a.jsonl", '{"a": 1}\n// {"a": 2}\n{"a": 3}', 2, """1 comment line: '// {"a": 2}' (a.jsonl, line 2)"""),
         ("a.json", '{"more": 7, "ids": [1]}', 1, "1 value beside the list 'ids': 'more' in a.json"),
         ("a.yaml", "- |\n  # text\n# - b\n- c\n", 2, "1 comment line: '# - b' (a.yaml, line 3)"),

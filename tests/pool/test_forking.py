@@ -86,6 +86,23 @@ def test_workers_share_an_import_of_torch_until_it_uses_its_threads(project):
     assert values(project) == [0, 2, 4, 6, 8, 10]
 
 
+def test_a_script_whose_job_cannot_be_forked_loses_no_worker(project):
+    text = """
+        import helpers
+        if __name__ == "__main__":
+            fc.build(helpers.job, "cache", inputs=range(6), workers=2)
+        # FILE helpers.py
+        from concurrent.futures import ThreadPoolExecutor
+        POOL = ThreadPoolExecutor(2)
+        ONE = POOL.submit(abs, -1).result()
+        def job(n): return {"x": POOL.submit(abs, -n).result()}
+    """
+    write(project, text, 0)
+    said = build(project)
+    assert NEW_INTERPRETER in said and "Traceback" not in said and "killed" not in said
+    assert values(project) == list(range(6))
+
+
 def test_a_pool_that_prepares_for_a_fork_is_no_hazard(project):
     write(project, "W = np.ones((500, 500)) @ np.ones((500, 500))\ndef job(n):\n    return {'x': (W @ W)[0, 0] * n}", 0)
     assert NEW_INTERPRETER not in build(project, env={"OMP_NUM_THREADS": "2"})

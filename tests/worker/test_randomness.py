@@ -89,6 +89,22 @@ def job(n):
     assert values(project) == [np.random.default_rng(5).random()] * 6
 
 
+@pytest.mark.parametrize(("decorator", "warns"), [("@functools.cache", True), ("", False)])
+def test_something_made_on_first_use_from_a_global_generator_is_warned_of(project, decorator, warns):
+    text = f"""
+import functools
+np.random.seed(0)
+{decorator}
+def projection():
+    return np.random.rand()
+def job(n):
+    return {{"x": projection()}}
+"""
+    write(project, text, 0)
+    said = build(project, "--workers", 1, "--node-rank", 0, "--num-nodes", 2)
+    assert ("global generator of numpy only at first" in said) == warns
+
+
 @given(st.one_of(st.integers(), st.text(max_size=100), st.floats(allow_nan=False)))
 def test_pythons_generator_shows_whether_it_was_seeded(seed):
     assert not is_unseeded(random.Random(seed)) and is_unseeded(random.Random())

@@ -153,6 +153,12 @@ def _records(text: str, header: Row, below: Sequence[Row], splitter: Splitter) -
                 f"{len(names)}. Fix or remove the row, and quote any cell that holds {splitter.delimiter!r}."
             )
         cells = dict(zip(names, [*map(common.get, row.cells, row.cells), *[""] * (len(names) - len(row.cells))]))
+        for column, written, is_quoted in row.spaced:
+            if is_quoted and column < len(names):
+                cells[names[column]] = written
+            elif column < len(names):
+                example = f"{written[:80]!r} ({source}, line {row.line})"
+                left_out.note("space", example, "round cells without quotes", len(written) - len(cells[names[column]]))
         if "" in cells:
             del cells[""]
             _leave_out_nameless(row, names, splitter)
@@ -176,7 +182,7 @@ def _leave_out_nameless(row: Row, names: list[str], splitter: Splitter) -> None:
         raise UsageError(f"{splitter.source}, line {row.line}: a value stands in a column without a name. Name it.")
     if row.cells[0] and not names[0]:  # as pandas writes its index
         example = left_out.line_of(splitter.source, row.line, row.cells[0])
-        left_out.note("cell", example, "of a first column that has no name")
+        left_out.note("cell", example, "of a first column that has no name (name it to keep it)")
 
 
 def _input_or(kind: str, row: Row, source: str) -> UsageError:

@@ -18,6 +18,14 @@ _QUOTED = r'"([^"]*(?:""[^"]*)*)"'
 _BLANK = " \t\xa0\u200b\u3000\ufeff"
 
 
+class Spaced(NamedTuple):
+    """A cell that begins or ends with a space."""
+
+    column: int
+    text: str
+    is_quoted: bool
+
+
 class Row(NamedTuple):
     line: int  # on which it starts
     next_line: int
@@ -26,6 +34,7 @@ class Row(NamedTuple):
     cells: list[str]  # stripped, without the empty ones at the end
     width: int  # with them
     is_comment: bool = False
+    spaced: tuple[Spaced, ...] = ()
 
 
 class _Unclosed(Exception):
@@ -74,22 +83,26 @@ class Splitter:
     def _row(self, text: str, line: re.Match[str], number: int) -> Row:
         if not (self._quoted and '"' in line[1]):
             raw = line[1].split(self.delimiter)
-            return Row(number, number + 1, line.end(), line[1], _trimmed(raw), len(raw))
-        raw, stop = self._cells(text, line.start(), strict=True)
+            cells = _trimmed(raw)
+            return Row(number, number + 1, line.end(), line[1], cells, len(raw), False, _spaced(raw, cells, []))
+        raw, quoted, stop = self._cells(text, line.start(), strict=True)
         written = text[line.start() : stop]
         lines = 1 if stop == line.end(1) else len(LINE_END.findall(written)) + 1
         ending = LINE_END.match(text, stop)
-        return Row(number, number + lines, ending.end() if ending else stop, written, _trimmed(raw), len(raw))
+        cells, end = _trimmed(raw), ending.end() if ending else stop
+        return Row(number, number + lines, end, written, cells, len(raw), False, _spaced(raw, cells, quoted))
 
     def cells_of(self, line: str) -> list[str]:
         """The cells of one line on its own, in which a quote that is never closed is part of the text."""
         return [cell.strip(_BLANK) for cell in self._cells(line, 0, strict=False)[0]]
 
-    def _cells(self, text: str, position: int, *, strict: bool) -> tuple[list[str], int]:
-        """The cells of the row at `position`, and where it ends."""
-        cells = []
+    def _cells(self, text: str, position: int, *, strict: bool) -> tuple[list[str], list[int], int]:
+        """The cells of the row at `position`, the columns of the quoted ones, and where it ends."""
+        cells: list[str] = []
+        quoted = []
         while True:
             if cell := self._quoted_cell.match(text, position):
+                quoted.append(len(cells))
                 cells.append(cell[1].replace('""', '"'))
             else:
                 cell = self._plain_cell.match(text, position)
@@ -99,7 +112,7 @@ class Splitter:
                     raise _Unclosed
                 cells.append(cell[0])
             if not text.startswith(self.delimiter, cell.end()):
-                return cells, cell.end()
+                return cells, quoted, cell.end()
             position = cell.end() + 1
 
 
@@ -122,3 +135,9 @@ def _trimmed(raw: list[str]) -> list[str]:
     while cells and not cells[-1]:
         cells.pop()
     return cells
+
+
+def _spaced(raw: list[str], trimmed: list[str], quoted: list[int]) -> tuple[Spaced, ...]:
+    if raw == trimmed:
+        return ()
+    return tuple(Spaced(at, cell, at in quoted) for at, cell in enumerate(raw) if cell != cell.strip(_BLANK))
