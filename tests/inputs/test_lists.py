@@ -267,7 +267,12 @@ def test_quoted_names_say_that_a_table_quotes():
         ("a.csv", "Scenes\n" + CSV, 3, "1 title line above a table's header: 'Scenes' (a.csv, line 1)"),
         ("a.csv", CSV + "id,city\n", 3, "1 repeated header: 'id,city' (a.csv, line 5)"),
         ("a.csv", CSV + ",\n", 3, "1 empty row: ',' (a.csv, line 5)"),
-        ("a.csv", ",n\nann,1\nbo,2\n", 2, "2 cells of a first column that has no name (name it to keep it), such as"),
+        (
+            "a.csv",
+            ",n\nann,1\nbo,2\n",
+            2,
+            "2 cells of a first column that has no name (name it to keep it), such as 'ann' (a.csv, line 2)",
+        ),
         ("a.csv", "n,text\n1, the\n2,  a \n", 2, "4 spaces round cells without quotes, such as ' the' (a.csv, line 2)"),
         ("a.jsonl", '{"a": 1}\n// {"a": 2}\n{"a": 3}', 2, """1 comment line: '// {"a": 2}' (a.jsonl, line 2)"""),
         ("a.json", '{"more": 7, "ids": [1]}', 1, "1 value beside the list 'ids': 'more' in a.json"),

@@ -45,6 +45,7 @@ def make_all(folder):
     write_logs(folder / "logs", logs=1, seconds=40, agents=1)
     build, plan = (["-m", "featcache", command, "--out", "cache", "--workers", "1"] for command in ("build", "plan"))
     make("helper", folder, *build, "job.py:scaled", *NUMBERS)
+    make("cut_short", folder, *build, "job.py:frames", *NUMBERS)
     make("tagged", folder, *build, "job.py:Tagged", *NUMBERS)
     make("selection", folder, *plan, "job.py:Chosen", *NUMBERS, "--save")
     make("credentials", folder, *build, "job.py:remote", *NUMBERS, *CREDENTIALS)

@@ -88,6 +88,16 @@ def test_corrected_tags_arrive_with_nothing_computed(project, has_run_since):
     assert not project.calls()
 
 
+def test_an_input_that_a_skip_cut_short_no_longer_passes_for_complete(project):
+    start_from(project, "cut_short")
+    assert values(project) == [0, 1, 2, 20, 40, 41, 42]
+    assert "`yield fc.Skip(reason)`" in build(project, "frames", *NUMBERS, status=1)
+    path = project.folder / "job.py"
+    path.write_text(path.read_text().replace('raise fc.Skip("blurred")', 'yield fc.Skip("blurred"); continue'))
+    assert " 2 computed" in build(project, "frames", *NUMBERS, "--keep")
+    assert values(project) == [0, 1, 2, 20, 22, 40, 41, 42]
+
+
 def test_a_saved_selection_is_used_by_every_node(project):
     start_from(project, "selection")
     for rank in range(2):

@@ -41,6 +41,13 @@ def remote(number, api_key="", options=None, login: Optional[dict] = None, size=
     return {"x": number * size}
 
 
+def frames(number):
+    for frame in range(3):
+        if (number, frame) == (2, 1):
+            raise fc.Skip("blurred")
+        yield {"x": 10 * number + frame}
+
+
 def text(path):
     return {"x": Path(path).read_text()}
 
