@@ -177,6 +177,6 @@ def test_bad_logs_are_failed_inputs_with_their_causes(log, cli, tmp_path):
         "foreign.db is damaged or no nuPlan log: it lacks the tables",
     ]:
         assert cause in said
-    assert "Traceback" not in said and "Failed: LICENSE" not in said and "Left out 1 file" in said
+    assert "Traceback" not in said and "Failed: LICENSE" not in said and "Left out 1 other file" in said
     cli(*command, "--max-failures", 5)
     assert set(fc.open(tmp_path / "cache").tags["log"].to_pylist()) == {log.stem}
