@@ -46,6 +46,8 @@ def cli():
     """Runs the command line in a process of its own, and checks its exit status."""
 
     def run(*args, env=None, input=None, cwd=None, status=0):
+        if args[:1] == ("build",):  # which would start its interpreter again to have this, in each of many tests
+            env = {"PYTHONHASHSEED": "0", **(env or {})}
         result = subprocess.run(
             [sys.executable, "-m", "featcache", *map(str, args)],
             env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},

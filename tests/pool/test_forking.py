@@ -240,7 +240,7 @@ def test_sets_iterate_alike_in_every_run(project, monkeypatch, state):
     write(project, SETS, state)
     orders = []
     for number in range(3):
-        build(project)
+        build(project, env={"PYTHONHASHSEED": ""})
         orders.append(values(project)[0])
         project.cache.rename(project.folder / f"cache{number}")
     assert orders[0] == orders[1] == orders[2]
