@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
@@ -25,6 +25,12 @@ class Placement:
     source: str
     local_processes: int = 1
     local_rank: int = 0  # among those
+    is_elastic: bool = False  # then it has no fixed share, and its rank and count are only for people to read
+
+    @property
+    def recorded_nodes(self) -> int:
+        """The number of fixed shares, as a cache records it: 0 for an elastic build, which has none."""
+        return 0 if self.is_elastic else self.num_nodes
 
 
 @dataclass(frozen=True)
@@ -52,9 +58,21 @@ class _Launch:
         )
 
 
-def find_placement(node_rank: int | None, num_nodes: int | None, environ: Mapping[str, str] = os.environ) -> Placement:
-    """Flags are final. Variables are checked against the launcher, whose every process becomes a rank of its own."""
+def find_placement(
+    node_rank: int | None, num_nodes: int | None, environ: Mapping[str, str] = os.environ, *, elastic: bool = False
+) -> Placement:
+    """Where this process stands in a build. An elastic one needs no rank."""
     env = _set_variables(environ)
+    if not elastic:
+        return _fixed(node_rank, num_nodes, env)
+    try:
+        return replace(_fixed(node_rank, num_nodes, env), is_elastic=True)
+    except UsageError:
+        return Placement(0, 1, "no rank found", is_elastic=True)
+
+
+def _fixed(node_rank: int | None, num_nodes: int | None, env: Mapping[str, str]) -> Placement:
+    """Flags are final. Variables are checked against the launcher, whose every process becomes a rank of its own."""
     torchrun = _torchrun(env)
     step = _step(env)
     if node_rank is None and num_nodes is not None and _whole(num_nodes, "--num-nodes") == 1:
