@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Optional
+from typing import Any, BinaryIO, NamedTuple, Optional
 
 import numpy as np
 
@@ -21,6 +22,7 @@ _Form = tuple[Structure, Optional[tuple[int, ...]]]  # a value's structure, and 
 
 TRIAL_SAMPLES, TRIAL_BYTES = 32, 4 << 20
 PACK_ABOVE = 4  # features; each array costs a read, and from a cold disk or an object store that is what counts
+_KEPT_OPEN = 32  # files of a shard. A job may have more features than a process may have open files.
 _TYPED_KINDS = ("array", "scalar", "bool", "int", "float")
 _MAX_TYPED_RANK = 30  # numpy 1 and tensorstore stop at 32 axes, and the samples are one
 _DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d")  # no folder has these names on Windows
@@ -68,9 +70,39 @@ class Written(NamedTuple):
     raw_sizes: dict[str, int]
 
 
+class _Reopening(io.RawIOBase):
+    """A new file that is open only while a write lasts."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        open(path, "wb").close()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        with open(self._path, "r+b") as file:  # to append would begin anew a file that has been deleted
+            file.seek(0, os.SEEK_END)
+            return file.write(data)
+
+
+def _create(path: str, number: int) -> BinaryIO:
+    """A shard's file of that number. The first ones stay open, since on NFS each close waits for the server."""
+    if number < _KEPT_OPEN:
+        return open(path, "wb", buffering=1 << 18)
+    return io.BufferedWriter(_Reopening(path), 1 << 14)
+
+
 class _ArrayWriter:
     def __init__(
-        self, folder: str, name: str, hints: LayoutHints, feature: Optional[str], codec: str, trials: list[Features]
+        self,
+        folder: str,
+        name: str,
+        number: int,
+        hints: LayoutHints,
+        feature: Optional[str],
+        codec: str,
+        trials: list[Features],
     ):
         self.feature = feature
         self._survey = Survey()
@@ -92,7 +124,7 @@ class _ArrayWriter:
         self._compress = None if self.array.codec.name == "none" else self.array.codec.compress
         self._is_small = self.array.chunk_limit < 1024
         os.mkdir(os.path.join(folder, name))
-        self._file = open(os.path.join(folder, self.array.file_name), "wb", buffering=1 << 18)  # noqa: SIM115
+        self._file = _create(os.path.join(folder, self.array.file_name), number)
         self._write: Callable[..., int] = self._file.write
 
     def _raw(self, features: Features, survey: bool = True) -> Buffer:
@@ -183,9 +215,12 @@ class ShardWriter:
         for place, hints in enumerate(self._hints):
             trials = [sample[place] for sample in self._held]
             features: list[Optional[str]] = [None] if hints.pack else list(trials[0])
-            self._writers.append(
-                [_ArrayWriter(self.folder, _folder_name(f, taken), hints, f, self._codec, trials) for f in features]
-            )
+            writers = []
+            for feature in features:
+                number = len(taken)
+                name = _folder_name(feature, taken)
+                writers.append(_ArrayWriter(self.folder, name, number, hints, feature, self._codec, trials))
+            self._writers.append(writers)
         held, self._held = self._held, []
         self.size = 0
         for sample in held:

@@ -21,6 +21,10 @@ def explain(error: OSError, path: str) -> StorageError:
         fix = "The disk is full, or over its quota. Free some space"
     elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
         fix = "Check the folder's permissions"
+    elif error.errno == errno.EMFILE:
+        fix = "This process may open no more files. Raise `ulimit -n`, or close those that the program leaves open"
+    elif error.errno == errno.ENFILE:
+        fix = "This machine may open no more files. End the program that holds them, or raise fs.file-max"
     else:
         fix = "Check that the folder is there and its disk is mounted"
     return StorageError(f"Cannot use {path}: {error.strerror or error}. {fix}, then run the same command again.")
