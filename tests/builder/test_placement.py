@@ -1,4 +1,5 @@
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -56,8 +57,26 @@ def nodes(rank, count):
     return {"NODE_RANK": rank, "NUM_NODES": count}
 
 
-def place(env, rank=None, count=None):
-    return find_placement(rank, count, {name: str(value) for name, value in env.items()})
+def place(env, rank=None, count=None, **options):
+    return find_placement(rank, count, {name: str(value) for name, value in env.items()}, **options)
+
+
+def open_mpi(rank, size, local):
+    values = {"RANK": rank, "SIZE": size, "LOCAL_SIZE": local, "LOCAL_RANK": rank % local}
+    return {"PMIX_RANK": rank, **{f"OMPI_COMM_WORLD_{name}": value for name, value in values.items()}}
+
+
+def hydra(rank, size, local):
+    return {"PMI_RANK": rank, "PMI_SIZE": size, "MPI_LOCALNRANKS": local, "MPI_LOCALRANKID": rank % local}
+
+
+def tf_job(role, index, **cluster):
+    return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": role, "index": index}})}
+
+
+SKY = {"SKYPILOT_NODE_RANK": 1, "SKYPILOT_NUM_NODES": 3}
+SAGEMAKER = {"SM_HOSTS": '["algo-1","algo-2","algo-3"]', "SM_CURRENT_HOST": "algo-2"}
+POD = {"KUBERNETES_SERVICE_HOST": "10.0.0.1", "MASTER_ADDR": "master-0"}
 
 
 @pytest.mark.parametrize(
@@ -95,12 +114,79 @@ def place(env, rank=None, count=None):
         ({**array(5, [2, 5, 6]), "NUM_NODES": 8}, (), (5, 8, 1), "Slurm array id/NUM_NODES"),
         ({"JOB_COMPLETION_INDEX": 2, "NUM_NODES": 3}, (), (2, 3, 1), "Kubernetes JOB_COMPLETION_INDEX/NUM_NODES"),
         ({"JOB_COMPLETION_INDEX": 2}, (None, 3), (2, 3, 1), "Kubernetes JOB_COMPLETION_INDEX/--num-nodes"),
+        (open_mpi(0, 1, 1), (), (0, 1, 1), "no launcher found"),
+        ({"SKYPILOT_NODE_RANK": 0, "SKYPILOT_NUM_NODES": 1}, (), (0, 1, 1), "no launcher found"),
+        ({"SM_HOSTS": "[", "SM_CURRENT_HOST": "a", "TF_CONFIG": "7", "PMI_RANK": "x"}, (), (0, 1, 1), "no launcher"),
+        (open_mpi(1, 4, 2), (1, 4), (1, 4, 2), "flags"),
+        (open_mpi(0, 4, 2), (None, 1), (0, 1, 1), "flags"),
+        ({**SKY, **nodes(1, 3)}, (), (1, 3, 1), "NODE_RANK/NUM_NODES"),
+        ({**srun(1, 1, [2, 2]), "PMI_RANK": 3, "PMI_SIZE": 4}, (), (3, 4, 2), "Slurm srun"),
+        ({**srun(1, 1, [2, 2]), "PMIX_RANK": 3}, (), (3, 4, 2), "Slurm srun"),
+        ({**srun(0, 0, [1]), "PMIX_RANK": 0}, (), (0, 1, 1), "Slurm srun"),
+        ({**array(1, [0, 1]), **open_mpi(1, 2, 2)}, (), (1, 2, 2), "Slurm array"),
+        ({**SKY, **torchrun(1, 1, [2, 2, 2])}, (), (3, 6, 2), "torchrun"),
+        ({**SAGEMAKER, **torchrun(1, 0, [1, 1, 1])}, (), (1, 3, 1), "torchrun"),
+        ({**open_mpi(1, 2, 1), **torchrun(1, 1, [2, 2])}, (), (3, 4, 2), "torchrun"),
     ],
 )
 def test_placements(env, flags, expected, source):
     found = place(env, *flags)
     assert (found.rank, found.num_nodes, found.local_processes) == expected
     assert found.source.startswith(source)
+    assert not found.is_elastic and found.recorded_nodes == found.num_nodes
+    assert place(env, *flags, elastic=True).is_elastic
+
+
+@pytest.mark.parametrize(
+    ("env", "expected", "source"),
+    [
+        (open_mpi(5, 8, 4), (5, 8, 4, 1), "Open MPI"),
+        (hydra(2, 3, 3), (2, 3, 3, 2), "PMI"),
+        ({"PMIX_RANK": 0}, (0, 1, 1, 0), "PMI, with no count"),
+        ({**sbatch(3), **open_mpi(1, 6, 2)}, (1, 6, 2, 1), "Open MPI"),
+        ({**srun(1, 0, [1, 1]), **open_mpi(5, 6, 2)}, (5, 6, 2, 1), "Open MPI"),
+        ({**srun(1, 0, [1, 1]), **hydra(1, 2, 1)}, (1, 2, 1, 0), "PMI"),
+        ({"PET_NODE_RANK": 1, "PET_NNODES": 4, "RANK": 1, "WORLD_SIZE": 32}, (1, 4, 1, 0), "Kubeflow PyTorchJob"),
+        ({"PET_NODE_RANK": 1, "PET_NNODES": 4, "JOB_COMPLETION_INDEX": 1}, (1, 4, 1, 0), "Kubeflow PyTorchJob"),
+        ({"PET_NNODES": "1:4"}, (0, 4, 1, 0), "Kubeflow PyTorchJob"),
+        ({**POD, "RANK": 2, "WORLD_SIZE": 3}, (2, 3, 1, 0), "Kubeflow PyTorchJob"),
+        (tf_job("worker", 1, worker=["a", "b"], chief=["c"]), (2, 3, 1, 0), "Kubeflow TFJob"),
+        (tf_job("worker", 0, worker={"0": "a"}, ps=[]), (0, 1, 1, 0), "Kubeflow TFJob, with no count"),
+        (SKY, (1, 3, 1, 0), "SkyPilot"),
+        ({"SKYPILOT_NODE_RANK": 0, "SKYPILOT_NODE_IPS": "10.0.0.1\n10.0.0.2"}, (0, 2, 1, 0), "SkyPilot"),
+        ({**SKY, **torchrun(0, 1, [2])}, (3, 6, 2, 1), "SkyPilot and torchrun"),
+        ({"AWS_BATCH_JOB_NODE_INDEX": 1, "AWS_BATCH_JOB_NUM_NODES": 4}, (1, 4, 1, 0), "AWS Batch"),
+        ({"AWS_BATCH_JOB_ARRAY_INDEX": 7, "AWS_BATCH_JOB_ARRAY_SIZE": 9}, (7, 9, 1, 0), "AWS Batch array"),
+        (SAGEMAKER, (1, 3, 1, 0), "SageMaker"),
+        ({**SAGEMAKER, **open_mpi(3, 6, 2)}, (3, 6, 2, 1), "Open MPI"),
+    ],
+)
+def test_launchers_that_make_a_build_elastic(env, expected, source):
+    found = place(env)
+    assert (found.rank, found.num_nodes, found.local_processes, found.local_rank) == expected
+    assert found.source == source and found.is_elastic and found.recorded_nodes == 0
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        ({"JOB_COMPLETION_INDEX": 5}, (5, 1, 0)),
+        (nodes("$RANK", 2), (0, 1, 0)),
+        ({"NODE_RANK": 2, **torchrun(0, 1, [2])}, (5, 2, 1)),
+        ({**array(4, [0, 1, 4]), **srun(0, 2, [3]), "SLURM_LOCALID": 2}, (14, 3, 2)),
+        ({"GROUP_RANK": 3, "LOCAL_WORLD_SIZE": 4, "LOCAL_RANK": 3}, (0, 4, 3)),
+    ],
+)
+def test_an_elastic_node_needs_no_sound_rank_and_still_shares_its_machine(env, expected):
+    with pytest.raises(fc.UsageError):
+        place(env)
+    found = place(env, elastic=True)
+    assert (found.rank, found.local_processes, found.local_rank) == expected and found.rank < found.num_nodes
+
+
+def test_flags_that_contradict_each_other_are_refused_in_an_elastic_build_too():
+    with pytest.raises(fc.UsageError, match="out of range"):
+        place({}, 2, 2, elastic=True)
 
 
 @pytest.mark.parametrize(
