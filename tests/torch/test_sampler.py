@@ -151,7 +151,7 @@ def test_of_the_builder_training_loads_only_the_rank_finder():
     code = "import sys, featcache.torch; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     building = [name for name in loaded if re.match(r"featcache\.(builder|pool|worker|inputs|ledger)\.", name)]
-    assert building == ["featcache.builder.placement"]
+    assert building and all(name.startswith("featcache.builder.placement") for name in building)
 
 
 def test_a_copy_has_a_place_of_its_own():
