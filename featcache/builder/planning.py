@@ -162,7 +162,9 @@ def look_up(
     # Where listing is the work, a changed path must not start it all again unasked.
     contexts = present.contexts if node.stages.lists_cheaply or options.rebuild else None
     ledger = Ledger.read(node.store, plan, contexts, known or ()) if node.store else ledger_of(plan, [], contexts)
-    reviser = Reviser(node.run, present.context, placement.rank, placement.num_nodes, options.keep, options.rebuild)
+    reviser = Reviser(
+        node.run, present.context, placement.rank, placement.recorded_nodes, options.keep, options.rebuild
+    )
     revised = revise(ledger, inputs, share, reviser, node.provenance())
     earlier = {receipt.context for receipt in ledger.receipts if len(receipt.entries)}
     if contexts is None and earlier and earlier.isdisjoint(present.contexts):

@@ -43,7 +43,7 @@ _SOURCES = 20  # names of each kind that a feature was built from; --json has al
 @click.option("--failures", is_flag=True, help="List every failure, with its key, input and traceback.")
 def info(cache: str, storage_options: dict[str, Json] | None, as_json: bool, failures: bool) -> None:
     """Describe a cache: its features, tags, job, failures and running nodes."""
-    from featcache.ledger.info import Overview
+    from featcache.ledger.upkeep.info import Overview
 
     overview = Overview(open_store(cache, storage_options))
     facts = overview.facts()
@@ -194,7 +194,8 @@ def _leaf(leaf: dict[str, Any]) -> str:
 def _node_line(node: dict[str, Any]) -> str:
     if node["state"] == "not started":
         return f"node {node['rank']:<4} not started"
-    text = f"node {node['rank']:<4} {node['state']} on {show_text(node['host'])}: "
+    name = f"node {node['rank']:<4}" if node["num_nodes"] else "elastic  "
+    text = f"{name} {node['state']} on {show_text(node['host'])}: "
     text += f"{node['fraction']:.0%}, {show_count(node['computed'], 'sample')}"
     if node["state"] == "running":
         rate = node["computed"] / max(node["updated"] - node["started"], 1e-3)

@@ -9,7 +9,7 @@ import click
 from featcache.cli.options import cache_argument
 from featcache.errors import CorruptError
 from featcache.storage import open_store
-from featcache.units import parse_duration, show_count, show_size, show_some, show_text
+from featcache.units import parse_duration, show_count, show_size, show_text
 
 
 @click.command()
@@ -19,7 +19,7 @@ def verify(cache: str, storage_options: dict[str, Any] | None, repair: bool) -> 
     """Check every checksum, and name the damaged samples."""
     from tqdm import tqdm
 
-    from featcache.ledger.verify import Verification
+    from featcache.ledger.upkeep.verify import Verification
 
     store = open_store(cache, storage_options)
     verification = Verification(store)
@@ -63,7 +63,8 @@ def verify(cache: str, storage_options: dict[str, Any] | None, repair: bool) -> 
 @click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
 def clean(cache: str, storage_options: dict[str, Any] | None, older_than: str, dry_run: bool) -> None:
     """Remove what nothing refers to: outdated results, and the leavings of killed runs."""
-    from featcache.ledger.clean import find_litter
+    from featcache.ledger.heartbeat import show_runs
+    from featcache.ledger.upkeep.clean import find_litter
 
     store = open_store(cache, storage_options)
     litter = find_litter(store, parse_duration(older_than, "--older-than"))
@@ -78,5 +79,4 @@ def clean(cache: str, storage_options: dict[str, Any] | None, older_than: str, d
     if litter.spared:
         click.echo(f"Kept what {show_count(litter.spared, 'replaced manifest')} may serve; --older-than 0 removes it.")
     if litter.live:
-        ranks = show_some(sorted({run.rank for run in litter.live}))
-        click.echo(f"A build is running (rank {ranks}), so outdated results stay until it ends.")
+        click.echo(f"A build is running ({show_runs(litter.live)}), so outdated results stay until it ends.")

@@ -16,6 +16,7 @@ MANIFEST_FORMAT = 1  # what a manifest says of itself: it and the shards are as 
 MARKER, MANIFEST = "cache.json", "manifest.parquet"
 PLANS, SHARDS, RECEIPTS, MANIFESTS, PROGRESS = "plans", "shards", "receipts", "manifests", "progress"
 PROVENANCE = "provenance"
+CLAIMS = "claims"  # of elastic nodes: empty files, which are only hints
 ID = re.compile(r"[0-9a-f]{24}")
 RUN = 8  # an id's first characters, which tell the run that made it
 

@@ -6,7 +6,7 @@ the second has their keys and tags, and only `index` reads it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from featcache.format import document, forms, schema
 from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage
 from featcache.format.document import TEXTS, Texts
-from featcache.format.layout import ID, RECEIPTS
+from featcache.format.layout import ID, RECEIPTS, RUN
 from featcache.format.shard import ARRAY_FORM, Array
 from featcache.format.shard_writer import Written
 from featcache.format.tags import KEY_HASH, TYPES, Tag, arrow_numbers, arrow_tags, hash_keys, pack_tags
@@ -188,9 +188,10 @@ def list_receipts(store: Store) -> list[str]:
     return [name[: -len(SUFFIX)] for name in names if name.endswith(SUFFIX) and ID.fullmatch(name[: -len(SUFFIX)])]
 
 
-def read_receipts(store: Store, known: Sequence[Receipt] = ()) -> list[Receipt]:
-    """All receipts, by id. Those that are `known` are not read again."""
+def read_receipts(store: Store, known: Sequence[Receipt] = (), runs: Collection[str] | None = None) -> list[Receipt]:
+    """All receipts, by id. Those that are `known` are not read again, nor any that are not of the `runs`."""
     have = {receipt.id: receipt for receipt in known}
+    names = [name for name in list_receipts(store) if runs is None or name in have or name[:RUN] in runs]
 
     def read(receipt: str) -> Receipt | None:
         try:
@@ -199,7 +200,7 @@ def read_receipts(store: Store, known: Sequence[Receipt] = ()) -> list[Receipt]:
             return None
 
     with ThreadPoolExecutor(2 if store.is_local else 32) as threads:
-        return [receipt for receipt in threads.map(read, list_receipts(store)) if receipt]
+        return [receipt for receipt in threads.map(read, names) if receipt]
 
 
 def read_rows(store: Store, receipt: Receipt, tags: Mapping[str, str]) -> pa.Table:

@@ -14,6 +14,7 @@ from featcache.format.tags import numpy_numbers
 from featcache.ledger.spans import Ints, Mask, joined, mask_of
 
 ABSENT = -1  # the place of an input that a plan lacks, and the revision of one that no receipt names
+EVERY_CONTEXT: Sequence[str] = ()  # in place of some contexts: a listing counts under any, even an outdated one
 
 
 class Entries(NamedTuple):
@@ -82,13 +83,12 @@ def entries_of(plan: Plan, receipts: Sequence[Receipt]) -> Entries:
     return Entries(numbers, places_in(plan.texts, *(receipt.names for receipt in receipts)), *table.T)
 
 
-def settle(plan: Plan, entries: Entries) -> tuple[InputStates, Mask]:
-    """Each input's state, and which of the entries count towards it."""
+def settle(plan: Plan, entries: Entries, is_newest: Mask) -> tuple[InputStates, Mask]:
+    """Each input's state, and which of the entries count towards it. The newest are of one revision and origin."""
     inputs = len(plan)
-    revision, origin = _newest_revisions(entries, inputs)
-    is_newest = (entries.revision == revision[entries.place]) & (entries.origin == origin[entries.place])
-    is_newest &= entries.place != ABSENT
     newest = entries.at(is_newest)
+    revision = newest.by_input(newest.revision, inputs, ABSENT)
+    origin = newest.by_input(newest.origin, inputs)
     newest = newest.sorted_by(newest.listed, newest.closed, newest.retags, newest.pairing)
     furthest = newest.last_of_each_input()
     retags = np.zeros(inputs, np.int64)
@@ -117,14 +117,6 @@ def settle(plan: Plan, entries: Entries) -> tuple[InputStates, Mask]:
         stale=stale,
     )
     return states, is_newest & ~stale[entries.place]
-
-
-def _newest_revisions(entries: Entries, inputs: int) -> tuple[Ints, Ints]:
-    """The highest revision wins. Of two that share a number, it is the first that did any work."""
-    known = entries.at(entries.place != ABSENT)
-    did_work = (known.listed > 0) | (known.closed > 0)
-    winners = known.sorted_by(known.revision, did_work, -np.arange(len(did_work))).last_of_each_input()
-    return winners.by_input(winners.revision, inputs, ABSENT), winners.by_input(winners.origin, inputs)
 
 
 def _listed_differently(entries: Entries, retags: Ints) -> Ints:
@@ -169,7 +161,7 @@ def fully_listed(
     holds = np.ones(len(receipts), bool)
     if contexts is None or len(contexts) > 1:
         holds = _contexts_that_hold(receipts, entries, counted, states)
-    if contexts is not None:
+    if contexts:
         holds &= np.array([receipt.context in contexts for receipt in receipts], bool)
         holds |= np.array([receipt.context == contexts[0] for receipt in receipts], bool)
     return mask_of(entries.place[_closes(entries, counted, states) & holds[entries.receipt]], len(plan))

@@ -8,6 +8,7 @@ import os
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, fields
 
 import psutil
@@ -16,6 +17,7 @@ from featcache.errors import StorageError
 from featcache.format.layout import PROGRESS
 from featcache.progress import Status
 from featcache.storage import Store
+from featcache.units import show_some
 
 _LONGEST_PAUSE = 20  # seconds between beats; the first come sooner
 _SILENCE = 600  # seconds without a beat after which a run on another machine counts as dead
@@ -25,7 +27,7 @@ _SILENCE = 600  # seconds without a beat after which a run on another machine co
 class Run:
     id: str
     rank: int
-    num_nodes: int
+    num_nodes: int  # 0 in an elastic build
     state: str = "running"  # or finished, failed or stopped
     host: str = ""
     pid: int = 0
@@ -42,6 +44,10 @@ class Run:
     @property
     def path(self) -> str:
         return f"{PROGRESS}/{self.id}.json"
+
+    @property
+    def host_name(self) -> str:
+        return self.host.partition(" ")[0]
 
     @property
     def is_live(self) -> bool:
@@ -63,17 +69,36 @@ def _host() -> str:
     return socket.gethostname()
 
 
+def read_run(store: Store, run: str) -> Run | None:
+    """None if it has no heartbeat that can be read."""
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+        found = json.loads(store.read(f"{PROGRESS}/{run}.json", 0, 1 << 16))
+        found["id"] = run
+        kinds = {"str": str, "int": int, "float": float}
+        return Run(**{field.name: kinds[str(field.type)](found[field.name]) for field in fields(Run)})
+    return None
+
+
+def is_live(store: Store, run: str) -> bool:
+    found = read_run(store, run)
+    return found is not None and found.is_live
+
+
 def read_runs(store: Store) -> list[Run]:
     """Oldest first."""
-    runs = []
-    for entry in store.entries(PROGRESS):
-        if entry.name.endswith(".json"):
-            with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError):
-                found = json.loads(store.read(f"{PROGRESS}/{entry.name}", 0, 1 << 16))
-                found["id"] = entry.name.removesuffix(".json")
-                kinds = {"str": str, "int": int, "float": float}
-                runs.append(Run(**{field.name: kinds[str(field.type)](found[field.name]) for field in fields(Run)}))
+    names = [entry.name.removesuffix(".json") for entry in store.entries(PROGRESS) if entry.name.endswith(".json")]
+    with ThreadPoolExecutor(2 if store.is_local else 32) as threads:
+        runs = [run for run in threads.map(lambda name: read_run(store, name), names) if run]
     return sorted(runs, key=lambda run: run.started)
+
+
+def show_runs(runs: list[Run], limit: int = 5) -> str:
+    """By their ranks, or where they are elastic, by their hosts."""
+    ranks = sorted({run.rank for run in runs if run.num_nodes})
+    hosts = sorted({run.host_name for run in runs if not run.num_nodes})
+    parts = [f"rank {show_some(ranks, limit=limit)}"] if ranks else []
+    parts += [f"elastic nodes on {show_some(hosts, limit=limit)}"] if hosts else []
+    return " and ".join(parts)
 
 
 class Heartbeat:

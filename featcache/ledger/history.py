@@ -88,6 +88,7 @@ class ProducerHistory:
             if verdict.result is Result.DIFFERS and {one, verdict.against} <= makers
             if (fields := sorted(set(verdict.differing) - self.random_fields))
         ]
+        found += self._told_apart_by_a_third(makers)
         by_code = {tuple(self.fingerprints[name].code.items()): name for name in sorted(filter(None, makers))}
         linked = self.groups(SETTLING)
         for one in by_code.values():
@@ -97,6 +98,22 @@ class ProducerHistory:
                     if code := [difference for difference in changed if difference.kind is None]:
                         found.append(Conflict(one, other, f"their code: {show_differences(code)}"))
         return [conflict for conflict in found if conflict.other not in kept[conflict.one]]
+
+    def _told_apart_by_a_third(self, makers: set[str | None]) -> list[Conflict]:
+        """A run that made nothing may have found one maker's samples equal to its own, and another's not."""
+        equal = {
+            one: verdict.against
+            for one, verdict in self.verdicts
+            if verdict.result is Result.EQUAL and verdict.samples and one not in makers and verdict.against in makers
+        }
+        linked = self.groups(SETTLING)
+        return [
+            Conflict(equal[one], verdict.against, f"{show_some(verdict.names)}, which changes {show_some(fields)}")
+            for one, verdict in self.verdicts
+            if verdict.result is Result.DIFFERS and one in equal and verdict.against in makers
+            if verdict.against not in linked[equal[one]]
+            if (fields := sorted(set(verdict.differing) - self.random_fields))
+        ]
 
     def uncompared(self) -> list[Difference]:
         """How makers differ that no verdict links, as when a node was killed before it could probe."""
@@ -117,8 +134,17 @@ class ProducerHistory:
         found = [one for pair in pairs for one in differences(*pair, self.outputs) if one.name]
         return list(dict.fromkeys(str(one) for one in found if one.kind not in (Kind.PLACE, Kind.CLOCK, Kind.DEVICE)))
 
-    def ranks(self, fingerprint: str) -> str:
-        return show_some(sorted({run.rank for run in self.runs.get(fingerprint, ())}))
+    def whose(self, fingerprint: str) -> str:
+        return show_nodes(self.runs.get(fingerprint, ()))
+
+
+def show_nodes(runs: Collection[Provenance]) -> str:
+    """By their ranks. Elastic ones have none, so they go by the ids that their heartbeats' files have."""
+    ranks = sorted({run.rank for run in runs if run.num_nodes})
+    elastic = sorted({run.run for run in runs if not run.num_nodes})
+    parts = [f"rank {show_some(ranks)}"] if ranks else []
+    parts += [f"elastic run {show_some(elastic)}"] if elastic else []
+    return " and ".join(parts)
 
 
 SETTLING = (Result.EQUAL, Result.UNKNOWN, Result.ADOPTED, Result.KEPT)

@@ -19,7 +19,7 @@ from featcache.format.fingerprint import show_differences
 from featcache.format.manifest import Footer
 from featcache.format.provenance import read_all_provenance
 from featcache.format.receipt import Receipt
-from featcache.ledger.heartbeat import read_runs
+from featcache.ledger.heartbeat import read_runs, show_runs
 from featcache.ledger.history import history_of
 from featcache.ledger.ledger import Counts, Ledger
 from featcache.ledger.merge import Merge
@@ -81,6 +81,7 @@ def _awaited(store: Store, wait: float) -> Ledger:
 
 def index_ledger(store: Store, ledger: Ledger, budget: FailureBudget, *, allow_partial: bool = False) -> bool:
     """Returns whether the cache is complete."""
+    summarize(store, ledger)
     counts = ledger.counts()
     allowed = budget.allows(counts, counts.inputs)
     if counts.unfinished and not allow_partial:
@@ -95,6 +96,19 @@ def index_ledger(store: Store, ledger: Ledger, budget: FailureBudget, *, allow_p
     return allowed and not counts.unfinished
 
 
+def is_indexed(store: Store, ledger: Ledger) -> bool:
+    """Whether `manifest.parquet` is this ledger's manifest. It takes a few requests."""
+    try:
+        served = manifest.read_footer(store, layout.MANIFEST)[0]
+    except (FileNotFoundError, CorruptError):
+        return False
+    return not ledger.counts().unfinished and served.digest == Merge(store, ledger, 0).footer.digest
+
+
+def summarize(store: Store, ledger: Ledger) -> None:
+    """The place for whatever spares later commands the reading of this ledger's receipts."""
+
+
 def _refuse_mixtures(store: Store, ledger: Ledger) -> None:
     """There is no job here to probe with, so this goes by the verdicts that the nodes have left."""
     provenance = read_all_provenance(store)
@@ -102,8 +116,8 @@ def _refuse_mixtures(store: Store, ledger: Ledger) -> None:
         history = history_of(ledger, number, provenance)
         for one, other, reason in history.conflicts():
             raise BuildError(
-                f"{store.url} mixes two kinds of result for {producer.label}: those of rank {history.ranks(one)} and "
-                f"of rank {history.ranks(other)} differ in {reason}. Make the nodes alike, and build again with "
+                f"{store.url} mixes two kinds of result for {producer.label}: those of {history.whose(one)} and "
+                f"of {history.whose(other)} differ in {reason}. Make the nodes alike, and build again with "
                 "--rebuild; or with --keep, if both are right."
             )
         if uncompared := history.uncompared():
@@ -116,17 +130,20 @@ def _refuse_mixtures(store: Store, ledger: Ledger) -> None:
 def _unfinished(store: Store, ledger: Ledger, counts: Counts) -> str:
     places = np.flatnonzero(~ledger.tried)
     names = ledger.plan.show(places)
-    whose, runs = "", read_runs(store)
-    if runs:
-        nodes = runs[-1].num_nodes
+    runs = read_runs(store)
+    whose = ""
+    again = "for those ranks, or with any number of nodes"
+    if runs and (nodes := runs[-1].num_nodes):
         ranks = np.unique(share_of(ledger.plan, 0, nodes).owners[places]).tolist()
-        live = sorted({run.rank for run in runs if run.is_live})
         whose = f" They are the share of rank{'s' * (len(ranks) > 1)} {show_some(ranks, limit=40)} of {nodes}."
-        whose += f" Still running: rank {show_some(live, limit=40)}." if live else ""
+    elif runs:
+        again = "again, on any number of nodes"
+    if live := [run for run in runs if run.is_live]:
+        whose += f" Still running: {show_runs(live, limit=40)}."
     return (
         f"{store.url} is incomplete: {counts.unfinished:,} of {show_count(counts.inputs, 'input')} are not built: "
-        f"{names}.{whose} Run `featcache build` for those ranks, or with any number of nodes; or pass --wait SECONDS "
-        "to wait for them, or --allow-partial to index what exists."
+        f"{names}.{whose} Run `featcache build` {again}; or pass --wait SECONDS to wait for them, or --allow-partial "
+        "to index what exists."
     )
 
 

@@ -6,7 +6,7 @@ of samples is one `Spans`, and no step here has a Python object for an input or 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Optional
 
@@ -15,7 +15,17 @@ import numpy as np
 from featcache.causes import Cause, Failure
 from featcache.format.plan import Plan, current_plan
 from featcache.format.receipt import ALL_PRODUCERS, LISTING, Outcome, Receipt, read_receipts
-from featcache.ledger.entries import Entries, InputStates, chosen_from_another_listing, entries_of, fully_listed, settle
+from featcache.ledger.entries import (
+    ABSENT,
+    EVERY_CONTEXT,
+    Entries,
+    InputStates,
+    chosen_from_another_listing,
+    entries_of,
+    fully_listed,
+    settle,
+)
+from featcache.ledger.origins import Standing, of_highest_revisions, rivals_among
 from featcache.ledger.spans import Ints, Mask, Spans, joined, mask_of, offsets
 from featcache.storage import Store
 
@@ -100,8 +110,9 @@ class Ledger:
         """By default, of the cache's own plan. The receipts that are `known` are not read again."""
         return ledger_of(current_plan(store) if plan is None else plan, read_receipts(store, known), contexts)
 
-    def refreshed(self, store: Store) -> Ledger:
-        return Ledger.read(store, self.plan, self.contexts, self.all_receipts)
+    def refreshed(self, store: Store, runs: Collection[str] | None = None) -> Ledger:
+        """With `runs`, only the new receipts of those runs are read."""
+        return ledger_of(self.plan, read_receipts(store, self.all_receipts, runs), self.contexts)
 
     def counts(self, share: Mask | None = None) -> Counts:
         if share is None:
@@ -132,7 +143,36 @@ def ledger_of(plan: Plan, all_receipts: Sequence[Receipt], contexts: Sequence[st
     producers = [producer.id for producer in plan.producers]
     receipts = sorted((r for r in all_receipts if set(r.producers) & set(producers)), key=lambda r: r.id)
     entries = entries_of(plan, receipts)
-    inputs, counted = settle(plan, entries)
+    is_newest = of_highest_revisions(entries, len(plan))
+    if rivals := rivals_among(entries, is_newest, len(plan)):
+        is_rival = rivals.entries.place != ABSENT
+        apart = _account(rivals.as_inputs(plan), all_receipts, receipts, rivals.entries, is_rival, EVERY_CONTEXT)
+        is_newest &= ~rivals.losing_entries(_standing(apart))
+    return _account(plan, all_receipts, receipts, entries, is_newest, contexts)
+
+
+def _standing(ledger: Ledger) -> Standing:
+    has_failed = mask_of(ledger.failed.place[ledger.failed.of_input], len(ledger.plan))
+    return Standing(
+        is_done=ledger.done,
+        has_ended=ledger.tried & ~has_failed,
+        failures=np.bincount(ledger.failed.place, minlength=len(ledger.plan)),
+        has_failed=has_failed,
+        is_served=np.zeros(len(ledger.plan), bool),
+        samples=_in_each_input(ledger.built, ledger.line),
+    )
+
+
+def _account(
+    plan: Plan,
+    all_receipts: Sequence[Receipt],
+    receipts: list[Receipt],
+    entries: Entries,
+    is_newest: Mask,
+    contexts: Sequence[str] | None,
+) -> Ledger:
+    producers = [producer.id for producer in plan.producers]
+    inputs, counted = settle(plan, entries, is_newest)
     is_listed = fully_listed(plan, receipts, entries, counted, inputs, contexts)
     line, wanted = _lay_line(plan, inputs.listed)
 

@@ -51,7 +51,7 @@ class Reviser(NamedTuple):
     run: str
     context: str
     rank: int
-    num_nodes: int
+    num_nodes: int  # 0 in an elastic build
     keep: bool
     rebuild: bool
 
@@ -123,9 +123,8 @@ def _built_alike(ledger: Ledger, inputs: Stamped, node: Reviser, provenance: Seq
     runs = [receipt.id[: layout.RUN] for receipt in ledger.receipts]
     names, numbers = np.unique([views.get(run, run) for run in runs], return_inverse=True)
     worked = ledger.entries.at((ledger.entries.listed > 0) | (ledger.entries.closed > 0))
-    is_alike = np.isin(
-        names, [run.view for run in provenance if (run.rank, run.num_nodes) == (node.rank, node.num_nodes)]
-    )
+    own_views = [run.view for run in provenance if (run.rank, run.num_nodes) == (node.rank, node.num_nodes)]
+    is_alike = np.isin(names, own_views if node.num_nodes else [])  # an elastic node's rank does not tell its machine
     is_alike[numbers[worked.receipt[worked.change_token == inputs.change_tokens[worked.place]]]] = True
     return mask_of(worked.place[is_alike[numbers[worked.receipt]]], len(ledger.plan))
 

@@ -42,7 +42,7 @@ def plans(draw):
 @st.composite
 def entries(draw):
     listed = draw(mostly(3, 0, 1, 2, 4))
-    stamp = draw(mostly(0, 1, 2)), draw(mostly(0, 1)), draw(mostly(SIZE, 11)), draw(mostly(*TOKENS))
+    stamp = draw(mostly(0, 1, 2)), draw(st.sampled_from([0, 0, 1, 2])), draw(mostly(SIZE, 11)), draw(mostly(*TOKENS))
     closed = draw(mostly(1, 0) if listed == 3 else mostly(0, 1))
     retags = draw(mostly(0, 1, 2))
     pairing = draw(mostly(listed, UNKNOWN, 50))

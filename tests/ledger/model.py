@@ -9,7 +9,7 @@ from featcache.format.plan import UNLISTED
 from featcache.format.receipt import LISTING, UNKNOWN, Entry, Outcome
 from tests.ledger.histories import TIMELESS
 
-Said = namedtuple("Said", ["receipt", "number", *Entry._fields])
+Said = namedtuple("Said", ["id", "number", "receipt", *Entry._fields])
 
 
 def read(plan, receipts, context=None):
@@ -19,32 +19,51 @@ def read(plan, receipts, context=None):
     said = defaultdict(list)
     for receipt in sorted(receipts, key=lambda receipt: receipt.id):
         for number, name in enumerate(unpack_texts(receipt.names) if set(receipt.producers) & set(producers) else []):
-            said[name].append(Said(receipt, number, *receipt.entries[number].tolist()))
-    inputs = [revision_of(plan, place, said[name]) for place, name in enumerate(unpack_texts(plan.texts))]
+            said[name].append(Said(receipt.id, number, receipt, *receipt.entries[number].tolist()))
+    inputs = []
+    for place, name in enumerate(unpack_texts(plan.texts)):
+        highest = max((entry.revision for entry in said[name]), default=-1)
+        origins = {entry.origin for entry in said[name] if entry.revision == highest} or {0}
+        rivals = [attempt(plan, place, said[name], highest, origin) for origin in origins]
+        for one in rivals:
+            account(one, plan, place, voids, bool(closers_of(one)))
+        inputs.append(max(rivals, key=merits))
     outdated = {context for one in inputs for context in outdated_by(one)}
     for place, one in enumerate(inputs):
         closers = {entry.receipt.context for entry in closers_of(one)}
-        one.wanted, listed = set(range(one.listed)), closers - outdated if context is None else context in closers
-        if plan.selection:
-            counts, positions, listings = plan.selection
-            one.wanted = set(positions[counts[:place].sum() :][: counts[place]].tolist())
-            is_closed = any(entry.closed for entry in one.entries)
-            one.is_misread = is_closed and listings[place] not in (UNLISTED, one.listing)
-            listed = ((is_closed and not one.is_misread) or not counts[place]) and listings[place] != UNLISTED
-        one.rows = {producer: rows_of(one, producer, voids) for producer in producers}
-        one.tags = rows_of(one, None, voids) if one.retags else one.rows[producers[0]]
-        tally(one, producers, bool(listed))
+        account(one, plan, place, voids, closers - outdated if context is None else context in closers)
     return inputs
 
 
-def revision_of(plan, place, said):
-    one = SimpleNamespace(said=said, revision=-1, origin=0, entries=[], listed=0, listing=0, stale=False)
+def merits(one):
+    """Of the origins of one revision, the greatest counts."""
+    worked = [entry for entry in one.own if entry.listed or entry.closed]
+    first = min((one.said.index(entry) for entry in worked or one.own), default=0)
+    failures = len(one.failures) if one.ended else 0
+    is_empty = one.done and not one.built
+    return one.done, one.ended, -failures, one.tried, is_empty, bool(worked), -first
+
+
+def account(one, plan, place, voids, listed):
+    producers = [producer.id for producer in plan.producers]
+    one.wanted = set(range(one.listed))
+    if plan.selection:
+        counts, positions, listings = plan.selection
+        one.wanted = set(positions[counts[:place].sum() :][: counts[place]].tolist())
+        is_closed = any(entry.closed for entry in one.entries)
+        one.is_misread = is_closed and listings[place] not in (UNLISTED, one.listing)
+        listed = ((is_closed and not one.is_misread) or not counts[place]) and listings[place] != UNLISTED
+    one.rows = {producer: rows_of(one, producer, voids) for producer in producers}
+    one.tags = rows_of(one, None, voids) if one.retags else one.rows[producers[0]]
+    tally(one, producers, bool(listed))
+
+
+def attempt(plan, place, said, revision, origin):
+    one = SimpleNamespace(said=said, revision=revision, origin=origin, entries=[], listed=0, listing=0, stale=False)
     one.retags, one.is_misread = 0, False
+    one.own = entries = [entry for entry in said if (entry.revision, entry.origin) == (revision, origin)]
     if not said:
         return one
-    winner = max(said, key=lambda entry: (entry.revision, bool(entry.listed or entry.closed)))
-    one.revision, one.origin = winner.revision, winner.origin
-    entries = [entry for entry in said if (entry.revision, entry.origin) == (one.revision, one.origin)]
     furthest = max(reversed(entries), key=lambda entry: (entry.listed, entry.closed, entry.retags, entry.pairing))
     retags = max(entry.retags for entry in entries)
     level = [(a, b) for a, b in permutations(entries, 2) if a.listed == b.listed]
@@ -106,6 +125,7 @@ def tally(one, producers, is_listed):
     missing = set(one.wanted) if one.is_misread else missing
     ended = is_listed and missing <= failed.keys()
     broken = LISTING in failed and not ended
+    one.ended = ended
     one.done, one.tried = is_listed and not missing, ended or broken
     one.built = set() if broken else one.wanted - missing - skipped
     one.skipped = set() if broken else one.wanted & skipped

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from featcache.builder.change.judge import open_questions
 from featcache.builder.change.review import Review, answer, ask, keep
 from featcache.builder.node import Node
 from featcache.builder.planning import Earlier, Outlook, look_up, served_features
@@ -21,8 +22,8 @@ from featcache.format.plan import UNLISTED, Identity, Plan
 from featcache.format.provenance import ProducerRun, Provenance
 from featcache.format.receipt import UNKNOWN
 from featcache.job.identity import REDO, SEED, SOURCE, Settled, as_release_1
-from featcache.ledger.heartbeat import read_runs
-from featcache.ledger.history import history_of
+from featcache.ledger.heartbeat import is_live
+from featcache.ledger.history import history_of, show_nodes
 from featcache.ledger.ledger import Ledger
 from featcache.ledger.revisions import view_of
 from featcache.progress import say
@@ -63,7 +64,7 @@ def notice_changes(node: Node, outlook: Outlook, earlier: Earlier, settled: Sett
     return outlook, Provenance(
         run=node.run,
         rank=node.placement.rank,
-        num_nodes=node.placement.num_nodes,
+        num_nodes=node.placement.recorded_nodes,
         plan=earlier.number + is_new,
         rebuilds=node.options.rebuild,
         view=view_of(outlook.inputs),
@@ -79,9 +80,7 @@ def _with_listings_checked(node: Node, outlook: Outlook) -> Outlook:
     present, ledger = outlook.present, outlook.ledger
     places = np.flatnonzero(outlook.share.own & ledger.done & (ledger.inputs.pairing == UNKNOWN))
     has_versions = any(producer.code != SOURCE for producer in ledger.plan.producers)
-    has_run = any(
-        (run.rank, run.num_nodes) == (node.placement.rank, node.placement.num_nodes) for run in node.provenance()
-    )
+    has_run = any(_has_my_share(node, run) for run in node.provenance())
     is_costly = outlook.inputs.remote.any() and not node.options.rebuild
     if not (len(places) and present.listing and len(present.contexts) > 1 and has_versions) or has_run or is_costly:
         return outlook
@@ -123,14 +122,27 @@ def _reject_running_code(node: Node, review: Review) -> None:
     history = review.history
     for name, fingerprint in history.fingerprints.items():
         code = [found for found in differences(fingerprint, review.mine) if found.kind is None]
-        if code and name not in history.makers and not review.outdated and node.store:
-            live = {run.id for run in read_runs(node.store) if run.is_live}
-            if any(run.run in live for run in history.runs[name]):
-                review.reject(f"code: {show_differences(code)}, in a build that is running", [name], is_code=True)
+        is_open = code and name not in history.makers and not review.outdated
+        if is_open and any(_is_live(node, run) for run in reversed(history.runs[name])):
+            review.reject(f"code: {show_differences(code)}, in a build that is running", [name], is_code=True)
+
+
+def _is_live(node: Node, run: Provenance) -> bool:
+    return node.store is not None and is_live(node.store, run.run)
+
+
+def _has_my_share(node: Node, run: Provenance) -> bool:
+    placement = node.placement
+    return run.num_nodes == placement.recorded_nodes and (placement.is_elastic or run.rank == placement.rank)
 
 
 def _is_sibling(node: Node, run: Provenance) -> bool:
-    return run.num_nodes == node.placement.num_nodes and run.rank != node.placement.rank
+    """Whether it is another node of this node's build."""
+    if run.num_nodes != node.placement.recorded_nodes:
+        return False
+    if node.placement.is_elastic:
+        return run.run != node.run and _is_live(node, run)
+    return run.rank != node.placement.rank
 
 
 def _is_served(node: Node, identity: Identity) -> bool:
@@ -162,9 +174,11 @@ def _refuse_unless_rebuilding(node: Node, outdated: Sequence[Review]) -> None:
     for review in outdated:
         runs = [run for some in review.history.runs.values() for run in some]
         others = [run for maker in review.against for run in review.history.runs.get(maker, ()) if run.rebuilds]
-        if others and all(_is_sibling(node, run) for run in runs) and not _is_served(node, review.identity):
+        # An elastic build goes on when some of its nodes are gone.
+        some_or_all = any if node.placement.is_elastic else all
+        if others and some_or_all(_is_sibling(node, run) for run in runs) and not _is_served(node, review.identity):
             raise BuildError(
-                f"Rank {show_some(sorted({run.rank for run in others}))} has begun to rebuild {url}, and this node "
+                f"{show_nodes(others).capitalize()} has begun to rebuild {url}, and this node "
                 f"disagrees with it: {review.identity.label}, {review.outdated}. Make the nodes alike. If it is this "
                 "node that is right, start again on all of them with --redo LABEL. Nothing was changed."
             )
@@ -228,11 +242,33 @@ def _tell(review: Review) -> None:
         )
 
 
-def compare_with_others(node: Node, outlook: Outlook, provenance: Provenance) -> None:
-    """`index` has no job, so a node, before it ends, probes what others have made meanwhile and leaves a verdict."""
-    assert node.store
+def compare_with_others(node: Node, outlook: Outlook, provenance: Provenance, *, for_all: bool = False) -> None:
+    """`index` has no job, so a node, before it ends, probes what others have made meanwhile and leaves a verdict.
+
+    The node that indexes an elastic build does so `for_all`: whether or not it made samples, and until no makers are
+    uncompared or it gets no further.
+    """
     reviews = reviews_of(node, outlook.ledger, outlook.present)
-    reviews = [review for review in reviews if review.mine.digest in review.history.makers]
+    if not for_all:
+        _compare(node, outlook, provenance, [each for each in reviews if each.mine.digest in each.history.makers])
+        return
+    uncompared = _unlinked(reviews)
+    while uncompared:
+        _compare(node, outlook, provenance, [review for review in reviews if _unlinked([review])])
+        reviews = reviews_of(node, outlook.ledger, outlook.present)
+        before, uncompared = uncompared, _unlinked(reviews)
+        if uncompared >= before:
+            return
+
+
+def _unlinked(reviews: Sequence[Review]) -> int:
+    """The groups of makers that are yet to be compared with this run, of the producers that have several."""
+    mixed = [review for review in reviews if review.history.uncompared()]
+    return sum(len(open_questions(review.history, review.mine, honours_keep=True)) for review in mixed)
+
+
+def _compare(node: Node, outlook: Outlook, provenance: Provenance, reviews: list[Review]) -> None:
+    assert node.store
     for review in reviews:
         ask(review, probes_unrecorded=False)
     answer(node, outlook, reviews)
@@ -259,7 +295,7 @@ def record(node: Node, outlook: Outlook, provenance: Provenance) -> None:
 
     def gist(run: Provenance) -> object:
         producers = [(found.identity, found.fingerprint.digest) for found in run.producers]
-        return run.rank, run.num_nodes, run.view, run.listing, producers
+        return run.rank if run.num_nodes else 0, run.num_nodes, run.view, run.listing, producers
 
     has_verdicts = any(found.verdicts for found in provenance.producers)
     if has_work or has_verdicts or gist(provenance) not in map(gist, node.provenance()):

@@ -60,8 +60,8 @@ def ask(review: Review, *, probes_unrecorded: bool) -> None:
     """Settle all that needs no probe."""
     history = review.history
     for one, other, reason in history.conflicts():
-        ranks = f"ranks {history.ranks(one)} and {history.ranks(other)}"
-        review.reject(f"{ranks} computed it differently, for they differ in {reason}", [one, other])
+        nodes = f"{history.whose(one)} and {history.whose(other)}"
+        review.reject(f"{nodes} computed it differently, for they differ in {reason}", [one, other])
     for question in open_questions(history, review.mine, honours_keep=not review.rebuilds):
         if question.code:
             review.reject(f"code: {show_differences(question.code)}", question.makers, is_code=True)

@@ -49,8 +49,10 @@ def find_litter(store: Store, older_than: float) -> Litter:
         for folder in ("", SHARDS, RECEIPTS, MANIFESTS, PLANS, PROVENANCE, layout.PROGRESS)
     }
     sizes = {entry.name: entry.size for entry in store.entries(SHARDS, recursive=True)}
+    has_claims = any(entry.name == layout.CLAIMS for entry in files_in[""])
     runs = read_runs(store)
     litter = Litter([run for run in runs if run.is_live])
+    litter.paths += [layout.CLAIMS] if has_claims and not litter.live else []
     number, plans = highest_plans(store)
     ledger = Ledger.read(store) if plans and not litter.live else None  # a live run counts on every receipt it has read
     receipts = ledger.all_receipts if ledger else read_receipts(store)

@@ -22,6 +22,14 @@ from featcache.storage import Store
 from featcache.storage.secrets import is_shown
 from featcache.units import show_text
 
+_BETWEEN_BUILDS = 3600  # seconds
+
+
+def _node_facts(run: Run) -> dict[str, Any]:
+    state = "lost" if run.state == "running" and not run.is_live else run.state
+    facts = {name: value for name, value in asdict(run).items() if name not in ("id", "born")}
+    return facts | {"state": state, "host": run.host_name}
+
 
 class Overview:
     def __init__(self, store: Store) -> None:
@@ -131,7 +139,7 @@ class Overview:
         return features
 
     def _nodes(self) -> list[dict[str, Any]]:
-        """The newest run of each rank, a live one first."""
+        """The newest run of each rank, a live one first; and then the elastic runs of the latest build."""
         if not self._runs:
             return []
         count = self._runs[-1].num_nodes
@@ -139,11 +147,19 @@ class Overview:
             rank: {"rank": rank, "state": "not started"} for rank in range(min(count, 4096))
         }
         for run in sorted(self._runs, key=lambda run: run.is_live):
-            if run.num_nodes == count or run.is_live:
-                state = "lost" if run.state == "running" and not run.is_live else run.state
-                facts = {name: value for name, value in asdict(run).items() if name not in ("id", "born")}
-                nodes[run.rank] = facts | {"state": state, "host": run.host.partition(" ")[0]}
-        return list(nodes.values())
+            if run.num_nodes and (run.num_nodes == count or run.is_live):
+                nodes[run.rank] = _node_facts(run)
+        latest: list[Run] = []  # since the last pause in which no elastic run was heard of
+        heard_until = 0.0
+        for run in self._runs:
+            if run.num_nodes or run.started > heard_until:
+                latest = []
+            if not run.num_nodes:
+                latest.append(run)
+                heard_until = max(heard_until, run.updated + _BETWEEN_BUILDS)
+        shown = {run.id for run in latest}
+        elastic = [run for run in self._runs if not run.num_nodes and (run.id in shown or run.is_live)]
+        return [*nodes.values(), *map(_node_facts, sorted(elastic, key=lambda run: run.host_name))]
 
     def _skips(self) -> list[tuple[str, int]]:
         counts: Counter[str] = Counter()
