@@ -19,7 +19,7 @@ from featcache.builder.placement import find_placement
 from featcache.builder.planning import Outlook, find_node_inputs, look_up, make_plan, read_earlier, settle_producers
 from featcache.builder.present import present_of
 from featcache.builder.selection import find_selection
-from featcache.builder.tasks import backlog_of, worker_config, writing_to
+from featcache.builder.tasks import backlog_of, can_split, worker_config, writing_to
 from featcache.errors import BuildError
 from featcache.format import layout
 from featcache.job.api import Job
@@ -131,18 +131,23 @@ def _build_share(node: Node, outlook: Outlook, store: Store, heart: Heartbeat, *
     """Returns the outlook after it."""
     if outlook.opening:
         outlook.opening.write(store)
+    splits = splits and can_split(node, outlook.inputs)
     backlog = backlog_of(node, outlook, splits=splits)
     say(_announcement(node, outlook, backlog.inputs))
-    _compute(node, outlook, backlog, store, heart)
+    has_cut = _compute(node, outlook, backlog, store, heart, splits=splits)
     ledger = outlook.ledger.refreshed(store)
-    if backlog.is_striped and (ledger.inputs.reordered & outlook.share.own).any():
+    mixed = ledger.inputs.reordered
+    if has_cut:  # a part that began a new revision alone leaves its input untried
+        mixed = mixed | (~ledger.tried & ~(ledger.inputs.unsteady & backlog.is_divided))
+    if (has_cut or backlog.is_divided) and (mixed & outlook.share.own).any():
         say("The workers that shared an input did not list the same samples, so one worker takes each such input.")
         outlook = look_up(node, outlook.inputs, outlook.present, outlook.plan, outlook.share, ledger.all_receipts)
         return _build_share(node, outlook, store, heart, splits=False)
     return dataclasses.replace(outlook, ledger=ledger)
 
 
-def _compute(node: Node, outlook: Outlook, backlog: Backlog, store: Store, heart: Heartbeat) -> None:
+def _compute(node: Node, outlook: Outlook, backlog: Backlog, store: Store, heart: Heartbeat, *, splits: bool) -> bool:
+    """Returns whether any input was cut into parts on the way."""
     budget = FailureBudget.parse(node.options.max_failures)
     is_untested = any(not len(pieces.starts) for pieces in outlook.ledger.pieces)
 
@@ -172,7 +177,7 @@ def _compute(node: Node, outlook: Outlook, backlog: Backlog, store: Store, heart
         _first_stream(node, outlook),
     )
     with Progress("Building") as progress:
-        supervisor = Supervisor(node.pool, config, backlog, node.limits, watch)
+        supervisor = Supervisor(node.pool, config, backlog, node.limits, watch, splits=splits)
         try:
             supervisor.run()
         except (KeyboardInterrupt, SystemExit):
@@ -181,6 +186,7 @@ def _compute(node: Node, outlook: Outlook, backlog: Backlog, store: Store, heart
     if supervisor.draws:
         is_whole = node.placement.num_nodes == 1 and not outlook.ledger.counts().samples
         _warn_of_draws([drew for drew, workers in supervisor.draws.items() if workers > 1 or not is_whole])
+    return supervisor.has_cut
 
 
 def _warn_of_draws(draws: list[Drew | DrewOnce]) -> None:

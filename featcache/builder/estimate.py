@@ -30,6 +30,7 @@ from featcache.ledger.shares import share_of
 from featcache.ledger.spans import Ints
 from featcache.pool.backlog import Backlog
 from featcache.pool.supervisor import Supervisor
+from featcache.pool.tally import Tally
 from featcache.storage import LocalStore
 from featcache.worker.protocol import Checkpoint, Work
 
@@ -158,7 +159,7 @@ def _run_trial(dry: DryRun, left: Ints, store: LocalStore) -> Supervisor:
             supervisor.stop()
 
     config = worker_config(node, outlook.inputs, writing_to(node, store, outlook.present), outlook.plan.producers)
-    backlog = Backlog(places, outlook.share.weights, trial_work)
+    backlog = Backlog(places, Tally(outlook.share.weights), trial_work)
     trial = Supervisor(node.pool, config, backlog, replace(node.limits, workers=1), watch)
     started = time.monotonic()
     trial.run()

@@ -23,6 +23,7 @@ from featcache.job.settings import version_of
 from featcache.ledger.spans import Ints
 from featcache.pool.backlog import Backlog
 from featcache.pool.supervisor import Supervisor
+from featcache.pool.tally import Tally
 from featcache.progress import Progress, say
 from featcache.worker.protocol import ListOnly, Returned
 
@@ -90,7 +91,7 @@ def list_inputs(
     node: Node, inputs: Inputs, places: Ints, receive: Callable[[Returned], None], patience: float = math.inf
 ) -> bool:
     """Returns whether all were listed in time."""
-    backlog = Backlog(places, inputs.sizes.astype(np.float64) + 1, WorkMaker(node, inputs).whole)
+    backlog = Backlog(places, Tally(inputs.sizes.astype(np.float64) + 1), WorkMaker(node, inputs).whole)
     started = time.monotonic()
 
     def watch(supervisor: Supervisor) -> None:

@@ -18,11 +18,11 @@ from featcache.format.receipt import UNKNOWN
 from featcache.format.tags import is_numbered
 from featcache.inputs.find import Inputs
 from featcache.job.identity import SOURCE
-from featcache.job.stages import overrides
 from featcache.ledger.entries import ABSENT
 from featcache.ledger.revisions import origins_of
 from featcache.ledger.spans import Mask, Spans, mask_of
 from featcache.pool.backlog import Backlog
+from featcache.pool.tally import Tally
 from featcache.storage import Store
 from featcache.units import parse_size
 from featcache.worker.protocol import Bounds, Checkpoint, ListOnly, Probing, Seeding, Work, WorkerConfig, Writing
@@ -65,7 +65,7 @@ def _fetched(node: Node, inputs: Inputs) -> Mask:
 
 def can_split(node: Node, inputs: Inputs) -> bool:
     """Whether several workers may share an input. Each then lists all of it."""
-    return node.stages.lists_cheaply and overrides(node.stages.job, "samples") and not _fetched(node, inputs).any()
+    return node.stages.can_split and not _fetched(node, inputs).any()
 
 
 class WorkMaker:
@@ -145,8 +145,21 @@ class Leftovers:
         return zlib.crc32("".join(key + "\0" for key in keys).encode()) if "\\" not in "".join(keys) else UNKNOWN
 
 
+def tally_of(outlook: Outlook) -> Tally:
+    """With the counts that a selection or earlier runs give. Nothing waits in it yet."""
+    ledger = outlook.ledger
+    counts = np.where(ledger.inputs.closed, ledger.inputs.listed, UNKNOWN)
+    if ledger.plan.selection:
+        counts = ledger.plan.selection.counts.astype(np.int64)
+    held = np.diff((ledger.built | ledger.skipped).below(ledger.line))
+    return Tally(outlook.share.weights, counts, held)
+
+
 def backlog_of(node: Node, outlook: Outlook, *, splits: bool) -> Backlog:
+    """With fewer inputs than workers, each input is divided at once, by its weight."""
     places = np.flatnonzero(outlook.left)
-    workers = node.limits.workers if len(places) else 0
-    stripes = workers if splits and len(places) < workers and can_split(node, outlook.inputs) else 1
-    return Backlog(places, outlook.share.weights, Leftovers(node, outlook).of, stripes)
+    parts = None
+    if splits and len(places) and len(places) < node.limits.workers:
+        weights = outlook.share.weights[places]
+        parts = np.ceil(node.limits.workers * (weights / weights.sum())).astype(np.int64)
+    return Backlog(places, tally_of(outlook), Leftovers(node, outlook).of, parts)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import inspect
 import linecache
 import os
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from types import GeneratorType
 from typing import Any, NamedTuple, Optional
 
@@ -49,6 +50,7 @@ class Stages:
         # Each is computed, and is found done, on its own. None stands for `compute`.
         self.producers: list[Optional[str]] = [*([None] if computes or not self.features else []), *self.features]
         self.lists_cheaply = computes or bool(self.features)
+        self.can_split = self.lists_cheaply and overrides(job, "samples")  # an input, between workers
         self.selects = overrides(job, "select")
         self._source = self.name if isinstance(job, FunctionJob) else "compute" if computes else "samples"
 
@@ -58,12 +60,15 @@ class Stages:
             raise UsageError(f"features() gave {producers} at first, and {self.producers} in a worker. It must repeat.")
         self.producers = producers
 
-    def listing(self, name: str, value: object) -> Iterator[tuple[str, Tags, object]]:
-        """The key, tags and data of each sample of one input."""
+    def listing(self, name: str, value: object, note_size: Callable[[int], None]) -> Iterator[tuple[str, Tags, object]]:
+        """The key, tags and data of each sample of one input. Before the first, their number is noted if it shows."""
         found = self.job.samples(value)
         if not self._is_many(found):
             yield _named(found, name, "")
             return
+        if isinstance(found, Sized):
+            with contextlib.suppress(Exception):  # a wrapper, such as a progress bar, may have no length to give
+                note_size(len(found))
         number = -1
         try:
             for number, sample in enumerate(found):

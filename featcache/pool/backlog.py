@@ -4,56 +4,63 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Callable, Protocol, Union
+from typing import Callable, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from featcache.ledger.spans import Ints
-from featcache.worker.protocol import Work
-
-# A worker may hold tens of thousands of uncommitted inputs, so each is only its place until its Work is changed.
-Unit = Union[int, Work]
+from featcache.pool.tally import Tally, Unit
+from featcache.worker.protocol import WHOLE, Part, Work
 
 
 class WorkSource(Protocol):
     """Where a supervisor gets its work."""
 
+    @property
+    def is_open(self) -> bool:
+        """Whether more work may come from outside, so that the supervisor and its idle workers wait for it."""
+
+    @property
+    def tally(self) -> Tally:
+        """The source keeps it told of the units that are left to take."""
+
     def __len__(self) -> int:
         """The units that are left to take."""
 
     def take(self, count: int, *, is_new: bool) -> list[Unit]:
-        """Up to `count` units, for a worker that `is_new` if it has had none."""
+        """Up to `count` units, for a worker that `is_new` if it has had none. One that gets none is replaced."""
 
-    def give_back(self, units: Sequence[Unit]) -> None: ...
+    def give_back(self, units: Sequence[Unit]) -> None:
+        """Units that were taken, or parts that were cut off them."""
+
+    def settle(self, units: Sequence[Unit]) -> None:
+        """They are committed."""
 
     def work(self, unit: Unit) -> Work: ...
 
-    def fraction_done(self, under_way: float) -> float:
-        """Given the weight of what is taken and not yet finished."""
-
-    def weigh(self, units: Sequence[Unit]) -> float: ...
-
 
 class Backlog:
-    """A fixed list of inputs, in order. With `stripes`, several workers share each."""
+    """A fixed list of inputs, in order. With `parts`, each is divided into so many from the start."""
 
-    def __init__(
-        self, places: Ints, weights: NDArray[np.float64], describe: Callable[[int], Work], stripes: int = 1
-    ) -> None:
+    is_open = False
+
+    def __init__(self, places: Ints, tally: Tally, describe: Callable[[int], Work], parts: Ints | None = None) -> None:
         self.inputs = len(places)
-        self.is_striped = stripes > 1
+        self.is_divided = parts is not None
+        self.tally = tally
         self._untaken = places
-        self._weights = weights
         self._describe = describe
         self._returned: deque[Unit] = deque()
         self._suspects: deque[Work] = deque()  # for new workers only, so that no earlier leak counts against them
-        self._total_weight = float(weights[places].sum())
-        self._weight_left = self._total_weight
-        if stripes > 1:
-            works = [describe(place) for place in places.tolist()]
-            self._returned += [work._replace(stripe=n, stripes=stripes) for n in range(stripes) for work in works]
+        if parts is not None:
             self._untaken = places[:0]
+            self.give_back([part for pair in zip(places.tolist(), parts.tolist()) for part in self._divided(*pair)])
+        tally.add(self._untaken)
+
+    def _divided(self, place: int, parts: int) -> list[Work]:
+        work = self._describe(place)
+        bounds = [WHOLE * number // parts for number in range(parts + 1)]
+        return [work._replace(part=part) for part in map(Part, bounds, bounds[1:])]
 
     def __len__(self) -> int:
         return len(self._suspects) + len(self._returned) + len(self._untaken)
@@ -67,7 +74,7 @@ class Backlog:
             fresh = count - len(units)
             units += self._untaken[:fresh].tolist()
             self._untaken = self._untaken[fresh:]
-        self._weight_left -= self.weigh(units)
+        self.tally.remove(units)
         return units
 
     def give_back(self, units: Sequence[Unit]) -> None:
@@ -76,24 +83,22 @@ class Backlog:
                 self._suspects.appendleft(unit)
             else:
                 self._returned.appendleft(unit)
-        self._weight_left += self.weigh(units)
+        self.tally.add(units)
+
+    def settle(self, units: Sequence[Unit]) -> None:
+        """Nobody else needs to know."""
 
     def work(self, unit: Unit) -> Work:
         return self._describe(unit) if isinstance(unit, int) else unit
-
-    def fraction_done(self, under_way: float) -> float:
-        return max(0.0, 1 - (self._weight_left + under_way) / (self._total_weight or 1))
-
-    def weigh(self, units: Sequence[Unit]) -> float:
-        places = [unit if isinstance(unit, int) else unit.place for unit in units]
-        stripes = [1 if isinstance(unit, int) else unit.stripes for unit in units]
-        return float((self._weights[places] / stripes).sum())
 
 
 class OneTask:
     """Work that one worker gets all at once, and that nobody tries again."""
 
+    is_open = False
+
     def __init__(self, works: Sequence[Work]) -> None:
+        self.tally = Tally(np.ones(max([work.place for work in works], default=0) + 1))
         self._units: list[Unit] = list(works)
 
     def __len__(self) -> int:
@@ -106,12 +111,9 @@ class OneTask:
     def give_back(self, units: Sequence[Unit]) -> None:
         """It is dropped."""
 
+    def settle(self, units: Sequence[Unit]) -> None:
+        """Nobody else needs to know."""
+
     def work(self, unit: Unit) -> Work:
         assert isinstance(unit, Work)
         return unit
-
-    def fraction_done(self, under_way: float) -> float:
-        return 0.0 if self._units or under_way else 1.0
-
-    def weigh(self, units: Sequence[Unit]) -> float:
-        return len(units)

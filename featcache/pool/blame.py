@@ -14,7 +14,7 @@ _DEATHS_WITHOUT_PROGRESS = 5  # a listing may die at another sample each time, a
 
 class _Spot(NamedTuple):
     place: int
-    stripe: int
+    part: int  # its start, which no cut moves
     position: int
 
 
@@ -27,13 +27,13 @@ class Blame:
         self._listing_from: Counter[_Spot] = Counter()  # by the cursor that the worker began at
 
     def died_computing(self, work: Work, position: int, cause: str) -> Work:
-        spot = _Spot(work.place, work.stripe, position)
+        spot = _Spot(work.place, work.part.start, position)
         self._computing[spot] += 1
         return _marked(work, position, cause, is_guilty=self._computing[spot] >= _DEATHS_AT_ONE_SAMPLE)
 
     def died_listing(self, work: Work, position: int, cause: str) -> Work:
-        spot = _Spot(work.place, work.stripe, position)
-        start = _Spot(work.place, work.stripe, work.cursor)
+        spot = _Spot(work.place, work.part.start, position)
+        start = _Spot(work.place, work.part.start, work.cursor)
         self._listing[spot] += 1
         self._listing_from[start] += 1
         is_stuck = self._listing_from[start] >= _DEATHS_WITHOUT_PROGRESS

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Optional
 
 from featcache.causes import Cause
-from featcache.pool.backlog import Unit
 from featcache.pool.memory.policy import Use
 from featcache.pool.process import Process
+from featcache.pool.tally import Portions, UnderWay, Unit
 from featcache.progress import say
 from featcache.worker.protocol import Failed, Slot
 
@@ -26,9 +26,13 @@ class Limits:
 
 
 class GivenTask(NamedTuple):
-    units: int
+    first: int  # how many units the worker had before it
     started: float
-    weight: float
+    portions: Portions
+
+    @property
+    def units(self) -> int:
+        return len(self.portions.places)
 
 
 @dataclass(eq=False)
@@ -43,6 +47,10 @@ class Member:
     settled: int = 0  # how many came before those
     last_task: Optional[GivenTask] = None
     is_idle: bool = False
+    idle_since: float = 0.0
+    is_dismissed: bool = False
+    recalled_at: float = 0.0
+    asked_to_commit_at: float = 0.0
     timed_step: Optional[int] = None  # the call into the job that is being timed,
     timed_since: float = 0.0  # and when it was first seen
     is_killed: bool = False  # by the supervisor,
@@ -52,6 +60,23 @@ class Member:
     @property
     def slot(self) -> Slot:
         return self.process.slot
+
+    @property
+    def is_busy(self) -> bool:
+        """With a task."""
+        return self.last_task is not None and not (self.is_idle or self.is_dismissed or self.is_killed)
+
+    @property
+    def unstarted(self) -> int:
+        """About how many units of its task it has not begun."""
+        return max(0, self.settled + len(self.units) - self.slot.unit - 1)
+
+    @property
+    def under_way(self) -> UnderWay:
+        """For one that has had a task."""
+        assert self.last_task
+        at = self.slot.unit - self.last_task.first
+        return UnderWay(self.last_task.portions, max(at, 0), self.slot.attempts - self.slot.earlier if at >= 0 else 0)
 
     def kill(self, offence: str | None = None) -> None:
         self.is_killed = True

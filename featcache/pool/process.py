@@ -33,7 +33,11 @@ class Signalled(NamedTuple):
     number: int
 
 
-Event = Union[Said, Exited, Signalled]
+class Woken:
+    """Another thread has news for the supervisor."""
+
+
+Event = Union[Said, Exited, Signalled, Woken]
 
 
 class Process:

@@ -16,10 +16,11 @@ from featcache.errors import BuildError
 from featcache.pool import signals
 from featcache.pool.backlog import WorkSource
 from featcache.pool.blame import Blame
-from featcache.pool.crew import Failures, GivenTask, Limits, Member, Notices, Totals
+from featcache.pool.crew import Failures, Limits, Member, Notices, Totals
+from featcache.pool.dispatch import Dispatcher
 from featcache.pool.memory.guard import MemoryGuard
 from featcache.pool.memory.policy import Use
-from featcache.pool.process import Exited, Process, Signalled
+from featcache.pool.process import Exited, Process, Signalled, Woken
 from featcache.pool.processes import Pool
 from featcache.pool.stalls import Stalls
 from featcache.progress import Status, say
@@ -27,31 +28,35 @@ from featcache.units import show_duration, show_text
 from featcache.worker.protocol import (
     CommitNow,
     Committed,
+    Counted,
+    Cut,
     Drew,
     DrewOnce,
     Failed,
     Fatal,
     FromWorker,
+    GaveBack,
     Idle,
     Leaving,
     Returned,
     SetupFailed,
     Stage,
     Stop,
-    Task,
+    Unrepeatable,
     WorkerConfig,
 )
 
 COMMIT_SECONDS = 180.0  # the most work that a killed node loses
-_TASK_SECONDS = 2.0
-_TASK_UNITS = 4096
+_TALLY_SECONDS = 0.1  # for which a fraction is good enough
 _STOP_SECONDS = 5.0  # for a worker to answer a Stop,
 _UPLOAD_SECONDS = 120.0  # and to finish a commit that is under way
 _TIMEOUTS = {Stage.SETUP: 10, Stage.LIST: 1, Stage.COMPUTE: 1, Stage.BATCH: 1}  # multiples of --timeout
 
 
 class Supervisor:
-    """`watch` is called often, and may call `stop`. `receive` gets the results of workers that commit none."""
+    """`watch` is called often, and may use all that is public here. `receive` gets the results of workers that
+    commit none. With `splits`, an input is cut into parts when workers are free.
+    """
 
     def __init__(
         self,
@@ -63,7 +68,9 @@ class Supervisor:
         receive: Callable[[Returned], None] | None = None,
         *,
         quiet: bool = False,
+        splits: bool = False,
     ) -> None:
+        self.commit_seconds = COMMIT_SECONDS
         self._pool = pool
         self._config = config
         self._source = source
@@ -71,6 +78,11 @@ class Supervisor:
         self._watch = watch
         self._receive = receive
         self._crew: dict[Process, Member] = {}
+        self._dispatcher = Dispatcher(source, self._crew.values(), splits=splits)
+        self._room = 0  # in memory, for more workers
+        self._fraction = 0.0
+        self._tallied_at = 0.0
+        self._is_abandoned = False
         self._wanted = limits.workers  # fewer once no more will set up
         self._started = 0
         self._blame = Blame()
@@ -88,19 +100,23 @@ class Supervisor:
         self.setup_seconds: float | None = None
 
     def run(self) -> None:
-        if len(self._source):
+        if self._expects_work:
             self._pool.prepare()
         events = self._pool.events
         with signals.deferred(lambda number: events.put(Signalled(number))):
-            while self._crew or (len(self._source) and self._stopped_at is None):
+            while self._crew or self._expects_work:
                 if time.monotonic() >= self._next_tick:
                     self._tick()
+                    if not (self._crew or self._expects_work):
+                        break
                 try:
                     event = events.get(timeout=max(0, self._next_tick - time.monotonic()))
                 except queue.Empty:
                     continue
                 if isinstance(event, Signalled):
                     self._on_signal(event.number)
+                elif isinstance(event, Woken):
+                    self._tick_at_once()
                 elif isinstance(event, Exited):
                     self._on_exit(self._crew.pop(event.process), event.status)
                 elif event.process in self._crew:
@@ -111,78 +127,114 @@ class Supervisor:
 
     def stop(self, error: BaseException | None = None) -> None:
         """Have the workers commit what they have, and then raise the first error that was given."""
-        self._error = self._error or error
+        if not self._is_abandoned:
+            self._error = self._error or error
         if self._stopped_at is None:
             self._stopped_at = time.monotonic()
             self._tick_at_once()
             for process in self._crew:
                 process.send(Stop())
 
+    def abandon(self) -> None:
+        """Kill the workers, with all that they have not committed. `run` then returns."""
+        for member in self._crew.values():
+            member.kill()
+        self._is_abandoned = True
+        self.stop()
+
+    def wake(self) -> None:
+        """From any thread: have `watch` called, and the source looked at, now."""
+        self._pool.events.put(Woken())
+
+    def recall(self, share: float) -> None:
+        """Ask each busy worker for a share of what it has left. One for which that does not pay keeps it all.
+
+        What comes back is given back to the source, and stays there until `watch` has been called again.
+        """
+        self._dispatcher.recall_for_others(share)
+
+    def commit_now(self) -> None:
+        for member in self._crew.values():
+            if member.units:
+                member.process.send(CommitNow())
+
+    @property
+    def members(self) -> list[Member]:
+        return list(self._crew.values())
+
+    @property
+    def free(self) -> int:
+        """How many more workers could be working: those without a task, and those that there is room to start."""
+        return self._unfed + max(0, min(self._room, self._wanted - len(self._crew)))
+
+    @property
+    def has_cut(self) -> bool:
+        """Whether any worker has given away a part of an input."""
+        return self._dispatcher.has_cut
+
     @property
     def status(self) -> Status:
         totals = self.departed
-        under_way = 0.0
         for member in self._crew.values():
             totals = totals.plus(member.slot)
-            if member.last_task and not member.is_idle:
-                under_way += member.last_task.weight
-        fraction = self._source.fraction_done(under_way)
-        return Status(totals.computed, totals.skipped, totals.failed, fraction, len(self._crew), self.memory.total)
+        now = time.monotonic()
+        if now > self._tallied_at + _TALLY_SECONDS or not self._crew:
+            self._tallied_at = now
+            tasks = [member.under_way for member in self._crew.values() if member.is_busy]
+            self._fraction = self._source.tally.fraction(totals.computed + totals.skipped + totals.failed, tasks)
+        workers = len(self._crew)
+        return Status(totals.computed, totals.skipped, totals.failed, self._fraction, workers, self.memory.total)
+
+    @property
+    def _expects_work(self) -> bool:
+        return self._stopped_at is None and (len(self._source) > 0 or self._source.is_open)
+
+    @property
+    def _unfed(self) -> int:
+        staying = [member for member in self._crew.values() if not (member.use.leaving or member.is_killed)]
+        return sum(member.is_idle or member.use.setup is None for member in staying)
 
     def _tick_at_once(self) -> None:
         self._next_tick = 0.0
 
     def _tick(self) -> None:
         now = time.monotonic()
-        room = self.memory.enforce(list(self._crew.values()), now)
+        self._room = self.memory.enforce(list(self._crew.values()), now)
         for member in self._crew.values():
             if not member.is_killed:
                 self._check_time(member, now)
-        is_stopping = self._stopped_at is not None
-        lacks_room = not is_stopping and self._hire(room)
         self._watch(self)
+        self._dispatcher.is_holding = False
+        is_stopping = self._stopped_at is not None
+        lacks_room = not is_stopping and self._hire()
         pause = min(self.memory.seconds_to_fill(len(self._crew)), 0.05 if lacks_room or is_stopping else 0.25)
         self._next_tick = time.monotonic() + max(0.01, pause)
         self._feed()
 
-    def _hire(self, room: int) -> bool:
+    def _hire(self) -> bool:
         """Start the workers that there is room and work for. Returns whether there is work for more."""
         staying = [member for member in self._crew.values() if not member.use.leaving]
-        unfed = sum(member.is_idle or member.use.setup is None for member in staying)
-        lacking = min(self._wanted - len(self._crew), len(self._source) - unfed)
+        room = self._room
+        lacking = min(self._wanted - len(self._crew), len(self._source) - self._unfed)
         for _ in range(min(room, lacking)):
             taken = {member.number for member in self._crew.values()}
             number = next(number for number in itertools.count() if number not in taken)
             now = time.monotonic()
             process = self._pool.start(self._config, number, self._started, self.memory.policy.max_samples)
             self._started += 1
+            self._room -= 1
             self._crew[process] = Member(process, number, Use(now), committed_at=now)
         if lacking > room and len(staying) == len(self._crew):
             self.memory.explain_shortage(len(staying), self._limits.workers)
         return lacking > room
 
     def _feed(self) -> None:
-        for member in self._crew.values():
-            if not member.is_idle or member.is_killed or self._stopped_at is not None:
-                continue
-            member.is_idle = False
-            is_new = member.last_task is None
-            units = [] if member.use.leaving else self._source.take(self._task_size(member), is_new=is_new)
-            member.units += units
-            member.last_task = GivenTask(len(units), time.monotonic(), self._source.weigh(units))
-            if units:
-                member.process.send(Task([self._source.work(unit) for unit in units]))
-            else:
-                member.use.leaving = True
-                member.process.send(Stop())
-
-    def _task_size(self, member: Member) -> int:
-        """Long enough that messages cost nothing, and short enough that the workers finish together."""
-        if member.last_task is None:
-            return 1
-        took = max(time.monotonic() - member.last_task.started, 1e-6)
-        paced = member.last_task.units * min(4, _TASK_SECONDS / took)
-        return max(1, int(min(paced, _TASK_UNITS, len(self._source) / (4 * self._wanted))))
+        if self._stopped_at is not None:
+            return
+        self._dispatcher.feed(self._wanted)
+        if not len(self._source) and (free := self.free):
+            is_anyone_ready = any(member.is_idle for member in self._crew.values())
+            self._dispatcher.recall_for_own(free, 0.0 if is_anyone_ready else self.setup_seconds or 0.0)
 
     def _check_time(self, member: Member, now: float) -> None:
         slot = member.slot
@@ -194,7 +246,7 @@ class Supervisor:
                 self._notices.once("stuck", text)
                 member.kill()
             return
-        if now > member.committed_at + COMMIT_SECONDS:
+        if now > member.committed_at + self.commit_seconds:
             member.committed_at = now
             member.process.send(CommitNow())
         self._stalls.look(member, now, partial(self._input_of, member))
@@ -223,6 +275,16 @@ class Supervisor:
             self._on_idle(member)
         elif isinstance(message, Committed):
             self._on_committed(member, message)
+        elif isinstance(message, GaveBack):
+            self._dispatcher.on_gave_back(member, message)
+            self._tick_at_once()
+        elif isinstance(message, Cut):
+            self._dispatcher.on_cut(member, message)
+            self._tick_at_once()
+        elif isinstance(message, Counted):
+            self._dispatcher.on_counted(member, message)
+        elif isinstance(message, Unrepeatable):
+            self._dispatcher.splits = False
         elif isinstance(message, Leaving):
             member.use.leaving = True
         elif isinstance(message, Failed):
@@ -238,7 +300,9 @@ class Supervisor:
 
     def _on_idle(self, member: Member) -> None:
         member.is_idle = True
-        if member.use.setup is not None:
+        member.idle_since = time.monotonic()
+        if member.last_task:
+            self._source.tally.note_finished(member.last_task.portions)
             self._feed()
             return
         member.use.setup = time.monotonic() - member.use.born
@@ -247,8 +311,7 @@ class Supervisor:
         self._tick_at_once()  # it is measured before it gets any work
 
     def _on_committed(self, member: Member, committed: Committed) -> None:
-        for _ in range(committed.finished):
-            member.units.popleft()
+        self._source.settle([member.units.popleft() for _ in range(committed.finished)])
         member.settled += committed.finished
         if committed.reached:
             member.units[0] = self._source.work(member.units[0]).advanced(committed.reached)
@@ -265,6 +328,8 @@ class Supervisor:
         slot = member.slot
         shutil.rmtree(member.process.scratch, ignore_errors=True)
         self.departed = self.departed.plus(slot)
+        if member.last_task and not (member.is_idle or member.is_dismissed):
+            self._source.tally.note_finished(member.last_task.portions.between(0, member.under_way.at))
         self.memory.note_departure(member)
         self._stalls.forget(member)
         self._tick_at_once()

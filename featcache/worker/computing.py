@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NoReturn, Protocol
 
@@ -16,8 +16,9 @@ from featcache.job.api import Skip
 from featcache.job.stages import Skipped
 from featcache.worker.batching import Batcher
 from featcache.worker.glimpse import Glimpses
-from featcache.worker.listing import Enough, ListedSample, Relisted, Retagged, list_samples
+from featcache.worker.listing import Enough, ListedSample, Listing, Relisted, Retagged
 from featcache.worker.mode import InputFailed, Surroundings, Visitor
+from featcache.worker.parts import Splitter, Todo
 from featcache.worker.protocol import COMPUTE, WRITE, Bounds, Order, Work
 
 _CHANGED = Cause(
@@ -31,12 +32,8 @@ def holds(bounds: Bounds, position: int) -> bool:
 
 
 def is_own(work: Work, position: int) -> bool:
-    """Whether a sample is this worker's to deal with."""
-    # Stripes widen with the position: a short input is still shared out, and a long one keeps long runs.
-    block = position >> max(0, position.bit_length() - work.stripes.bit_length() - 4)
-    if position < work.cursor or block % work.stripes != work.stripe:
-        return False
-    return work.chosen is None or holds(work.chosen, position)
+    """Whether a sample of the worker's part is still to be dealt with."""
+    return position >= work.cursor and (work.chosen is None or holds(work.chosen, position))
 
 
 class Destination(Protocol):
@@ -54,7 +51,7 @@ class Destination(Protocol):
 
 
 class Computer:
-    def __init__(self, around: Surroundings, outbox: Destination) -> None:
+    def __init__(self, around: Surroundings, outbox: Destination, todo: Todo) -> None:
         self._around = around
         self._stages = around.stages
         self._slot = around.slot
@@ -65,8 +62,9 @@ class Computer:
         self._glimpses = Glimpses()
         self._batcher = Batcher(around, self)
         self._randomness = around.randomness
+        self._splitter = Splitter(around, todo, self._glimpses, self._batcher.flush, self._leave)
 
-    def run(self, works: list[Work]) -> None:
+    def run(self, works: Iterable[Work]) -> None:
         for work in works:
             try:
                 self._visitor.visit(work, self._build_copy if work.fetch else self._build)
@@ -103,7 +101,7 @@ class Computer:
     def _build(self, work: Work, value: object) -> None:
         try:
             try:
-                if work.checkpoint.listed and self._stages.lists_cheaply:
+                if work.checkpoint.listed > work.cursor and self._stages.lists_cheaply:
                     work = self._checked(work, value)
                 # Where listing is the work, whoever went on from its middle would have to do it all again.
                 self._walk(work, value, may_leave=self._stages.lists_cheaply)
@@ -119,7 +117,7 @@ class Computer:
     def _checked(self, work: Work, value: object) -> Work:
         """Checked first, so that no sample of another listing can be committed under the old revision."""
         try:
-            for sample in list_samples(self._around, work, value, self._glimpses):
+            for sample in Listing(self._around, work, value, self._glimpses).samples():
                 if sample.position >= work.checkpoint.listed:
                     break
         except Retagged:
@@ -130,11 +128,15 @@ class Computer:
 
     def _walk(self, work: Work, value: object, *, may_leave: bool) -> None:
         slot = self._slot
-        lacks_all = not (work.held or work.cursor) and work.chosen is None and work.stripes == 1
+        lacks_all = not (work.held or work.cursor) and work.chosen is None
+        if self._stages.can_split:
+            samples = self._splitter.samples(work, value, may_cut=may_leave)
+        else:
+            samples = Listing(self._around, work, value, self._glimpses).samples()
         sample = None
         is_first = True
         before = time.perf_counter_ns()
-        for sample in list_samples(self._around, work, value, self._glimpses):
+        for sample in samples:
             if work.retags and is_own(work, sample.position) and type(sample.data) is not Skipped:
                 self._batcher.in_turn(partial(self._outbox.add_tags, work, sample))
             producers = self._all_producers if lacks_all else self._lacking(work, sample.position)
@@ -153,9 +155,10 @@ class Computer:
             if slot.order or slot.computed >= self._max_samples:
                 self._obey(may_leave=may_leave)
         slot.per_input_ns += time.perf_counter_ns() - before
-        if work.chosen_from not in (None, sample.listing if sample else 0):
+        last = self._splitter.last if self._stages.can_split else sample
+        if work.chosen_from not in (None, last.listing if last else 0):
             raise InputFailed(_CHANGED)
-        self._batcher.in_turn(partial(self._outbox.close, work, sample))
+        self._batcher.in_turn(partial(self._outbox.close, work, last))
 
     def _lacking(self, work: Work, position: int) -> tuple[int, ...]:
         """The producers that are to compute a sample here."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from featcache.format import document
 from featcache.format.plan import UNLISTED
 from featcache.format.tags import pack_tags
 from featcache.job.stages import Skipped, Tags
-from featcache.worker.listing import list_samples
+from featcache.worker.listing import Listing
 from featcache.worker.mode import InputFailed, Surroundings, Visitor
 from featcache.worker.protocol import WRITE, Committed, Listings, TablePart, Work
 
@@ -22,9 +24,11 @@ class Lister:
         self._found = Listings([], {})
         self._rows: list[tuple[int, int, str, Tags]] = []  # each sample's input, position, key and tags
 
-    def run(self, works: list[Work]) -> None:
+    def run(self, works: Iterable[Work]) -> None:
         self._found = Listings([], {})
+        finished = 0
         for work in works:
+            finished += 1
             try:
                 self._visitor.visit(work, self._list)
             except InputFailed as failure:
@@ -33,7 +37,7 @@ class Lister:
         self._around.slot.stage = WRITE
         self._pack_rows()
         self._around.channel.send(self._found)
-        self._around.channel.send(Committed(len(works)))
+        self._around.channel.send(Committed(finished))
 
     def commit(self, *, final: bool) -> None:
         """Each task's listings are sent as it ends, so nothing waits."""
@@ -41,7 +45,7 @@ class Lister:
     def _list(self, work: Work, value: object) -> None:
         slot = self._around.slot
         digest = 0
-        for sample in list_samples(self._around, work, value):
+        for sample in Listing(self._around, work, value).samples():
             digest = sample.listing
             if type(sample.data) is not Skipped:
                 self._rows.append((work.place, sample.position, sample.key, sample.tags))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Iterator
 from typing import Any
 from zlib import crc32
 
@@ -14,6 +14,8 @@ from featcache.job.stages import Skipped, Tags
 from featcache.worker.glimpse import Glimpses
 from featcache.worker.mode import InputFailed, Surroundings
 from featcache.worker.protocol import LIST, Checkpoint, Work
+
+_NOTHING: Iterator[Any] = iter(())
 
 
 class ListedSample:
@@ -47,50 +49,85 @@ def public_tags(tags: Tags) -> Tags:
     return tags
 
 
-def list_samples(
-    around: Surroundings, work: Work, value: object, glimpses: Glimpses | None = None
-) -> Generator[ListedSample, None, None]:
-    """Where listing is cheap, the digests cover more than the keys, since later runs will add to these samples."""
-    stages, slot, randomness = around.stages, around.slot, around.randomness
-    randomness.input = work.name
-    known, is_closed, _, _ = work.checkpoint
-    samples = stages.listing(work.name, value)
-    is_cheap = stages.lists_cheaply
-    position = listing = pairing = 0
-    while True:
-        slot.stage = LIST
-        slot.position = position
-        slot.step += 1
-        if randomness.is_seeded:
-            randomness.seed_globals()
+class Listing:
+    """One call of the job's `samples`."""
+
+    __slots__ = ("_around", "_glimpses", "_named", "_value", "_work", "size")
+
+    def __init__(self, around: Surroundings, work: Work, value: object, glimpses: Glimpses | None = None) -> None:
+        self.size = UNKNOWN  # from the first sample on, the length of what `samples` returned, if it has one
+        self._around = around
+        self._work = work
+        self._value = value
+        self._glimpses = glimpses
+        self._named: Iterator[tuple[str, Tags, object]] = _NOTHING
+
+    def _note_size(self, size: int) -> None:
+        self.size = size
+
+    def samples(self) -> Iterator[ListedSample]:
+        """Where listing is cheap, the digests cover more than keys, since later runs will add to these samples."""
+        stages, slot, randomness = self._around.stages, self._around.slot, self._around.randomness
+        work, glimpses = self._work, self._glimpses
+        randomness.input = work.name
+        known, is_closed, _, _ = work.checkpoint
+        named = self._named = stages.listing(work.name, self._value, self._note_size)
+        is_cheap = stages.lists_cheaply
+        position = listing = pairing = 0
         try:
-            key, tags, data = next(samples)
-        except StopIteration:
-            break
-        except Skip as skip:
-            key, tags, data = "", {}, Skipped(str(skip))
-        except BaseException as error:
-            raise InputFailed(cause_of(error)) from None
-        text = (key + "\0").encode("utf-8", "surrogatepass")
-        listing = crc32(text, listing)
-        if not is_cheap:
-            if known and is_numbered(key, work.name, 0):
-                raise Relisted  # numbered keys match whatever the order, and all of it is computed again anyway
-            pairing = listing
-        else:
-            if tags:
-                listing = crc32(f"{public_tags(tags)!a}\0".encode(), listing)
-            if glimpses and "/" in key and is_numbered(key, work.name, position):
-                text += glimpses.of(data, value)  # such a key says nothing of which sample it is
-            pairing = crc32(text, pairing)
-        if known:
-            _check(work.checkpoint, position + 1, listing, pairing)
-        elif is_closed:
+            while True:
+                slot.stage = LIST
+                slot.position = position
+                slot.step += 1
+                if randomness.is_seeded:
+                    randomness.seed_globals()
+                try:
+                    key, tags, data = next(named)
+                except StopIteration:
+                    break
+                except Skip as skip:
+                    key, tags, data = "", {}, Skipped(str(skip))
+                except BaseException as error:
+                    raise InputFailed(cause_of(error)) from None
+                text = (key + "\0").encode("utf-8", "surrogatepass")
+                listing = crc32(text, listing)
+                if not is_cheap:
+                    if known and is_numbered(key, work.name, 0):
+                        raise Relisted  # numbered keys match in any order, and all of it is computed again anyway
+                    pairing = listing
+                else:
+                    if tags:
+                        listing = crc32(f"{public_tags(tags)!a}\0".encode(), listing)
+                    if glimpses and "/" in key and is_numbered(key, work.name, position):
+                        text += glimpses.of(data, self._value)  # such a key says nothing of which sample it is
+                    pairing = crc32(text, pairing)
+                if known:
+                    _check(work.checkpoint, position + 1, listing, pairing)
+                elif is_closed:
+                    raise Relisted
+                yield ListedSample(position, listing, pairing, key, tags, data)
+                position += 1
+        finally:
+            self._named = _NOTHING  # it refers to this object, and the job's generator must end now, not with a cycle
+        if position < known:
             raise Relisted
-        yield ListedSample(position, listing, pairing, key, tags, data)
-        position += 1
-    if position < known:
-        raise Relisted
+
+    def count(self, listed: int) -> int:
+        """Run on to the end, without digests, from the `listed` samples that `samples` has given."""
+        slot, randomness = self._around.slot, self._around.randomness
+        slot.stage = LIST
+        while True:
+            slot.position = listed
+            slot.step += 1
+            if randomness.is_seeded:
+                randomness.seed_globals()
+            try:
+                next(self._named)
+            except StopIteration:
+                return listed
+            except BaseException as error:
+                raise InputFailed(cause_of(error)) from None
+            listed += 1
 
 
 def _check(checkpoint: Checkpoint, listed: int, listing: int, pairing: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn, Protocol
 
 from featcache.causes import Cause, cause_of
@@ -25,7 +25,7 @@ class InputFailed(Exception):
 class Mode(Protocol):
     """What a worker does with its tasks."""
 
-    def run(self, works: list[Work]) -> None: ...
+    def run(self, works: Iterable[Work]) -> None: ...
 
     def commit(self, *, final: bool) -> None:
         """From any thread. After a final commit, nothing more is added."""
@@ -52,6 +52,7 @@ class Visitor:
 
     def visit(self, work: Work, use: Callable[[Work, object], None]) -> None:
         """Give `use` the input, as a local copy if it is remote."""
+        self._slot.earlier = self._slot.attempts
         self._slot.unit = self._begun
         self._begun += 1
         if LISTING in work.killers:

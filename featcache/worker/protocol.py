@@ -9,7 +9,7 @@ import mmap
 import pickle
 import signal
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO, Any, Callable, Generic, NamedTuple, Optional, TypeVar, Union
 
 from featcache.causes import Cause
@@ -23,6 +23,8 @@ from featcache.storage import Store
 Bounds = list[int]  # a set of positions, as its sorted bounds: start, end, start, end...
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", 0)  # on which a worker writes its Python stack,
 STACK_FILE = "stack"  # into this file of its scratch folder
+WHOLE = 1 << 30
+_NO_END = 1 << 62
 
 
 class Writing(NamedTuple):
@@ -73,8 +75,23 @@ class Checkpoint(NamedTuple):
     pairing: int = UNKNOWN
 
 
+class Part(NamedTuple):
+    """A stretch of an input's samples, in WHOLEths of them, so that it can be named before they are counted."""
+
+    start: int
+    end: int
+
+    def positions(self, count: int) -> tuple[int, int]:
+        """The first and the end. The last part has no end, so parts cover an input even if its count is wrong."""
+        end = _NO_END if self.end == WHOLE else -(-count * self.end // WHOLE)
+        return -(-count * self.start // WHOLE), end
+
+
+ALL = Part(0, WHOLE)
+
+
 class Work(NamedTuple):
-    """One input, or a stripe of one."""
+    """One input, or a part of one."""
 
     place: int
     name: str
@@ -90,8 +107,8 @@ class Work(NamedTuple):
     held: Optional[list[Bounds]] = None  # for each producer, the positions that it has
     chosen: Optional[Bounds] = None  # by the job's `select`,
     chosen_from: Optional[int] = None  # out of the listing with this digest
-    stripe: int = 0
-    stripes: int = 1
+    part: Part = ALL
+    counted: int = UNKNOWN  # the input's samples, if a worker has counted them in this run
     cursor: int = 0  # the positions before it were dealt with in this run
     restarts: int = 0  # in this run
     singly: bool = False  # a batch with one of its samples killed a worker
@@ -102,6 +119,24 @@ class Work(NamedTuple):
     def is_suspect(self) -> bool:
         """Whether something that is still to do has killed a worker once."""
         return any(not 0 <= position < self.cursor for position in self.suspects)
+
+    @property
+    def known_count(self) -> int:
+        """The number of positions that parts divide, or UNKNOWN. With a selection, they end at its last sample."""
+        if self.chosen is not None:
+            return self.chosen[-1] if self.chosen else 0
+        return self.checkpoint.listed if self.counted == UNKNOWN and self.checkpoint.closed else self.counted
+
+    def cut(self, starts: Sequence[int]) -> list[Work]:
+        """Its parts, of which all but the first begin at `starts`. Its count must be known."""
+        # A part that lists otherwise than this run's first must show as unsteady, and not begin a revision alone.
+        rest = self._replace(checkpoint=Checkpoint(), cursor=0) if self.cursor else self
+        works: list[Work] = []
+        for part in map(Part, [self.part.start, *starts], [*starts, self.part.end]):
+            first, end = part.positions(self.known_count)
+            suspects = frozenset(position for position in self.suspects if first <= position < end)
+            works.append((rest if works else self)._replace(part=part, suspects=suspects))
+        return works
 
     def restarted(self) -> Work:
         """For a listing that differs from the checkpoint's: the next revision, with nothing done."""
@@ -135,6 +170,15 @@ class Task(NamedTuple):
     works: list[Work]
 
 
+class Recall(NamedTuple):
+    """Give back inputs that are not begun, or else cut the present one. Where neither pays, there is no answer."""
+
+    share: float  # of what is left
+    parts: int  # the most to cut off
+    delay: float = 0.0  # seconds until a taker could begin
+    is_for_others: bool = False  # than this supervisor's workers
+
+
 class CommitNow:
     """So that a killed node loses little."""
 
@@ -150,6 +194,29 @@ class Idle:
 class Committed(NamedTuple):
     finished: int  # units, from the oldest on
     reached: Optional[Entry] = None  # how far the next one is committed
+
+
+class GaveBack(NamedTuple):
+    units: int  # the last of its task
+    is_for_others: bool
+
+
+class Counted(NamedTuple):
+    unit: int  # as in a `Slot`
+    samples: int
+
+
+class Cut(NamedTuple):
+    """The worker keeps of its present unit only what lies before the first of `starts`."""
+
+    unit: int
+    samples: int
+    starts: list[int]
+    is_for_others: bool
+
+
+class Unrepeatable:
+    """To list an input a second time in one process gave other samples."""
 
 
 class Leaving:
@@ -221,8 +288,9 @@ class ProbedInput(NamedTuple):
 
 
 Returned = Union[Listings, ProbedInput]  # of a worker that commits nothing
-ToWorker = Union[Greeting, Task, CommitNow, Stop]
-FromWorker = Union[Idle, Committed, Leaving, Failed, Drew, DrewOnce, SetupFailed, Fatal, Returned]
+ToWorker = Union[Greeting, Task, Recall, CommitNow, Stop]
+Sharing = Union[GaveBack, Counted, Cut, Unrepeatable]
+FromWorker = Union[Idle, Committed, Sharing, Leaving, Failed, Drew, DrewOnce, SetupFailed, Fatal, Returned]
 
 
 class Stage(enum.IntEnum):
@@ -253,6 +321,7 @@ class Slot(ctypes.Structure):
     step: int  # counts the calls into the job, so that the supervisor can time one
     unit: int  # how many it had begun before the present one
     position: int
+    earlier: int  # its attempts before the present unit
     computed: int
     skipped: int
     failed: int
@@ -265,7 +334,7 @@ class Slot(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
-            *("stage", "step", "unit", "position", "computed", "skipped", "failed", "committing"),
+            *("stage", "step", "unit", "position", "earlier", "computed", "skipped", "failed", "committing"),
             *("warm_up_ns", "per_input_ns", "per_sample_ns", "order"),
         )
     )

@@ -5,12 +5,17 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from featcache.job import generators, sample_rng
 from featcache.job.generators import Generator, global_generators, reseed, state_of
 from featcache.worker.protocol import Drew, DrewOnce, Seeding, Slot, Stage
+
+_WATCHING_PAUSE = 0.05  # seconds; to compare the generators' states costs as much as a small input
 
 
 def _bytes_of(*parts: object) -> bytes:
@@ -24,6 +29,8 @@ class Randomness:
         self.input = ""
         self.key = ""
         self.is_seeded = seeding.seed is not None
+        self.listing_draws = False  # whether `samples` was seen to seed a global generator, or to draw from one
+        self._next_watch = 0.0
         self._seeding = seeding
         self._slot = slot
         self._lists_cheaply = lists_cheaply
@@ -73,6 +80,17 @@ class Randomness:
         drawn = [(generator, state) for generator, state in self._watched if state_of(generator) != state]
         self._watched = [pair for pair in self._watched if not any(pair[0] is generator for generator, _ in drawn)]
         return [Drew(_name_of(generator), _bytes_of(state)) for generator, state in drawn]
+
+    @contextmanager
+    def watching_listing(self, *, always: bool = False) -> Iterator[None]:
+        """Around some steps of `samples`. With --seed, each step has numbers of its own, and may draw as it likes."""
+        if self.is_seeded or not (always or time.monotonic() > self._next_watch):
+            yield
+            return
+        before = {name: state_of(generator) for name, generator in global_generators().items()}
+        yield
+        self.listing_draws |= any(state_of(global_generators()[name]) != state for name, state in before.items())
+        self._next_watch = time.monotonic() + _WATCHING_PAUSE
 
     def _seed_now(self) -> bytes:
         stage, position = self._slot.stage, self._slot.position

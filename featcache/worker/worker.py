@@ -9,6 +9,7 @@ import queue
 import signal
 import sys
 import threading
+from collections.abc import Iterator
 from typing import NoReturn
 
 from featcache.causes import cause_of
@@ -20,6 +21,7 @@ from featcache.worker.commit import Outbox
 from featcache.worker.computing import Computer
 from featcache.worker.list_only import Lister
 from featcache.worker.mode import Mode, Surroundings
+from featcache.worker.parts import Todo
 from featcache.worker.probing import Returner
 from featcache.worker.protocol import (
     STACK_FILE,
@@ -27,15 +29,16 @@ from featcache.worker.protocol import (
     CommitNow,
     Fatal,
     Greeting,
-    Idle,
     Leaving,
     Order,
     Probing,
+    Recall,
     SetupFailed,
     Slot,
     Stage,
     Stop,
     Task,
+    Work,
     WorkerChannel,
     Writing,
 )
@@ -54,12 +57,12 @@ def serve(stages: Stages, channel: WorkerChannel, generators: list[Generator]) -
         worker.abort(error)
 
 
-def _mode(around: Surroundings) -> Mode:
+def _mode(around: Surroundings, todo: Todo) -> Mode:
     purpose = around.greeting.config.purpose
     if isinstance(purpose, Writing):
-        return Computer(around, Outbox(around, purpose))
+        return Computer(around, Outbox(around, purpose), todo)
     if isinstance(purpose, Probing):
-        return Computer(around, Returner(around, purpose))
+        return Computer(around, Returner(around, purpose), todo)
     return Lister(around)
 
 
@@ -69,7 +72,8 @@ class Worker:
         self._channel = channel
         self._config = greeting.config
         self._slot = Slot.open(os.path.join(greeting.scratch, "slot"))
-        self._inbox: queue.SimpleQueue[Task | Stop] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Iterator[Work] | Stop] = queue.SimpleQueue()
+        self._todo = Todo(channel)
         self._exit_status = 0
         self._randomness = Randomness(self._config.seeding, self._slot, lists_cheaply=stages.lists_cheaply)
         self._around = Surroundings(stages, greeting, self._slot, channel, self._randomness, self._leave, self.abort)
@@ -90,14 +94,14 @@ class Worker:
             self._randomness.before_setup()
             self._set_up()
             self._randomness.after_setup(generators, self._config.seeding.first_stream + self._around.greeting.serial)
-            mode = self._mode = _mode(self._around)
+            mode = self._mode = _mode(self._around, self._todo)
             while True:
                 self._slot.stage = Stage.IDLE
-                self._channel.send(Idle())
+                self._todo.say_idle()
                 message = self._inbox.get()
                 if isinstance(message, Stop):
                     self._stop()
-                mode.run(message.works)
+                mode.run(message)
                 self._tell_draws()
                 for drew in self._randomness.drawn_once():
                     self._channel.send(drew)
@@ -117,7 +121,9 @@ class Worker:
         try:
             while message := self._channel.receive():
                 if isinstance(message, Task):
-                    self._inbox.put(message)
+                    self._inbox.put(self._todo.fill(message.works))
+                elif isinstance(message, Recall):
+                    self._todo.answer(message)
                 elif isinstance(message, Stop):
                     self._stop()
                 elif isinstance(message, CommitNow) and self._mode:

@@ -225,7 +225,7 @@ class job(fc.Job):
         return range(40)
 
     def compute(self, number):
-        if number >= 20 and "STALL" in os.environ:
+        if number % 20 >= 10 and "STALL" in os.environ:
             called("stalled", os.getpid())
             time.sleep(600) if os.environ["STALL"] == "sleep" else sum(range(10**12))
         called(number)
@@ -261,7 +261,7 @@ def test_a_signal_commits_what_is_computed(project, number, to_all):
     project.until(lambda: are_gone(children))
     project.calls()
     project.build()
-    assert project.calls() == {str(number): 1 for number in range(20, 40)}
+    assert project.calls() == {str(number): 1 for number in [*range(10, 20), *range(30, 40)]}
     assert [sample["number"] for _, sample in project.contents()] == list(range(40))
 
 
@@ -300,13 +300,13 @@ def test_a_slow_job_commits_by_the_clock_and_info_shows_its_node(project):
     project.write(SLOW + "from featcache.pool import supervisor\nsupervisor.COMMIT_SECONDS = 0.2\n")
     process = project.start("--workers", 1, env={"STALL": "sleep"})
     project.until(lambda: any(line.startswith("stalled") for line in project.lines()))
-    project.until(lambda: "samples   20 " in project.run("info", "cache").stdout)
+    project.until(lambda: "samples   10 " in project.run("info", "cache").stdout)
     assert f"running on {socket.gethostname()}" in project.run("info", "cache").stdout
     os.killpg(process.pid, signal.SIGKILL)
     process.wait()
     project.calls()
     project.build()
-    assert len(project.calls()) == 20
+    assert len(project.calls()) == 30
 
 
 def test_no_sample_is_blamed_for_a_worker_that_wears_out(project):
