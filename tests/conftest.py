@@ -1,13 +1,16 @@
+import gc
 import os
 import signal
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.project import Project
+from tests.warm import Warm
 
 # No client may look for real credentials, or probe a cloud metadata address for them.
 os.environ.update(
@@ -31,6 +34,10 @@ settings.load_profile("quick")
 ROOT = Path(__file__).parent.parent
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through torch again
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real data and reference values, whose licences keep them out of the repository."""
@@ -41,25 +48,37 @@ def shared():
     return folder
 
 
+def starts_cold():
+    """Every tenth test starts new interpreters, to meet what only they show, such as a missing import."""
+    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
+    return zlib.crc32(test.encode()) % 10 == 0 or bool(os.environ.get("FEATCACHE_TEST_COLD"))
+
+
 @pytest.fixture(scope="session")
 def cli():
-    """Runs the command line in a process of its own, and checks its exit status."""
+    """Runs the command line in a process of its own, and checks its exit status.
 
-    def run(*args, env=None, input=None, cwd=None, status=0):
-        if args[:1] == ("build",):  # which would start its interpreter again to have this, in each of many tests
-            env = {"PYTHONHASHSEED": "0", **(env or {})}
-        result = subprocess.run(
-            [sys.executable, "-m", "featcache", *map(str, args)],
-            env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
-            input=input or "",
-            cwd=cwd,
-            capture_output=True,
-            text=not isinstance(input, bytes),
-        )
+    The process is a warm fork, unless it is to be `cold` or has variables that count only at an interpreter's start.
+    """
+    warm = Warm() if sys.platform == "linux" else None
+
+    def run(*args, env=None, input=None, cwd=None, status=0, cold=False):
+        args = list(map(str, args))
+        env = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+        data = input if isinstance(input, bytes) else (input or "").encode()
+        if warm and warm.can_run(env) and not cold and not starts_cold():
+            result = warm.run(args, env=env, cwd=cwd, input=data)
+        else:
+            command = [sys.executable, "-m", "featcache", *args]
+            result = subprocess.run(command, env=env, cwd=cwd, input=data, capture_output=True)
+        if not isinstance(input, bytes):
+            result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
         assert result.returncode == status, f"{result.stdout}\n{result.stderr}"
         return result
 
-    return run
+    yield run
+    if warm:
+        warm.close()
 
 
 @pytest.fixture

@@ -304,6 +304,7 @@ def cells(ds):
 
 
 def main(cache, folder, word=""):
+    gc.freeze()  # or each collection, here and in the libraries, would walk through all that they have imported
     logging.disable(logging.WARNING)
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     results = {}
