@@ -8,15 +8,17 @@ CORE_TESTS := $(addprefix tests/builder/test_,build.py chaos.py) tests/inputs te
 	$(addprefix tests/format/test_,pinned.py pinned_v2.py values.py) $(addprefix tests/recipes/nuplan/test_,builders.py native.py) \
 	tests/released tests/test_surface.py
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
+# The tests import a small part of what is installed, hundreds of times. So pip compiles nothing, and Python keeps what
+# it compiles.
+INSTALL := -m pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-oldest test-wheel bench
 
 demo: .venv/core
 	$(BIN)/python jobs/demo.py
 
-# The tests start hundreds of processes, which would each compile the package where Python may write no bytecode.
 test: .venv/dev
-	$(BIN)/python -m compileall -q featcache
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 lint: .venv/dev
@@ -27,7 +29,6 @@ lint: .venv/dev
 
 # The core on the oldest Python, with every dependency at its declared lower bound.
 test-oldest: .venv-py39/oldest
-	.venv-py39/bin/python -m compileall -q featcache
 	.venv-py39/bin/python $(PYTEST) $(CORE_TESTS) $(ARGS)
 
 test-wheel: .venv/dev
@@ -37,19 +38,19 @@ bench: .venv-peers/peers .venv-l5kit/l5kit
 	.venv-peers/bin/python -m benchmarks $(ARGS)
 
 .venv/core: pyproject.toml
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -e . $(TORCH)
 	touch $@
 
 .venv/dev: pyproject.toml requirements-dev.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -e '.[all]' -r requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) -e '.[all]' -r requirements-dev.txt
 	touch .venv/core $@
 
 .venv-py39/oldest: pyproject.toml
-	$(OLD_PYTHON) -m venv .venv-py39
+	test -x .venv-py39/bin/python || $(OLD_PYTHON) -m venv .venv-py39
 	sed -n '/^dependencies/,/^]/s/ *"\([a-z0-9]*\)>=\([0-9.]*\)",/\1==\2/p' pyproject.toml > .venv-py39/bounds.txt
-	.venv-py39/bin/python -m pip install -q -e . -r .venv-py39/bounds.txt hypothesis pytest pytest-timeout pytest-xdist safetensors
+	.venv-py39/bin/python $(INSTALL) -e . -r .venv-py39/bounds.txt hypothesis pytest pytest-timeout pytest-xdist safetensors
 	touch $@
 
 .venv-peers/peers: benchmarks/requirements.txt benchmarks/requirements-no-deps.txt
