@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import gc
+import importlib
 import os
 import sys
 from collections.abc import Mapping
 
 _LIBRARIES = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR")
+JOB_COMMANDS = ("build", "plan", "check")
 
 
 def _thread_defaults(environ: Mapping[str, str]) -> dict[str, str]:
@@ -25,12 +28,29 @@ def worker_defaults(environ: Mapping[str, str]) -> dict[str, str]:
     return _thread_defaults(environ) | {name: value for name, value in fixed.items() if not environ.get(name)}
 
 
+def command() -> str | None:
+    """The first word after `featcache`, if this process is the command line and not a program that calls it."""
+    is_module = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "") == "featcache.__main__"
+    is_command = is_module or os.path.basename(sys.argv[0]) == "featcache"
+    return sys.argv[1] if is_command and sys.argv[1:] else None
+
+
 def start_as_a_worker_would() -> None:
     """For the command line, whose workers fork from it. A build starts its interpreter again, to have the hash seed."""
     lacks_seed = not os.environ.get("PYTHONHASHSEED")
     os.environ.update(worker_defaults(os.environ))
-    is_module = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "") == "featcache.__main__"
-    is_command = is_module or os.path.basename(sys.argv[0]) == "featcache"  # and not some program that calls it
-    if lacks_seed and is_command and sys.platform == "linux" and sys.argv[1:2] in (["build"], ["plan"], ["check"]):
+    if lacks_seed and sys.platform == "linux" and command() in JOB_COMMANDS:
         with open("/proc/self/cmdline", "rb") as file:
             os.execv(sys.executable, [os.fsencode(sys.executable), *file.read().split(b"\0")[1:-1]])
+
+
+def preload(*modules: str) -> None:
+    """Import these, and spare the garbage collector the sight of them, which is a fifth of a short command's time.
+
+    Only for a process that has run none of the user's code: all that exists now is hidden from the collector for good.
+    """
+    gc.disable()
+    for module in modules:
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()

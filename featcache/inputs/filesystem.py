@@ -7,7 +7,6 @@ import hashlib
 import os
 import re
 import stat
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -179,7 +178,7 @@ class FileTree:
                 stamp = self.stamp(path)
                 waits.append(time.perf_counter() - started)
                 yield stamp
-            if len(batch) > _TIMED and statistics.median(waits) > _SLOW_STAT:
+            if len(batch) > _TIMED and sorted(waits)[_TIMED // 2] > _SLOW_STAT:
                 with ThreadPoolExecutor(16) as threads:
                     stamps = list(threads.map(self.stamp, batch[_TIMED:]))
                 yield from stamps
