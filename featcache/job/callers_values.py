@@ -7,12 +7,13 @@ import importlib
 import inspect
 import sys
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Optional
+from typing import Any, NamedTuple, Union
 
 from featcache.job.describe.describer import Describer
 from featcache.job.describe.objects import attributes_of, is_code
 from featcache.job.load import importing
-from featcache.job.ship import dumps, is_importable, loads
+from featcache.job.on_request import NoRoom, Offer, offer
+from featcache.job.ship import TooLarge, dumps, is_importable, loads
 
 DEFAULTS = ("__defaults__", "__kwdefaults__")
 _ABSENT = object()
@@ -40,7 +41,7 @@ class Binding(NamedTuple):
 class PickledValue(NamedTuple):
     binding: Binding
     text: str
-    pickled: Optional[bytes]  # None where it will not pickle
+    pickled: Union[bytes, Offer, None]  # None where it cannot be sent
 
 
 def _text(value: object) -> str:
@@ -52,8 +53,11 @@ def _text(value: object) -> str:
     return Describer(name, hides_secrets=False).text(value)
 
 
-def pack(bindings: Iterable[Binding], most: float = float("inf")) -> list[PickledValue]:
-    """`most` bytes of each. What is in the script itself, or in a notebook, is pickled with the job already."""
+def pack(bindings: Iterable[Binding], most: int = 1 << 20, scratch: str | None = None) -> list[PickledValue]:
+    """`most` bytes of each. Children of this process can ask for a larger one, while the folder `scratch` exists.
+
+    What is in the script itself, or in a notebook, is pickled with the job already.
+    """
     is_elsewhere = functools.cache(lambda module: module != "__main__" and is_importable(sys.modules[module]))
     packed = []
     for binding in bindings:
@@ -65,12 +69,17 @@ def pack(bindings: Iterable[Binding], most: float = float("inf")) -> list[Pickle
             continue
         if value is _ABSENT or (hasattr(type(value), "__get__") and not is_code(value)):
             continue  # a property, or the like
-        try:
-            pickled: bytes | None = dumps(value, copies_maps=False)
-        except Exception:
-            pickled = None
-        packed.append(PickledValue(binding, _text(value), pickled if pickled and len(pickled) <= most else None))
+        packed.append(PickledValue(binding, _text(value), _pickled(value, most, scratch)))
     return packed
+
+
+def _pickled(value: object, most: int, scratch: str | None) -> bytes | Offer | None:
+    try:
+        return dumps(value, copies_maps=False, most=most)
+    except TooLarge:
+        return offer(value, scratch) if scratch else None
+    except Exception:
+        return None
 
 
 def unpack(packed: Iterable[PickledValue]) -> list[str]:
@@ -84,8 +93,12 @@ def unpack(packed: Iterable[PickledValue]) -> list[str]:
                     continue
                 if pickled is None:
                     lost.append(str(binding))
-                elif not _fill(present, value := loads(pickled)):
+                    continue
+                value = pickled.take() if isinstance(pickled, Offer) else loads(pickled)
+                if not _fill(present, value):
                     setattr(owner, name, value)
+        except NoRoom:
+            raise
         except Exception:
             lost.append(str(binding))
     return lost

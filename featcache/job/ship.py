@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import io
+import math
 import os
 import pickle
 import random
 import sys
 from types import ModuleType
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
 import numpy as np
@@ -22,9 +23,24 @@ from featcache.job.load import importing, name_of
 _SortedSet = tuple[int, bool, list[object]]  # its number, whether it is mutable, and its members
 
 
+class TooLarge(Exception):
+    pass
+
+
+class _Bounded(io.BytesIO):
+    def __init__(self, most: float) -> None:
+        self._most = most
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._most:
+            raise TooLarge
+        return super().write(data)
+
+
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, *, copies_maps: bool) -> None:
+    def __init__(self, file: IO[bytes], *, copies_maps: bool, most: float = math.inf) -> None:
         super().__init__(file)
+        self._most = most
         self._copies_maps = copies_maps
         self._sets: dict[int, tuple[object, _SortedSet]] = {}
 
@@ -44,6 +60,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
                 return generators.unpickled, (pickle.dumps(value), generators.is_unseeded(value))
         if isinstance(value, np.memmap) and not self._copies_maps:
             raise TypeError("a mapped file")
+        if _array_bytes(value) > self._most:  # it would be copied before any of it is written
+            raise TooLarge
         # cloudpickle sends a function under `functools.lru_cache` by its name, which a script's has nowhere else.
         if isinstance(value, functools._lru_cache_wrapper):
             module = sys.modules.get(value.__module__)
@@ -57,12 +75,19 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+def _array_bytes(value: Any) -> int:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        return int(value.numel() * value.element_size())
+    return value.nbytes if isinstance(value, np.ndarray) else 0
+
+
 def _is_literal(value: object) -> bool:
     return all(map(_is_literal, value)) if type(value) is tuple else type(value) in (str, bytes, int, float)
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self._sets: dict[int, object] = {}
 
@@ -71,14 +96,23 @@ class _Unpickler(pickle.Unpickler):
         return self._sets.setdefault(number, set(members) if is_mutable else frozenset(members))
 
 
-def dumps(value: object, *, copies_maps: bool = True) -> bytes:
-    file = io.BytesIO()
+def dump(value: object, file: IO[bytes], *, copies_maps: bool) -> None:
     _Pickler(file, copies_maps=copies_maps).dump(value)
+
+
+def dumps(value: object, *, copies_maps: bool = True, most: float = math.inf) -> bytes:
+    """Raises TooLarge as soon as it is clear that there would be over `most` bytes."""
+    file = _Bounded(most)
+    _Pickler(file, copies_maps=copies_maps, most=most).dump(value)
     return file.getvalue()
 
 
+def load(file: IO[bytes]) -> Any:
+    return _Unpickler(file).load()
+
+
 def loads(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+    return load(io.BytesIO(data))
 
 
 def _cached(function: Function, maxsize: int | None, typed: bool) -> Function:

@@ -46,7 +46,10 @@ def take_job(scratch: str) -> Stages | UsageError:
 def take_values(scratch: str, stages: Stages | UsageError) -> Stages | UsageError:
     with open(os.path.join(scratch, VALUES), "rb") as file:
         packed = pickle.load(file)
-    lost = callers_values.unpack(packed) if isinstance(stages, Stages) else []
+    try:
+        lost = callers_values.unpack(packed) if isinstance(stages, Stages) else []
+    except UsageError as error:
+        return error
     if lost:
         with contextlib.suppress(FileExistsError), open(os.path.join(scratch, "warned"), "x"):  # by one process only
             say(lost_values(lost))

@@ -104,7 +104,7 @@ class Pool:
             raise
 
     def _pack_values(self) -> None:
-        parcel.put(self.scratch, parcel.VALUES, callers_values.pack(self._bindings))
+        parcel.put(self.scratch, parcel.VALUES, callers_values.pack(self._bindings, scratch=self.scratch))
 
     def _nudge_server(self) -> None:
         if control := self._control:
