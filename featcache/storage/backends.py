@@ -99,7 +99,8 @@ class Backend:
     async def info(self, name: str) -> Details:
         return dict(await self.call("info", name))
 
-    async def listing(self, name: str, recursive: bool) -> list[Details]:
+    async def listing(self, name: str, recursive: bool, begin: str = "") -> list[Details]:
+        """It may leave out the entries that do not `begin` so."""
         if recursive:
             found = await self.call("find", name, detail=True)
             return [{**info, "name": path} for path, info in found.items()]  # a wrapper may rename the keys alone
@@ -207,12 +208,12 @@ class S3(_Buckets):
         finally:
             reply["Body"].close()
 
-    async def listing(self, name: str, recursive: bool) -> list[Details]:
+    async def listing(self, name: str, recursive: bool, begin: str = "") -> list[Details]:
         if recursive:
             return await super().listing(name, recursive)
         # For an empty folder, `ls` would list its parent too, which may be huge or another team's.
         bucket, key, _ = self.fs.split_path(name)
-        query = {"Bucket": bucket, "Prefix": key and f"{key}/", "Delimiter": "/", **self.fs.req_kw}
+        query = {"Bucket": bucket, "Prefix": (key and f"{key}/") + begin, "Delimiter": "/", **self.fs.req_kw}
         found = []
         while True:
             page = await self.call("call_s3", "list_objects_v2", **query)

@@ -138,6 +138,11 @@ class LocalStore(Store):
                         found.append(_entry(prefix + child.name, child.stat()))
         return sorted(found)
 
+    def names(self, folder: str, prefix: str = "") -> list[str]:
+        with suppress(FileNotFoundError), _reading(self.where(folder)):
+            return sorted(name for name in os.listdir(self.where(folder)) if name.startswith(prefix))
+        return []
+
     def remove(self, paths: Iterable[str]) -> None:
         for path in map(self.where, paths):
             with writing(path), suppress(FileNotFoundError):

@@ -116,9 +116,15 @@ class RemoteStore(Store):
         return _entry(self.where(path).rpartition("/")[2], info)
 
     def entries(self, folder: str = "", *, recursive: bool = False) -> list[FileInfo]:
+        return self._entries(folder, recursive, "")
+
+    def names(self, folder: str, prefix: str = "") -> list[str]:
+        return [entry.name for entry in self._entries(folder, False, prefix) if entry.name.startswith(prefix)]
+
+    def _entries(self, folder: str, recursive: bool, begin: str) -> list[FileInfo]:
         async def work(backend: Backend) -> list[FileInfo]:
             name = self._name(backend, folder.rstrip("/"))
-            infos = await backend.retry(partial(backend.listing, name, recursive))
+            infos = await backend.retry(partial(backend.listing, name, recursive, begin))
             if not infos:
                 raise FileNotFoundError  # some stores list a missing bucket as empty
             prefix = f"{name.strip('/')}/".lstrip("/")

@@ -75,5 +75,9 @@ class Store(ABC):
         """A folder's files and folders, or all the files below it, by name. A missing folder is empty."""
 
     @abstractmethod
+    def names(self, folder: str, prefix: str = "") -> list[str]:
+        """Those of a folder's entries that begin so, in order. It costs less than `entries`, on a disk and on S3."""
+
+    @abstractmethod
     def remove(self, paths: Iterable[str]) -> None:
         """Delete files, and whole folders. Missing ones are passed over."""

@@ -88,6 +88,7 @@ def test_listing_copying_and_removing(store):
     assert [(e.name, e.is_folder) for e in store.entries()] == [("a", 1), ("ab", 0), ("c [x]*", 1), ("c x", 1)]
     assert [(e.name, e.size) for e in store.entries("a", recursive=True)] == [("1", 3), ("b/2", 5)]
     assert store.stat("a").is_folder
+    assert (store.names("a"), store.names("", "c "), store.names("a", "x")) == (["1", "b"], ["c [x]*", "c x"], [])
     assert store.entries("a")[0].change_token == store.stat("a/1").change_token
     assert store.read("c [x]*/é +%41").decode() == "c [x]*/é +%41"
     before = store.stat("ab").change_token
