@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Mapping
 
+WORKER_PID = "FEATCACHE_WORKER_PID"  # tells whose subprocess an orphan is
 _LIBRARIES = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR")
 JOB_COMMANDS = ("build", "plan", "check")
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from featcache.causes import cause_of
+from featcache.environment import WORKER_PID
 from featcache.errors import BuildError, Error, UsageError
 from featcache.inputs.download import fsspec_defaults
 from featcache.job.generators import Generator
@@ -79,6 +80,7 @@ class Worker:
         self._around = Surroundings(stages, greeting, self._slot, channel, self._randomness, self._leave, self.abort)
         self._mode: Mode | None = None  # until it is set up
         os.environ["FEATCACHE_WORKER"] = str(self._config.first_number + greeting.number)
+        os.environ[WORKER_PID] = str(os.getpid())
         if STACK_SIGNAL:
             stack = os.open(os.path.join(greeting.scratch, STACK_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             faulthandler.register(STACK_SIGNAL, stack)
