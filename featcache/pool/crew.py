@@ -12,6 +12,7 @@ from featcache.pool.memory.policy import Use
 from featcache.pool.process import Process
 from featcache.pool.tally import Portions, UnderWay, Unit
 from featcache.progress import say
+from featcache.worker.mode import REPORTED
 from featcache.worker.protocol import Failed, Slot
 
 _TOLD_FAULTS = 5  # failures and deaths that are printed as they happen
@@ -115,6 +116,10 @@ class Failures:
         self.inputs.add(failed.input)
         self.first = self.first or failed.cause
         return True
+
+    def count(self, counted: int) -> int:
+        """How many differ. Workers count repeats too, so their `counted` serves only once they may tell of no more."""
+        return len(self._seen) if len(self._seen) < REPORTED else counted
 
 
 class Notices:

@@ -14,7 +14,7 @@ from featcache.job.stages import Stages
 from featcache.worker.protocol import WRITE, Failed, Greeting, Slot, Stage, Work, WorkerChannel
 from featcache.worker.randomness import Randomness
 
-_REPORTED = 300  # failures that a worker tells of at once; all are in its receipts
+REPORTED = 300  # failures that a worker tells of at once; all are in its receipts
 
 
 class InputFailed(Exception):
@@ -72,5 +72,5 @@ class Visitor:
     def report(self, work: Work, key: str | None, cause: Cause) -> None:
         self._slot.stage = WRITE
         self._slot.failed += 1
-        if self._slot.failed <= _REPORTED:
+        if self._slot.failed <= REPORTED:
             self._channel.send(Failed(work.name, key, cause))
