@@ -317,7 +317,6 @@ class Supervisor:
             member.units[0] = self._source.work(member.units[0]).advanced(committed.reached)
         member.committed_at = time.monotonic()
         self._fruitless_deaths = 0
-        self.memory.note_commit()
 
     def _on_failed(self, failed: Failed) -> None:
         if self.failures.add(failed):

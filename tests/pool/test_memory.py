@@ -44,12 +44,23 @@ def test_a_slow_leak_is_recycled_and_costs_no_workers():
     assert peak <= 2048 * MB and running == 8 and started > 16
 
 
+def test_a_sample_over_the_cap_slows_no_other():
+    policy = Policy(1000 * MB)
+    for samples in (40, 0):  # where it is met, and then as a new worker's first
+        use = Use(0, setup=0.0)
+        use.observe(1, 50 * MB, samples)
+        use.observe(2, 1200 * MB, samples)
+        assert policy.decide(2, 100 * MB, [use]).kill == [use]
+    use = Use(2, setup=0.0)
+    use.observe(3, 50 * MB, 5)
+    assert policy.decide(3, 100 * MB, [use]).room and policy.need == 50 * MB and policy.max_samples > 10**9
+
+
 GREEDY = """
 @dataclass
 class job(fc.Job):
     hold: int = 0
     leak: int = 0
-    spike: int = -1
 
     def inputs(self):
         return list(range(120))
@@ -59,9 +70,6 @@ class job(fc.Job):
 
     def compute(self, number):
         self.kept.append(np.ones(self.leak << 20, "u1"))
-        if number == self.spike:
-            self.kept.append(np.ones(600 << 20, "u1"))
-            time.sleep(600)
         time.sleep(0.01)
         return {"pid": os.getpid()}
 """
@@ -73,7 +81,7 @@ def pids(project):
 
 def test_only_the_workers_that_fit_are_started(project):
     project.write(GREEDY)
-    result = project.build("--workers", 8, "--max-memory", "600M", "--set", "hold=150")
+    result = project.build("--workers", 8, "--max-memory", "530M", "--set", "hold=150")
     assert re.search(r"running 2 of 8 workers: each needs 1[56]\d MB", result.stderr)
     assert len(pids(project)) == 120 and len(set(pids(project))) == 2
 
@@ -97,7 +105,27 @@ def test_a_cap_too_small_for_one_worker_says_what_one_needs(project):
     assert 400 <= int(re.search(r"one needs (\d+) MB", result.stderr)[1]) <= 600
 
 
-def test_a_sample_that_needs_more_than_the_cap_fails_alone(project):
-    project.write(GREEDY)
-    result = project.build("--max-memory", "400M", "--set", "spike=60", "--max-failures", 1)
-    assert len(pids(project)) == 119 and "more memory than --max-memory allows" in result.stderr
+OVERSIZED = """
+def job(number):
+    if number < 0:
+        kept = np.ones(150 << 20, "u1")
+        time.sleep(600)
+    return {"x": number}
+"""
+
+
+def test_inputs_that_need_more_than_the_cap_fail_alone_in_this_build_and_the_next(project):
+    project.write(OVERSIZED)
+    for last in (10, 20):
+        (project.folder / "inputs.json").write_text(str([*range(-7, 0), *range(5), -8, *range(5, last)]))
+        result = project.build("--inputs", "@inputs.json", "--workers", 1, "--max-memory", "120M", "--max-failures", 8)
+        assert [sample["x"] for _, sample in project.contents()] == list(range(last))
+        assert "more memory than --max-memory allows" in result.stderr
+
+
+@pytest.mark.parametrize(("inputs", "allowed", "least"), [(1000, 5, 150), (2, 5, 120)])
+def test_a_job_that_fits_nowhere_stops_early(project, inputs, allowed, least):
+    project.write(OVERSIZED)
+    (project.folder / "inputs.json").write_text(str(list(range(-inputs, 0))))
+    result = project.build("--inputs", "@inputs.json", "--max-memory", "120M", "--max-failures", allowed, status=1)
+    assert int(re.search(r"Not even one worker fits.*one needs (\d+) MB", result.stderr)[1]) >= least

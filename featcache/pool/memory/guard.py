@@ -6,16 +6,21 @@ import time
 from collections.abc import Callable, Sequence
 
 from featcache.errors import BuildError
+from featcache.ledger.report import FailureBudget
 from featcache.machine import usable_memory
-from featcache.pool.crew import Member, Notices
+from featcache.pool.crew import Failures, Member, Notices
 from featcache.pool.memory.meter import Meter
 from featcache.pool.memory.policy import Policy
 from featcache.pool.processes import Pool
+from featcache.progress import Status
 from featcache.units import show_size
 from featcache.worker.protocol import Order, Stage
 
 _GROWTH = 4 << 30  # bytes a second that one worker can allocate
-_OVERSIZED = 4  # workers in a row that pass the cap alone, after which none is expected to fit
+# Failures for memory, with no success, after which nothing is expected to fit.
+_HOPELESS_OVER_SEVERAL_INPUTS = 12
+_HOPELESS_IN_FEW_INPUTS = 64
+_SEVERAL = 4
 
 
 class MemoryGuard:
@@ -29,7 +34,9 @@ class MemoryGuard:
         self._notices = notices
         self._stop = stop
         self._meter = Meter(whole=pool.owns_process)
-        self._oversized = 0
+        self._oversized = 0  # workers that passed the cap alone
+        self._has_fitted = False  # whether any sample has
+        self._is_hopeless = False
 
     def enforce(self, crew: Sequence[Member], now: float) -> int:
         """Retire, hold or kill whoever must give way. Returns for how many more workers there is room."""
@@ -50,11 +57,20 @@ class MemoryGuard:
                 member.slot.order = Order.HOLD if decision.hold else Order.GO
         return decision.room if len(living) == len(crew) else 0  # the killed still hold their memory
 
-    def note_commit(self) -> None:
-        self._oversized = 0
+    def stop_if_nothing_fits(self, status: Status, failures: Failures, inputs: int, budget: FailureBudget) -> None:
+        """For a build of so many `inputs`, of which no earlier run has computed a sample."""
+        failed = failures.count(status.failed)
+        if self._has_fitted or not 0 < failed <= self._oversized:
+            return
+        enough = _HOPELESS_OVER_SEVERAL_INPUTS if len(failures.inputs) >= _SEVERAL else _HOPELESS_IN_FEW_INPUTS
+        if failed >= enough and not budget.covers(failed, max(inputs, failed)):
+            self._is_hopeless = True  # the next worker to pass the cap shows what one needs
+        if not status.workers and len(failures.inputs) >= inputs:
+            self._stop(self._shortage(max(self._cap, self.base + self.largest_worker), may_be_outliers=False))
 
     def note_departure(self, member: Member) -> None:
         member.use.samples = member.slot.attempts
+        self._has_fitted |= member.slot.computed > 0
         self.policy.note_departure(self.base, member.use)
 
     def explain_shortage(self, running: int, allowed: int) -> None:
@@ -81,33 +97,40 @@ class MemoryGuard:
         now = time.monotonic()
         for member in members:
             member.use.observe(now, sizes.get(member.process.pid, 0), member.slot.attempts)
+            self._has_fitted |= member.slot.computed > 0
 
     def _evict(self, member: Member, crew: Sequence[Member]) -> None:
         size = member.use.size
         if self.base + size <= self._cap:
-            member.kill()
+            self._kill(member)
             text = f"Memory: ended a worker at {show_size(size)} to stay under the cap. Its work is retried."
             self._notices.once("kill", text)
             return
-        if member.use.samples <= 1:  # with more it may be a leak, and the next worker retires sooner
-            self._oversized += 1
+        self._oversized += 1
         has_only_set_up = member.slot.stage <= Stage.IDLE and member.last_task is None
-        if has_only_set_up or self._oversized >= _OVERSIZED:
-            need = self.base + self._settled_size(member, crew)
-            self._stop(
-                BuildError(
-                    f"Not even one worker fits in {show_size(self._cap)} of memory: one needs {show_size(need)} "
-                    f"or more ({show_size(self.base)} of that is shared). Raise --max-memory, or give the node more."
-                )
-            )
-        member.kill(f"needed more memory than --max-memory allows ({show_size(self._cap)})")
+        if has_only_set_up or (self._is_hopeless and not self._has_fitted):
+            size = self._settled_size(member, crew)
+            self._stop(self._shortage(self.base + size, may_be_outliers=not has_only_set_up))
+        self._kill(member, f"needed more memory than --max-memory allows ({show_size(self._cap)})")
+
+    def _kill(self, member: Member, offence: str | None = None) -> None:
+        member.kill(offence)
+        self._meter.subprocesses.kill(member.process.pid)
+
+    def _shortage(self, need: int, *, may_be_outliers: bool) -> BuildError:
+        advice = " If only the first inputs are that large, allow for them with --max-failures."
+        return BuildError(
+            f"Not even one worker fits in {show_size(self._cap)} of memory: one needs {show_size(need)} "
+            f"or more ({show_size(self.base)} of that is shared). Raise --max-memory, or give the node more."
+            + (advice if may_be_outliers else "")
+        )
 
     def _settled_size(self, member: Member, crew: Sequence[Member]) -> int:
         """The build is about to end, so a worker may finish its allocation, if the machine can bear it."""
         for other in crew:
             other.slot.order = Order.HOLD
             if other is not member:
-                other.kill()
+                self._kill(other)
         room = 0.7 * usable_memory()
         size = member.use.size
         grew_at = time.monotonic()

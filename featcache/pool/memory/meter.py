@@ -9,73 +9,100 @@ from collections.abc import Collection
 
 import psutil
 
+from featcache.pool.memory import pages
+from featcache.pool.memory.subprocesses import Subprocesses
+
 _DUTY = 0.02  # of the supervisor's time goes to exact readings, which walk page tables
 
 
 class _Reading:
-    """Resident size is cheap to read, and what a process shares changes slowly, so only the first is read often."""
+    """What a process holds is cheap to read, and what it shares changes slowly, so only the first is read often."""
 
     def __init__(self, pid: int) -> None:
-        self.process = psutil.Process(pid)
-        self.shared_files = self.shared_heap = self.children = self.resident = 0
-        self.exact_at, self.exact_size = 0.0, 0
+        self.pid = pid
+        self.held = 0
+        self.shared = 0  # of that, what is not counted as its own
+        self.exact_at = 0.0
 
-    def read(self) -> None:
-        self.resident = self.process.memory_info().rss
-
-    def read_exactly(self) -> None:
-        self.exact_at = time.monotonic()
-        info = self.process.memory_full_info()
-        shared = max(0, info.rss - info.uss)
-        self.shared_files = min(shared, getattr(info, "shared", 0))
-        self.shared_heap = shared - self.shared_files
-        self.resident = self.exact_size = info.rss
-
-    def read_children(self) -> None:
-        self.children = 0
-        for child in self.process.children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                info = child.memory_full_info()
-                self.children += getattr(info, "pss", info.uss)
+    def read(self, *, exactly: bool) -> None:
+        if exactly or not self.exact_at:
+            self.exact_at = time.monotonic()
+            self.held, private, _ = pages.exactly(self.pid)
+            self.shared = self.held - private
+        else:
+            self.held = pages.held(self.pid)
 
     @property
     def own(self) -> int:
-        return max(0, self.resident - self.shared_files - self.shared_heap) + self.children
+        return max(0, self.held - self.shared)
+
+
+class _SubprocessReading(_Reading):
+    """Its own is its part of what it shares too. Most are new programs, which share nothing and soon end."""
+
+    def __init__(self, pid: int) -> None:
+        super().__init__(pid)
+        self._is_fork = True
+
+    def read(self, *, exactly: bool) -> None:
+        if self._is_fork and not pages.is_fork(self.pid):
+            self._is_fork = False
+            self.shared = 0
+            self.exact_at = time.monotonic()
+        if self._is_fork and not self.exact_at and pages.is_borrowing(self.pid, psutil.Process(self.pid).ppid()):
+            return
+        if exactly or not self.exact_at:
+            self.exact_at = time.monotonic()
+            self.held, _, part = pages.exactly(self.pid)
+            self.shared = self.held - part
+        else:
+            self.held = pages.held(self.pid)
 
 
 class Meter:
     """Where the build is a call in a larger program, only what that program gains from here on is counted."""
 
     def __init__(self, *, whole: bool) -> None:
-        self._caller = None if whole else psutil.Process().memory_info().rss
+        self.subprocesses = Subprocesses()
+        self._caller = None if whole else pages.held(os.getpid())
         self._readings: dict[int, _Reading] = {}
         self._next_exact = 0.0
 
     def measure(
         self, server: int, workers: Collection[int], exactly: Collection[int] = ()
     ) -> tuple[int, dict[int, int]]:
-        """The bytes that would stay without any worker, and each worker's own."""
-        pids = [pid for pid in (server, *workers, os.getpid() if self._caller is None else 0) if pid]
-        known, self._readings = self._readings, {}
-        due = min(pids, key=lambda pid: known[pid].exact_at if pid in known else 0, default=0)
-        started = time.monotonic()
-        for pid in pids:
-            with contextlib.suppress(psutil.Error, OSError):
-                reading = known.get(pid) or _Reading(pid)
-                reading.read()
-                self._readings[pid] = reading
-                if pid in exactly or not reading.exact_at:
-                    reading.read_exactly()
-                elif pid == due and started >= self._next_exact:
-                    before = time.thread_time()
-                    reading.read_exactly()
-                    if pid in workers:
-                        reading.read_children()
-                    self._next_exact = started + (time.thread_time() - before) / _DUTY
-        readings = self._readings
-        base = sum(reading.own for pid, reading in readings.items() if pid not in workers)
-        base += max((reading.shared_files for reading in readings.values()), default=0)
-        base += max((reading.shared_heap for reading in readings.values()), default=0)
+        """The bytes that would stay without any worker, and each worker's own, with its subprocesses."""
+        self.subprocesses.update(set(workers))
+        owners = {
+            pid: worker
+            for pid, worker in self.subprocesses.owners.items()
+            if worker in workers or self.subprocesses.has_left(pid)
+        }
+        ours = [pid for pid in (server, *workers, os.getpid() if self._caller is None else 0) if pid]
+        readings = [self._readings.get(pid) or _Reading(pid) for pid in ours]
+        readings += [self._readings.get(pid) or _SubprocessReading(pid) for pid in owners]
+        self._read(readings, {*exactly, *(pid for pid, worker in owners.items() if worker in exactly)})
+
+        base = max((reading.shared for pid, reading in self._readings.items() if pid not in owners), default=0)
+        sizes = dict.fromkeys(workers, 0)
+        for pid, reading in self._readings.items():
+            if (worker := owners.get(pid, pid)) in sizes:
+                sizes[worker] += reading.own
+            else:
+                base += reading.own
         if self._caller is not None:
-            base += max(0, psutil.Process().memory_info().rss - self._caller)
-        return base, {pid: readings[pid].own for pid in workers if pid in readings}
+            base += max(0, pages.held(os.getpid()) - self._caller)
+        return base, sizes
+
+    def _read(self, readings: list[_Reading], exactly: Collection[int]) -> None:
+        """Besides those asked for, one at a time is read exactly, in turn."""
+        started = time.monotonic()
+        due = min(readings, key=lambda reading: reading.exact_at, default=None) if started >= self._next_exact else None
+        self._readings = {}
+        for reading in readings:
+            before = time.thread_time() if reading is due else 0
+            with contextlib.suppress(psutil.Error, OSError):
+                reading.read(exactly=reading is due or reading.pid in exactly)
+                self._readings[reading.pid] = reading
+            if reading is due:
+                self._next_exact = started + (time.thread_time() - before) / _DUTY

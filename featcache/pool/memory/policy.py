@@ -60,6 +60,7 @@ class Policy:
     def __init__(self, cap: int) -> None:
         self.cap = cap
         self.max_samples = ENDLESS  # after which a new worker retires by itself: for leaks too fast to watch
+        self._unsuspecting_max = ENDLESS  # what that was before the last sign of a leak
         self._needs: list[tuple[float, int]] = []  # when each was seen, falling in size
 
     @property
@@ -69,6 +70,16 @@ class Policy:
 
     def _learn(self, now: float, size: int) -> None:
         self._needs = [(at, known) for at, known in self._needs if known > size and now - at < _MEMORY] + [(now, size)]
+
+    def _learn_from_excess(self, now: float, use: Use) -> None:
+        """A worker has passed the cap alone: by a leak, or by one sample, which a new worker then tries first."""
+        if use.samples:
+            self._unsuspecting_max = self.max_samples
+            self.max_samples = max(1, min(self.max_samples, use.samples) // 2)
+            self._learn(now, use.early)
+        else:  # that sample fails, so what was learnt from its growth must not slow the others
+            self.max_samples = self._unsuspecting_max = max(self.max_samples, self._unsuspecting_max)
+            self._needs = []
 
     def decide(self, now: float, base: int, uses: Sequence[Use]) -> Decision:
         proven = [use for use in uses if use.samples or (use.setup is not None and now - use.born > use.setup + _SLOW)]
@@ -85,9 +96,10 @@ class Policy:
         while alive and total > self.cap * (_GRACE if any(use.leaving for use in alive) else 1):
             use = alive.pop()
             decision.kill.append(use)
-            if base + use.size > self.cap and use.samples:
-                self.max_samples = max(1, min(self.max_samples, use.samples) // 2)
-            self._learn(now, use.size if base + use.size <= self.cap else use.early)
+            if base + use.size <= self.cap:
+                self._learn(now, use.size)
+            else:
+                self._learn_from_excess(now, use)
             total -= use.size
 
         staying = [use for use in alive if not use.leaving]
