@@ -158,6 +158,8 @@ def _compute(node: Node, outlook: Outlook, backlog: Backlog, store: Store, heart
         failures = supervisor.failures
         if not is_untested or status.computed or status.skipped or failures.first is None:
             return
+        status = status._replace(failed=failures.count(status.failed))
+        supervisor.memory.stop_if_nothing_fits(status, failures, len(outlook.plan), budget)
         is_spread = len(failures.inputs) >= min(4, backlog.inputs)
         hopeless = _HOPELESS_OVER_SEVERAL_INPUTS if is_spread else _HOPELESS_IN_ONE_INPUT
         if status.failed >= hopeless and not budget.covers(status.failed, max(len(outlook.plan), status.failed)):

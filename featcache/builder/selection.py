@@ -20,6 +20,7 @@ from featcache.job import identity
 from featcache.job.fingerprint.values import text_of
 from featcache.job.release1 import identity as release1
 from featcache.job.settings import version_of
+from featcache.ledger.report import FailureBudget
 from featcache.ledger.spans import Ints
 from featcache.pool.backlog import Backlog
 from featcache.pool.supervisor import Supervisor
@@ -93,10 +94,12 @@ def list_inputs(
     """Returns whether all were listed in time."""
     backlog = Backlog(places, Tally(inputs.sizes.astype(np.float64) + 1), WorkMaker(node, inputs).whole)
     started = time.monotonic()
+    budget = FailureBudget.parse(node.options.max_failures)
 
     def watch(supervisor: Supervisor) -> None:
         status = supervisor.status
         progress.show(status)
+        supervisor.memory.stop_if_nothing_fits(status, supervisor.failures, len(inputs.sizes), budget)
         if time.monotonic() - started > patience * max(status.fraction, 0.25):
             supervisor.stop()
 
