@@ -23,7 +23,7 @@ class Status(NamedTuple):
     computed: int
     skipped: int
     failed: int
-    fraction: float  # of this run's work
+    fraction: float  # of this run's work; 0 while nothing tells
     workers: int
     memory: int
 
@@ -61,8 +61,7 @@ class Progress:
             from tqdm import tqdm
 
             tqdm.monitor_interval = 0
-            shape = "{percentage:3.0f}%|{bar}| {desc}"
-            self._bar, self._due = tqdm(total=1.0, bar_format=shape, dynamic_ncols=True, leave=False), 0
+            self._bar, self._due = tqdm(total=1.0, bar_format="{desc}", dynamic_ncols=True, leave=False), 0
             _bars.append(self._bar)
 
     def __enter__(self) -> Progress:
@@ -79,19 +78,23 @@ class Progress:
             history.append((now, status.computed))
         while len(history) > 2 and history[1][0] < now - _WINDOW:
             history.popleft()
-        if now < self._due:
+        if now < self._due and (self._bar is None or status.fraction < 1):
             return
         rate = (status.computed - history[0][1]) / max(now - history[0][0], 1e-3)
-        left = show_duration((now - self._started) * max(0, 1 / status.fraction - 1)) if status.fraction > 1e-9 else "?"
-        parts = [f"{status.computed:,} samples", f"{rate:,.{0 if rate >= 10 else 2}f} samples/s", f"ETA {left}"]
+        parts = [f"{status.computed:,} samples", f"{rate:,.{0 if rate >= 10 else 2}f} samples/s"]
+        is_known = status.fraction > 1e-9
+        if is_known:
+            parts.append(f"ETA {show_duration((now - self._started) * max(0, 1 / status.fraction - 1))}")
         parts += [show_count(status.workers, "worker"), show_size(status.memory)] if status.workers else []
         parts += [
             f"{count:,} {word}" for count, word in ((status.skipped, "skipped"), (status.failed, "failed")) if count
         ]
         if self._bar is None:
-            say(f"{self._title} {status.fraction:.0%}: {', '.join(parts)}")
+            title = f"{self._title} {status.fraction:.0%}" if is_known else self._title
+            say(f"{title}: {', '.join(parts)}")
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             self._due = now + self._pause
         else:
             self._bar.n, self._due = min(status.fraction, 1), now + 0.2
+            self._bar.bar_format = "{percentage:3.0f}%|{bar}| {desc}" if is_known else "{desc}"
             self._bar.set_description_str(", ".join(parts))

@@ -102,7 +102,12 @@ class Stages:
         name = self.producers[producer]
         if name is not None:
             return {name: flatten(self.features[name](data), name)}
-        return self.flat(self.compute_batch([data])[0] if self.batch_size else self.job.compute(data))
+        if not self.batch_size:
+            return self.flat(self.job.compute(data))
+        (result,) = self.compute_batch([data])
+        if isinstance(result, BaseException):  # how a batch fails or skips one of its samples
+            raise result
+        return self.flat(result)
 
     def compute_batch(self, items: list[object]) -> list[object]:
         results = self.job.compute_batch(items)

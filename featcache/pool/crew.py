@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Optional
 
 from featcache.causes import Cause
+from featcache.format.receipt import Entry
 from featcache.pool.memory.policy import Use
 from featcache.pool.process import Process
 from featcache.pool.tally import Portions, UnderWay, Unit
 from featcache.progress import say
 from featcache.worker.mode import REPORTED
-from featcache.worker.protocol import Failed, Slot
+from featcache.worker.protocol import Failed, Slot, Work
 
 _TOLD_FAULTS = 5  # failures and deaths that are printed as they happen
 _QUIET_SECONDS = 5.0  # between two lines on one topic
@@ -46,16 +48,20 @@ class Member:
     committed_at: float
     units: deque[Unit] = field(default_factory=deque)  # given, and not yet committed
     settled: int = 0  # how many came before those
+    commits: int = 0
     last_task: Optional[GivenTask] = None
     is_idle: bool = False
     idle_since: float = 0.0
     is_dismissed: bool = False
     recalled_at: float = 0.0
     asked_to_commit_at: float = 0.0
+    asked_to_count_at: float = 0.0
+    has_retired: bool = False  # it has committed all that it computed, and exits on purpose
     timed_step: Optional[int] = None  # the call into the job that is being timed,
     timed_since: float = 0.0  # and when it was first seen
     is_killed: bool = False  # by the supervisor,
     offence: Optional[str] = None  # and what for, if that was the job's doing
+    killed_at: float = 0.0
     setup_failure: Optional[Cause] = None
 
     @property
@@ -79,9 +85,18 @@ class Member:
         at = self.slot.unit - self.last_task.first
         return UnderWay(self.last_task.portions, max(at, 0), self.slot.attempts - self.slot.earlier if at >= 0 else 0)
 
+    def advance(self, finished: int, reached: Entry | None, work_of: Callable[[Unit], Work]) -> list[Unit]:
+        """Take off the units that it has `finished`, and of the next what it has `reached`."""
+        units = [self.units.popleft() for _ in range(finished)]
+        self.settled += finished
+        if reached:
+            self.units[0] = work_of(self.units[0]).advanced(reached)
+        return units
+
     def kill(self, offence: str | None = None) -> None:
         self.is_killed = True
         self.offence = offence
+        self.killed_at = time.monotonic()
         self.process.kill()
 
 

@@ -8,12 +8,13 @@ from collections.abc import Collection
 from featcache.pool.backlog import WorkSource
 from featcache.pool.crew import GivenTask, Member
 from featcache.pool.tally import Portions, Unit, share_left
-from featcache.worker.protocol import CommitNow, Counted, Cut, GaveBack, Recall, Stop, Task
+from featcache.worker.protocol import CommitNow, Counted, CountNow, Cut, GaveBack, Recall, Stop, Task
 
 _TASK_SECONDS = 2.0
 _TASK_UNITS = 4096
 _ASKING_PAUSE = 0.1  # seconds between two recalls to one worker
 _LINGER = 1.0  # seconds that a worker waits for more before it commits, since each commit makes a shard
+COUNTING_PAUSE = 2.0  # seconds that a task takes before its worker is asked to count, and between two such requests
 
 
 class Dispatcher:
@@ -23,6 +24,7 @@ class Dispatcher:
         self.is_holding = False  # something has come back that is meant for takers outside
         self._source = source
         self._crew = crew
+        self._next_count = 0.0
 
     def feed(self, workers: int) -> None:
         """Each idle worker gets a task, or waits for one, or is dismissed."""
@@ -88,6 +90,20 @@ class Dispatcher:
     def recall_for_others(self, share: float) -> None:
         for member in self._givers():
             member.process.send(Recall(share, 1 if self.splits else 0, is_for_others=True))
+
+    def ask_for_count(self, workers: int) -> None:
+        """Of one worker, in turn, among those whose progress cannot be told."""
+        now = time.monotonic()
+        if not self.splits or now < self._next_count:
+            return
+        for member in sorted(self._crew, key=lambda member: member.asked_to_count_at):
+            is_long = member.is_busy and member.last_task and now > member.last_task.started + COUNTING_PAUSE
+            if is_long and self._source.tally.lacks_count(member.under_way):
+                member.asked_to_count_at = now
+                member.process.send(CountNow(is_alone=workers == 1))
+                self._next_count = now + COUNTING_PAUSE
+                return
+        self._next_count = now + COUNTING_PAUSE / 8
 
     def on_gave_back(self, member: Member, gave: GaveBack) -> None:
         task = member.last_task

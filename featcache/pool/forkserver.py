@@ -23,7 +23,8 @@ from featcache.format.chunks.codec import blosc
 from featcache.job.generators import Generator, find_generators
 from featcache.job.stages import Stages
 from featcache.pool import hazards, parcel
-from featcache.worker.protocol import Channel, Fatal, WorkerChannel
+from featcache.worker.channel import Channel, WorkerChannel
+from featcache.worker.protocol import Fatal
 from featcache.worker.worker import serve
 
 REPORT = struct.Struct("<qqq")  # a worker's serial number, its process id, and its exit status or RUNNING

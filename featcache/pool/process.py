@@ -12,7 +12,8 @@ import psutil
 
 from featcache.errors import UsageError
 from featcache.pool import forkserver
-from featcache.worker.protocol import Channel, Fatal, FromWorker, Slot, ToWorker
+from featcache.worker.channel import Channel
+from featcache.worker.protocol import Fatal, FromWorker, Slot, ToWorker
 
 
 class Said(NamedTuple):

@@ -30,7 +30,8 @@ from featcache.pool import forkserver, hazards, parcel
 from featcache.pool.process import Event, Process, start_thread
 from featcache.progress import say
 from featcache.storage.local import writing
-from featcache.worker.protocol import Channel, Greeting, Slot, WorkerConfig
+from featcache.worker.channel import Channel
+from featcache.worker.protocol import Greeting, Slot, WorkerConfig
 
 _SLOW_IMPORT = 60.0  # seconds
 # The current folder leaves the path, where a user's `signal.py` would hide the real one; the job's loading restores it.
@@ -49,7 +50,7 @@ class Pool:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.server_pid = 0
         self.owns_process = owns_process
-        self._stages = stages
+        self.stages = stages
         self._serials = itertools.count()
         self._running: dict[int, Process] = {}
         self._control: socket.socket | None = None
@@ -97,7 +98,7 @@ class Pool:
 
     def _pack_job(self) -> None:
         try:
-            parcel.put(self.scratch, parcel.JOB, dump_job(self._stages.job))
+            parcel.put(self.scratch, parcel.JOB, dump_job(self.stages.job))
         except UsageError as error:
             if self._hazard:
                 raise UsageError(f"The job's import {self._hazard}, so no worker can be forked. {error}") from None
@@ -148,7 +149,7 @@ class Pool:
                 pid = hazards.fork()
                 if not pid:
                     ours.close()
-                    forkserver.run(self._stages, theirs, self.scratch)
+                    forkserver.run(self.stages, theirs, self.scratch)
                 wait = lambda: os.waitpid(pid, 0)  # noqa: E731
             else:
                 launched = self._launch("server", theirs.fileno(), pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)

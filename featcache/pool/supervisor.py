@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import itertools
 import queue
-import shutil
 import signal
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
-from functools import partial
 
-from featcache.causes import Cause, death_of
-from featcache.errors import BuildError
+from featcache.causes import death_of
+from featcache.errors import StorageError
 from featcache.pool import signals
 from featcache.pool.backlog import WorkSource
-from featcache.pool.blame import Blame
 from featcache.pool.crew import Failures, Limits, Member, Notices, Totals
 from featcache.pool.dispatch import Dispatcher
+from featcache.pool.faults.deaths import Deaths
+from featcache.pool.faults.remains import Remains
+from featcache.pool.faults.stalls import Stalls
 from featcache.pool.memory.guard import MemoryGuard
 from featcache.pool.memory.policy import Use
-from featcache.pool.process import Exited, Process, Signalled, Woken
+from featcache.pool.process import Exited, Process, Said, Signalled, Woken
 from featcache.pool.processes import Pool
-from featcache.pool.stalls import Stalls
 from featcache.progress import Status, say
-from featcache.units import show_duration, show_text
+from featcache.units import show_text
 from featcache.worker.protocol import (
     CommitNow,
     Committed,
@@ -44,13 +43,14 @@ from featcache.worker.protocol import (
     Stop,
     Unrepeatable,
     WorkerConfig,
+    Writing,
 )
 
 COMMIT_SECONDS = 180.0  # the most work that a killed node loses
 _TALLY_SECONDS = 0.1  # for which a fraction is good enough
 _STOP_SECONDS = 5.0  # for a worker to answer a Stop,
 _UPLOAD_SECONDS = 120.0  # and to finish a commit that is under way
-_TIMEOUTS = {Stage.SETUP: 10, Stage.LIST: 1, Stage.COMPUTE: 1, Stage.BATCH: 1}  # multiples of --timeout
+_DYING_SECONDS = 10.0  # after which a killed worker counts as gone: on a dead mount, the kernel may never let it go
 
 
 class Supervisor:
@@ -83,13 +83,12 @@ class Supervisor:
         self._fraction = 0.0
         self._tallied_at = 0.0
         self._is_abandoned = False
-        self._wanted = limits.workers  # fewer once no more will set up
         self._started = 0
-        self._blame = Blame()
-        self._stalls = Stalls()
+        store = config.purpose.store if isinstance(config.purpose, Writing) else None
+        self._stalls = Stalls(source, store, limits.timeout, self.stop)
+        self._remains = Remains(pool, config, source, limits.workers)
         self._notices = Notices(tells_faults=not quiet)
-        self._failed_setups = 0  # in a row
-        self._fruitless_deaths = 0  # since the last commit
+        self._deaths = Deaths(source, self._crew.values(), limits.workers, self._notices, self.stop)
         self._next_tick = 0.0
         self._stopped_at: float | None = None
         self._error: BaseException | None = None
@@ -104,10 +103,10 @@ class Supervisor:
             self._pool.prepare()
         events = self._pool.events
         with signals.deferred(lambda number: events.put(Signalled(number))):
-            while self._crew or self._expects_work:
+            while self._crew or self._remains or self._expects_work:
                 if time.monotonic() >= self._next_tick:
                     self._tick()
-                    if not (self._crew or self._expects_work):
+                    if not (self._crew or self._remains or self._expects_work):
                         break
                 try:
                     event = events.get(timeout=max(0, self._next_tick - time.monotonic()))
@@ -117,9 +116,13 @@ class Supervisor:
                     self._on_signal(event.number)
                 elif isinstance(event, Woken):
                     self._tick_at_once()
+                elif event.process in self._remains.salvagers:
+                    self._on_salvager(self._remains.salvagers[event.process], event)
+                elif event.process not in self._crew:
+                    continue
                 elif isinstance(event, Exited):
                     self._on_exit(self._crew.pop(event.process), event.status)
-                elif event.process in self._crew:
+                else:
                     self._on_message(self._crew[event.process], event.message)
         self._watch(self)
         if self._error:
@@ -137,7 +140,7 @@ class Supervisor:
 
     def abandon(self) -> None:
         """Kill the workers, with all that they have not committed. `run` then returns."""
-        for member in self._crew.values():
+        for member in self._everyone:
             member.kill()
         self._is_abandoned = True
         self.stop()
@@ -157,6 +160,7 @@ class Supervisor:
         for member in self._crew.values():
             if member.units:
                 member.process.send(CommitNow())
+        self._remains.salvage_if_due(0)
 
     @property
     def members(self) -> list[Member]:
@@ -165,7 +169,7 @@ class Supervisor:
     @property
     def free(self) -> int:
         """How many more workers could be working: those without a task, and those that there is room to start."""
-        return self._unfed + max(0, min(self._room, self._wanted - len(self._crew)))
+        return self._unfed + max(0, min(self._room, self._deaths.wanted - len(self._crew)))
 
     @property
     def has_cut(self) -> bool:
@@ -186,6 +190,10 @@ class Supervisor:
         return Status(totals.computed, totals.skipped, totals.failed, self._fraction, workers, self.memory.total)
 
     @property
+    def _everyone(self) -> list[Member]:
+        return [*self._crew.values(), *self._remains.salvagers.values()]
+
+    @property
     def _expects_work(self) -> bool:
         return self._stopped_at is None and (len(self._source) > 0 or self._source.is_open)
 
@@ -200,22 +208,36 @@ class Supervisor:
     def _tick(self) -> None:
         now = time.monotonic()
         self._room = self.memory.enforce(list(self._crew.values()), now)
-        for member in self._crew.values():
-            if not member.is_killed:
-                self._check_time(member, now)
+        for member in self._everyone:
+            self._check_time(member, now)
         self._watch(self)
         self._dispatcher.is_holding = False
         is_stopping = self._stopped_at is not None
         lacks_room = not is_stopping and self._hire()
+        self._tend_remains()
+        self._dispatcher.ask_for_count(self._deaths.wanted)
         pause = min(self.memory.seconds_to_fill(len(self._crew)), 0.05 if lacks_room or is_stopping else 0.25)
         self._next_tick = time.monotonic() + max(0.01, pause)
         self._feed()
+
+    def _tend_remains(self) -> None:
+        crew = self._crew.values()
+        batch_limit = self._deaths.blame.batch_limit(
+            self.departed.computed + sum(member.slot.computed for member in crew)
+        )
+        for member in crew:
+            member.slot.careful = self._remains.calls_for_care
+            member.slot.batch_limit = batch_limit
+        if self._is_abandoned or isinstance(self._error, StorageError):
+            self._remains.drop()
+        is_at_end = self._stopped_at is not None or not (len(self._source) or any(member.is_busy for member in crew))
+        self._remains.salvage_if_due(0 if is_at_end else self.commit_seconds)
 
     def _hire(self) -> bool:
         """Start the workers that there is room and work for. Returns whether there is work for more."""
         staying = [member for member in self._crew.values() if not member.use.leaving]
         room = self._room
-        lacking = min(self._wanted - len(self._crew), len(self._source) - self._unfed)
+        lacking = min(self._deaths.wanted - len(self._crew), len(self._source) - self._unfed)
         for _ in range(min(room, lacking)):
             taken = {member.number for member in self._crew.values()}
             number = next(number for number in itertools.count() if number not in taken)
@@ -231,37 +253,29 @@ class Supervisor:
     def _feed(self) -> None:
         if self._stopped_at is not None:
             return
-        self._dispatcher.feed(self._wanted)
+        self._dispatcher.feed(self._deaths.wanted)
         if not len(self._source) and (free := self.free):
             is_anyone_ready = any(member.is_idle for member in self._crew.values())
             self._dispatcher.recall_for_own(free, 0.0 if is_anyone_ready else self.setup_seconds or 0.0)
 
     def _check_time(self, member: Member, now: float) -> None:
         slot = member.slot
-        if self._stopped_at is not None:
-            if slot.stage <= Stage.SETUP:
-                member.kill()
-            elif now >= self._stopped_at + (_UPLOAD_SECONDS if slot.committing else _STOP_SECONDS):
-                text = "A worker did not answer. What it had not committed will be computed again."
-                self._notices.once("stuck", text)
-                member.kill()
-            return
-        if now > member.committed_at + self.commit_seconds:
-            member.committed_at = now
-            member.process.send(CommitNow())
-        self._stalls.look(member, now, partial(self._input_of, member))
-        multiple = _TIMEOUTS.get(Stage(slot.stage))
-        if multiple is None or not self._limits.timeout:
-            member.timed_step = None
-        elif slot.step != member.timed_step:
-            member.timed_step = slot.step
-            member.timed_since = now
-        elif now > member.timed_since + multiple * self._limits.timeout:
-            member.kill(f"ran past --timeout ({show_duration(multiple * self._limits.timeout)})")
-
-    def _input_of(self, member: Member) -> str:
-        at = member.slot.unit - member.settled
-        return self._source.work(member.units[at]).name if 0 <= at < len(member.units) else ""
+        is_salvager = member.process not in self._crew
+        if member.is_killed:
+            if now > member.killed_at + _DYING_SECONDS:
+                self._pool.events.put(Exited(member.process, -9))
+        elif self._stopped_at is None:
+            if now > member.committed_at + self.commit_seconds:
+                member.committed_at = now
+                member.process.send(CommitNow())
+            self._stalls.look(member, now)
+        elif slot.stage <= Stage.SETUP and not is_salvager:
+            member.kill()
+        elif now >= self._stopped_at + (_UPLOAD_SECONDS if slot.committing or is_salvager else _STOP_SECONDS):
+            self._notices.once("stuck", "A worker did not answer, and was killed. The next run does what it lost.")
+            member.kill()
+        else:
+            self._stalls.look_at_storage(member, now)
 
     def _on_signal(self, number: int) -> None:
         if self._stopped_at is None:
@@ -307,16 +321,16 @@ class Supervisor:
             return
         member.use.setup = time.monotonic() - member.use.born
         self.setup_seconds = member.use.setup
-        self._failed_setups = 0
+        self._deaths.note_setup()
         self._tick_at_once()  # it is measured before it gets any work
 
     def _on_committed(self, member: Member, committed: Committed) -> None:
-        self._source.settle([member.units.popleft() for _ in range(committed.finished)])
-        member.settled += committed.finished
-        if committed.reached:
-            member.units[0] = self._source.work(member.units[0]).advanced(committed.reached)
+        self._source.settle(member.advance(committed.finished, committed.reached, self._source.work))
+        member.commits += 1
         member.committed_at = time.monotonic()
-        self._fruitless_deaths = 0
+        self._deaths.note_commit()
+        self._remains.note_commit()
+        self._stalls.note_commit()
 
     def _on_failed(self, failed: Failed) -> None:
         if self.failures.add(failed):
@@ -325,7 +339,6 @@ class Supervisor:
 
     def _on_exit(self, member: Member, status: int) -> None:
         slot = member.slot
-        shutil.rmtree(member.process.scratch, ignore_errors=True)
         self.departed = self.departed.plus(slot)
         if member.last_task and not (member.is_idle or member.is_dismissed):
             self._source.tally.note_finished(member.last_task.portions.between(0, member.under_way.at))
@@ -333,43 +346,26 @@ class Supervisor:
         self._stalls.forget(member)
         self._tick_at_once()
         is_at_rest = slot.stage in (Stage.IDLE, Stage.WRITE) and not slot.committing
-        has_retired = member.use.leaving and status == 0 and is_at_rest
+        member.has_retired = member.use.leaving and status == 0 and is_at_rest
+        self._remains.take_over(member)
+        for other in self._crew.values():
+            if other.slot.unsaved and self._remains.calls_for_care:  # so that its next journal is whole
+                other.slot.careful = True
+                other.process.send(CommitNow())
         is_innocent = member.is_killed and member.offence is None
-        if self._stopped_at is None and not has_retired and not is_innocent:
-            self._on_death(member, member.offence or death_of(status))
+        if self._stopped_at is None and not member.has_retired and not is_innocent:
+            self._deaths.on_death(member, member.offence or death_of(status))
         self._source.give_back(member.units)
 
-    def _on_death(self, member: Member, cause: str) -> None:
-        slot = member.slot
-        if slot.stage <= Stage.SETUP:
-            self._on_failed_setup(member.setup_failure or Cause(f"The worker {cause}."))
-            return
-        where = ""
-        at = slot.unit - member.settled
-        is_explained = True
-        if slot.stage == Stage.BATCH:
-            member.units = deque(self._source.work(unit)._replace(singly=True) for unit in member.units)
-        elif slot.stage in (Stage.LIST, Stage.COMPUTE) and 0 <= at < len(member.units):
-            blame = self._blame.died_listing if slot.stage == Stage.LIST else self._blame.died_computing
-            work = blame(self._source.work(member.units[at]), slot.position, cause)
-            member.units[at] = work
-            where = f" on {show_text(work.name)}"
-        else:
-            is_explained = False
-        if slot.committing or not is_explained:
-            self._fruitless_deaths += 1
-            if self._fruitless_deaths > 2 * self._limits.workers + 8:
-                self.stop(BuildError(f"Workers keep dying before they commit anything. The last one {cause}."))
-        self._notices.fault(f"A worker {cause}{where}. Another takes over its work.")
-
-    def _on_failed_setup(self, cause: Cause) -> None:
-        self._failed_setups += 1
-        ready = sum(member.use.setup is not None for member in self._crew.values())
-        if self._failed_setups <= self._wanted + 1:
-            self._notices.fault(f"A worker failed to set up: {show_text(cause.line)}")
-        elif ready:
-            self._wanted = ready
-            self._failed_setups = 0
-            say(f"Running {ready} of {self._limits.workers} workers: no more will set up. {show_text(cause.line)}")
-        else:
-            self.stop(BuildError(f"The job's setup fails in every worker.\n{cause.text}"))
+    def _on_salvager(self, member: Member, event: Said | Exited) -> None:
+        if isinstance(event, Exited):
+            if not (member.has_retired or member.is_killed):
+                self._deaths.on_fruitless_death(death_of(event.status))
+            self._stalls.forget(member)
+            self._remains.on_exit(event.process, may_retry=self._stopped_at is None)
+            self._tick_at_once()
+        elif isinstance(event.message, Leaving):
+            member.has_retired = True
+            self._deaths.note_commit()
+        elif isinstance(event.message, Fatal):
+            self.stop(event.message.error)

@@ -62,6 +62,7 @@ class Tally:
         self._waiting = np.zeros(len(weights))  # the share of each input that is in the source
         self._waiting_samples = 0.0  # of those whose count is known,
         self._waiting_weight = 0.0  # and of the others
+        self._density = 0.0  # samples for each unit of weight, as last estimated
         is_counted = self._counts != UNKNOWN
         self._counted_samples = float(self._counts[is_counted].sum())
         self._seen_weight = float(weights[is_counted].sum())  # of those, and of all that this run has finished
@@ -101,13 +102,18 @@ class Tally:
     def note_finished(self, portions: Portions) -> None:
         self._seen_weight += self._weigh(portions)
 
+    def lacks_count(self, task: UnderWay) -> bool:
+        """Whether nothing tells how many samples the present input has, or it has far more than was guessed."""
+        _, weight = self._load(task.portions.between(task.at, task.at + 1))
+        return weight > 0 and task.attempts > 2 * self._density * weight
+
     def fraction(self, attempts: int, tasks: Sequence[UnderWay]) -> float:
         """Of the run's work, given the samples dealt with so far. 0 while nothing tells."""
         seen_weight = self._seen_weight + sum(self._weigh(task.portions.between(0, task.at)) for task in tasks)
         if not seen_weight:
             return 0.0
         seen_samples = self._counted_samples + attempts - sum(task.attempts for task in tasks)
-        density = max(seen_samples, 1) / seen_weight
+        density = self._density = max(seen_samples, 1) / seen_weight
         left = max(0.0, self._waiting_samples + density * self._waiting_weight)
         for task in tasks:
             samples, weight = self._load(task.portions.between(task.at, task.at + 1))

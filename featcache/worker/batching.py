@@ -47,7 +47,7 @@ class Batcher:
         waiting = _Waiting(self._slot.unit, work, sample)
         self.samples.append(waiting)
         self._in_order.append(waiting)
-        if len(self.samples) >= self._stages.batch_size:
+        if len(self.samples) >= self._stages.batch_size or 0 < self._slot.batch_limit <= len(self.samples):
             self.flush()
 
     def in_turn(self, record: Callable[[], None]) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from featcache.format.receipt import UNKNOWN
 from featcache.ledger.spans import Spans, offsets
+from featcache.worker.channel import WorkerChannel
 from featcache.worker.glimpse import Glimpses
 from featcache.worker.listing import ListedSample, Listing
 from featcache.worker.mode import InputFailed, Surroundings
@@ -23,6 +24,7 @@ from featcache.worker.protocol import (
     WHOLE,
     Bounds,
     Counted,
+    CountNow,
     Cut,
     GaveBack,
     Idle,
@@ -30,8 +32,8 @@ from featcache.worker.protocol import (
     Recall,
     Unrepeatable,
     Work,
-    WorkerChannel,
 )
+from featcache.worker.traces import traces_of
 
 SHORTEST_PART = 0.25  # seconds. An input is not counted either until it has taken this long.
 _CHEAP_LISTING = 0.25  # of the time spent on an input; above it, the input is not listed again to count it
@@ -44,14 +46,14 @@ class Todo:
     """What a worker has not begun of its task. The job's thread takes from the front, the listener from the back."""
 
     def __init__(self, channel: WorkerChannel) -> None:
-        self.recall: Recall | None = None  # one that only a cut can answer
+        self.request: Recall | CountNow | None = None  # for the job's thread, between two samples
         self._channel = channel
         self._works: deque[Work] = deque()
         self._lock = threading.Lock()  # after an Idle, the supervisor would take a GaveBack for the next task's
 
     def fill(self, works: list[Work]) -> Iterator[Work]:
         """Returns those that are not given back, as they are wanted. The first never is."""
-        self.recall = None
+        self.request = None
         self._works.extend(works[1:])
         return chain(works[:1], self._rest())
 
@@ -67,11 +69,11 @@ class Todo:
                 for _ in range(math.ceil(len(self._works) * recall.share)):
                     self._works.pop()
                     given += 1
-            waiting = self.recall
+            is_promised = isinstance(waiting := self.request, Recall) and waiting.is_for_others
             if given:
                 self._channel.send(GaveBack(given, recall.is_for_others))
-            elif recall.parts and (recall.is_for_others or not (waiting and waiting.is_for_others)):
-                self.recall = recall
+            elif recall.parts and (recall.is_for_others or not is_promised):
+                self.request = recall
 
     def say_idle(self) -> None:
         with self._lock:
@@ -138,6 +140,7 @@ class Splitter:
         self._glimpses = glimpses
         self._flush = flush
         self._leave = leave
+        self._first_traces = traces_of(around.stages.job) if around.stages.can_split else []
 
     def samples(self, work: Work, value: object, *, may_cut: bool) -> Iterator[ListedSample]:
         slot, todo = self._slot, self._todo
@@ -170,10 +173,10 @@ class Splitter:
             if now > tell_at:
                 tell_at = math.inf
                 self._around.channel.send(Counted(slot.unit, count))
-            recall = todo.recall
-            if recall is None or slot.attempts == attempts:
+            request = todo.request
+            if request is None or slot.attempts == attempts:
                 continue
-            todo.recall = None
+            todo.request = None
             if not may_cut or self._around.randomness.listing_draws:
                 continue
             listed = sample.position + 1
@@ -181,11 +184,16 @@ class Splitter:
             if count == UNKNOWN:
                 if now < began + SHORTEST_PART or computing < (1 - _CHEAP_LISTING) * (now - began):
                     continue
+                is_alone = isinstance(request, CountNow) and request.is_alone
+                if is_alone and traces_of(self._around.stages.job) != self._first_traces:
+                    continue
                 self._flush()
                 count, samples = self._count_midway(work, value, listing, sample)
+            if isinstance(request, CountNow):
+                continue
             pace = Pace(computing / (slot.attempts - attempts), opening + each_step * count)
-            if cuts := cuts_of(work, count, listed, pace, recall):
-                self._around.channel.send(Cut(slot.unit, count, cuts, recall.is_for_others))
+            if cuts := cuts_of(work, count, listed, pace, request):
+                self._around.channel.send(Cut(slot.unit, count, cuts, request.is_for_others))
                 work = work._replace(part=Part(work.part.start, cuts[0]))
                 first, end = work.part.positions(count)
 

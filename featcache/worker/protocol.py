@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import enum
 import mmap
-import pickle
 import signal
-import threading
 from collections.abc import Mapping, Sequence
-from typing import IO, Any, Callable, Generic, NamedTuple, Optional, TypeVar, Union
+from typing import Any, NamedTuple, Optional, Union
 
 from featcache.causes import Cause
 from featcache.format.document import Texts
@@ -35,6 +32,7 @@ class Writing(NamedTuple):
     context: str
     codec: str
     shard_size: int
+    journals: Sequence[tuple[str, int]] = ()  # of dead workers, as in `Saved`. With any, it only commits those.
 
 
 class ListOnly:
@@ -179,6 +177,12 @@ class Recall(NamedTuple):
     is_for_others: bool = False  # than this supervisor's workers
 
 
+class CountNow(NamedTuple):
+    """Count the present input's samples, for the progress line, if that is cheap and harmless."""
+
+    is_alone: bool  # then the job may rely on seeing each input once, in order, as in a plain loop
+
+
 class CommitNow:
     """So that a killed node loses little."""
 
@@ -288,7 +292,7 @@ class ProbedInput(NamedTuple):
 
 
 Returned = Union[Listings, ProbedInput]  # of a worker that commits nothing
-ToWorker = Union[Greeting, Task, Recall, CommitNow, Stop]
+ToWorker = Union[Greeting, Task, Recall, CountNow, CommitNow, Stop]
 Sharing = Union[GaveBack, Counted, Cut, Unrepeatable]
 FromWorker = Union[Idle, Committed, Sharing, Leaving, Failed, Drew, DrewOnce, SetupFailed, Fatal, Returned]
 
@@ -326,17 +330,28 @@ class Slot(ctypes.Structure):
     skipped: int
     failed: int
     committing: int
+    commit_size: int  # bytes
+    commit_id: bytes  # of its first shard, or its receipt
+    traffic: int  # bytes over its connections, while it uploads or fetches; 0 where that cannot be told
+    unsaved: int  # whether its journal lacks some of what it has not committed
     warm_up_ns: int  # until its first sample
     per_input_ns: int  # what each input costs once: its first sample, and listing what is not computed
     per_sample_ns: int  # all other samples
-    order: int  # the one field that the supervisor writes
+    # The supervisor writes these.
+    order: int
+    careful: int  # keep the journal, whatever it costs
+    batch_limit: int  # on the samples of a batch; 0 for none
 
-    _fields_ = tuple(
-        (name, ctypes.c_int64)
-        for name in (
-            *("stage", "step", "unit", "position", "earlier", "computed", "skipped", "failed", "committing"),
-            *("warm_up_ns", "per_input_ns", "per_sample_ns", "order"),
-        )
+    _fields_ = (
+        *(
+            (name, ctypes.c_int64)
+            for name in (
+                *("stage", "step", "unit", "position", "earlier", "computed", "skipped", "failed"),
+                *("committing", "commit_size", "traffic", "unsaved"),
+                *("warm_up_ns", "per_input_ns", "per_sample_ns", "order", "careful", "batch_limit"),
+            )
+        ),
+        ("commit_id", ctypes.c_char * 64),
     )
 
     @classmethod
@@ -350,42 +365,3 @@ class Slot(ctypes.Structure):
     @property
     def attempts(self) -> int:
         return self.computed + self.skipped + self.failed
-
-
-Sent = TypeVar("Sent")
-Received = TypeVar("Received")
-
-
-class Channel(Generic[Sent, Received]):
-    """One private pipe each way, so a killed process can leave no lock held and no other's message cut."""
-
-    def __init__(self, reader: IO[bytes], writer: IO[bytes], dumps: Callable[[Sent], bytes] = pickle.dumps) -> None:
-        self._reader = reader
-        self._writer = writer
-        self._dumps = dumps
-        self._lock = threading.Lock()
-
-    def send(self, message: Sent) -> None:
-        """The other side's death is found by `receive`, so here it is no error."""
-        data = self._dumps(message)
-        with self._lock, contextlib.suppress(OSError, ValueError):
-            self._writer.write(len(data).to_bytes(8, "little") + data)
-            self._writer.flush()
-
-    def receive(self) -> Received | None:
-        """None once the other side is gone."""
-        try:
-            size = int.from_bytes(self._reader.read(8), "little")
-            data = self._reader.read(size)
-        except (OSError, ValueError):
-            return None
-        return pickle.loads(data) if size and len(data) == size else None
-
-    def close(self) -> None:
-        with self._lock:
-            for file in (self._writer, self._reader):
-                with contextlib.suppress(OSError):
-                    file.close()
-
-
-WorkerChannel = Channel[FromWorker, ToWorker]  # the worker's end

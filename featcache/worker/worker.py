@@ -18,7 +18,10 @@ from featcache.errors import BuildError, Error, UsageError
 from featcache.inputs.download import fsspec_defaults
 from featcache.job.generators import Generator
 from featcache.job.stages import Stages
-from featcache.worker.commit import Outbox
+from featcache.worker.channel import WorkerChannel
+from featcache.worker.commit.outbox import Outbox
+from featcache.worker.commit.salvage import salvage
+from featcache.worker.commit.traffic import watch_traffic
 from featcache.worker.computing import Computer
 from featcache.worker.list_only import Lister
 from featcache.worker.mode import Mode, Surroundings
@@ -28,6 +31,7 @@ from featcache.worker.protocol import (
     STACK_FILE,
     STACK_SIGNAL,
     CommitNow,
+    CountNow,
     Fatal,
     Greeting,
     Leaving,
@@ -40,7 +44,6 @@ from featcache.worker.protocol import (
     Stop,
     Task,
     Work,
-    WorkerChannel,
     Writing,
 )
 from featcache.worker.randomness import Randomness
@@ -91,8 +94,16 @@ class Worker:
         if hasattr(os, "register_at_fork"):  # a process that the job forks must never commit this one's samples
             os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         threading.Thread(target=self._listen, daemon=True).start()
+        purpose = self._config.purpose
+        uploads = isinstance(purpose, Writing) and not purpose.store.is_local
+        if uploads or self._config.urls:
+            watch_traffic(self._slot, uploads=uploads)
         with fsspec_defaults(self._config.storage_options, self._config.urls):
             self._stages.order(list(self._config.producers))
+            if isinstance(purpose, Writing) and purpose.journals:
+                salvage(self._around, purpose)
+                self._channel.send(Leaving())
+                _exit(0)
             self._randomness.before_setup()
             self._set_up()
             self._randomness.after_setup(generators, self._config.seeding.first_stream + self._around.greeting.serial)
@@ -126,6 +137,8 @@ class Worker:
                     self._inbox.put(self._todo.fill(message.works))
                 elif isinstance(message, Recall):
                     self._todo.answer(message)
+                elif isinstance(message, CountNow):
+                    self._todo.request = self._todo.request or message
                 elif isinstance(message, Stop):
                     self._stop()
                 elif isinstance(message, CommitNow) and self._mode:

@@ -267,7 +267,7 @@ def test_ranks_on_one_machine_number_their_workers_apart(project):
 def test_a_worker_that_makes_no_progress_is_reported_with_its_stack(project):
     text = """
         import threading
-        from featcache.pool import stalls
+        from featcache.pool.faults import stalls
         stalls.STALL_SECONDS = 0.5
 
         def wait_for_the_test():

@@ -6,6 +6,7 @@ import errno
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Optional
 
@@ -16,6 +17,7 @@ from featcache.format.receipt import ALL_PRODUCERS, LISTING, Entry, Outcome, Rec
 from featcache.format.shard_writer import Features, LayoutHints, ShardWriter
 from featcache.job.stages import Tags
 from featcache.storage.local import explain, writing
+from featcache.worker.commit.journal import MAX_BYTES, Journal, Kind
 from featcache.worker.listing import ListedSample, public_tags
 from featcache.worker.mode import Surroundings
 from featcache.worker.protocol import Committed, Work, Writing
@@ -42,7 +44,13 @@ class _Shard:
             self.positions.append(sample.position)
             self.counts.append(1)
         self.keys.append(sample.key)
-        self.tags.append(public_tags(sample.tags))
+        self.tags.append(sample.tags and public_tags(sample.tags))
+
+
+def _entry(work: Work, last: ListedSample | None, closed: bool = False) -> tuple[int, ...]:
+    """As an `Entry`, which is too slow to make for each input."""
+    listed, listing, pairing = (last.position + 1, last.listing, last.pairing) if last else (0, 0, 0)
+    return work.revision, work.origin, work.size, work.change_token, listed, listing, closed, pairing, work.retags
 
 
 class _Commit:
@@ -51,34 +59,28 @@ class _Commit:
     def __init__(self) -> None:
         self.shards: dict[tuple[int, ...], _Shard] = {}  # by the producers that their samples lacked
         self.names: list[str] = []
-        self.entries: list[tuple[int, ...]] = []  # as `Entry`, which is too slow to make for each sample
+        self.entries: list[tuple[int, ...]] = []
         self.outcomes: list[Outcome] = []
         self.causes: dict[Cause, int] = {}
         self.failed_keys: list[str] = []
-        self.unfinished: Work | None = None  # the one that the last entry is of, until it ends
+        self.unfinished: Work | None = None  # the last of `names`, while it has no entry yet,
+        self.last: ListedSample | None = None  # and how far it has come
         self.finished = 0
 
-    def reach(self, work: Work, last: ListedSample | None, closed: bool = False) -> int:
+    def reach(self, work: Work, last: ListedSample | None) -> int:
         """Record how far an input has come. Returns its entry's number."""
-        listed, listing, pairing = (last.position + 1, last.listing, last.pairing) if last else (0, 0, 0)
-        entry = (
-            work.revision,
-            work.origin,
-            work.size,
-            work.change_token,
-            listed,
-            listing,
-            closed,
-            pairing,
-            work.retags,
-        )
-        if self.unfinished is work:
-            self.entries[-1] = entry
-        else:
+        if self.unfinished is not work:
+            if self.unfinished:
+                self.make_entry()
             self.unfinished = work
             self.names.append(work.name)
-            self.entries.append(entry)
-        return len(self.entries) - 1
+        self.last = last
+        return len(self.entries)
+
+    def make_entry(self, closed: bool = False) -> None:
+        assert self.unfinished
+        self.entries.append(_entry(self.unfinished, self.last, closed))
+        self.unfinished = self.last = None
 
     def note(self, entry: int, position: int, producer: int, cause: Cause, *, failed: bool, key: str = "") -> None:
         self.outcomes.append(
@@ -103,6 +105,7 @@ class Outbox:
         pack = getattr(around.stages.job, "pack", None)
         self._hints = [LayoutHints(id_, pack if name is None else False) for name, id_ in self._producers.items()]
         self._next = _Commit()
+        self._journal = Journal(around.greeting.scratch, around.slot, is_wanted=not target.journals)
         self._committing: threading.Thread | None = None
         self._lock = threading.RLock()
 
@@ -117,8 +120,15 @@ class Outbox:
             except OSError as error:
                 self._around.abort(explain(error, error.filename or self._store.where(SHARDS)))
             shard.add_row(self._next.reach(work, sample), sample)
-            if shard.writer.size >= self._target.shard_size or len(shard.keys) >= MAX_ROWS:
+            if self._journal.is_kept:
+                self._note(Kind.ROW, work, sample, producers, features)
+            is_full = shard.writer.size >= self._target.shard_size or len(shard.keys) >= MAX_ROWS
+            if is_full or (self._journal.size >= MAX_BYTES and self._around.slot.careful):
                 self.commit()
+
+    def _note(self, kind: Kind, work: Work, sample: ListedSample | None, *rest: object) -> None:
+        key, tags = (sample.key, public_tags(sample.tags)) if sample else ("", {})
+        self._journal.note(kind, _entry(work, sample), (work.name, key, tags, *rest))
 
     def add_tags(self, work: Work, sample: ListedSample) -> None:
         with self._lock:
@@ -126,6 +136,8 @@ class Outbox:
                 self._next.shards[()] = _Shard(new_id(self._target.run), None)
             rows = self._next.shards[()]
             rows.add_row(self._next.reach(work, sample), sample)
+            if self._journal.is_kept:
+                self._note(Kind.TAGS, work, sample)
             if len(rows.keys) >= MAX_ROWS:
                 self.commit()
 
@@ -135,6 +147,8 @@ class Outbox:
         self._check_mount()
         name = new_id(self._target.run)
         folder = self._store.stage(f"{SHARDS}/{name}", self._around.greeting.scratch)
+        if self._journal.is_kept:
+            self._journal.note(Kind.STAGED, details=folder)
         writer = ShardWriter(folder, [self._hints[producer] for producer in producers], self._target.codec)
         shard = self._next.shards[producers] = _Shard(name, writer)
         return shard
@@ -149,24 +163,30 @@ class Outbox:
         with self._lock:
             entry = self._next.reach(work, sample)
             self._next.note(entry, sample.position, producer, cause, failed=failed, key=sample.key)
+            if self._journal.is_kept:
+                self._note(Kind.LEFT_OUT, work, sample, producer, cause, failed)
             if self._next.is_full:
                 self.commit()
 
     def close(self, work: Work, last: ListedSample | None) -> None:
         """An input that was listed to its end."""
         with self._lock:
-            self._next.reach(work, last, True)
-            self._finish()
+            self._next.reach(work, last)
+            if self._journal.is_kept:
+                self._note(Kind.CLOSED, work, last)
+            self._finish(closed=True)
 
     def fail(self, work: Work, cause: Cause) -> None:
         with self._lock:
             if self._next.unfinished is not work:
                 self._next.reach(work, None)
-            self._next.note(len(self._next.entries) - 1, LISTING, ALL_PRODUCERS, cause, failed=True)
-            self._finish()
+            self._next.note(len(self._next.entries), LISTING, ALL_PRODUCERS, cause, failed=True)
+            if self._journal.is_kept:
+                self._note(Kind.FAILED, work, None, cause)
+            self._finish(closed=False)
 
-    def _finish(self) -> None:
-        self._next.unfinished = None
+    def _finish(self, *, closed: bool) -> None:
+        self._next.make_entry(closed)
         self._next.finished += 1
         if self._next.is_full:
             self.commit()
@@ -179,29 +199,43 @@ class Outbox:
     def commit(self, *, wait: bool = False) -> None:
         with self._lock:
             self._join()
-            if self._next.entries:
-                self._around.slot.committing = True
-                self._committing = threading.Thread(target=self._write, args=[self._next], daemon=True)
+            if self._next.names:
+                self._start(self._next)
                 self._next = _Commit()
-                self._committing.start()
             if wait:
                 self._join()
+
+    def _start(self, commit: _Commit) -> None:
+        is_midway = commit.unfinished is not None
+        if is_midway:
+            commit.make_entry()
+        committed = Committed(commit.finished, Entry(*commit.entries[-1]) if is_midway else None)
+        shards = list(commit.shards.values())
+        name = shards[0].id if shards else new_id(self._target.run)
+        slot = self._around.slot
+        slot.commit_id = name.encode()
+        slot.commit_size = sum(shard.writer.size for shard in shards if shard.writer)
+        slot.committing = True
+        details = commit, name, committed, self._journal.turn()
+        self._committing = threading.Thread(target=self._write, args=details, daemon=True)
+        self._committing.start()
 
     def _join(self) -> None:
         if self._committing:
             self._committing.join()
 
-    def _write(self, commit: _Commit) -> None:
+    def _write(self, commit: _Commit, name: str, committed: Committed, journal: str) -> None:
         try:
             self._check_mount()
             if not commit.shards:
-                self._receipt(commit, new_id(self._target.run), with_outcomes=True).write(self._store)
+                self._receipt(commit, name, with_outcomes=True).write(self._store)
             for number, shard in enumerate(commit.shards.values()):
                 self._write_shard(shard, self._receipt(commit, shard.id, with_outcomes=number == 0))
         except BaseException as error:
             self._around.abort(error)
-        reached = Entry(*commit.entries[-1]) if commit.unfinished else None
-        self._around.channel.send(Committed(commit.finished, reached))
+        self._around.channel.send(committed)
+        with suppress(OSError):
+            os.remove(journal)
         self._around.slot.committing = False
 
     def _receipt(self, commit: _Commit, name: str, *, with_outcomes: bool) -> Receipt:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from featcache.format.receipt import LISTING
@@ -10,6 +11,7 @@ from featcache.worker.protocol import Work
 
 _DEATHS_AT_ONE_SAMPLE = 2
 _DEATHS_WITHOUT_PROGRESS = 5  # a listing may die at another sample each time, and never get further
+_LOST_IN_BATCHES = 0.25  # of all samples, at most
 
 
 class _Spot(NamedTuple):
@@ -25,6 +27,15 @@ class Blame:
         self._computing: Counter[_Spot] = Counter()
         self._listing: Counter[_Spot] = Counter()
         self._listing_from: Counter[_Spot] = Counter()  # by the cursor that the worker began at
+        self._in_batches = 0
+
+    def batch_limit(self, attempts: int) -> int:
+        """A death loses a whole batch, so batches shrink while deaths in them are frequent. 0 for no limit."""
+        return max(1, int(_LOST_IN_BATCHES * attempts / self._in_batches)) if self._in_batches else 0
+
+    def died_in_batch(self, works: Iterable[Work]) -> list[Work]:
+        self._in_batches += 1
+        return [work._replace(singly=True) for work in works]
 
     def died_computing(self, work: Work, position: int, cause: str) -> Work:
         spot = _Spot(work.place, work.part.start, position)
