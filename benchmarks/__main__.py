@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.report import ROOT, arguments, log
 
-NAMES = ("peers", "build", "noticing", "memory", "scale", "object_store", "nuplan", "driving", "audio")
+NAMES = ("peers", "build", "noticing", "memory", "scale", "many_shards", "object_store", "nuplan", "driving", "audio")
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Optional
 
@@ -13,7 +13,7 @@ from featcache.builder.options import Options
 from featcache.builder.placement import Placement
 from featcache.causes import users_code
 from featcache.format import layout
-from featcache.format.provenance import Provenance, read_all_provenance
+from featcache.format.provenance import Provenance, ProvenanceReader, Result
 from featcache.job.api import Job
 from featcache.job.fingerprint.reach import Reaches, reaches_of
 from featcache.job.generators import seeded_states
@@ -37,11 +37,31 @@ class Node:
     run: str  # begins the id of each receipt that it writes
     reaches: Reaches
     seeded_states: Mapping[str, bytes]  # of the global generators, as the caller or the job's import left them
-    _provenance: dict[str, Provenance] = field(default_factory=dict)
 
-    def provenance(self) -> list[Provenance]:
-        """Of all runs so far."""
-        return read_all_provenance(self.store, self._provenance) if self.store else []
+    @cached_property
+    def _provenance(self) -> ProvenanceReader | None:
+        return ProvenanceReader(self.store) if self.store else None
+
+    def provenance(self, *, in_full: bool = False) -> list[Provenance]:
+        """Of all runs so far. One node of many leaves most unread, unless all nodes must come to one decision."""
+        reader, placement = self._provenance, self.placement
+        if reader is None:
+            return []
+        reader.skim()
+        results = {verdict.result for run in reader.runs() for own in run.producers for verdict in own.verdicts}
+        is_deciding = self.options.rebuild or self.options.keep or results & {Result.DIFFERS, Result.KEPT}
+        if in_full or is_deciding or placement.recorded_nodes == 1:
+            reader.read()
+        else:
+            reader.read(lambda run, rank: run == self.run or (rank == placement.rank and not placement.is_elastic))
+        return reader.runs()
+
+    def provenance_with(self, runs: Collection[str]) -> list[Provenance]:
+        """As it was at the last look, but with that of these runs read."""
+        if self._provenance is None:
+            return []
+        self._provenance.read(lambda run, _: run in runs)
+        return self._provenance.runs()
 
     @cached_property
     def limits(self) -> Limits:

@@ -21,7 +21,8 @@ from featcache.inputs.find import Inputs, find_inputs
 from featcache.job import identity
 from featcache.ledger.entries import ABSENT, places_in
 from featcache.ledger.ledger import Ledger, ledger_of
-from featcache.ledger.revisions import Reviser, revise
+from featcache.ledger.receipts.focus import Focus, sharing_of
+from featcache.ledger.revisions import Reviser, revise, view_of
 from featcache.ledger.shares import Share
 from featcache.ledger.spans import Mask
 from featcache.progress import say
@@ -161,12 +162,18 @@ def look_up(
     options, placement = node.options, node.placement
     # Where listing is the work, a changed path must not start it all again unasked.
     contexts = present.contexts if node.stages.lists_cheaply or options.rebuild else None
-    ledger = Ledger.read(node.store, plan, contexts, known or ()) if node.store else ledger_of(plan, [], contexts)
+    focus = None
+    if placement.recorded_nodes > 1 and not share.own.all():
+        sharing = sharing_of(plan, placement.recorded_nodes, view_of(inputs), present.context)
+        focus = Focus(node.run, placement.rank, present.context, sharing, node.provenance)
+    ledger = (
+        Ledger.read(node.store, plan, contexts, known or (), focus) if node.store else ledger_of(plan, [], contexts)
+    )
     reviser = Reviser(
         node.run, present.context, placement.rank, placement.recorded_nodes, options.keep, options.rebuild
     )
     revised = revise(ledger, inputs, share, reviser, node.provenance())
-    earlier = {receipt.context for receipt in ledger.receipts if len(receipt.entries)}
+    earlier = {pattern.context for pattern in ledger.receipts.pattern_list}
     if contexts is None and earlier and earlier.isdisjoint(present.contexts):
         say("A compare=False setting has changed. If it chooses samples, pass --rebuild to list the inputs again.")
     return Outlook(inputs, present, share, revised.ledger, revised.opening, revised.changed)

@@ -13,7 +13,8 @@ from featcache.format.chunks.chunk_file import Damage, intact, parse_index
 from featcache.format.receipt import read_rows
 from featcache.format.tags import KEY_HASH
 from featcache.job.stages import Tags
-from featcache.ledger.ledger import Ledger, Pieces
+from featcache.ledger.ledger import Ledger
+from featcache.ledger.pieces import Pieces
 from featcache.storage import Store
 
 if TYPE_CHECKING:

@@ -16,9 +16,11 @@ MANIFEST_FORMAT = 1  # what a manifest says of itself: it and the shards are as 
 MARKER, MANIFEST = "cache.json", "manifest.parquet"
 PLANS, SHARDS, RECEIPTS, MANIFESTS, PROGRESS = "plans", "shards", "receipts", "manifests", "progress"
 PROVENANCE = "provenance"
+SUMMARY = "receipts.summary"
 CLAIMS = "claims"  # of elastic nodes: empty files, which are only hints
 ID = re.compile(r"[0-9a-f]{24}")
 RUN = 8  # an id's first characters, which tell the run that made it
+OPENING = "0000"  # comes next in the id of a receipt that only begins revisions, and then a digest of what it says
 
 
 def new_id(run: str = "") -> str:

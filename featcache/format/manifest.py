@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Callable, NamedTuple
+from typing import Callable, NamedTuple, Optional
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from featcache.format import document, forms, schema
 from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage
-from featcache.format.layout import ID, MANIFEST_FORMAT, check_format
+from featcache.format.layout import ID, MANIFEST_FORMAT, SHARDS, check_format
 from featcache.format.schema import Schema
 from featcache.format.shard import ARRAY_FORM, Array
 from featcache.format.tags import KEY_HASH, TYPES, arrow_type
@@ -28,6 +28,7 @@ ROW_GROUP = 65_536  # rows; one group of keys is what `ds.key(i)` reads
 _FIRST_READ = 1 << 18
 _FIRST_SIZE = 2  # the column of `shard_table` where the files' sizes begin
 _FOOTER, _VERSION, _CHECKSUMS = b"featcache", b"featcache.format", b"featcache.checksums"
+_TAG_ROWS = b"featcache.tags"
 # Parquet's own checksums leave out its footer and its page headers, where a flipped bit can change values or crash
 # the reader. So after this mark come ours, in hex: one for the whole footer, then one for each column of each group.
 _MARK, _DIGITS = b"crc32c:", 8
@@ -63,6 +64,28 @@ class Runs(NamedTuple):
         np.cumsum(lengths, out=starts[1:])
         return cls(producers, starts, shards, offsets)
 
+    def stored(self) -> NDArray[np.uint32]:
+        return np.array([np.diff(self.starts), self.shards, self.offsets], np.uint32)
+
+
+class TagRows(NamedTuple):
+    """The receipts that the rows' keys and tags are from, where some tags were replaced. Only builds need it."""
+
+    receipt_ids: NDArray[np.uint8]  # (receipts, 12)
+    runs: Runs
+
+    def dump(self) -> bytes:
+        return document.dump({}, {"receipt_ids": self.receipt_ids, "runs": self.runs.stored()})
+
+    @classmethod
+    def load(cls, data: bytes, rows: int) -> TagRows:
+        form = {"receipt_ids": forms.column("uint8", None, 12), "runs": forms.column("uint32", 3, None)}
+        columns = document.load(data, {}, form)[1]
+        ids, runs = columns["receipt_ids"], Runs.load([], columns["runs"])
+        if runs.starts[-1] != rows or (runs.shards >= len(ids)).any():
+            raise Damage("contradicts itself")
+        return cls(ids, runs)
+
 
 @dataclass
 class Footer:
@@ -76,6 +99,7 @@ class Footer:
     shard_table: NDArray[np.int64]  # for each shard: its rows, its layout, and its files' sizes
     runs: list[Runs]
     digest: str = ""
+    tag_rows: Optional[TagRows] = None
 
     @property
     def shard_rows(self) -> NDArray[np.int64]:
@@ -90,12 +114,18 @@ class Footer:
         rows, layout, *sizes = self.shard_table[shard].tolist()
         return [(array, array.file(name, size, rows)) for array, size in zip(self.layouts[layout], sizes)]
 
-    def dump(self, retagged: Sequence[str] = ()) -> bytes:
-        """The footer's bytes. Sets `digest`, which covers the rows too, since shards and receipts never change.
+    def file_sizes(self) -> dict[str, int]:
+        """Of all shards' files, by path."""
+        names = [[array.file_name for array in layout] for layout in self.layouts]
+        ids = self.shard_ids.tobytes().hex()
+        return {
+            f"{SHARDS}/{ids[24 * shard : 24 * shard + 24]}/{name}": size
+            for shard, (_, layout, *sizes) in enumerate(self.shard_table.tolist())
+            for name, size in zip(names[layout], sizes)
+        }
 
-        `retagged` tells where the tags come from, if not all are from the shards' own receipts.
-        """
-        facts = {
+    def _facts(self) -> dict[str, object]:
+        return {
             "rows": self.rows,
             "features": list(self.features.items()),
             "schema": schema.to_json(self.schema),
@@ -104,10 +134,19 @@ class Footer:
             "layouts": self.layouts,
             "runs": [runs.producers for runs in self.runs],
         }
-        runs = [np.array([np.diff(runs.starts), runs.shards, runs.offsets], np.uint32) for runs in self.runs]
-        self.digest = document.digest(facts, self.shard_ids, self.shard_table, *runs, *retagged)
+
+    def digest_with(self, retagged: Sequence[str]) -> str:
+        """It covers the rows too, since shards and receipts never change.
+
+        `retagged` tells where the tags come from, if not all are from the shards' own receipts.
+        """
+        runs = [runs.stored() for runs in self.runs]
+        return document.digest(self._facts(), self.shard_ids, self.shard_table, *runs, *retagged)
+
+    def dump(self) -> bytes:
+        runs = [runs.stored() for runs in self.runs]
         columns = {"shard_ids": self.shard_ids, "shard_table": self.shard_table, "runs": runs}
-        return document.dump(facts | {"digest": self.digest}, columns)
+        return document.dump(self._facts() | {"digest": self.digest}, columns)
 
     @classmethod
     def load(cls, data: bytes) -> Footer:
@@ -155,15 +194,15 @@ def arrow_schema(tags: dict[str, str]) -> pa.Schema:
     return pa.schema([("key", pa.string()), ("input", pa.string()), *named, (KEY_HASH, pa.uint64())])
 
 
-def write_manifest(file: str, footer: bytes, tags: dict[str, str], groups: Iterable[pa.Table]) -> None:
+def write_manifest(file: str, footer: Footer, groups: Iterable[pa.Table]) -> None:
     """Write a local file from tables of `ROW_GROUP` rows."""
-    columns = arrow_schema(tags)
+    columns = arrow_schema(footer.tags)
     count = 0  # of checksums
     with pq.ParquetWriter(
         file,
         columns,
         compression="zstd",
-        use_dictionary=["input", *(name for name, kind in tags.items() if kind == "str")],
+        use_dictionary=["input", *(name for name, kind in footer.tags.items() if kind == "str")],
         write_statistics=False,
         write_page_checksum=True,
         store_schema=False,
@@ -172,9 +211,10 @@ def write_manifest(file: str, footer: bytes, tags: dict[str, str], groups: Itera
             writer.write_table(group, row_group_size=ROW_GROUP)
             count += len(columns) * -(-len(group) // ROW_GROUP)
         blank = _MARK + b"0" * _DIGITS * (1 + count)
-        writer.add_key_value_metadata(
-            {_VERSION: str(MANIFEST_FORMAT), _FOOTER: base64.b64encode(footer), _CHECKSUMS: blank}
-        )
+        notes = {_VERSION: b"%d" % MANIFEST_FORMAT, _FOOTER: base64.b64encode(footer.dump()), _CHECKSUMS: blank}
+        if footer.tag_rows:
+            notes[_TAG_ROWS] = base64.b64encode(footer.tag_rows.dump())
+        writer.add_key_value_metadata(notes)
     _fill_checksums(file)
 
 
@@ -237,6 +277,8 @@ def read_footer(store: Store, path: str) -> tuple[Footer, pq.FileMetaData]:
         notes = metadata.metadata
         check_format(store, int(notes[_VERSION]), MANIFEST_FORMAT)
         footer = Footer.load(base64.b64decode(notes[_FOOTER]))
+        if _TAG_ROWS in notes:
+            footer.tag_rows = TagRows.load(base64.b64decode(notes[_TAG_ROWS]), footer.rows)
         if (
             metadata.num_rows != footer.rows
             or metadata.num_row_groups != -(-footer.rows // ROW_GROUP)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
 from featcache.format import document, forms
@@ -16,7 +17,11 @@ from featcache.format.plan import IDENTITY_FORM, Identity
 from featcache.storage import Store
 
 UNRECORDED = "unrecorded"  # in place of a fingerprint's digest: the samples' run left no provenance
-_NAME = re.compile(rf"[0-9a-f]{{{RUN}}}-[0-9a-f]{{24}}\.provenance")
+# A name tells a run, its rank, its start in microseconds, its kin and its variant. It may lack the middle three.
+_NAME = re.compile(rf"([0-9a-f]{{{RUN}}})-(?:(\d+)-(\d+)-([0-9a-f]{{24}})-)?([0-9a-f]{{24}})\.provenance")
+_OF_ONE_RUN = ("run", "rank", "started")
+# The values in which the nodes of one build commonly differ.
+_INCIDENTAL = (Kind.SCALAR, Kind.PLACE, Kind.CLOCK, Kind.DEVICE)
 
 
 class Result(str, enum.Enum):
@@ -36,6 +41,10 @@ class Verdict(NamedTuple):
     samples: int = 0  # that were compared
     differing: list[str] = []  # noqa: RUF012
     random: list[str] = []  # noqa: RUF012
+
+    @property
+    def is_routine(self) -> bool:
+        return self.result in (Result.EQUAL, Result.UNKNOWN) and self.against != UNRECORDED
 
 
 class ProducerRun(NamedTuple):
@@ -60,19 +69,34 @@ class Provenance:
     outputs: list[str]  # the names of files that changed while it ran, and so are taken for the job's own writing
     producers: list[ProducerRun]
     started: float = field(compare=False, default=0.0)
+    sharing: str = ""  # a digest of what its share follows from, its rank aside
+    # The rest is from its file's name.
+    variant: str = field(compare=False, default="")  # the same for runs that differ only in id, rank and start
+    kin: str = field(compare=False, default="")  # and for those that differ in incidental values and routine verdicts
+    is_read: bool = field(compare=False, default=True)  # else those values are another run's, and verdicts are lacking
 
     def write(self, store: Store) -> None:
-        facts = {name: value for name, value in vars(self).items() if name != "producers"}
+        facts = {name: getattr(self, name) for name in _FACTS}
         facts["producers"] = [
             (asdict(identity), fingerprint.code, fingerprint.values, fingerprint.is_pinned, verdicts)
             for identity, fingerprint, verdicts in self.producers
         ]
-        store.write(f"{PROVENANCE}/{self.run}-{document.digest(facts)}.provenance", document.dump(facts, {}))
+        common = {name: value for name, value in facts.items() if name not in _OF_ONE_RUN}
+        kin = document.digest(common | {"producers": list(map(_essentials, self.producers))})
+        name = f"{self.run}-{self.rank}-{round(self.started * 1e6)}-{kin}-{document.digest(common)}"
+        store.write(f"{PROVENANCE}/{name}.provenance", document.dump(facts, {}))
+
+
+def _essentials(producer: ProducerRun) -> object:
+    identity, fingerprint, verdicts = producer
+    values = {name: value for name, value in fingerprint.values.items() if value.kind not in _INCIDENTAL}
+    notable = sorted({(verdict.result, verdict.against) for verdict in verdicts if not verdict.is_routine})
+    return asdict(identity), fingerprint.code, values, fingerprint.is_pinned, notable
 
 
 _VALUES = forms.mapping((frozenset(kind.value for kind in Kind), str))
 _VERDICT = (str, frozenset(result.value for result in Result), [str], forms.count, [str], [str])
-_FACTS: forms.Form = {
+_FACTS: dict[str, forms.Form] = {
     "run": str,
     "rank": forms.count,
     "num_nodes": forms.count,
@@ -83,17 +107,41 @@ _FACTS: forms.Form = {
     "outputs": [str],
     "producers": [(IDENTITY_FORM, forms.mapping(str), _VALUES, bool, [_VERDICT])],
     "started": float,
+    "sharing": str,
 }
 
 
+def _has_form(facts: object) -> bool:
+    return type(facts) is dict and forms.fits({"sharing": ""} | facts, _FACTS)
+
+
+class _File(NamedTuple):
+    path: str
+    run: str
+    rank: int
+    started: float
+    kin: str
+    variant: str
+
+
+def _list_files(store: Store) -> list[_File]:
+    files = []
+    for match in filter(None, map(_NAME.fullmatch, store.names(PROVENANCE))):
+        run, rank, started, kin, variant = match.groups()
+        files.append(
+            _File(f"{PROVENANCE}/{match[0]}", run, int(rank or -1), int(started or 0) / 1e6, kin or variant, variant)
+        )
+    return sorted(files, key=lambda file: (file.started, file.run))
+
+
 def list_provenance(store: Store) -> list[str]:
-    return [f"{PROVENANCE}/{file.name}" for file in store.entries(PROVENANCE) if _NAME.fullmatch(file.name)]
+    return [file.path for file in _list_files(store)]
 
 
 def read_provenance(store: Store, path: str) -> Provenance:
     fix = f"Run `featcache verify {store.url} --repair`; no sample is lost, and the next build probes its samples."
     with document.parsing(store.where(path), fix):
-        facts, _ = document.load(store.read(path), _FACTS, {})
+        facts, _ = document.load(store.read(path), _has_form, {})
         producers = [
             ProducerRun(
                 Identity(**identity),
@@ -105,14 +153,60 @@ def read_provenance(store: Store, path: str) -> Provenance:
         return Provenance(**facts, producers=producers)
 
 
-def read_all_provenance(store: Store, known: dict[str, Provenance] | None = None) -> list[Provenance]:
-    """Oldest first. Read it after the receipts, so that it covers all of them. `known` keeps what is read, by path."""
-    known = {} if known is None else known
+class ProvenanceReader:
+    """Reads one file of each variant at most, and none twice."""
 
-    def read(path: str) -> None:
-        with suppress(FileNotFoundError):  # `clean` removed it just now
-            known[path] = read_provenance(store, path)
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._files: list[_File] = []
+        self._variants: dict[str, Provenance] = {}
 
-    with ThreadPoolExecutor(2 if store.is_local else 32) as threads:
-        list(threads.map(read, [path for path in list_provenance(store) if path not in known]))
-    return sorted(known.values(), key=lambda provenance: (provenance.plan, provenance.started, provenance.run))
+    def skim(self) -> None:
+        """List the files, and read the oldest of each kin. Do so after listing the receipts, to cover all of them."""
+        self._files = _list_files(self._store)
+        self._read_first(self._files, lambda file: file.kin)
+
+    def read(self, is_wanted: Callable[[str, int], bool] = lambda run, rank: True) -> None:
+        """Read the files of some runs, or of all."""
+        self._read_first([file for file in self._files if is_wanted(file.run, file.rank)], lambda file: file.variant)
+
+    def _read_first(self, files: list[_File], group_of: Callable[[_File], str]) -> None:
+        groups: dict[str, list[_File]] = {}
+        for file in files:
+            groups.setdefault(group_of(file), []).append(file)
+
+        def read(group: list[_File]) -> None:
+            for file in group:
+                with suppress(FileNotFoundError):  # `clean` removed it just now
+                    self._variants[file.variant] = read_provenance(self._store, file.path)
+                    return
+
+        unread = [group for group in groups.values() if not any(file.variant in self._variants for file in group)]
+        with ThreadPoolExecutor(2 if self._store.is_local else 32) as threads:
+            list(threads.map(read, unread))
+
+    def by_path(self) -> dict[str, Provenance]:
+        """For a file that was not read, another of its kin stands in."""
+        kins = {file.kin: self._variants[file.variant] for file in self._files if file.variant in self._variants}
+        stand_ins = {
+            kin: replace(run, producers=[own._replace(verdicts=[]) for own in run.producers], is_read=False)
+            for kin, run in kins.items()
+        }
+        found = {}
+        for path, run, rank, started, kin, variant in self._files:
+            if like := self._variants.get(variant) or stand_ins.get(kin):
+                rank, started = (like.rank, like.started) if rank < 0 else (rank, started)
+                found[path] = replace(like, run=run, rank=rank, started=started, kin=kin, variant=variant)
+        return found
+
+    def runs(self) -> list[Provenance]:
+        """Oldest first."""
+        return sorted(self.by_path().values(), key=lambda run: (run.plan, run.started, run.run))
+
+
+def read_all_provenance(store: Store) -> list[Provenance]:
+    """Oldest first. Read it after the receipts, so that it covers all of them."""
+    reader = ProvenanceReader(store)
+    reader.skim()
+    reader.read()
+    return reader.runs()

@@ -6,11 +6,11 @@ the second has their keys and tags, and only `index` reads it.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from featcache.format import document, forms, schema
 from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage
 from featcache.format.document import TEXTS, Texts
-from featcache.format.layout import ID, RECEIPTS, RUN
+from featcache.format.layout import ID, RECEIPTS
 from featcache.format.shard import ARRAY_FORM, Array
 from featcache.format.shard_writer import Written
 from featcache.format.tags import KEY_HASH, TYPES, Tag, arrow_numbers, arrow_tags, hash_keys, pack_tags
@@ -36,6 +36,7 @@ UNKNOWN = -1  # in place of a digest
 _VERSION_1_WIDTH = 7  # of an entry
 _FIRST_READ = 1 << 16
 _MAX_LISTED = 1 << 40
+_AT_ONCE = 2048  # receipts that are objects at one time
 
 
 class Entry(NamedTuple):
@@ -62,7 +63,7 @@ class Outcome(NamedTuple):
     cause: int  # its place in `Receipt.causes`
 
 
-_FACTS = {
+FACTS: dict[str, forms.Form] = {
     "producers": [str],
     "context": str,
     "tags": forms.mapping(frozenset(TYPES)),
@@ -113,11 +114,19 @@ class Receipt:
 
     def write(self, store: Store, keys: Sequence[str] = (), tags: Sequence[Mapping[str, Tag]] = ()) -> None:
         self.tags, tag_columns = pack_tags(tags)
-        facts = {name: getattr(self, name) for name in _FACTS}
-        facts["arrays"] = [(array, size, schema.to_json(leaves), sizes) for array, size, leaves, sizes in self.arrays]
+        facts = {name: getattr(self, name) for name in FACTS}
+        facts["arrays"] = arrays_to_json(self.arrays)
         head = document.dump(facts, {name: getattr(self, name) for name in _COLUMNS})
         body = document.dump({}, {"keys": document.pack_texts(keys), "hashes": hash_keys(keys), "tags": tag_columns})
         store.write(path_of(self.id), len(head).to_bytes(8, "little") + head + body)
+
+
+def arrays_to_json(arrays: list[Written]) -> list[Any]:
+    return [(array, size, schema.to_json(leaves), sizes) for array, size, leaves, sizes in arrays]
+
+
+def arrays_from_json(rows: list[Any]) -> list[Written]:
+    return [Written(Array.from_json(array), size, schema.from_json(leaves), raw) for array, size, leaves, raw in rows]
 
 
 def path_of(receipt: str) -> str:
@@ -135,11 +144,8 @@ def read_receipt(store: Store, receipt: str) -> Receipt:
         end = 8 + int.from_bytes(data[:8], "little")
         if len(data) == _FIRST_READ < end < 1 << 32:
             data += store.read(path_of(receipt), len(data), end)
-        facts, columns = document.load(data[8:end], _FACTS, _COLUMNS)
-        facts["arrays"] = [
-            Written(Array.from_json(array), size, schema.from_json(leaves), sizes)
-            for array, size, leaves, sizes in facts["arrays"]
-        ]
+        facts, columns = document.load(data[8:end], FACTS, _COLUMNS)
+        facts["arrays"] = arrays_from_json(facts["arrays"])
         columns["entries"] = _widened(columns["entries"])
         found = Receipt(receipt, **facts, **columns)
         _check(found)
@@ -183,24 +189,28 @@ def _check(receipt: Receipt) -> None:
         raise Damage("contradicts itself")
 
 
-def list_receipts(store: Store) -> list[str]:
-    names = (entry.name for entry in store.entries(RECEIPTS))
+def list_receipts(store: Store, run: str = "") -> list[str]:
+    """The ids of all, or of one run's, in order."""
+    names = store.names(RECEIPTS, run)
     return [name[: -len(SUFFIX)] for name in names if name.endswith(SUFFIX) and ID.fullmatch(name[: -len(SUFFIX)])]
 
 
-def read_receipts(store: Store, known: Sequence[Receipt] = (), runs: Collection[str] | None = None) -> list[Receipt]:
-    """All receipts, by id. Those that are `known` are not read again, nor any that are not of the `runs`."""
-    have = {receipt.id: receipt for receipt in known}
-    names = [name for name in list_receipts(store) if runs is None or name in have or name[:RUN] in runs]
+def each_receipt(store: Store, ids: Sequence[str]) -> Iterator[Receipt]:
+    """Those of some receipts that still exist."""
 
     def read(receipt: str) -> Receipt | None:
         try:
-            return have.get(receipt) or read_receipt(store, receipt)
+            return read_receipt(store, receipt)
         except FileNotFoundError:  # `clean` removed it just now
             return None
 
     with ThreadPoolExecutor(2 if store.is_local else 32) as threads:
-        return [receipt for receipt in threads.map(read, names) if receipt]
+        for first in range(0, len(ids), _AT_ONCE):
+            yield from filter(None, list(threads.map(read, ids[first : first + _AT_ONCE])))
+
+
+def read_receipts(store: Store) -> list[Receipt]:
+    return list(each_receipt(store, list_receipts(store)))
 
 
 def read_rows(store: Store, receipt: Receipt, tags: Mapping[str, str]) -> pa.Table:

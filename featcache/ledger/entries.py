@@ -9,8 +9,9 @@ import numpy as np
 
 from featcache.format import document
 from featcache.format.plan import UNLISTED, Plan
-from featcache.format.receipt import UNKNOWN, Entry, Receipt
+from featcache.format.receipt import UNKNOWN
 from featcache.format.tags import numpy_numbers
+from featcache.ledger.receipts.table import Receipts
 from featcache.ledger.spans import Ints, Mask, joined, mask_of
 
 ABSENT = -1  # the place of an input that a plan lacks, and the revision of one that no receipt names
@@ -77,10 +78,10 @@ def places_in(names: document.Texts, *texts: document.Texts) -> Ints:
     return places
 
 
-def entries_of(plan: Plan, receipts: Sequence[Receipt]) -> Entries:
-    table = joined([receipt.entries for receipt in receipts], len(Entry._fields))
-    numbers = np.repeat(np.arange(len(receipts)), [len(receipt.entries) for receipt in receipts])
-    return Entries(numbers, places_in(plan.texts, *(receipt.names for receipt in receipts)), *table.T)
+def entries_of(plan: Plan, receipts: Receipts) -> Entries:
+    column = receipts.columns["entries"]
+    places = places_in(plan.texts, receipts.names) if receipts else joined([])
+    return Entries(column.owners, places, *column.values.T)
 
 
 def settle(plan: Plan, entries: Entries, is_newest: Mask) -> tuple[InputStates, Mask]:
@@ -147,7 +148,7 @@ def chosen_from_another_listing(plan: Plan, states: InputStates) -> Mask:
 
 def fully_listed(
     plan: Plan,
-    receipts: Sequence[Receipt],
+    receipts: Receipts,
     entries: Entries,
     counted: Mask,
     states: InputStates,
@@ -162,8 +163,8 @@ def fully_listed(
     if contexts is None or len(contexts) > 1:
         holds = _contexts_that_hold(receipts, entries, counted, states)
     if contexts:
-        holds &= np.array([receipt.context in contexts for receipt in receipts], bool)
-        holds |= np.array([receipt.context == contexts[0] for receipt in receipts], bool)
+        holds &= receipts.having(lambda pattern: pattern.context in contexts)
+        holds |= receipts.having(lambda pattern: pattern.context == contexts[0])
     return mask_of(entries.place[_closes(entries, counted, states) & holds[entries.receipt]], len(plan))
 
 
@@ -173,9 +174,10 @@ def _closes(entries: Entries, counted: Mask, states: InputStates) -> Mask:
     return closes
 
 
-def _contexts_that_hold(receipts: Sequence[Receipt], entries: Entries, counted: Mask, states: InputStates) -> Mask:
+def _contexts_that_hold(receipts: Receipts, entries: Entries, counted: Mask, states: InputStates) -> Mask:
     """For each receipt. A context is outdated once another has listed some unchanged input differently."""
-    names, contexts = np.unique([receipt.context for receipt in receipts], return_inverse=True)
+    names, contexts = np.unique([pattern.context for pattern in receipts.pattern_list], return_inverse=True)
+    contexts = contexts[receipts.pattern_numbers]
     if len(names) <= 1:
         return np.ones(len(receipts), bool)
     closing = entries.at((entries.closed > 0) & (entries.place != ABSENT))

@@ -10,10 +10,9 @@ from typing import NamedTuple, Optional
 import numpy as np
 
 from featcache.format.fingerprint import Difference, Fingerprint, Kind, differences, show_differences
-from featcache.format.layout import RUN
 from featcache.format.provenance import UNRECORDED, Provenance, Result, Verdict
-from featcache.format.receipt import ALL_PRODUCERS
 from featcache.ledger.ledger import Ledger
+from featcache.ledger.spans import groups_of
 from featcache.units import show_some
 
 _HARMLESS_TWICE = 2  # probes, after which a name that changes at every run causes no more
@@ -151,8 +150,10 @@ SETTLING = (Result.EQUAL, Result.UNKNOWN, Result.ADOPTED, Result.KEPT)
 
 
 def history_of(ledger: Ledger, producer: int, provenance: Iterable[Provenance]) -> ProducerHistory:
+    """The samples of a run whose provenance was not read are left to other nodes, and to `index`."""
     wanted = ledger.plan.producers[producer].id
-    fingerprints, of_run = {}, {}
+    fingerprints = {}
+    of_run: dict[str, str | None] = {}
     runs = defaultdict(list)
     verdicts: list[tuple[str, Verdict]] = []
     outputs: set[str] = set()
@@ -161,20 +162,20 @@ def history_of(ledger: Ledger, producer: int, provenance: Iterable[Provenance]) 
         for identity, fingerprint, found in run.producers:
             if identity.id == wanted:
                 fingerprints[fingerprint.digest] = fingerprint
-                of_run[run.run] = fingerprint.digest
+                of_run[run.run] = fingerprint.digest if run.is_read else of_run.get(run.run)
                 runs[fingerprint.digest].append(run)
                 verdicts += [(fingerprint.digest, verdict) for verdict in found]
-    makers = defaultdict(list)
-    for number in _receipts_with_results(ledger, producer):
-        makers[of_run.get(ledger.receipts[number].id[:RUN], UNRECORDED)].append(number)
+    makers = _makers(ledger, producer, of_run)
     adopter = next((one for one, verdict in verdicts if verdict.against == UNRECORDED), None)
-    return ProducerHistory(fingerprints, dict(runs), verdicts, dict(makers), adopter, outputs)
+    return ProducerHistory(fingerprints, dict(runs), verdicts, makers, adopter, outputs)
 
 
-def _receipts_with_results(ledger: Ledger, producer: int) -> list[int]:
-    """A skip is a result too, and so is an input that gave no sample."""
-    wanted = ledger.plan.producers[producer].id
-    skips = ledger.skips.receipt[np.isin(ledger.skips.producer, (producer, ALL_PRODUCERS))]
-    empty = ledger.entries.receipt[(ledger.entries.closed > 0) & (ledger.entries.listed == 0)]
-    numbers = np.unique(np.concatenate([ledger.pieces[producer].receipts, skips, empty])).tolist()
-    return [number for number in numbers if wanted in ledger.receipts[number].producers]
+def _makers(ledger: Ledger, producer: int, of_run: dict[str, str | None]) -> dict[str, list[int]]:
+    """In the order of their first receipts. A run that has None is left out."""
+    numbers = ledger.receipts_with_results(producer)
+    runs, run_numbers = ledger.receipts.runs
+    places: dict[str | None, int] = {}
+    of_runs = np.array([places.setdefault(of_run.get(run, UNRECORDED), len(places)) for run in runs], np.int64)
+    names = list(places)
+    groups = sorted(groups_of(of_runs[run_numbers[numbers]]), key=lambda group: group[1][0])
+    return {name: numbers[own].tolist() for place, own in groups if (name := names[place])}

@@ -17,16 +17,20 @@ from featcache.errors import BuildError, CacheError, CorruptError, UsageError
 from featcache.format import layout, manifest
 from featcache.format.fingerprint import show_differences
 from featcache.format.manifest import Footer
+from featcache.format.plan import highest_plans
 from featcache.format.provenance import read_all_provenance
-from featcache.format.receipt import Receipt
+from featcache.format.receipt import Receipt, each_receipt
 from featcache.ledger.heartbeat import read_runs, show_runs
 from featcache.ledger.history import history_of
-from featcache.ledger.ledger import Counts, Ledger
-from featcache.ledger.merge import Merge
+from featcache.ledger.ledger import Counts, Ledger, ledger_of
+from featcache.ledger.merge.footer import footer_of
+from featcache.ledger.merge.rows import write_rows
+from featcache.ledger.receipts.summary import write_summary
 from featcache.ledger.report import FailureBudget, Report, too_many_failures
+from featcache.ledger.served import Served, read_served
 from featcache.ledger.shares import share_of
 from featcache.progress import say
-from featcache.storage import Store, open_store
+from featcache.storage import FileInfo, Store, open_store
 from featcache.storage.local import writing
 from featcache.units import show_count, show_duration, show_some
 
@@ -46,10 +50,9 @@ def index(
     store, budget = open_store(out, storage_options), FailureBudget.parse(max_failures)
     if not isinstance(wait, (int, float)) or not wait >= 0:
         raise UsageError(f"--wait is {wait!r}. Give a number of seconds.")
-    ledger = _awaited(store, wait)
-    counts = ledger.counts()
-    complete = index_ledger(store, ledger, budget, allow_partial=allow_partial)
-    return Report(counts.samples, 0, counts.skipped, counts.failures, complete)
+    ledger = _awaited(store, wait) if wait else None
+    layout.require_cache(store)
+    return _index_afresh(store, ledger, budget, allow_partial)
 
 
 def _awaited(store: Store, wait: float) -> Ledger:
@@ -80,33 +83,95 @@ def _awaited(store: Store, wait: float) -> Ledger:
 
 
 def index_ledger(store: Store, ledger: Ledger, budget: FailureBudget, *, allow_partial: bool = False) -> bool:
-    """Returns whether the cache is complete."""
-    summarize(store, ledger)
-    counts = ledger.counts()
-    allowed = budget.allows(counts, counts.inputs)
-    if counts.unfinished and not allow_partial:
-        raise BuildError(_unfinished(store, ledger, counts))
-    if not allowed and not allow_partial:
-        raise BuildError(too_many_failures(ledger, counts, store))
-    _refuse_mixtures(store, ledger)
-    merge = Merge(store, ledger, counts.unfinished if allowed else int((~ledger.done).sum()))
-    _check_files(store, merge.footer)
-    if not _is_current(store, merge.footer.digest):
-        _write(store, merge)
-    return allowed and not counts.unfinished
+    """Index the cache as it is by now, of which `ledger` is an earlier view. Returns whether it is complete."""
+    return _index_afresh(store, ledger, budget, allow_partial).complete
+
+
+def _index_afresh(store: Store, ledger: Ledger | None, budget: FailureBudget, allow_partial: bool) -> Report:
+    """Indexers may run at once. Each keeps the rows that are served, and looks again if another has written meanwhile.
+
+    So the last to write has either seen all that the others saw, or notices their files afterwards.
+    """
+    while True:
+        before = store.entries(layout.MANIFESTS)
+        plans = highest_plans(store)
+        ledger = _caught_up(store, ledger)
+        summarize(store, ledger)
+        counts = ledger.counts()
+        allowed = budget.allows(counts, counts.inputs)
+        if counts.unfinished and not allow_partial:
+            raise BuildError(_unfinished(store, ledger, counts))
+        if not allowed and not allow_partial:
+            raise BuildError(too_many_failures(ledger, counts, store))
+        _refuse_mixtures(store, ledger)
+        report = Report(counts.samples, 0, counts.skipped, counts.failures, allowed and not counts.unfinished)
+        footer = footer_of(store, ledger, counts.unfinished if allowed else int((~ledger.done).sum()))
+        _check_files(store, footer)
+        if _digest(ledger.served) == footer.digest and _is_sound(store, footer.digest):
+            return report
+        _write(store, ledger, footer)
+        if _digest(read_served(store)) != _digest(ledger.served):
+            continue
+        store.copy(layout.manifest_path(footer.digest), layout.MANIFEST)
+        rivals = _written_since(store, before, footer.digest)
+        newer = _newest(store, ledger, rivals)
+        if newer:
+            # It may just have been overwritten, and a build that has begun since may keep it from being made again.
+            store.copy(newer, layout.MANIFEST)
+        elif highest_plans(store) == plans and not (rivals and report.complete):
+            return report
+
+
+def _caught_up(store: Store, ledger: Ledger | None) -> Ledger:
+    """With every receipt, and of the newest plan."""
+    if ledger is None:
+        return Ledger.read(store)
+    fresh = Ledger.read(store, None, ledger.contexts, ledger.all_receipts)
+    return fresh if fresh.plan.digest == ledger.plan.digest else fresh.with_contexts(None)
+
+
+def _digest(served: Served | None) -> str | None:
+    return served.footer.digest if served else None
+
+
+def _written_since(store: Store, before: list[FileInfo], own: str) -> list[str]:
+    """The paths of other indexers' manifests."""
+    names = {entry.name for entry in set(store.entries(layout.MANIFESTS)) - set(before)}
+    digests = sorted(name.removesuffix(".parquet") for name in names)
+    return [layout.manifest_path(digest) for digest in digests if layout.ID.fullmatch(digest) and digest != own]
+
+
+def _newest(store: Store, ledger: Ledger, paths: list[str]) -> str | None:
+    """Of some manifests, the complete one that draws on most receipts which this ledger had not seen, if any does."""
+    unseen = {}
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError, CorruptError):
+            rival = Served(*manifest.read_footer(store, path))
+            count = int((~ledger.all_receipts.places_of(rival.receipt_ids)[1]).sum())
+            if count and not rival.footer.unfinished:
+                unseen[path] = count
+    return max(unseen, key=unseen.__getitem__, default=None)
 
 
 def is_indexed(store: Store, ledger: Ledger) -> bool:
-    """Whether `manifest.parquet` is this ledger's manifest. It takes a few requests."""
-    try:
-        served = manifest.read_footer(store, layout.MANIFEST)[0]
-    except (FileNotFoundError, CorruptError):
+    """Whether `manifest.parquet` is this ledger's manifest, though it may serve other copies of some samples.
+
+    It takes a few requests, and one for each such copy that the ledger has not seen.
+    """
+    served = None if ledger.counts().unfinished else read_served(store)
+    if served is None or served.footer.unfinished or served.footer.rows != ledger.counts().samples:
         return False
-    return not ledger.counts().unfinished and served.digest == Merge(store, ledger, 0).footer.digest
+    unseen = served.receipt_ids[~ledger.all_receipts.places_of(served.receipt_ids)[1]]
+    if len(unseen) or _digest(served) != _digest(ledger.served):
+        receipts = ledger.all_receipts.plus(each_receipt(store, [name.decode() for name in unseen.tolist()]))
+        ledger = ledger_of(ledger.plan, receipts, ledger.contexts, served)
+    return not ledger.counts().unfinished and served.footer.digest == footer_of(store, ledger, 0).digest
 
 
 def summarize(store: Store, ledger: Ledger) -> None:
-    """The place for whatever spares later commands the reading of this ledger's receipts."""
+    """Spare later commands the reading of this ledger's receipts."""
+    if ledger.focus is None:
+        write_summary(store, ledger.all_receipts)
 
 
 def _refuse_mixtures(store: Store, ledger: Ledger) -> None:
@@ -149,23 +214,25 @@ def _unfinished(store: Store, ledger: Ledger, counts: Counts) -> str:
 
 def _check_files(store: Store, footer: Footer) -> None:
     """Zarr would read a missing file as zeros."""
-    files = [file for shard in range(len(footer.shard_ids)) for _, file in footer.files(shard)]
+    expected = footer.file_sizes()
+    paths = list(expected)
 
     def size_of(path: str) -> int | None:
-        with contextlib.suppress(FileNotFoundError):
+        try:
             return store.stat(path).size
-        return None
+        except FileNotFoundError:
+            return None
 
     if store.is_local:
         with ThreadPoolExecutor(8) as threads:  # on a network mount, each waits for the server
-            parts = threads.map(lambda k: {file.path: size_of(file.path) for file in files[k::8]}, range(8))
+            parts = threads.map(lambda k: {path: size_of(path) for path in paths[k::8]}, range(8))
             sizes = {path: size for part in parts for path, size in part.items()}
     else:
         sizes = {f"{layout.SHARDS}/{entry.name}": entry.size for entry in store.entries(layout.SHARDS, recursive=True)}
     wrong = [
-        f"{store.where(file.path)} " + (f"has {size:,} bytes of {file.size:,}" if size is not None else "is missing")
-        for file in files
-        if (size := sizes.get(file.path)) != file.size
+        f"{store.where(path)} " + (f"has {size:,} bytes of {wanted:,}" if size is not None else "is missing")
+        for path, wanted in expected.items()
+        if (size := sizes.get(path)) != wanted
     ]
     if wrong:
         raise CorruptError(
@@ -174,24 +241,21 @@ def _check_files(store: Store, footer: Footer) -> None:
         )
 
 
-def _is_current(store: Store, digest: str) -> bool:
+def _is_sound(store: Store, digest: str) -> bool:
     try:
         paths = layout.MANIFEST, layout.manifest_path(digest)
-        if manifest.read_footer(store, layout.MANIFEST)[0].digest != digest:
-            return False
         return all(manifest.check_manifest(store, path).digest == digest for path in paths)
     except (FileNotFoundError, CorruptError):
         return False
 
 
-def _write(store: Store, merge: Merge) -> None:
-    path = layout.manifest_path(merge.footer.digest)
+def _write(store: Store, ledger: Ledger, footer: Footer) -> None:
+    name = os.path.basename(layout.manifest_path(footer.digest))
     with writing(tempfile.gettempdir()), tempfile.TemporaryDirectory(prefix="featcache-") as scratch:
         staged = store.stage(layout.MANIFESTS, scratch)
         try:
             with writing(staged):
-                merge.write(os.path.join(staged, os.path.basename(path)), scratch)
+                write_rows(store, ledger, footer, os.path.join(staged, name), scratch)
             store.publish(staged, layout.MANIFESTS)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
-    store.copy(path, layout.MANIFEST)

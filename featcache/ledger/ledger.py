@@ -6,15 +6,16 @@ of samples is one `Spans`, and no step here has a Python object for an input or 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple, Optional
 
 import numpy as np
 
 from featcache.causes import Cause, Failure
 from featcache.format.plan import Plan, current_plan
-from featcache.format.receipt import ALL_PRODUCERS, LISTING, Outcome, Receipt, read_receipts
+from featcache.format.receipt import ALL_PRODUCERS, LISTING, Receipt
 from featcache.ledger.entries import (
     ABSENT,
     EVERY_CONTEXT,
@@ -26,24 +27,15 @@ from featcache.ledger.entries import (
     settle,
 )
 from featcache.ledger.origins import Standing, of_highest_revisions, rivals_among
-from featcache.ledger.spans import Ints, Mask, Spans, joined, mask_of, offsets
+from featcache.ledger.pieces import Pieces, one_for_each_sample, rows_of
+from featcache.ledger.receipts.focus import Focus
+from featcache.ledger.receipts.reading import ReceiptReader, with_new_receipts
+from featcache.ledger.receipts.table import Receipts, as_ids
+from featcache.ledger.served import Served, read_served
+from featcache.ledger.spans import NO_SPANS, Ints, Mask, Spans, mask_of, offsets
 from featcache.storage import Store
 
-
-class Pieces(NamedTuple):
-    """Stretches of the line, and the rows of shards that hold them."""
-
-    starts: Ints
-    ends: Ints
-    receipts: Ints  # places in `Ledger.receipts`
-    rows: Ints  # the first of each stretch
-
-    def at(self, which: Ints | Mask) -> Pieces:
-        return Pieces(*(column[which] for column in self))
-
-    def within(self, spans: Spans) -> Pieces:
-        source, starts, ends = spans.clip(self.starts, self.ends)
-        return Pieces(starts, ends, self.receipts[source], self.rows[source] + starts - self.starts[source])
+_FIRST_WITNESSES = 2  # receipts of another node, for a probe to choose from
 
 
 class Outcomes(NamedTuple):
@@ -87,8 +79,9 @@ class Counts(NamedTuple):
 class Ledger:
     plan: Plan
     contexts: Optional[Sequence[str]]  # if given, an input is done only if a run with one of these listed it
-    all_receipts: Sequence[Receipt]
-    receipts: list[Receipt]  # those that name any of the plan's producers, by id
+    served: Optional[Served]  # the manifest that was current before the receipts were listed
+    all_receipts: Receipts
+    receipts: Receipts  # those that name any of the plan's producers, by id
     entries: Entries  # those that count
     inputs: InputStates
     line: Ints  # where each input's stretch starts, and then the end
@@ -96,23 +89,57 @@ class Ledger:
     tag_pieces: Pieces  # the rows of receipts that have each sample's key and tags
     wanted: Spans  # the listed samples, or the chosen ones
     held: list[Spans]  # for each producer, the samples that it need not compute
+    kept: Spans  # the samples of which that manifest serves some row that still counts
     built: Spans  # what a manifest serves
     skipped: Spans
     done: Mask  # the inputs of which every wanted sample is built or skipped
     tried: Mask  # and those too of which the rest failed
     skips: Outcomes
     failed: Outcomes  # one for each sample or input that is still missing, in the cache's order
+    focus: Optional[Focus] = None  # if given, it is right only for that node's share
 
     @staticmethod
     def read(
-        store: Store, plan: Plan | None = None, contexts: Sequence[str] | None = None, known: Sequence[Receipt] = ()
+        store: Store,
+        plan: Plan | None = None,
+        contexts: Sequence[str] | None = None,
+        known: Sequence[Receipt] = (),
+        focus: Focus | None = None,
     ) -> Ledger:
         """By default, of the cache's own plan. The receipts that are `known` are not read again."""
-        return ledger_of(current_plan(store) if plan is None else plan, read_receipts(store, known), contexts)
+        served = read_served(store)
+        plan = current_plan(store) if plan is None else plan
+        # What a node with a focus lacks of a later look is its own new receipts, which no summary has yet.
+        reader = ReceiptReader(store, Receipts.of(known), tries_summary=not (focus and known))
+        if focus:
+            return replace(_focused(plan, reader, contexts, served, focus), focus=focus)
+        return ledger_of(plan, reader.read(reader.ids), contexts, served)
 
     def refreshed(self, store: Store, runs: Collection[str] | None = None) -> Ledger:
         """With `runs`, only the new receipts of those runs are read."""
-        return ledger_of(self.plan, read_receipts(store, self.all_receipts, runs), self.contexts)
+        if runs is None:
+            return Ledger.read(store, self.plan, self.contexts, self.all_receipts, self.focus)
+        return self.with_receipts(with_new_receipts(store, self.all_receipts, runs))
+
+    def with_receipts(self, receipts: Receipts) -> Ledger:
+        if receipts is self.all_receipts:
+            return self
+        return replace(ledger_of(self.plan, receipts, self.contexts, self.served), focus=self.focus)
+
+    def with_contexts(self, contexts: Sequence[str] | None) -> Ledger:
+        return replace(ledger_of(self.plan, self.all_receipts, contexts, self.served), focus=self.focus)
+
+    def receipts_with_results(self, producer: int) -> Ints:
+        """A skip is a result too, and so is an input that gave no sample."""
+        wanted = self.plan.producers[producer].id
+        skips = self.skips.receipt[np.isin(self.skips.producer, (producer, ALL_PRODUCERS))]
+        empty = self.entries.receipt[(self.entries.closed > 0) & (self.entries.listed == 0)]
+        has_results = mask_of(np.concatenate([self.pieces[producer].receipts, skips, empty]), len(self.receipts))
+        return np.flatnonzero(has_results & self.receipts.having(lambda pattern: wanted in pattern.producers))
+
+    def runs_with_results(self, producer: int) -> set[str]:
+        names, numbers = self.receipts.runs
+        return {names[number] for number in np.unique(numbers[self.receipts_with_results(producer)]).tolist()}
 
     def counts(self, share: Mask | None = None) -> Counts:
         if share is None:
@@ -129,26 +156,66 @@ class Ledger:
 
     def failures(self, share: Mask | None = None) -> Iterator[Failure]:
         failed = self.failed if share is None else self.failed.at(share[self.failed.place])
+        receipt_at = lru_cache(1024)(self.receipts.__getitem__)
         for row in range(len(failed.place)):
-            receipt = self.receipts[failed.receipt[row]]
+            receipt = receipt_at(failed.receipt.item(row))
+            assert isinstance(receipt, Receipt)
             key = None if failed.of_input[row] else receipt.failed_keys[failed.key[row]]
             yield Failure(self.plan.name(failed.place[row]), key, Cause(*receipt.causes[failed.cause[row]]))
 
-    def skip_causes(self) -> Iterator[Cause]:
-        for receipt, cause in zip(self.skips.receipt.tolist(), self.skips.cause.tolist()):
-            yield Cause(*self.receipts[receipt].causes[cause])
+    def skip_causes(self) -> Iterator[tuple[Cause, int]]:
+        """Each with a count. One may come several times."""
+        width = int(self.skips.cause.max(initial=0)) + 1
+        pairs, counts = np.unique(self.skips.receipt * width + self.skips.cause, return_counts=True)
+        causes_of = lru_cache(1)(self.receipts.columns["causes"].json_of)
+        for pair, count in zip(pairs.tolist(), counts.tolist()):
+            yield Cause(*causes_of(pair // width)[pair % width]), count
 
 
-def ledger_of(plan: Plan, all_receipts: Sequence[Receipt], contexts: Sequence[str] | None = None) -> Ledger:
-    producers = [producer.id for producer in plan.producers]
-    receipts = sorted((r for r in all_receipts if set(r.producers) & set(producers)), key=lambda r: r.id)
+def _focused(
+    plan: Plan, reader: ReceiptReader, contexts: Sequence[str] | None, served: Served | None, focus: Focus
+) -> Ledger:
+    provenance = focus.provenance()
+    receipts = reader.read(reader.ids[focus.needs(reader.ids, provenance)])
+    is_of_plan = _naming(plan, receipts)
+    has_older = (is_of_plan & receipts.having(lambda pattern: pattern.context != focus.context)).any()
+    if has_older and (contexts is None or len(contexts) > 1):  # any node's listing may show that those are outdated
+        return ledger_of(plan, reader.read(reader.ids), contexts, served)
+    unread = reader.ids[~receipts.places_of(reader.ids)[1]]
+    count = _FIRST_WITNESSES
+    while True:
+        ledger = ledger_of(plan, receipts, contexts, served)
+        more = {
+            name.decode()
+            for number, producer in enumerate(plan.producers)
+            for name in focus.witnesses(producer.id, provenance, ledger.runs_with_results(number), unread, count)
+        }
+        if not more:
+            return ledger
+        receipts = reader.read(as_ids(sorted(more)))
+        unread = unread[~np.isin(unread, as_ids(more))]
+        count *= 4
+
+
+def _naming(plan: Plan, receipts: Receipts) -> Mask:
+    producers = {producer.id for producer in plan.producers}
+    return receipts.having(lambda pattern: producers.intersection(pattern.producers))
+
+
+def ledger_of(
+    plan: Plan, found: Iterable[Receipt], contexts: Sequence[str] | None = None, served: Served | None = None
+) -> Ledger:
+    all_receipts = Receipts.of(found)
+    receipts = all_receipts.where(_naming(plan, all_receipts))
     entries = entries_of(plan, receipts)
     is_newest = of_highest_revisions(entries, len(plan))
     if rivals := rivals_among(entries, is_newest, len(plan)):
         is_rival = rivals.entries.place != ABSENT
-        apart = _account(rivals.as_inputs(plan), all_receipts, receipts, rivals.entries, is_rival, EVERY_CONTEXT)
+        apart = _account(
+            rivals.as_inputs(plan), all_receipts, receipts, rivals.entries, is_rival, EVERY_CONTEXT, served
+        )
         is_newest &= ~rivals.losing_entries(_standing(apart))
-    return _account(plan, all_receipts, receipts, entries, is_newest, contexts)
+    return _account(plan, all_receipts, receipts, entries, is_newest, contexts, served)
 
 
 def _standing(ledger: Ledger) -> Standing:
@@ -158,18 +225,19 @@ def _standing(ledger: Ledger) -> Standing:
         has_ended=ledger.tried & ~has_failed,
         failures=np.bincount(ledger.failed.place, minlength=len(ledger.plan)),
         has_failed=has_failed,
-        is_served=np.zeros(len(ledger.plan), bool),
+        is_served=_in_each_input(ledger.kept, ledger.line) > 0,
         samples=_in_each_input(ledger.built, ledger.line),
     )
 
 
 def _account(
     plan: Plan,
-    all_receipts: Sequence[Receipt],
-    receipts: list[Receipt],
+    all_receipts: Receipts,
+    receipts: Receipts,
     entries: Entries,
     is_newest: Mask,
     contexts: Sequence[str] | None,
+    served: Served | None,
 ) -> Ledger:
     producers = [producer.id for producer in plan.producers]
     inputs, counted = settle(plan, entries, is_newest)
@@ -177,16 +245,24 @@ def _account(
     line, wanted = _lay_line(plan, inputs.listed)
 
     rows, is_retagged = _shard_rows(receipts, entries, counted, line, inputs)
-    pieces = [_without_repeats(_rows_of(producer, rows, receipts, all_receipts)) for producer in producers]
+    pieces = []
+    kept_in_part = NO_SPANS
+    kept_whole = ~NO_SPANS
+    for name in producers:
+        every = rows_of(name, rows, receipts, all_receipts)
+        kept = every.in_rows(served.rows_of(name, receipts).spans if served else NO_SPANS, receipts)
+        pieces.append(one_for_each_sample(every, kept))
+        kept_in_part |= kept.spans
+        kept_whole &= kept.spans
     outcomes = _outcomes(receipts, entries, counted, line, producers)
-    skips = outcomes.at(~outcomes.failed)
+    skips = outcomes.at(~outcomes.failed & ~kept_whole.holds(outcomes.point))  # a late duplicate takes nothing away
     skipped = skips.points
-    held = [Spans.of(own.starts, own.ends) | skipped for own in pieces]
-    tag_pieces = _tag_pieces(pieces[0], rows.at(is_retagged), receipts, line, inputs)
-    settled = wanted & (Spans.of(tag_pieces.starts, tag_pieces.ends) | skipped)
+    held = [own.spans | skipped for own in pieces]
+    tag_pieces = _tag_pieces(pieces[0], rows.at(is_retagged), receipts, line, inputs, served)
+    settled = wanted & (tag_pieces.spans | skipped)
     settled &= ~_stretches(line, chosen_from_another_listing(plan, inputs))
-    for own in held:
-        settled &= own
+    for spans in held:
+        settled &= spans
     missing = wanted & ~settled
 
     failures = outcomes.at(outcomes.failed)
@@ -198,6 +274,7 @@ def _account(
     return Ledger(
         plan=plan,
         contexts=contexts,
+        served=served,
         all_receipts=all_receipts,
         receipts=receipts,
         entries=entries.at(counted),
@@ -207,6 +284,7 @@ def _account(
         tag_pieces=tag_pieces,
         wanted=wanted,
         held=held,
+        kept=kept_in_part,
         built=settled & ~skipped & sound,
         skipped=wanted & skipped & sound,
         done=is_listed & (_in_each_input(missing, line) == 0),
@@ -239,78 +317,46 @@ def _lay_line(plan: Plan, listed: Ints) -> tuple[Ints, Spans]:
     return line, Spans.of(points, points + 1)
 
 
-def _owners(tables: Sequence[Ints]) -> Ints:
-    """For each row of some tables that lie end to end, its table."""
-    return np.repeat(np.arange(len(tables)), [len(table) for table in tables])
-
-
 def _shard_rows(
-    receipts: list[Receipt], entries: Entries, counted: Mask, line: Ints, inputs: InputStates
+    receipts: Receipts, entries: Entries, counted: Mask, line: Ints, inputs: InputStates
 ) -> tuple[Pieces, Mask]:
     """The rows of all receipts whose entries count, and which of them are of their input's latest retagging."""
-    tables = [receipt.spans for receipt in receipts]
-    owners = _owners(tables)
-    entry, position, count = joined(tables, 3).T
-    entry = entry + entries.receipt.searchsorted(owners)
-    first_rows = offsets(count)[:-1] - offsets([receipt.rows for receipt in receipts])[owners]
+    owners = receipts.columns["spans"].owners
+    entry, position, count = receipts.columns["spans"].values.T
+    entry = entry + receipts.columns["entries"].bounds[owners]
+    first_rows = offsets(count)[:-1] - receipts.row_bounds[owners]
     starts = line[entries.place[entry]] + position
     is_retagged = (entries.retags[entry] > 0) & (entries.retags[entry] == inputs.retags[entries.place[entry]])
     return Pieces(starts, starts + count, owners, first_rows).at(counted[entry]), is_retagged[counted[entry]]
 
 
-def _tag_pieces(first: Pieces, retagged: Pieces, receipts: list[Receipt], line: Ints, inputs: InputStates) -> Pieces:
+def _tag_pieces(
+    first: Pieces, retagged: Pieces, receipts: Receipts, line: Ints, inputs: InputStates, served: Served | None
+) -> Pieces:
     """Until they are replaced, tags are the same in every producer's receipts, so the first one's serve."""
     if not inputs.retags.any():
         return first
-    has_only_tags = np.array([receipt.has_only_tags for receipt in receipts], bool)
-    parts = first.within(_stretches(line, inputs.retags == 0)), retagged.at(has_only_tags[retagged.receipts])
-    return _without_repeats(Pieces(*map(np.concatenate, zip(*parts))))
+    every = first.within(_stretches(line, inputs.retags == 0)).plus(
+        retagged.at(receipts.has_only_tags[retagged.receipts])
+    )
+    kept = every.in_rows(served.replaced_tags(receipts).spans if served else NO_SPANS, receipts)
+    return one_for_each_sample(every, kept)
 
 
-def _rows_of(producer: str, rows: Pieces, receipts: list[Receipt], all_receipts: Sequence[Receipt]) -> Pieces:
-    """The rows that hold one producer's arrays, less those that were given up."""
-    has_arrays = [any(written.array.producer == producer for written in receipt.arrays) for receipt in receipts]
-    rows = rows.at(np.array(has_arrays, bool)[rows.receipts])
-
-    # To take the voids out, the rows of all shards are numbered through.
-    shard_starts = offsets([receipt.rows for receipt in receipts])
-    numbers = {receipt.id: number for number, receipt in enumerate(receipts)}
-    voids = [
-        (numbers[shard], first, end)
-        for receipt in all_receipts
-        for shard, of, first, end in receipt.voids
-        if of == producer and shard in numbers
-    ]
-    shards, firsts, ends = np.array(voids, np.int64).reshape(-1, 3).T
-    lost = Spans.of(shard_starts[shards] + firsts, np.minimum(shard_starts[shards] + ends, shard_starts[shards + 1]))
-    through = shard_starts[rows.receipts] + rows.rows
-    source, firsts, ends = (~lost).clip(through, through + rows.ends - rows.starts)
-    rows = rows.at(source)
-    cut = firsts - through[source]
-    return Pieces(rows.starts + cut, rows.starts + cut + ends - firsts, rows.receipts, rows.rows + cut)
-
-
-def _without_repeats(pieces: Pieces) -> Pieces:
-    """In the line's order. Where two runs computed the same samples, the piece that starts first serves them."""
-    pieces = pieces.at(np.argsort(pieces.starts, kind="stable"))
-    covered_up_to = joined([[0], np.maximum.accumulate(pieces.ends)])[:-1]
-    starts = np.maximum(pieces.starts, covered_up_to)
-    return Pieces(starts, pieces.ends, pieces.receipts, pieces.rows + starts - pieces.starts).at(starts < pieces.ends)
-
-
-def _outcomes(receipts: list[Receipt], entries: Entries, counted: Mask, line: Ints, producers: list[str]) -> Outcomes:
+def _outcomes(receipts: Receipts, entries: Entries, counted: Mask, line: Ints, producers: list[str]) -> Outcomes:
     """Those whose entries count, and whose producers the plan still has."""
-    tables = [receipt.outcomes for receipt in receipts]
-    owners = _owners(tables)
-    entry, position, producer, failed, cause = joined(tables, len(Outcome._fields)).T
-    entry = entry + entries.receipt.searchsorted(owners)
+    column = receipts.columns["outcomes"]
+    owners = column.owners
+    entry, position, producer, failed, cause = column.values.T
+    entry = entry + receipts.columns["entries"].bounds[owners]
     numbers = {name: number for number, name in enumerate(producers)}
-    in_plan = np.array([numbers.get(name, len(numbers)) for r in receipts for name in r.producers], np.int64)
-    first_producers = offsets([len(receipt.producers) for receipt in receipts])[owners]
+    patterns = receipts.pattern_list
+    in_plan = np.array([numbers.get(name, len(numbers)) for each in patterns for name in each.producers], np.int64)
+    first_producers = offsets([len(each.producers) for each in patterns])[receipts.pattern_numbers[owners]]
     producer = np.where(producer == ALL_PRODUCERS, producer, in_plan[first_producers + np.maximum(producer, 0)])
     stands = counted[entry] & (producer < len(numbers))
-    keys = np.cumsum(failed) - 1 - offsets([len(receipt.failed_keys) for receipt in receipts])[owners]
+    failures_before = offsets(failed)
+    keys = failures_before[:-1] - failures_before[column.bounds[owners]]
     place = entries.place[entry]
-    return Outcomes(place, line[place] + position, position == LISTING, failed > 0, producer, owners, cause, keys).at(
-        stands
-    )
+    every = Outcomes(place, line[place] + position, position == LISTING, failed > 0, producer, owners, cause, keys)
+    return every.at(stands)

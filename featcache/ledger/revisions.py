@@ -12,7 +12,7 @@ from featcache.format import document, layout
 from featcache.format.provenance import Provenance
 from featcache.format.receipt import ALL_PRODUCERS, COMPANION_BITS, UNKNOWN, Entry, Receipt
 from featcache.ledger.entries import ABSENT
-from featcache.ledger.ledger import Ledger, ledger_of
+from featcache.ledger.ledger import Ledger
 from featcache.ledger.shares import Share
 from featcache.ledger.spans import Ints, Mask, mask_of
 from featcache.units import show_count, show_some
@@ -90,8 +90,9 @@ def revise(ledger: Ledger, inputs: Stamped, share: Share, node: Reviser, provena
         entries[:, Entry._fields.index(name)] = column[places]
     names = document.pack_texts([inputs.names[place] for place in places.tolist()])
     producers = [producer.id for producer in ledger.plan.producers]
-    opening = Receipt(layout.new_id(node.run), producers, node.context, names, entries)
-    ledger = ledger_of(ledger.plan, [*ledger.all_receipts, opening], ledger.contexts)
+    name = node.run + layout.OPENING + document.digest(producers, node.context, *names.values(), entries)
+    opening = Receipt(name[:24], producers, node.context, names, entries)
+    ledger = ledger.with_receipts(ledger.all_receipts.plus([opening]))
     return Revised(ledger, opening, int((renewed & share.own).sum()))
 
 
@@ -120,8 +121,9 @@ def _has_only(ledger: Ledger, token: int) -> Mask:
 def _built_alike(ledger: Ledger, inputs: Stamped, node: Reviser, provenance: Sequence[Provenance]) -> Mask:
     """The inputs that were built under a view which this node has had too, or in which it finds some input the same."""
     views = {run.run: run.view for run in provenance}
-    runs = [receipt.id[: layout.RUN] for receipt in ledger.receipts]
+    runs, run_numbers = ledger.receipts.runs
     names, numbers = np.unique([views.get(run, run) for run in runs], return_inverse=True)
+    numbers = numbers[run_numbers]
     worked = ledger.entries.at((ledger.entries.listed > 0) | (ledger.entries.closed > 0))
     own_views = [run.view for run in provenance if (run.rank, run.num_nodes) == (node.rank, node.num_nodes)]
     is_alike = np.isin(names, own_views if node.num_nodes else [])  # an elastic node's rank does not tell its machine

@@ -86,3 +86,6 @@ class Spans(NamedTuple):
         first, last = self.starts.searchsorted((start, end))
         ranges = zip(self.starts[first:last].tolist(), self.ends[first:last].tolist())
         return [bound - start for pair in ranges for bound in pair]
+
+
+NO_SPANS = Spans(joined([]), joined([]))

@@ -9,6 +9,7 @@ from featcache.format.plan import UNLISTED, Identity, Plan, Selection
 from featcache.format.receipt import LISTING, UNKNOWN, Entry, Outcome, Receipt, table
 from featcache.format.shard import Array
 from featcache.format.shard_writer import Written
+from featcache.ledger.served import Stretches
 
 NAMES = ["a", "b", "c", "d"]
 SIZE = 10
@@ -86,3 +87,27 @@ def histories(draw):
     found = [draw(receipts(f"r{number}")) for number in range(draw(st.integers(0, 4)))]
     void = st.tuples(st.sampled_from(["r0", "r1"]), st.sampled_from("pq"), st.integers(0, 2), st.integers(2, 5))
     return draw(st.permutations([*found, Receipt("void", [], voids=draw(st.lists(void, max_size=2)))]))
+
+
+class Manifest(frozenset):
+    """In place of a `Served`: any (shard, producer, row), where no producer stands for replaced tags."""
+
+    def rows_of(self, producer, receipts):
+        starts = [
+            start + row
+            for start, receipt in zip(receipts.row_bounds, receipts)
+            for row in range(receipt.rows)
+            if (receipt.id, producer, row) in self
+        ]
+        starts = np.array(starts, np.int64)
+        return Stretches(starts, starts + 1, starts)
+
+    def replaced_tags(self, receipts):
+        return self.rows_of(None, receipts)
+
+
+@st.composite
+def manifests(draw):
+    shards = draw(st.sets(st.sampled_from(["r0", "r1", "r2", "r3"]), max_size=2))
+    producers, first = draw(mostly(["p", "q", None], ["p"])), draw(mostly(0, 1))
+    return Manifest((shard, producer, row) for shard in shards for producer in producers for row in range(first, 16))

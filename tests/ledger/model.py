@@ -12,8 +12,8 @@ from tests.ledger.histories import TIMELESS
 Said = namedtuple("Said", ["id", "number", "receipt", *Entry._fields])
 
 
-def read(plan, receipts, context=None):
-    """What is known of each input, in the plan's order."""
+def read(plan, receipts, context=None, served=()):
+    """What is known of each input, in the plan's order. `served` has the manifest's (shard, producer, row)."""
     producers = [producer.id for producer in plan.producers]
     voids = {(shard, of, row) for r in receipts for shard, of, first, end in r.voids for row in range(first, end)}
     said = defaultdict(list)
@@ -26,12 +26,12 @@ def read(plan, receipts, context=None):
         origins = {entry.origin for entry in said[name] if entry.revision == highest} or {0}
         rivals = [attempt(plan, place, said[name], highest, origin) for origin in origins]
         for one in rivals:
-            account(one, plan, place, voids, bool(closers_of(one)))
+            account(one, plan, place, voids, served, bool(closers_of(one)))
         inputs.append(max(rivals, key=merits))
     outdated = {context for one in inputs for context in outdated_by(one)}
     for place, one in enumerate(inputs):
         closers = {entry.receipt.context for entry in closers_of(one)}
-        account(one, plan, place, voids, closers - outdated if context is None else context in closers)
+        account(one, plan, place, voids, served, closers - outdated if context is None else context in closers)
     return inputs
 
 
@@ -41,10 +41,10 @@ def merits(one):
     first = min((one.said.index(entry) for entry in worked or one.own), default=0)
     failures = len(one.failures) if one.ended else 0
     is_empty = one.done and not one.built
-    return one.done, one.ended, -failures, one.tried, is_empty, bool(worked), -first
+    return one.done, one.ended, -failures, one.tried, any(one.kept.values()), is_empty, bool(worked), -first
 
 
-def account(one, plan, place, voids, listed):
+def account(one, plan, place, voids, served, listed):
     producers = [producer.id for producer in plan.producers]
     one.wanted = set(range(one.listed))
     if plan.selection:
@@ -54,8 +54,18 @@ def account(one, plan, place, voids, listed):
         one.is_misread = is_closed and listings[place] not in (UNLISTED, one.listing)
         listed = ((is_closed and not one.is_misread) or not counts[place]) and listings[place] != UNLISTED
     one.rows = {producer: rows_of(one, producer, voids) for producer in producers}
+    one.kept = {producer: keep_served(one.rows[producer], producer, served) for producer in producers}
     one.tags = rows_of(one, None, voids) if one.retags else one.rows[producers[0]]
+    if one.retags:
+        keep_served(one.tags, None, served)
     tally(one, producers, bool(listed))
+
+
+def keep_served(rows, producer, served):
+    """Where the manifest serves some row of a sample, no other will do. Returns those samples' positions."""
+    kept = {at: {(shard, row) for shard, row in own if (shard, producer, row) in served} for at, own in rows.items()}
+    rows.update({at: own for at, own in kept.items() if own})
+    return {at for at, own in kept.items() if own}
 
 
 def attempt(plan, place, said, revision, origin):
@@ -121,6 +131,7 @@ def tally(one, producers, is_listed):
                     failed[outcome.position].add((key, receipt.causes[outcome.cause][0]))
                 else:
                     skipped.add(outcome.position)
+    skipped -= set.intersection(*one.kept.values())
     missing = {at for at in one.wanted - skipped if not all(at in rows for rows in [*one.rows.values(), one.tags])}
     missing = set(one.wanted) if one.is_misread else missing
     ended = is_listed and missing <= failed.keys()

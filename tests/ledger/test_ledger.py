@@ -15,7 +15,7 @@ from featcache.ledger.ledger import ledger_of
 from featcache.ledger.revisions import Reviser, revise
 from featcache.ledger.shares import Share
 from tests.ledger import model
-from tests.ledger.histories import NAMES, TIMELESS, TOKENS, histories, mostly, plan_of, plans
+from tests.ledger.histories import NAMES, TIMELESS, TOKENS, histories, manifests, mostly, plan_of, plans
 
 many = settings(max_examples=300)
 contexts = st.sampled_from([None, "", "other"])
@@ -27,12 +27,10 @@ def positions(ledger, spans, place):
 
 
 @many
-@given(plans(), histories(), contexts)
-def test_what_is_done_failed_and_left(plan, receipts, context):
-    ledger, inputs = (
-        ledger_of(plan, receipts, None if context is None else [context]),
-        model.read(plan, receipts, context),
-    )
+@given(plans(), histories(), contexts, manifests())
+def test_what_is_done_failed_and_left(plan, receipts, context, served):
+    ledger = ledger_of(plan, receipts, None if context is None else [context], served)
+    inputs = model.read(plan, receipts, context, served)
     for place, one in enumerate(inputs):
         assert (ledger.inputs.revision[place], ledger.inputs.origin[place]) == (one.revision, one.origin)
         assert (ledger.inputs.stale[place], ledger.done[place], ledger.tried[place]) == (one.stale, one.done, one.tried)
@@ -50,9 +48,9 @@ def test_what_is_done_failed_and_left(plan, receipts, context):
 
 
 @many
-@given(plans(), histories())
-def test_each_sample_has_one_row_that_truly_holds_it(plan, receipts):
-    ledger, inputs = ledger_of(plan, receipts), model.read(plan, receipts)
+@given(plans(), histories(), manifests())
+def test_each_sample_has_one_row_that_truly_holds_it(plan, receipts, manifest):
+    ledger, inputs = ledger_of(plan, receipts, None, manifest), model.read(plan, receipts, None, manifest)
     for producer, pieces in zip(plan.producers, ledger.pieces):
         served = [
             (point, (ledger.receipts[receipt].id, row + point - start))

@@ -25,13 +25,23 @@ from featcache.job.identity import REDO, SEED, SOURCE, Settled, as_release_1
 from featcache.ledger.heartbeat import is_live
 from featcache.ledger.history import history_of, show_nodes
 from featcache.ledger.ledger import Ledger
+from featcache.ledger.receipts.focus import runs_of, sample_of
 from featcache.ledger.revisions import view_of
 from featcache.progress import say
 from featcache.units import show_some
 
 
-def reviews_of(node: Node, ledger: Ledger, present: Present) -> list[Review]:
-    provenance = node.provenance()
+def reviews_of(node: Node, ledger: Ledger, present: Present, *, in_full: bool = False) -> list[Review]:
+    """Where every node has circumstances of its own, one node of many is compared only with a few."""
+    provenance = node.provenance(in_full=in_full)
+    sample = {
+        variant[0].run
+        for number, producer in enumerate(ledger.plan.producers)
+        for variant in sample_of(
+            runs_of(producer.id, provenance, ledger.runs_with_results(number)), node.placement.rank, node.run
+        )
+    }
+    provenance = node.provenance_with(sample)
     producers = zip(ledger.plan.producers, node.reaches.producers, present.fingerprints)
     return [
         Review(number, identity, reach, mine, history_of(ledger, number, provenance))
@@ -72,6 +82,7 @@ def notice_changes(node: Node, outlook: Outlook, earlier: Earlier, settled: Sett
         outputs=[],
         producers=[ProducerRun(review.identity, review.mine, review.verdicts) for review in reviews],
         started=time.time(),
+        sharing=outlook.ledger.focus.sharing if outlook.ledger.focus else "",
     )
 
 
@@ -92,8 +103,7 @@ def _with_listings_checked(node: Node, outlook: Outlook) -> Outlook:
 
 
 def _looked_up_again(node: Node, outlook: Outlook, present: Present, plan: Plan) -> Outlook:
-    known = [receipt for receipt in outlook.ledger.all_receipts if receipt is not outlook.opening]
-    return look_up(node, outlook.inputs, present, plan, outlook.share, known)
+    return look_up(node, outlook.inputs, present, plan, outlook.share, outlook.ledger.all_receipts)
 
 
 def _review(
@@ -197,7 +207,8 @@ def _ids_to_go_back_to(node: Node, outlook: Outlook, earlier: Earlier, planned: 
     provenance = node.provenance()
     mixed = {found.identity.id for run in provenance for found in run.producers if found.identity.kept}
     recorded = {found.identity.id for run in provenance for found in run.producers}
-    unrecorded = {name for receipt in outlook.ledger.all_receipts for name in receipt.producers} - recorded - planned
+    named = {name for pattern in outlook.ledger.all_receipts.pattern_list for name in pattern.producers}
+    unrecorded = named - recorded - planned
     ids = {}
     for number, identity in enumerate(outlook.plan.producers):
         if identity.id in planned:
@@ -248,14 +259,14 @@ def compare_with_others(node: Node, outlook: Outlook, provenance: Provenance, *,
     The node that indexes an elastic build does so `for_all`: whether or not it made samples, and until no makers are
     uncompared or it gets no further.
     """
-    reviews = reviews_of(node, outlook.ledger, outlook.present)
+    reviews = reviews_of(node, outlook.ledger, outlook.present, in_full=for_all)
     if not for_all:
         _compare(node, outlook, provenance, [each for each in reviews if each.mine.digest in each.history.makers])
         return
     uncompared = _unlinked(reviews)
     while uncompared:
         _compare(node, outlook, provenance, [review for review in reviews if _unlinked([review])])
-        reviews = reviews_of(node, outlook.ledger, outlook.present)
+        reviews = reviews_of(node, outlook.ledger, outlook.present, in_full=True)
         before, uncompared = uncompared, _unlinked(reviews)
         if uncompared >= before:
             return

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from featcache.errors import CorruptError
+from featcache.errors import CorruptError, StorageError
 from featcache.format import layout, manifest
 from featcache.format.layout import MANIFESTS, PLANS, PROVENANCE, RECEIPTS, SHARDS
 from featcache.format.plan import highest_plans
-from featcache.format.provenance import Provenance, read_all_provenance
-from featcache.format.receipt import Receipt, path_of, read_receipts
+from featcache.format.provenance import ProvenanceReader
+from featcache.format.receipt import Receipt, list_receipts, path_of
 from featcache.ledger.heartbeat import Run, read_runs
 from featcache.ledger.ledger import Ledger
 from featcache.storage import FileInfo, Store
@@ -31,14 +31,29 @@ class Litter:
     successors: list[Receipt] = field(default_factory=list)  # what must still be said once the receipts are gone
     receipts: list[str] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)
+    later: set[str] = field(default_factory=set)  # of both, what stays until the successors are written
     size: int = 0
     spared: int = 0  # replaced manifests that a reader may still have open
 
     def remove(self, store: Store) -> None:
+        """What needs no write goes first, since the disk may be full."""
+        store.remove([path for path in self.receipts if path not in self.later])
+        store.remove([path for path in self.paths if path not in self.later])
+        paths = [path for path in self.paths if path in self.later]
+        data = [path for path in paths if path.startswith(f"{SHARDS}/")]
         for successor in self.successors:
-            successor.write(store)
-        store.remove(self.receipts)
-        store.remove(self.paths)
+            try:
+                successor.write(store)
+            except StorageError:
+                if not data:
+                    raise
+                # Nothing serves it. If this is cut short, receipts promise files that are gone: `index` would refuse
+                # to serve those, and the next `clean` ends the job.
+                store.remove(data)
+                data = []
+                successor.write(store)
+        store.remove([path for path in self.receipts if path in self.later])
+        store.remove(paths)
 
 
 def find_litter(store: Store, older_than: float) -> Litter:
@@ -55,12 +70,14 @@ def find_litter(store: Store, older_than: float) -> Litter:
     litter.paths += [layout.CLAIMS] if has_claims and not litter.live else []
     number, plans = highest_plans(store)
     ledger = Ledger.read(store) if plans and not litter.live else None  # a live run counts on every receipt it has read
-    receipts = ledger.all_receipts if ledger else read_receipts(store)
+    receipts = list(ledger.all_receipts) if ledger else []
+    kept = {receipt.id for receipt in receipts} if ledger else set(list_receipts(store))
     served = _spare_manifests(store, files_in[MANIFESTS], older_than, litter)
-    kept = {receipt.id for receipt in receipts}
     if ledger:
-        kept -= _drop_receipts(ledger, served, litter)
-        litter.paths += _unused_provenance(store, [receipt for receipt in receipts if receipt.id in kept], ledger)
+        kept -= _drop_receipts(ledger, receipts, served, litter)
+        provenance = _unused_provenance(store, [receipt for receipt in receipts if receipt.id in kept], ledger)
+        litter.paths += provenance
+        litter.later.update(provenance)
         old = [entry for entry in files_in[PLANS] if entry.name.endswith(".plan") and entry.name < f"{number:06}"]
         old += [e for e in files_in[PLANS] if e.name.endswith(".selection") and e.modified < time.time() - older_than]
         litter.paths += [f"{PLANS}/{entry.name}" for entry in old]
@@ -92,8 +109,9 @@ def find_litter(store: Store, older_than: float) -> Litter:
 def _unused_provenance(store: Store, receipts: list[Receipt], ledger: Ledger) -> list[str]:
     """That of producers which neither the plan nor any remaining receipt names."""
     named = {name for receipt in receipts for name in receipt.producers} | {each.id for each in ledger.plan.producers}
-    known: dict[str, Provenance] = {}
-    read_all_provenance(store, known)
+    reader = ProvenanceReader(store)
+    reader.skim()
+    known = reader.by_path()
     return [path for path, run in known.items() if run.producers and not named & {p.identity.id for p in run.producers}]
 
 
@@ -105,8 +123,9 @@ def _spare_manifests(store: Store, entries: list[FileInfo], older_than: float, l
     current = [f"{footer.digest}.parquet" for footer in footers]
     files = [entry for entry in entries if entry.name.endswith(".parquet") and not entry.name.startswith(TEMPORARY)]
     files.sort(key=lambda entry: (entry.modified, entry.name in current))
-    # Each was replaced when the next was written.
-    for entry, replaced in zip(files, [later.modified for later in files[1:]] + [time.time()]):
+    # Each was replaced when the next was written. One that is newer than the current one lost a race.
+    last = files[-1].modified if files and current else time.time()
+    for entry, replaced in zip(files, [later.modified for later in files[1:]] + [last]):
         if entry.name in current:
             continue
         if replaced <= time.time() - older_than or not older_than:
@@ -123,12 +142,12 @@ def _spare_manifests(store: Store, entries: list[FileInfo], older_than: float, l
     }
 
 
-def _drop_receipts(ledger: Ledger, served: set[tuple[str, str]], litter: Litter) -> set[str]:
-    receipts = ledger.all_receipts
+def _drop_receipts(ledger: Ledger, receipts: list[Receipt], served: set[tuple[str, str]], litter: Litter) -> set[str]:
+    ids = [name.decode() for name in ledger.receipts.ids.tolist()]
     needed = set(served)
     for producer, pieces in zip(ledger.plan.producers, ledger.pieces):
-        needed |= {(ledger.receipts[n].id, producer.id) for n in np.unique(pieces.within(ledger.wanted).receipts)}
-    counted = {ledger.receipts[number].id for number in np.unique(ledger.entries.receipt)}
+        needed |= {(ids[n], producer.id) for n in np.unique(pieces.within(ledger.wanted).receipts)}
+    counted = {ids[number] for number in np.unique(ledger.entries.receipt)}
     shards, voided = {shard for shard, _ in needed}, {tuple(void) for receipt in receipts for void in receipt.voids}
     dropped, voids = set(), []
     for receipt in receipts:
@@ -138,8 +157,11 @@ def _drop_receipts(ledger: Ledger, served: set[tuple[str, str]], litter: Litter)
                 if void[:2] not in needed and void not in voided:
                     voids.append(void)
                     litter.paths.append(f"{SHARDS}/{receipt.id}/{array.name}")
+                    litter.later.add(litter.paths[-1])
         elif receipt.arrays or not (receipt.id in counted or any(void[0] in shards for void in receipt.voids)):
             dropped.add(receipt.id)
+            if receipt.id in counted or receipt.voids:
+                litter.later |= {path_of(receipt.id), f"{SHARDS}/{receipt.id}"}
             if receipt.id in counted:  # its revisions, listings, skips and failures outlive its rows
                 litter.successors.append(
                     dataclasses.replace(

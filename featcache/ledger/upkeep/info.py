@@ -14,10 +14,13 @@ from featcache.format import layout, manifest, schema
 from featcache.format.fingerprint import ROOT, Kind
 from featcache.format.manifest import Footer
 from featcache.format.provenance import UNRECORDED, Result, read_all_provenance
+from featcache.format.shard import Array
 from featcache.ledger.heartbeat import Run, read_runs
 from featcache.ledger.history import history_of
 from featcache.ledger.ledger import Counts, Ledger
-from featcache.ledger.merge import Merge
+from featcache.ledger.merge.footer import footer_of
+from featcache.ledger.served import hex_ids
+from featcache.ledger.spans import Ints, groups_of
 from featcache.storage import Store
 from featcache.storage.secrets import is_shown
 from featcache.units import show_text
@@ -50,7 +53,7 @@ class Overview:
     def facts(self) -> dict[str, Any]:
         ledger, footer = self._ledger, self.served
         if ledger:
-            counts, footer = ledger.counts(), Merge(self._store, ledger, 0).footer
+            counts, footer = ledger.counts(), footer_of(self._store, ledger, 0)
         else:
             assert footer
             counts = Counts(0, footer.unfinished, footer.rows, 0, 0, 0)
@@ -110,24 +113,20 @@ class Overview:
 
     def _features(self, footer: Footer) -> dict[str, Any]:
         """A packed record's bytes are shared out by its features' uncompressed sizes."""
-        receipts = {receipt.id: receipt for receipt in self._ledger.receipts} if self._ledger else {}
         stored: dict[str, float] = defaultdict(float)
         raw: Counter[str] = Counter()
         codecs: dict[str, set[str]] = defaultdict(set)
-        for shard, name in enumerate(footer.shard_ids):
-            receipt = receipts.get(name.tobytes().hex())
-            known = {written.array: written.raw_sizes for written in receipt.arrays} if receipt else {}
-            for array, file in footer.files(shard):
-                inside = [
-                    f
-                    for f, producer in footer.features.items()
-                    if producer == array.producer and array.feature in (None, f)
-                ]
-                sizes = known.get(array, {})
-                raw.update(sizes)
-                for feature in inside:
-                    stored[feature] += file.size * (sizes.get(feature, 0) + 1) / (sum(sizes.values()) + len(inside))
-                    codecs[feature].add("uncompressed" if array.codec.name == "none" else array.codec.name)
+        for array, file_sizes, raw_sizes in self._arrays(footer):
+            inside = [
+                name
+                for name, producer in footer.features.items()
+                if producer == array.producer and array.feature in (None, name)
+            ]
+            raw.update({name: int(sizes.sum()) for name, sizes in raw_sizes.items()})
+            total = sum(raw_sizes.values()) + len(inside)
+            for feature in inside:
+                stored[feature] += float((file_sizes * ((raw_sizes.get(feature, 0) + 1) / total)).sum())
+                codecs[feature].add("uncompressed" if array.codec.name == "none" else array.codec.name)
         features = {
             name: {"bytes": round(stored[name]), "raw_bytes": raw[name], "codecs": sorted(codecs[name]), "leaves": {}}
             for name in footer.features
@@ -137,6 +136,20 @@ class Overview:
             described = {"kind": leaf.kind, "dtype": leaf.dtype, "min_shape": leaf.low, "max_shape": leaf.high}
             features[path[0]]["leaves"][spelled] = described  # type: ignore[index]
         return features
+
+    def _arrays(self, footer: Footer) -> Iterator[tuple[Array, Ints, dict[str, Ints]]]:
+        """For each array of some like shards: its files' sizes, and its features' uncompressed ones where known."""
+        for number, shards in groups_of(footer.shard_layouts):
+            arrays = footer.layouts[number]
+            file_sizes = footer.shard_table[shards, 2:]
+            if not self._ledger:
+                yield from ((array, sizes, {}) for array, sizes in zip(arrays, file_sizes.T))
+                continue
+            receipts = self._ledger.receipts
+            for pattern, _, numbers in receipts.by_pattern(receipts.places_of(hex_ids(footer.shard_ids[shards]))[0]):
+                for array, size, _, raw in pattern.arrays:
+                    if array in arrays:
+                        yield array, numbers[:, size], {name: numbers[:, place] for name, place in raw.items()}
 
     def _nodes(self) -> list[dict[str, Any]]:
         """The newest run of each rank, a live one first; and then the elastic runs of the latest build."""
@@ -164,7 +177,7 @@ class Overview:
     def _skips(self) -> list[tuple[str, int]]:
         counts: Counter[str] = Counter()
         firsts: dict[str, str] = {}
-        for cause, count in Counter(self._ledger.skip_causes() if self._ledger else ()).items():
+        for cause, count in self._ledger.skip_causes() if self._ledger else ():
             counts[firsts.setdefault(cause.kind, cause.line or "(no reason given)")] += count
         return counts.most_common(10)
 

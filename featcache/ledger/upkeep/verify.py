@@ -22,6 +22,7 @@ from featcache.format.provenance import list_provenance, read_provenance
 from featcache.format.receipt import Receipt
 from featcache.format.shard import GROUP, Array
 from featcache.ledger.ledger import ledger_of
+from featcache.ledger.served import read_served
 from featcache.ledger.spans import Ints, Spans, groups_of, joined, unrolled
 from featcache.machine import usable_cores
 from featcache.storage import Store
@@ -105,13 +106,15 @@ class Verification:
 
         with ThreadPoolExecutor(self._threads) as threads:
             list(threads.map(read, names))
-        ledger = ledger_of(current_plan(store), list(self._receipts.values()))  # without the damaged ones
+        sound = [self._receipts[name] for name in sorted(self._receipts)]
+        ledger = ledger_of(current_plan(store), sound, served=read_served(store))
         for producer, pieces in zip(ledger.plan.producers, ledger.pieces):
             for number, own in groups_of(pieces.receipts):
-                for array, file in ledger.receipts[number].files():
+                shard = ledger.receipts.ids[number].decode()
+                for array, file in self._receipts[shard].files():
                     if array.producer == producer.id:
                         ends = pieces.rows[own] + pieces.ends[own] - pieces.starts[own]
-                        self._used[Target(ledger.receipts[number].id, array, file)].append((pieces.rows[own], ends))
+                        self._used[Target(shard, array, file)].append((pieces.rows[own], ends))
 
     def _check_provenance(self) -> None:
         for path in list_provenance(self._store):

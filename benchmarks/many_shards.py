@@ -1,0 +1,116 @@
+"""Planning, `info` and `index` on a cache of 50,000 shards, and the requests of 16 and of 256 nodes on S3.
+
+The nodes that write are simulated, in one process: they plan as real ones do, and commit copies of one real shard.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import featcache as fc
+from benchmarks.report import ROOT, arguments, log, table, work_folder
+from featcache.format import layout
+from featcache.ledger.heartbeat import Heartbeat, Run
+from tests.ledger.simulated import ROWS, Numbers, SimulatedNode, build_at_once
+from tests.storage import servers
+from tests.storage.proxy import Proxy
+
+NODES = 256
+SHARDS_OF_A_NODE = 4  # on S3
+
+
+def grow(cache: Path, inputs: int) -> None:
+    """What is missing of so many inputs, as all ranks would leave it: a shard for each. It is planned only once."""
+    with mock.patch("os.fsync"):
+        first = SimulatedNode(Numbers(), cache, list(range(inputs)), 0, NODES)
+        owners, is_left = first.outlook.share.owners, ~first.outlook.ledger.done
+        runs = [layout.new_id()[: layout.RUN] for _ in range(NODES)]
+        first.compute({run: np.flatnonzero(is_left & (owners == rank)).tolist() for rank, run in enumerate(runs)})
+        for rank, run in enumerate(runs):
+            with Heartbeat(first.node.store, Run(run, rank, NODES)):
+                pass
+    (cache.parent / "inputs.json").write_text(json.dumps(list(range(inputs))))
+
+
+def command(what: str, expected: str, target: float | None, *words: object) -> list[object]:
+    """A row for one run of the command line, from the interpreter's start."""
+    log(what)
+    start = time.perf_counter()
+    line = [sys.executable, "-m", "featcache", *map(str, words)]
+    with subprocess.Popen(line, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        assert process.stdout
+        said = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    took = time.perf_counter() - start
+    if status or expected not in said:
+        raise AssertionError(f"{what} did not say {expected!r}:\n{said}")
+    result = None if target is None else f"< {target:g} s: " + ("met" if took < target else "**not met**")
+    return [what, took, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, result]
+
+
+def commands(cache: Path, shards: int) -> Iterator[list[object]]:
+    build = ["build", "tests.ledger.simulated:Numbers", "--inputs", f"@{cache.parent}/inputs.json", "--out", cache]
+    build += ["--node-rank", 7, "--num-nodes", NODES]
+    yield command("a node with nothing to do, before any `index`", " 0 to do", 3, *build)
+    yield command("the first `index`", f"{shards * ROWS:,} samples", None, "index", cache)
+    yield command("a node with nothing to do", " 0 to do", 3, *build)
+    yield command("`info`", f"in {shards:,} shards", 3, "info", cache)
+    more = shards + shards // 100
+    grow(cache, more)
+    yield command("`index` after 1% more inputs", f"{more * ROWS:,} samples", 10, "index", cache)
+    yield command("a node with nothing to do, after that", " 0 to do", 3, *build)
+    dataset = fc.open(cache)
+    if (dataset.key(len(dataset) - 1), dataset[-1]["label"]) != (f"{more - 1}-{ROWS - 1}", ROWS - 1):
+        raise AssertionError("the last sample is wrong")
+
+
+def requests(proxy: Proxy, nodes: int) -> Iterator[list[object]]:
+    for what in ("build", "the same again, with nothing to do"):
+        log(f"{nodes} nodes: {what}")
+        proxy.requests()
+        build_at_once(Numbers(), f"s3://bucket/{nodes}", list(range(nodes * SHARDS_OF_A_NODE)), nodes)
+        kinds = Counter("LIST" if "list-type" in request.target else request.method for request in proxy.requests())
+        total = sum(kinds.values())
+        reads = total - kinds["PUT"] - kinds["LIST"]
+        yield [what, nodes, f"{total:,}", *(count / nodes for count in (total, kinds["PUT"], reads, kinds["LIST"]))]
+
+
+def on_s3(folder: Path, counts: tuple[int, int]) -> None:
+    os.environ["PATH"] += os.pathsep + str(ROOT / ".tools/seaweedfs/bin")
+    if not shutil.which("weed"):
+        sys.exit("This needs SeaweedFS: micromamba create -p .tools/seaweedfs -c conda-forge seaweedfs")
+    (folder / "server").mkdir()
+    with servers.s3_server(folder / "server") as endpoint, contextlib.closing(Proxy(endpoint)) as proxy:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            del os.environ[name]
+        os.environ.update(servers.s3_variables(proxy.url))
+        rows = sorted((row for nodes in counts for row in requests(proxy, nodes)), key=lambda row: str(row[0]))
+    header = ["run", "nodes", "requests", "for each node", "of them writes", "reads", "listings"]
+    table(header, rows, f"Requests on S3, where each node has {SHARDS_OF_A_NODE} shards and all run at once")
+
+
+def main() -> None:
+    quick = arguments(__doc__).parse_args().quick
+    shards = 1000 if quick else 50_000
+    with work_folder("many_shards") as folder:
+        log("writing")
+        grow(folder / "cache", shards)
+        title = f"{shards:,} shards of {ROWS} samples from {NODES} nodes, on the local disk"
+        table(["command", "s", "s of CPU", "peak MB", "target"], list(commands(folder / "cache", shards)), title)
+        on_s3(folder, (2, 8) if quick else (16, NODES))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""From a ledger to a manifest: its footer, and its rows."""
