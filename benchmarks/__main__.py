@@ -15,7 +15,19 @@ import psutil
 
 from benchmarks.report import ROOT, arguments, log
 
-NAMES = ("peers", "build", "noticing", "memory", "scale", "many_shards", "object_store", "nuplan", "driving", "audio")
+NAMES = (
+    "peers",
+    "build",
+    "noticing",
+    "elastic",
+    "memory",
+    "scale",
+    "many_shards",
+    "object_store",
+    "nuplan",
+    "driving",
+    "audio",
+)
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 

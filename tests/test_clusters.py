@@ -139,13 +139,17 @@ def test_a_dask_cluster():
         assert fc.build("job.py:square", "other", **options).computed == 1
         assert (squares("other"), calls()) == (squares(), sorted([*NUMBERS, 5]))
 
+        assert fc.build("job.py:square", "elastic", **options, elastic=True).complete
+        assert squares("elastic") == squares()
 
-def test_submitit():
+
+@pytest.mark.parametrize("elastic", [False, True])
+def test_submitit(elastic):
     submitit = pytest.importorskip("submitit")
     executor = submitit.AutoExecutor("logs", cluster="local")
     executor.update_parameters(timeout_min=5)
-    report = fc.build("job.py:square", "my cache", inputs=NUMBERS, executor=executor, num_nodes=2, workers=1)
-    assert report.complete
+    options = {"executor": executor, "num_nodes": 2, "workers": 1, "elastic": elastic}
+    assert fc.build("job.py:square", "my cache", inputs=NUMBERS, **options).complete
     assert (squares(), calls()) == ([n * n for n in NUMBERS], NUMBERS)
 
 

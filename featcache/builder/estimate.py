@@ -65,7 +65,8 @@ def dry_run(job: Job, options: Options, *, save: bool) -> Iterator[DryRun]:
     """With `save`, the selection is kept for the nodes."""
     # Only the count matters here, so it may come without a rank.
     is_counted = options.num_nodes is not None or "NUM_NODES" in os.environ
-    placement = find_placement(0 if is_counted and options.node_rank is None else options.node_rank, options.num_nodes)
+    rank = 0 if is_counted and options.node_rank is None else options.node_rank
+    placement = find_placement(rank, options.num_nodes, elastic=options.elastic)
     with start_node(job, options, placement) as node:
         inputs = find_node_inputs(node)
         earlier = read_earlier(node)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Callable, Protocol
@@ -22,14 +24,18 @@ from featcache.job.stages import Stages
 from featcache.ledger.report import Report
 from featcache.pool.parcel import lost_values
 from featcache.progress import say
+from featcache.units import show_text
 
 _SENT_BYTES = 64 << 20  # of one value, to each rank
+_GRACE_SECONDS = 15.0  # for the elastic nodes that are running to see the end too, and report what they computed
 _lock = threading.Lock()
 _left: list[str] = []  # for each rank that runs in this process, the folder that it found
 
 
 class Pending(Protocol):
-    def result(self) -> int | Error: ...
+    def result(self) -> Report | Error: ...
+    def done(self) -> bool: ...
+    def cancel(self) -> object: ...
 
 
 class Submitter(Protocol):
@@ -54,33 +60,57 @@ def build_on(executor: Submitter, job: Job, options: Options, build_node: Callab
     # The id is there because Dask would answer from memory a call that it has seen before.
     shared = build_node, dump_job(job), values, os.getcwd(), new_id()
     futures = [executor.submit(_build_rank, rank, *shared) for rank in ranks]
-    computed = 0
-    errors: list[Exception] = []
-    for future in futures:
-        try:
-            result = future.result()
-            if isinstance(result, Error):
-                raise result
-            computed += result
-        except Exception as error:  # the other ranks' work is worth waiting for
-            errors.append(error)
-    if errors:
+    outcomes = _outcomes(futures, until_complete=options.elastic)
+    reports = [outcome for outcome in outcomes if isinstance(outcome, Report)]
+    errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+    if errors and not (options.elastic and reports):
         raise errors[0]
-    assert options.out is not None
-    report = index(options.out, max_failures=options.max_failures, storage_options=options.storage_options)
-    return dataclasses.replace(report, computed=computed)
+    for error in errors:
+        say(f"A node failed, and the others did its work: {show_text(str(error) or type(error).__name__)}")
+    if options.elastic:
+        report = reports[0]
+    else:
+        assert options.out is not None
+        report = index(options.out, max_failures=options.max_failures, storage_options=options.storage_options)
+    return dataclasses.replace(report, computed=min(report.samples, sum(report.computed for report in reports)))
+
+
+def _outcomes(futures: list[Pending], *, until_complete: bool) -> list[Report | Exception]:
+    """In the ranks' order. Once an elastic node has seen the cache complete, those still in a queue are cancelled."""
+    if not until_complete:
+        return [_outcome(future) for future in futures]
+    outcomes: dict[int, Report | Exception] = {}
+    deadline = math.inf
+    while len(outcomes) < len(futures) and time.monotonic() < deadline:
+        time.sleep(0.1)
+        for rank, future in enumerate(futures):
+            if rank not in outcomes and future.done():
+                outcomes[rank] = _outcome(future)
+                if isinstance(outcomes[rank], Report):
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+    for rank, future in enumerate(futures):
+        if rank not in outcomes:
+            future.cancel()
+    return [outcomes[rank] for rank in sorted(outcomes)]
+
+
+def _outcome(future: Pending) -> Report | Exception:
+    try:
+        return future.result()
+    except Exception as error:  # the other ranks' work is worth waiting for
+        return error
 
 
 def _build_rank(
     options: Options, build_node: Callable[..., Report], job: bytes, values: list[PickledValue], folder: str, _: str
-) -> int | Error:
+) -> Report | Error:
     """An error of ours is returned, since some executors would wrap it in one of their own."""
     try:
         with _standing_in(folder):
             loaded = load_job(job)
             if lost := unpack(values):
                 say(lost_values(lost))
-            return build_node(loaded, options, concludes=False).computed
+            return build_node(loaded, options, concludes=False)
     except Error as error:
         return error
 

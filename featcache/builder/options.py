@@ -36,6 +36,7 @@ class Options:
     storage_options: Optional[Mapping[str, Any]] = None
     redo: Sequence[str] = ()  # each LABEL or FEATURE=LABEL
     seed: Optional[int] = None
+    elastic: bool = False
     inputs_are_words: bool = False  # as typed after --inputs, and so never items
     owns_process: bool = False  # this process does nothing but the build
     needs_out: bool = True  # a dry run can do without
@@ -50,6 +51,8 @@ class Options:
             raise UsageError("--keep lets old results stand and --rebuild computes them again. Pass one of the two.")
         if self.seed is not None and (isinstance(self.seed, bool) or not isinstance(self.seed, numbers.Integral)):
             raise UsageError(f"--seed is {self.seed!r}. Give a whole number.")
+        if not isinstance(self.elastic, bool):
+            raise UsageError(f"elastic is {self.elastic!r}. Give True or False.")
         for word in self.redo:
             if not (isinstance(word, str) and all(word.split("=", 1))):
                 raise UsageError(f"--redo is {word!r}. Give a label, such as fix-1, or FEATURE=LABEL.")

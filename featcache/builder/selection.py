@@ -69,7 +69,12 @@ def find_selection(node: Node, inputs: Inputs, present: Present) -> Selection | 
     if saved := _saved(node, inputs, present):
         say("Using the selection that `featcache plan --save` made.")
         return saved
-    if node.placement.num_nodes > 1 and inputs.remote.any():
+    if node.placement.is_elastic and inputs.remote.any():
+        say(
+            "Warning: this job selects among the samples of all inputs, so every node downloads every input. To do "
+            "that only once, first run `featcache plan --save`, with the same job, --set, --inputs and --out."
+        )
+    elif node.placement.num_nodes > 1 and inputs.remote.any():
         raise UsageError(
             "This job selects among the samples of all inputs, so every node would download every input. First run "
             "`featcache plan --save` once, with the same job, --set, --inputs and --out; then start the nodes."

@@ -93,18 +93,18 @@ class Leftovers:
     """What is left of each input."""
 
     def __init__(self, node: Node, outlook: Outlook) -> None:
-        self._maker = WorkMaker(node, outlook.inputs, outlook.present.context)
+        # Where listing is the work, two runs of an input may give other samples, so each run is an origin of its own.
+        self._is_one_run = not node.stages.lists_cheaply
+        self._is_elastic = node.placement.is_elastic
+        self._maker = WorkMaker(node, outlook.inputs, outlook.present.context + node.run * self._is_one_run)
         self._ledger = ledger = outlook.ledger
         self._stored = Stored(node.store, ledger) if node.store else None
         # A setting that changes a tag may change the sample too. Only the code of `samples` is known not to, for the
         # features that have versions or that --keep speaks for.
         self._stands = [node.options.keep or producer.code != SOURCE for producer in outlook.plan.producers]
-        is_alike = [
-            bool(outlook.present.listing) and outlook.present.has_settings_of(r.context) for r in ledger.receipts
-        ]
-        self._has_my_settings = mask_of(
-            ledger.entries.place[np.array(is_alike, bool)[ledger.entries.receipt]], len(ledger.plan)
-        )
+        present = outlook.present
+        is_alike = ledger.receipts.having(lambda pattern: present.listing and present.has_settings_of(pattern.context))
+        self._has_my_settings = mask_of(ledger.entries.place[is_alike[ledger.entries.receipt]], len(ledger.plan))
 
     def of(self, place: int) -> Work:
         work, ledger = self._maker.whole(place), self._ledger
@@ -113,6 +113,9 @@ class Leftovers:
             work = work._replace(chosen=self._bounds(ledger.wanted, place), chosen_from=selection.listings.item(place))
         if states.revision.item(place) == ABSENT:
             return work
+        may_go_on = states.listed.item(place) and not self._is_elastic  # the run that began it may be at it still
+        if self._is_one_run and not (states.closed.item(place) or may_go_on):
+            return work._replace(revision=states.revision.item(place))
         stand = (stands or not self._bounds(own, place) for stands, own in zip(self._stands, self._computed))
         may_retag = self._has_my_settings.item(place) and all(stand)
         pairing = states.pairing.item(place)

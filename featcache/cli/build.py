@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def build(**arguments: Any) -> None:
     """Compute this node's share of a cache. Run it again to go on: finished work is never redone.
 
-    JOB is FILE.py:NAME, MODULE:NAME or a recipe. A build on one node indexes the cache too.
+    JOB is FILE.py:NAME, MODULE:NAME or a recipe. A build on one node, or an elastic one, indexes the cache too.
     """
     from featcache.builder.build import build_node
 

@@ -42,6 +42,9 @@ _OPTIONS = [
         "--num-nodes", type=int, metavar="N", help="How many there are.  [default: NUM_NODES, or the launcher's]"
     ),
     click.option(
+        "--elastic", is_flag=True, help="Share the work with any nodes that run this command, until it is indexed."
+    ),
+    click.option(
         "--timeout", type=float, metavar="SECONDS", help="Replace a worker that takes longer over one sample."
     ),
     max_failures,

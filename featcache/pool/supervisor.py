@@ -163,6 +163,11 @@ class Supervisor:
         self._remains.salvage_if_due(0)
 
     @property
+    def has_remains(self) -> bool:
+        """Whether something that a dead worker computed is yet to be committed."""
+        return bool(self._remains)
+
+    @property
     def members(self) -> list[Member]:
         return list(self._crew.values())
 

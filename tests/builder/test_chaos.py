@@ -49,11 +49,13 @@ def job(n):
 CLEAN = [(f"{n}-{k}", {"ragged": [n] * k, "fixed": [n, k]}) for n in range(24) for k in range(n * 7 % 23) if k != 5]
 
 
-def start_nodes(project, rng):
+def start_nodes(project, rng, elastic):
     nodes = rng.randint(1, 3)
+    shape = ["--inputs", "@n.json", "--workers", rng.randint(1, 3), "--shard-size", rng.choice([1, 300, 2000, "1M"])]
+    if elastic:
+        return [project.start(*shape, "--elastic") for _ in range(nodes + 1)]
     ranks = [*range(nodes), *([rng.randrange(nodes)] if rng.random() < 0.3 else [])]  # sometimes one rank twice
-    shape = ["--workers", rng.randint(1, 3), "--shard-size", rng.choice([1, 300, 2000, "1M"])]
-    return [project.start("--inputs", "@n.json", "--node-rank", r, "--num-nodes", nodes, *shape) for r in ranks]
+    return [project.start(*shape, "--node-rank", rank, "--num-nodes", nodes) for rank in ranks]
 
 
 def strike(project, nodes, rng):
@@ -80,14 +82,15 @@ def is_alive(process):
     return False
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FEATCACHE_CHAOS_RUNS", "3"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FEATCACHE_CHAOS_RUNS", "4"))))
 def test_the_result_equals_a_clean_build(project, seed):
     rng = random.Random(seed)
     project.write(COMMON + JOBS[seed % 2])
     (project.folder / "n.json").write_text(str(list(range(24))))
+    is_elastic = seed % 4 >= 2  # in the end; what came before may have had fixed shares
     landed = 0
     for _ in range(2):
-        nodes, kills = start_nodes(project, rng), rng.randint(1, 4)
+        nodes, kills = start_nodes(project, rng, is_elastic and rng.random() < 0.8), rng.randint(1, 4)
         while kills:
             goal = len(project.lines()) + rng.randint(1, 15)
             project.until(lambda: len(project.lines()) >= goal or all(n.poll() is not None for n in nodes))  # noqa: B023
@@ -106,9 +109,16 @@ def test_the_result_equals_a_clean_build(project, seed):
     assert landed, "every build ended before a kill could land"
     if rng.random() < 0.3:
         project.run("clean", "cache", "--older-than", 0)
-    for node in start_nodes(project, rng):
+    nodes = start_nodes(project, rng, is_elastic)
+    if is_elastic:  # the others must finish without one, whether it dies, is stopped or freezes
+        goal = len(project.lines()) + rng.randint(1, 30)
+        project.until(lambda: len(project.lines()) >= goal or any(node.poll() is not None for node in nodes))
+        with contextlib.suppress(psutil.NoSuchProcess):
+            nodes.pop().send_signal(rng.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP]))
+    for node in nodes:
         output = node.communicate()[0]
         assert node.returncode == 0, output
-    fc.index(project.cache)
+    if not is_elastic:
+        fc.index(project.cache)
     assert project.contents() == CLEAN
     assert fc.open(project.cache).tags["k"].to_pylist() == [sample["fixed"][1] for _, sample in CLEAN]

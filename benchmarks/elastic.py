@@ -1,0 +1,148 @@
+"""Elastic builds on five nodes: one ten times slower, one that joins late and, in the long build, one that is killed.
+
+The ideal is the time at which the nodes, each from its launch to its end, would have slept through every sample once.
+A build's time runs until its last node has exited, and so includes start-up, indexing and what the killed node lost.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import featcache as fc
+from benchmarks.elastic_jobs import SECONDS
+from benchmarks.report import ROOT, arguments, log, table, work_folder
+from tests.storage import servers
+from tests.storage.proxy import Proxy
+
+WORKERS = 2
+LATENCY = 0.02
+JOBS = {
+    "sample": "one sample an input",
+    "generator": "generators of 10 samples",
+    "Listed": "one input with 90% of the samples",
+}
+
+
+class Machine(NamedTuple):
+    slowness: float = 1
+    joins: float = 0  # as parts of the ideal time
+    leaves: float = 1
+
+
+class Scenario(NamedTuple):
+    ideal: float
+    machines: list[Machine]
+    limit: float
+
+
+LONG = Scenario(120, [Machine(), Machine(), Machine(slowness=10), Machine(joins=0.25), Machine(leaves=0.5)], 1.25)
+SHORT = Scenario(15, [Machine(), Machine(), Machine(slowness=10), Machine(joins=0.25), Machine()], 1.6)
+
+
+def inputs_of(job: str, samples: int) -> list[object]:
+    if job == "sample":
+        return list(range(samples))
+    small = samples if job == "generator" else samples // 10
+    bounds = sorted({*range(0, small, 10), small, samples})
+    return [list(pair) for pair in zip(bounds, bounds[1:])]
+
+
+def build(folder: Path, out: str, job: str, scenario: Scenario) -> tuple[float, float]:
+    """The seconds, and the share of samples that were computed again, but for those that a killed node lost."""
+    capacity = sum((machine.leaves - machine.joins) / machine.slowness for machine in scenario.machines)
+    samples = round(capacity * WORKERS * scenario.ideal / SECONDS)
+    folder.mkdir()
+    (folder / "inputs.json").write_text(json.dumps(inputs_of(job, samples)))
+    command = [sys.executable, "-m", "featcache", "build", f"benchmarks.elastic_jobs:{job}", "--elastic"]
+    command += ["--inputs", f"@{folder}/inputs.json", "--out", out, "--workers", str(WORKERS)]
+    killed = [number for number, machine in enumerate(scenario.machines) if machine.leaves < 1]
+    events = [(machine.joins, number) for number, machine in enumerate(scenario.machines)]
+    events += [(scenario.machines[number].leaves, number) for number in killed]
+
+    nodes: dict[int, subprocess.Popen[bytes]] = {}
+    began = time.monotonic()
+    try:
+        for at, number in sorted(events):
+            time.sleep(max(0, began + at * scenario.ideal - time.monotonic()))
+            if number in nodes:
+                nodes[number].send_signal(signal.SIGKILL)
+                continue
+            own = {
+                "NUMBER": number,
+                "SLOWNESS": scenario.machines[number].slowness,
+                "CALLS": folder / f"{number}.calls",
+            }
+            with open(folder / f"{number}.log", "wb") as output:
+                env = os.environ | {name: str(value) for name, value in own.items()}
+                nodes[number] = subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=output)
+        for number, node in nodes.items():
+            if node.wait(10 * scenario.ideal) and number not in killed:
+                raise AssertionError((folder / f"{number}.log").read_text())
+        seconds = time.monotonic() - began
+    finally:
+        for node in nodes.values():
+            node.kill()
+
+    dataset = fc.open(out)
+    served = dataset.__getitems__(range(len(dataset)))
+    if [sample["number"] for sample in served] != list(range(samples)):
+        raise AssertionError("the cache has other samples than a plain loop gives")
+    made = Counter(sample["node"] for sample in served)
+    calls = {int(path.stem): len(path.read_text().split()) for path in folder.glob("*.calls")}
+    return seconds, sum(count - made[number] for number, count in calls.items() if number not in killed) / samples
+
+
+@contextlib.contextmanager
+def bucket(folder: Path) -> Iterator[None]:
+    os.environ["PATH"] += os.pathsep + str(ROOT / ".tools/seaweedfs/bin")
+    if not servers.has_seaweedfs():
+        sys.exit("This needs SeaweedFS: micromamba create -p .tools/seaweedfs -c conda-forge seaweedfs")
+    (folder / "server").mkdir()
+    with servers.s3_server(folder / "server") as endpoint, contextlib.closing(Proxy(endpoint)) as proxy:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            del os.environ[name]
+        os.environ.update(servers.s3_variables(proxy.url))
+        proxy.set(latency=LATENCY)
+        yield
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--places", nargs="+", choices=["disk", "S3"], default=["disk", "S3"])
+    args = parser.parse_args()
+    rows = []
+    with work_folder("elastic") as folder, bucket(folder) if "S3" in args.places else contextlib.nullcontext():
+        for scenario in [SHORT] if args.quick else [LONG, SHORT]:
+            for place in args.places:
+                for job in args.jobs:
+                    name = f"{job}-{place}-{scenario.ideal}"
+                    out = f"s3://bucket/{name}" if place == "S3" else str(folder / name / "cache")
+                    seconds, repeated = build(folder / name, out, job, scenario)
+                    ratio = seconds / scenario.ideal
+                    is_met = ratio <= scenario.limit and repeated < 0.05
+                    target = f"≤ {scenario.limit:g}×, < 5%", "met" if is_met else "**not met**"
+                    rows.append(
+                        [scenario.ideal, place, JOBS[job], seconds, f"{ratio:.2f}×", f"{repeated:.1%}", *target]
+                    )
+                    log(" ".join(map(str, rows[-1])))
+    print(__doc__.replace("\n\n", "\0").replace("\n", " ").replace("\0", "\n\n").strip(), end=" ")
+    print(
+        f"Each node has {WORKERS} workers, and a sample sleeps {SECONDS:g} s. The late node comes after a quarter of "
+        f"the ideal time, and the kill after half. S3 is a server on loopback with {LATENCY * 1000:g} ms added.\n"
+    )
+    table(["ideal (s)", "cache on", "job", "took (s)", "ratio", "computed twice", "target", "result"], rows)
+
+
+if __name__ == "__main__":
+    main()

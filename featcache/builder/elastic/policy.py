@@ -1,0 +1,96 @@
+"""How much a node claims, gives up and waits. It sees numbers only."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Optional
+
+from featcache.builder.elastic import line
+from featcache.builder.elastic.board import Beat
+from featcache.ledger.spans import NO_SPANS, Spans
+from featcache.pool.supervisor import COMMIT_SECONDS
+from featcache.worker.protocol import WHOLE
+
+_MUCH_SLOWER = 2.0  # times another node's step
+_SLACK_SECONDS = 1.0  # so that short steps are not done twice for a hiccup
+_UNMEASURED_SECONDS = 600.0  # that a step may take, where no node has finished one
+
+
+class Crowd(NamedTuple):
+    """The nodes that are alive, this one among them."""
+
+    nodes: int
+    takers: int  # that have no work
+    position: float  # this node's among them, from 0 to under 1, so that nodes which claim at once do so apart
+
+
+class Appetite(NamedTuple):
+    idle: int  # workers
+    lead: int  # the length of the line that would keep the workers busy while the next claim is made
+    follows: Optional[int]  # the end of the last claim, from which to go on if that is possible
+
+
+def choose(free: Spans, unclaimed: Spans, crowd: Crowd, appetite: Appetite, *, splits: bool) -> Spans:
+    """What to claim.
+
+    Claims shrink with what is free, so a node makes few, and the last ones are small. A claim also covers the finished
+    inputs between its free ones, so that it is few stretches.
+    """
+    total = line.length(free)
+    idle, lead, follows = appetite
+    ahead = line.floor(max(total // (2 * crowd.nodes), min(2 * lead, total // crowd.nodes)))
+    size = max(ahead, min(max(idle * WHOLE, lead * (idle > 0)), -(-total // crowd.takers)))
+    if not size:
+        return NO_SPANS
+    if follows is not None and line.length(line.touching(unclaimed, line.stretch(follows, follows + 1)) & free):
+        start = follows
+    else:
+        start = line.point_at(free, min(int(total * crowd.position), total - size))
+    first_input = line.stretch(line.floor(start), line.floor(start) + WHOLE)
+    # Only the node that runs an input knows whether parts of it are worth having, so no other makes the first cut.
+    may_cut = splits and size < WHOLE and 0 < line.length(free & first_input) < WHOLE
+    start = start if may_cut else line.floor(start)
+    offset = line.length(free & line.stretch(0, start))
+    last = line.point_at(free, min(offset + size, total) - 1)
+    is_in_first = line.floor(last) == line.floor(start)
+    end = last + 1 if may_cut and is_in_first else line.floor(last) + WHOLE
+    return line.touching(line.stretch(start, end) & unclaimed, free)
+
+
+def share_to_release(mine: Beat, workers: int, starved: Sequence[Beat]) -> float:
+    """Of what this node has left, so that it ends together with the nodes that have nothing."""
+    theirs = sum(beat.starved * (mine.step / beat.step if mine.step and beat.step else 1) for beat in starved)
+    return theirs / (theirs + workers)
+
+
+def units_to_release(units: int, mine: Beat, workers: int, starved: Sequence[Beat]) -> int:
+    """A last odd one goes too, unless it would only take longer there."""
+    exact = units * share_to_release(mine, workers, starved)
+    return int(exact) if all(_is_much_slower(beat, mine) for beat in starved) else math.ceil(exact)
+
+
+def should_yield(mine: Beat, starved: Sequence[Beat]) -> bool:
+    """Whether to leave what is free to a much faster node that is waiting for it."""
+    return any(_is_much_slower(mine, beat) for beat in starved)
+
+
+def _is_much_slower(one: Beat, other: Beat) -> bool:
+    return 0 < _MUCH_SLOWER * other.step < one.step - _SLACK_SECONDS
+
+
+def is_overdue(age: float, mine: Beat, starved: Sequence[Beat], leniency: float = 1) -> bool:
+    """Whether a step that has taken `age` so far should be begun again by a waiting node."""
+    known = [beat.longest for beat in starved if beat.longest] or [mine.longest or _UNMEASURED_SECONDS]
+    expected_rest = mine.step - age
+    return max(age, expected_rest) > leniency * _MUCH_SLOWER * min(known) + _SLACK_SECONDS
+
+
+def pause(elapsed: float, nodes: int, looking_seconds: float = 0) -> float:
+    """Seconds between looks: a small part of the build's time, and longer in a crowd, whose listings are long."""
+    return max(0.2, min(elapsed / 200, 10), nodes / 40, 4 * looking_seconds)
+
+
+def commit_seconds(elapsed: float) -> float:
+    """A killed node loses a small part of its work, however short the build."""
+    return max(3, min(elapsed / 6, COMMIT_SECONDS))

@@ -1,0 +1,111 @@
+"""Running the workers over some work, and telling the user how that goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from featcache.builder.node import Node
+from featcache.builder.planning import Outlook
+from featcache.builder.tasks import worker_config, writing_to
+from featcache.errors import BuildError
+from featcache.ledger.heartbeat import Heartbeat
+from featcache.ledger.report import FailureBudget
+from featcache.pool.backlog import WorkSource
+from featcache.pool.supervisor import Supervisor
+from featcache.progress import Progress, Status, say
+from featcache.storage import Store
+from featcache.units import show_count, show_size, show_some
+from featcache.worker.protocol import Drew, DrewOnce
+
+# Failures without one success, after which a build stops.
+_HOPELESS_OVER_SEVERAL_INPUTS = 16
+_HOPELESS_IN_ONE_INPUT = 256
+
+
+def announce(node: Node, outlook: Outlook) -> None:
+    own = int(outlook.share.own.sum())
+    left = int(outlook.left.sum())
+    total = len(outlook.plan)
+    share = show_count(total, "input") if node.placement.recorded_nodes <= 1 else f"{own:,} of {total:,} inputs"
+    text = f"{node.stages.name}: {share}, {own - left:,} done, {left:,} to do"
+    if outlook.changed:
+        text += f" ({outlook.changed:,} changed)"
+    if left:
+        text += f"; up to {show_count(node.limits.workers, 'worker')} in {show_size(node.limits.memory)}"
+    say(text)
+
+
+def compute(
+    node: Node,
+    outlook: Outlook,
+    source: WorkSource,
+    store: Store,
+    heart: Heartbeat,
+    *,
+    splits: bool,
+    also: Callable[[Supervisor, Status], Status] | None = None,
+) -> bool:
+    """`also` watches the supervisor, and may correct its status. Returns whether any input was cut into parts."""
+    budget = FailureBudget.parse(node.options.max_failures)
+    inputs = int(outlook.left.sum())
+    is_untested = any(not len(pieces.starts) for pieces in outlook.ledger.pieces)
+
+    def watch(supervisor: Supervisor) -> None:
+        status = also(supervisor, supervisor.status) if also else supervisor.status
+        progress.show(status)
+        heart.update(status)
+        failures = supervisor.failures
+        if not is_untested or status.computed or status.skipped or failures.first is None:
+            return
+        status = status._replace(failed=failures.count(status.failed))
+        supervisor.memory.stop_if_nothing_fits(status, failures, len(outlook.plan), budget)
+        is_spread = len(failures.inputs) >= min(4, inputs)
+        hopeless = _HOPELESS_OVER_SEVERAL_INPUTS if is_spread else _HOPELESS_IN_ONE_INPUT
+        if status.failed >= hopeless and not budget.covers(status.failed, max(len(outlook.plan), status.failed)):
+            supervisor.stop(
+                BuildError(
+                    f"Stopped: the first {status.failed:,} attempts all failed, on "
+                    f"{show_some(sorted(failures.inputs), limit=3)}.\n{failures.first.text}\n"
+                    "Fix the job or its inputs. If only the first inputs are bad, leave them out."
+                )
+            )
+
+    config = worker_config(
+        node,
+        outlook.inputs,
+        writing_to(node, store, outlook.present),
+        outlook.plan.producers,
+        _first_stream(node, outlook),
+    )
+    with Progress("Building") as progress:
+        supervisor = Supervisor(node.pool, config, source, node.limits, watch, splits=splits)
+        try:
+            supervisor.run()
+        except (KeyboardInterrupt, SystemExit):
+            say("Stopped. The same command goes on from what is committed.")
+            raise
+    if supervisor.draws:
+        is_whole = node.placement.recorded_nodes == 1 and not outlook.ledger.counts().samples
+        _warn_of_draws([drew for drew, workers in supervisor.draws.items() if workers > 1 or not is_whole])
+    return supervisor.has_cut
+
+
+def _warn_of_draws(draws: list[Drew | DrewOnce]) -> None:
+    if shared := sorted({drew.name for drew in draws if isinstance(drew, Drew)}):
+        say(
+            f"Warning: several workers drew from {show_some(shared)}, which is seeded, so each got the same numbers. "
+            "That is right for something fixed, such as a projection. For numbers of each sample's own, use fc.rng()."
+        )
+    if once := sorted({drew.name for drew in draws if isinstance(drew, DrewOnce)}):
+        say(
+            f"Warning: workers drew from the global generator of {show_some(once)} only at first, and each got other "
+            "numbers. If that made something fixed, such as a projection, the cache holds several of them: make it "
+            "at import or in the job's setup, and pass --redo LABEL."
+        )
+
+
+def _first_stream(node: Node, outlook: Outlook) -> int | None:
+    """Other nodes, and runs that go on from earlier ones, must not draw the first run's numbers again."""
+    if node.placement.is_elastic:
+        return None
+    return (len(outlook.ledger.receipts) << 64) + (node.placement.rank << 32)
