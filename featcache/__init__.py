@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from featcache.environment import collecting_rarely as _collecting_rarely
 from featcache.errors import BuildError, CacheError, CorruptError, Error, StorageError, UsageError
 from featcache.job.api import Job, Sample, Skip, feature
 from featcache.job.sample_rng import rng
@@ -48,7 +49,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _LAZY:
             raise AttributeError(f"module 'featcache' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
+        with _collecting_rarely():
+            value = globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
         return value
 
     def __dir__() -> list[str]:

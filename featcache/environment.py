@@ -6,10 +6,12 @@ import gc
 import importlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 WORKER_PID = "FEATCACHE_WORKER_PID"  # tells whose subprocess an orphan is
 _LIBRARIES = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR")
+_RARELY = 50_000  # new objects between two garbage collections; Python has 700 or 2,000
 JOB_COMMANDS = ("build", "plan", "check")
 
 
@@ -45,13 +47,26 @@ def start_as_a_worker_would() -> None:
             os.execv(sys.executable, [os.fsencode(sys.executable), *file.read().split(b"\0")[1:-1]])
 
 
-def preload(*modules: str) -> None:
-    """Import these, and spare the garbage collector the sight of them, which is a fifth of a short command's time.
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """For imports, whose many new objects stay. The garbage collector would walk through them again and again."""
+    before = gc.get_threshold()
+    is_raised_here = 0 < before[0] < _RARELY
+    if is_raised_here:
+        gc.set_threshold(_RARELY, *before[1:])
+    try:
+        yield
+    finally:
+        if is_raised_here and gc.get_threshold()[0] == _RARELY:  # or else the import has set its own
+            gc.set_threshold(*before)
 
-    Only for a process that has run none of the user's code: all that exists now is hidden from the collector for good.
+
+def preload(*modules: str) -> None:
+    """Import these, and hide all that exists from the garbage collector for good, which also shortens the exit.
+
+    Only for a process that has run none of the user's code, whose objects must be found and finalised.
     """
-    gc.disable()
-    for module in modules:
-        importlib.import_module(module)
-    gc.freeze()
-    gc.enable()
+    with collecting_rarely():
+        for module in modules:
+            importlib.import_module(module)
+        gc.freeze()

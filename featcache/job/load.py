@@ -19,6 +19,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from featcache.causes import cause_of
+from featcache.environment import collecting_rarely
 from featcache.errors import Error, UsageError
 from featcache.job.api import FunctionJob, Job
 from featcache.job.settings import REQUIRED, read_settings, settings_of
@@ -49,7 +50,8 @@ def name_of(source: object) -> str:
 def importing() -> Iterator[None]:
     token = _importing.set(True)
     try:
-        yield
+        with collecting_rarely():
+            yield
     finally:
         _importing.reset(token)
 
