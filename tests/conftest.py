@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from featcache.environment import collecting_rarely
 from tests.project import Project
 from tests.warm import Warm
 
@@ -34,8 +35,19 @@ settings.load_profile("quick")
 ROOT = Path(__file__).parent.parent
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would walk through torch again
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Test modules import torch and the like, which each full garbage collection would walk through again."""
+    with collecting_rarely():
+        result = yield
+        gc.freeze()
+    return result
+
+
+@pytest.fixture
+def rare_gc(monkeypatch):
+    """The interpreters that this test starts load tests/rare_gc/sitecustomize.py."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/rare_gc"), prepend=os.pathsep)
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+@pytest.mark.usefixtures("rare_gc")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, tmp_path):
     (tmp_path / "examples.py").write_text("\n".join(examples(page)), "utf-8")

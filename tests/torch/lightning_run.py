@@ -4,12 +4,14 @@ Each rank appends what it saw to FOLDER/<rank>.jsonl.
 """
 
 import json
+import multiprocessing
 import sys
 from pathlib import Path
 
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 import featcache as fc
@@ -54,6 +56,9 @@ def trainer(folder, run, strategy, every=1, **options):
     saver = ModelCheckpoint(folder / run, "{step}", every_n_train_steps=every, save_top_k=-1)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
     devices = 1 if strategy == "auto" else 2
+    if strategy == "ddp_spawn":  # The same launcher and the same pickles, without an import in each rank of each run.
+        multiprocessing.set_forkserver_preload(["lightning", "torch._dynamo", "featcache.torch"])
+        strategy = DDPStrategy(start_method="forkserver")
     return lightning.Trainer(accelerator="cpu", devices=devices, strategy=strategy, callbacks=saver, **quiet, **options)
 
 

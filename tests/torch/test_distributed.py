@@ -17,6 +17,7 @@ torch = pytest.importorskip("torch")
 
 from featcache.torch import Sampler  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("rare_gc")
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "jobs" / "train_ddp.py"
 
