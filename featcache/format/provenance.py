@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from typing import NamedTuple
 from featcache.format import document, forms
 from featcache.format.fingerprint import Fingerprint, Kind, Value
 from featcache.format.layout import PROVENANCE, RUN
+from featcache.format.many_files import map_files
 from featcache.format.plan import IDENTITY_FORM, Identity
 from featcache.storage import Store
 
@@ -182,8 +182,7 @@ class ProvenanceReader:
                     return
 
         unread = [group for group in groups.values() if not any(file.variant in self._variants for file in group)]
-        with ThreadPoolExecutor(2 if self._store.is_local else 32) as threads:
-            list(threads.map(read, unread))
+        map_files(self._store, read, unread)
 
     def by_path(self) -> dict[str, Provenance]:
         """For a file that was not read, another of its kin stands in."""

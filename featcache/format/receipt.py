@@ -7,7 +7,6 @@ the second has their keys and tags, and only `index` reads it.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +18,7 @@ from featcache.format import document, forms, schema
 from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage
 from featcache.format.document import TEXTS, Texts
 from featcache.format.layout import ID, RECEIPTS
+from featcache.format.many_files import map_files
 from featcache.format.shard import ARRAY_FORM, Array
 from featcache.format.shard_writer import Written
 from featcache.format.tags import KEY_HASH, TYPES, Tag, arrow_numbers, arrow_tags, hash_keys, pack_tags
@@ -204,9 +204,8 @@ def each_receipt(store: Store, ids: Sequence[str]) -> Iterator[Receipt]:
         except FileNotFoundError:  # `clean` removed it just now
             return None
 
-    with ThreadPoolExecutor(2 if store.is_local else 32) as threads:
-        for first in range(0, len(ids), _AT_ONCE):
-            yield from filter(None, list(threads.map(read, ids[first : first + _AT_ONCE])))
+    for first in range(0, len(ids), _AT_ONCE):
+        yield from filter(None, map_files(store, read, ids[first : first + _AT_ONCE]))
 
 
 def read_receipts(store: Store) -> list[Receipt]:

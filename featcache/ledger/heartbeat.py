@@ -8,13 +8,13 @@ import os
 import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, fields
 
 import psutil
 
 from featcache.errors import StorageError
 from featcache.format.layout import PROGRESS
+from featcache.format.many_files import map_files
 from featcache.progress import Status
 from featcache.storage import Store
 from featcache.units import show_some
@@ -86,9 +86,8 @@ def is_live(store: Store, run: str) -> bool:
 
 def read_runs(store: Store) -> list[Run]:
     """Oldest first."""
-    names = [entry.name.removesuffix(".json") for entry in store.entries(PROGRESS) if entry.name.endswith(".json")]
-    with ThreadPoolExecutor(2 if store.is_local else 32) as threads:
-        runs = [run for run in threads.map(lambda name: read_run(store, name), names) if run]
+    names = [name.removesuffix(".json") for name in store.names(PROGRESS) if name.endswith(".json")]
+    runs = [run for run in map_files(store, lambda name: read_run(store, name), names) if run]
     return sorted(runs, key=lambda run: run.started)
 
 

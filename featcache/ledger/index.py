@@ -8,7 +8,6 @@ import shutil
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from featcache.errors import BuildError, CacheError, CorruptError, UsageError
 from featcache.format import layout, manifest
 from featcache.format.fingerprint import show_differences
 from featcache.format.manifest import Footer
+from featcache.format.many_files import map_files
 from featcache.format.plan import highest_plans
 from featcache.format.provenance import read_all_provenance
 from featcache.format.receipt import Receipt, each_receipt
@@ -224,9 +224,7 @@ def _check_files(store: Store, footer: Footer) -> None:
             return None
 
     if store.is_local:
-        with ThreadPoolExecutor(8) as threads:  # on a network mount, each waits for the server
-            parts = threads.map(lambda k: {path: size_of(path) for path in paths[k::8]}, range(8))
-            sizes = {path: size for part in parts for path, size in part.items()}
+        sizes = dict(zip(paths, map_files(store, size_of, paths)))
     else:
         sizes = {f"{layout.SHARDS}/{entry.name}": entry.size for entry in store.entries(layout.SHARDS, recursive=True)}
     wrong = [

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import IO
 
@@ -16,6 +15,7 @@ from featcache.errors import BuildError
 from featcache.format import layout, manifest
 from featcache.format.chunks.chunk_file import Damage
 from featcache.format.manifest import ROW_GROUP, Footer
+from featcache.format.many_files import map_files
 from featcache.format.receipt import read_rows
 from featcache.format.tags import KEY_HASH, arrow_numbers, arrow_type, numpy_numbers
 from featcache.ledger.ledger import Ledger
@@ -87,30 +87,29 @@ def _groups(store: Store, ledger: Ledger, footer: Footer, hashes: IO[bytes]) -> 
     columns = manifest.arrow_schema(footer.tags)
     served = _ServedRows(store, ledger, footer.tags)
     loaded: dict[int, pa.Table] = {}
-    with ThreadPoolExecutor(2 if store.is_local else 16) as threads:
-        for start in range(0, footer.rows, ROW_GROUP):
-            end = start + ROW_GROUP
-            near = slice(rows.searchsorted(start, "right") - 1, min(rows.searchsorted(end), len(rows) - 1))
-            _, firsts, ends = Spans(np.array([start]), np.array([end])).clip(rows[:-1][near], rows[1:][near])
-            owners = np.repeat(pieces.receipts[near], ends - firsts)
-            at = unrolled(pieces.rows[near] + firsts - rows[:-1][near], ends - firsts)
+    for start in range(0, footer.rows, ROW_GROUP):
+        end = start + ROW_GROUP
+        near = slice(rows.searchsorted(start, "right") - 1, min(rows.searchsorted(end), len(rows) - 1))
+        _, firsts, ends = Spans(np.array([start]), np.array([end])).clip(rows[:-1][near], rows[1:][near])
+        owners = np.repeat(pieces.receipts[near], ends - firsts)
+        at = unrolled(pieces.rows[near] + firsts - rows[:-1][near], ends - firsts)
 
-            parts = list(served.take(receipts.row_bounds[owners] + at))
-            is_left = np.ones(len(at), bool)
-            is_left[joined([places for places, _ in parts])] = False
-            left = np.flatnonzero(is_left)
-            needed = {number: left[own] for number, own in groups_of(owners[left])}
-            new = [number for number in needed if number not in loaded]
-            loaded.update(zip(new, threads.map(lambda n: read_rows(store, receipts[n], footer.tags), new)))
-            parts += [(places, loaded[number].take(arrow_numbers(at[places]))) for number, places in needed.items()]
+        parts = list(served.take(receipts.row_bounds[owners] + at))
+        is_left = np.ones(len(at), bool)
+        is_left[joined([places for places, _ in parts])] = False
+        left = np.flatnonzero(is_left)
+        needed = {number: left[own] for number, own in groups_of(owners[left])}
+        new = [number for number in needed if number not in loaded]
+        loaded.update(zip(new, map_files(store, lambda n: read_rows(store, receipts[n], footer.tags), new)))
+        parts += [(places, loaded[number].take(arrow_numbers(at[places]))) for number, places in needed.items()]
 
-            order = np.argsort(joined([places for places, _ in parts]), kind="stable").astype(np.int64)
-            table = pa.concat_tables(part for _, part in parts).take(arrow_numbers(order))
-            names = ledger.plan.names.take(arrow_numbers(np.repeat(inputs[near], ends - firsts)))
-            hashes.write(numpy_numbers(table[KEY_HASH], np.uint64).data)
-            named = dict(zip(table.column_names, table.columns), input=names.cast(pa.string()))
-            yield pa.Table.from_arrays([named[name] for name in columns.names], schema=columns)
-            loaded = {number: kept for number, kept in loaded.items() if last_use[number] > end}
+        order = np.argsort(joined([places for places, _ in parts]), kind="stable").astype(np.int64)
+        table = pa.concat_tables(part for _, part in parts).take(arrow_numbers(order))
+        names = ledger.plan.names.take(arrow_numbers(np.repeat(inputs[near], ends - firsts)))
+        hashes.write(numpy_numbers(table[KEY_HASH], np.uint64).data)
+        named = dict(zip(table.column_names, table.columns), input=names.cast(pa.string()))
+        yield pa.Table.from_arrays([named[name] for name in columns.names], schema=columns)
+        loaded = {number: kept for number, kept in loaded.items() if last_use[number] > end}
 
 
 def _repeated(file: IO[bytes], count: int) -> Ints:
