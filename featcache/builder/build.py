@@ -137,7 +137,7 @@ def _build_share(node: Node, outlook: Outlook, store: Store, heart: Heartbeat, *
     backlog = backlog_of(node, outlook, splits=splits)
     announce(node, outlook)
     has_cut = compute(node, outlook, backlog, store, heart, splits=splits)
-    ledger = outlook.ledger.refreshed(store)
+    ledger = outlook.ledger.refreshed(store) if outlook.left.any() else outlook.ledger
     mixed = ledger.inputs.reordered
     if has_cut:  # a part that began a new revision alone leaves its input untried
         mixed = mixed | (~ledger.tried & ~(ledger.inputs.unsteady & backlog.is_divided))
