@@ -10,9 +10,11 @@ from collections.abc import Collection
 import psutil
 
 from featcache.environment import WORKER_PID
+from featcache.pool.memory import pages
 
 _DUTY = 0.05  # of the supervisor's time, at most, goes to looking for new processes
 _LOOKS = 3  # at a new process, which may not yet have started its program, before it counts as a stranger
+_SMALL = 16 << 20
 _ERRORS = (psutil.Error, OSError)
 
 
@@ -66,12 +68,13 @@ class Subprocesses:
         return _group(pid) != self.owners[pid]
 
     def kill(self, worker: int) -> None:
-        """Those of a worker that is ended for its memory."""
+        """Those of a worker that is ended for its memory. A small one is spared: it may be writing to a mount."""
         for pid in [pid for pid, owner in self.owners.items() if owner == worker]:
-            del self.owners[pid]
-            self._strangers.add(pid)
             with contextlib.suppress(*_ERRORS):
-                psutil.Process(pid).kill()
+                if pages.held(pid) > _SMALL:
+                    del self.owners[pid]
+                    self._strangers.add(pid)
+                    psutil.Process(pid).kill()
 
 
 def _group(pid: int) -> int | None:
