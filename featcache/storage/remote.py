@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import math
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from datetime import datetime, timezone
 from email.utils import parsedate_to_datetime
 from functools import partial
@@ -22,6 +24,7 @@ from featcache.errors import Error, StorageError, UsageError
 from featcache.storage import retry
 from featcache.storage.backends import CONNECTIONS, PART, Backend, Details, kind_of
 from featcache.storage.encodings import encodings_in
+from featcache.storage.local import explain
 from featcache.storage.secrets import public_url, redact
 from featcache.storage.store import FileInfo, Store
 
@@ -33,6 +36,7 @@ _TIMES = ("LastModified", "updated", "Last-Modified", "last_modified", "mtime", 
 # A client takes a tenth of a second to make and holds many sockets, so stores with the same settings share one.
 _shared: dict[str, Backend] = {}
 _SHARED_LIMIT = 8
+_SHORTEST_TOKEN = 300.0  # seconds. Only work that takes longer may outlast a second token too.
 
 
 class RemoteStore(Store):
@@ -240,11 +244,7 @@ class RemoteStore(Store):
 
         failure: Exception
         try:
-            future = asyncio.run_coroutine_threadsafe(checked(self._backend()), fsspec.asyn.get_loop())
-            try:
-                return future.result()
-            finally:
-                future.cancel()  # after Ctrl-C
+            return self._with_fresh_credentials(checked)
         except _Missing as error:
             failure = FileNotFoundError(error.errno, error.strerror, error.filename)
         except Error as error:
@@ -253,12 +253,34 @@ class RemoteStore(Store):
             if isinstance(error, FileNotFoundError) and self._link:
                 failure = FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.where(path))
             else:
-                failure = self._explain(error, f"Cannot {verb} {self.where(path)}")
+                failure = self._explain(error, verb, path)
                 self._link = None
                 _shared.clear()  # the next call reads the credentials again, and connects anew
         raise failure  # out here, no exception of another library is chained to it
 
-    def _explain(self, error: Exception, what: str) -> Error:
+    def _with_fresh_credentials(self, work: Callable[[Backend], Coroutine[object, object, T]]) -> T:
+        """A client reads a credentials file only once. So where S3 turns them down, a new client does all again."""
+        renewed_at = -math.inf
+        while True:
+            backend = self._backend()
+            future = asyncio.run_coroutine_threadsafe(work(backend), fsspec.asyn.get_loop())
+            try:
+                return future.result()
+            except Exception as error:
+                if not retry.may_have_expired(error) or time.monotonic() < renewed_at + _SHORTEST_TOKEN:
+                    raise
+            finally:
+                future.cancel()  # after Ctrl-C
+            renewed_at = time.monotonic()
+            self._link = None
+            for key, shared in list(_shared.items()):
+                if shared is backend:  # and not the one that another thread has just made
+                    _shared.pop(key, None)
+
+    def _explain(self, error: Exception, verb: str, path: str) -> Error:
+        if lack := retry.lack_of_descriptors(error):
+            return explain(lack, self.where(path))
+        what = f"Cannot {verb} {self.where(path)}"
         cause = redact(retry.describe(error), self._secret_url, self._options)[:500]
         if retry.lacks_credentials(error):
             return StorageError(f"{what}: no credentials were found ({cause}). Use {self._kind.credentials}.")
@@ -307,17 +329,17 @@ def _entry(name: str, info: Details) -> FileInfo:
     return FileInfo(name, size, modified, tag.strip('"') if tag else repr(modified), is_folder, is_encoded)
 
 
-def _seconds(time: str | float | datetime) -> float:
+def _seconds(moment: str | float | datetime) -> float:
     """Seconds since the epoch, from a number, a datetime, or a date as HTTP, FTP or ISO 8601 writes it."""
-    if isinstance(time, str):
-        digits = re.match(r"(\d{4})-?(\d\d)-?(\d\d)[T ]?(\d\d):?(\d\d):?(\d\d)", time)
+    if isinstance(moment, str):
+        digits = re.match(r"(\d{4})-?(\d\d)-?(\d\d)[T ]?(\d\d):?(\d\d):?(\d\d)", moment)
         try:
             if digits:
-                time = datetime.strptime("".join(digits.groups()), "%Y%m%d%H%M%S")
+                moment = datetime.strptime("".join(digits.groups()), "%Y%m%d%H%M%S")
             else:
-                time = parsedate_to_datetime(time)
+                moment = parsedate_to_datetime(moment)
         except (TypeError, ValueError):
             return 0.0
-    if isinstance(time, datetime):
-        return time.replace(tzinfo=time.tzinfo or timezone.utc).timestamp()
-    return float(time)
+    if isinstance(moment, datetime):
+        return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
+    return float(moment)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import logging
 import random
 import time
@@ -28,6 +29,7 @@ _PASSING = _UNREACHABLE | {
 _LASTING = {"ClientSSLError", "SSLCertVerificationError", "GaveUp"}
 _NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError", "DefaultCredentialsError", "ProfileNotFound"}
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException", "InternalError", "IncompleteBody"}
+_STALE_CODES = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidAccessKeyId", "SignatureDoesNotMatch"}
 _REFUSED_CODES = {"ExpiredToken", "InvalidToken", "AuthorizationHeaderMalformed"}
 
 
@@ -69,6 +71,18 @@ def lacks_credentials(error: BaseException) -> bool:
     return bool(_names(error) & _NO_CREDENTIALS)
 
 
+def lack_of_descriptors(error: BaseException) -> OSError | None:
+    """The fault behind an exception, if it is that no more files or sockets may be opened."""
+    faults = (link for link in _chain(error) if isinstance(link, OSError))
+    return next((fault for fault in faults if fault.errno in (errno.EMFILE, errno.ENFILE)), None)
+
+
+def may_have_expired(error: BaseException) -> bool:
+    """Whether other credentials might help. The reply to a HEAD has no body, and so tells only its status."""
+    _, code = answer_of(error)
+    return code in _STALE_CODES or code in ("400", "403")
+
+
 def is_refusal(error: BaseException) -> bool:
     status, code = answer_of(error)
     forbidden = isinstance(error, PermissionError) or str(error).startswith("Forbidden")  # the latter from gcsfs
@@ -95,7 +109,7 @@ class Retrier:
                 attempts += 1
                 deadline = deadline or time.monotonic() + PATIENCE
                 if attempts >= (ATTEMPTS if self.reached else ATTEMPTS_UNREACHED) or time.monotonic() > deadline:
-                    raise GaveUp(f"{describe(error)} ({attempts} attempts)") from None
+                    raise lack_of_descriptors(error) or GaveUp(f"{describe(error)} ({attempts} attempts)") from None
                 log.debug("Retrying after %s", type(error).__name__)  # its text may hold a signed URL
                 for link in _chain(error):  # its frames hold an upload's bytes, in a cycle, until the next collection
                     link.__traceback__ = None
