@@ -108,6 +108,8 @@ class SimulatedNode:
         node, inputs, states = self.node, self.outlook.inputs, self.outlook.ledger.inputs
         context = self.outlook.present.context
         origins = np.where(states.revision < 0, origins_of(inputs, context), states.origin)
+        if not (runs or self.left):
+            return self
         with Shards(node.store, node.stages, self.outlook.plan.producers[0].id) as shards:
             for rank, (run, places) in enumerate((runs or {node.run: self.left}).items()):
                 if runs:
@@ -119,8 +121,8 @@ class SimulatedNode:
         return self
 
     def finish(self):
-        ledger = self.outlook.ledger.refreshed(self.node.store)
-        self.outlook = dataclasses.replace(self.outlook, ledger=ledger)
+        if self.left:
+            self.outlook = dataclasses.replace(self.outlook, ledger=self.outlook.ledger.refreshed(self.node.store))
         with contextlib.redirect_stderr(self.said):
             compare_with_others(self.node, self.outlook, self.provenance)
         assert not self.outlook.left.any()

@@ -2,13 +2,18 @@
 
 import os
 from collections import Counter
+from dataclasses import replace
 
+import pyarrow.parquet as pq
 import pytest
 
 import featcache as fc
+from featcache.builder.change.notice import compare_with_others
+from featcache.format.provenance import Result, Verdict
+from featcache.ledger.heartbeat import Heartbeat, Run
 from featcache.ledger.index import is_indexed
 from featcache.ledger.ledger import Ledger
-from featcache.ledger.merge import rows
+from featcache.ledger.upkeep.clean import find_litter
 from featcache.ledger.upkeep.info import Overview
 from featcache.storage import LocalStore
 from tests.ledger.simulated import ROWS, Numbers, SimulatedNode, build_at_once
@@ -42,6 +47,11 @@ def reads(monkeypatch):
     monkeypatch.setattr(LocalStore, "read", counted)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     return counts
+
+
+def placed(cache, rank, value=None):
+    globals()["RANK"] = rank if value is None else value
+    return SimulatedNode(Placed(), cache, INPUTS, rank, NODES)
 
 
 def keys(inputs):
@@ -93,7 +103,7 @@ def test_rows_are_right_from_any_number_of_the_manifests_groups_and_from_a_damag
         order = [order[n * step % len(order)] for n in range(len(order))]
         SimulatedNode(Numbers(), cache, order, 0, 1).compute()
         fc.index(cache)
-        assert rows.pq.read_table(cache / "manifest.parquet")["key"].to_pylist() == keys(order)
+        assert pq.read_table(cache / "manifest.parquet")["key"].to_pylist() == keys(order)
         if step == 7:
             with open(cache / "manifest.parquet", "r+b") as file:
                 file.seek(60)
@@ -101,14 +111,11 @@ def test_rows_are_right_from_any_number_of_the_manifests_groups_and_from_a_damag
 
 
 def test_nodes_with_circumstances_of_their_own_each_compare_with_a_few_and_link_all(tmp_path, reads, capsys):
-    def on(rank):
-        globals()["RANK"] = rank
-        return SimulatedNode(Placed(), tmp_path / "cache", INPUTS, rank, NODES)
-
-    for node in [node.compute() for node in list(map(on, range(NODES)))]:
+    nodes = [placed(tmp_path / "cache", rank) for rank in range(NODES)]
+    for node in [node.compute() for node in nodes]:
         node.finish()
     reads.clear()
-    on(7).finish()
+    placed(tmp_path / "cache", 7).finish()
     assert reads["provenance"] <= 2 * 5 < NODES < len(os.listdir(tmp_path / "cache/provenance"))
     assert reads["receipts"] <= 4 + 2 * 4
     assert fc.index(tmp_path / "cache").complete and "Warning" not in capsys.readouterr().err
@@ -138,3 +145,37 @@ def test_one_node_speaks_for_another_nodes_changed_input_and_that_node_hears_it(
     assert (late.left, late.outlook.opening) == ([3], None)
     late.compute().finish()
     assert fc.index(cache).complete
+
+
+@pytest.mark.parametrize("finds_one_different", [False, True])
+def test_a_node_that_made_nothing_may_compare_all_that_did(tmp_path, reads, capsys, finds_one_different):
+    cache = tmp_path / "cache"
+    judge = placed(cache, 0, value=-1)
+    makers = [placed(cache, rank) for rank in range(NODES)]
+    for node in makers:
+        node.compute()
+    fc.index(cache)
+    assert "none has compared" in capsys.readouterr().err
+    if finds_one_different:
+        same, other = (node.provenance.producers[0].fingerprint.digest for node in makers[1:3])
+        verdicts = [Verdict(same, Result.EQUAL, ["RANK"], 4), Verdict(other, Result.DIFFERS, ["RANK"], 4, ["label"])]
+        (own,) = judge.provenance.producers
+        replace(judge.provenance, producers=[own._replace(verdicts=verdicts)]).write(judge.node.store)
+        with pytest.raises(fc.BuildError, match="those of rank 1 and of rank 2 differ in RANK"):
+            fc.index(cache)
+        return
+    outlook = replace(judge.outlook, ledger=Ledger.read(judge.node.store))
+    compare_with_others(judge.node, outlook, judge.provenance, for_all=True)
+    capsys.readouterr()
+    assert fc.index(cache).complete and "Warning" not in capsys.readouterr().err
+
+
+def test_index_and_clean_know_of_elastic_runs(tmp_path):
+    store = SimulatedNode(Numbers(), tmp_path, [1], 0, 1).node.store
+    store.write("claims/plan/claim", b"")
+    with Heartbeat(store, Run("0" * 8, 0, 0)):
+        with pytest.raises(fc.BuildError, match=r"not built: 1\. Still running: elastic nodes on \S+ Run"):
+            fc.index(tmp_path)
+        assert "claims" not in find_litter(store, 0).paths
+    find_litter(store, 0).remove(store)
+    assert not (tmp_path / "claims").exists()
