@@ -13,7 +13,8 @@ from featcache.builder.options import Options
 from featcache.builder.placement import Placement
 from featcache.causes import users_code
 from featcache.format import layout
-from featcache.format.provenance import Provenance, ProvenanceReader, Result
+from featcache.format.provenance import Provenance, Result
+from featcache.format.provenance.reader import ProvenanceReader
 from featcache.job.api import Job
 from featcache.job.fingerprint.reach import Reaches, reaches_of
 from featcache.job.generators import seeded_states

@@ -18,7 +18,7 @@ from featcache.format.fingerprint import show_differences
 from featcache.format.manifest import Footer
 from featcache.format.many_files import map_files
 from featcache.format.plan import highest_plans
-from featcache.format.provenance import read_all_provenance
+from featcache.format.provenance.reader import read_all_provenance
 from featcache.format.receipt import Receipt, each_receipt
 from featcache.ledger.heartbeat import read_runs, show_runs
 from featcache.ledger.history import history_of

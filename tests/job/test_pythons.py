@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from featcache.format.document import digest
-from featcache.format.provenance import read_all_provenance
+from featcache.format.provenance.reader import read_all_provenance
 from featcache.storage import open_store
 
 HERE = Path(__file__).parent

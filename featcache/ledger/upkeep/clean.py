@@ -13,7 +13,7 @@ from featcache.errors import CorruptError, StorageError
 from featcache.format import layout, manifest
 from featcache.format.layout import MANIFESTS, PLANS, PROVENANCE, RECEIPTS, SHARDS
 from featcache.format.plan import highest_plans
-from featcache.format.provenance import ProvenanceReader
+from featcache.format.provenance.reader import ProvenanceReader
 from featcache.format.receipt import Receipt, list_receipts, path_of
 from featcache.ledger.heartbeat import Run, read_runs
 from featcache.ledger.ledger import Ledger

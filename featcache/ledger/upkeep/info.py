@@ -13,7 +13,8 @@ from featcache.errors import CacheError, UsageError
 from featcache.format import layout, manifest, schema
 from featcache.format.fingerprint import ROOT, Kind
 from featcache.format.manifest import Footer
-from featcache.format.provenance import UNRECORDED, Result, read_all_provenance
+from featcache.format.provenance import UNRECORDED, Result
+from featcache.format.provenance.reader import read_all_provenance
 from featcache.format.shard import Array
 from featcache.ledger.heartbeat import Run, read_runs
 from featcache.ledger.history import history_of

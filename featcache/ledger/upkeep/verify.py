@@ -18,7 +18,8 @@ from featcache.format import layout, manifest, receipt
 from featcache.format.chunks.chunk_file import RESIDUE, ChunkFile, Damage, parse_index
 from featcache.format.manifest import ROW_GROUP, Footer
 from featcache.format.plan import current_plan
-from featcache.format.provenance import list_provenance, read_provenance
+from featcache.format.provenance import read_provenance
+from featcache.format.provenance.reader import list_provenance
 from featcache.format.receipt import Receipt
 from featcache.format.shard import GROUP, Array
 from featcache.ledger.ledger import ledger_of
