@@ -21,6 +21,7 @@ from featcache.job.api import Feature, FunctionJob, Job, Sample, Skip
 from featcache.job.load import name_of
 
 Tags = dict[str, Any]
+Named = tuple[str, Tags, object, bool]  # a sample's key, tags and data, and whether the key was made from its number
 _NO_TAGS: Tags = {}
 
 
@@ -60,11 +61,11 @@ class Stages:
             raise UsageError(f"features() gave {producers} at first, and {self.producers} in a worker. It must repeat.")
         self.producers = producers
 
-    def listing(self, name: str, value: object, note_size: Callable[[int], None]) -> Iterator[tuple[str, Tags, object]]:
-        """The key, tags and data of each sample of one input. Before the first, their number is noted if it shows."""
+    def listing(self, name: str, value: object, note_size: Callable[[int], None]) -> Iterator[Named]:
+        """Each sample of one input. Before the first, their number is noted if it shows."""
         found = self.job.samples(value)
         if not self._is_many(found):
-            yield _named(found, name, "")
+            yield _named(found, name, None)
             return
         if isinstance(found, Sized):
             with contextlib.suppress(Exception):  # a wrapper, such as a progress bar, may have no length to give
@@ -72,7 +73,7 @@ class Stages:
         number = -1
         try:
             for number, sample in enumerate(found):
-                yield _named(sample, name, f"/{number}")
+                yield _named(sample, name, number)
         except Skip as skip:
             if number < 0 and not _is_from_a_loop(skip, found):
                 raise
@@ -163,13 +164,18 @@ def _loops_that_yield(file: str) -> list[range]:
     ]
 
 
-def _named(sample: object, name: str, suffix: str) -> tuple[str, Tags, object]:
-    if not isinstance(sample, Sample):
-        if isinstance(sample, Skip):
-            return "", _NO_TAGS, Skipped(str(sample))
-        return default_key(name, suffix), _NO_TAGS, sample
-    key = default_key(name, suffix) if sample.key is None else check_key(sample.key)
-    return key, _NO_TAGS if sample.tags is None else check_tags(sample.tags), sample.data
+def _named(sample: object, name: str, number: int | None) -> Named:
+    """An input that is one sample has no `number`."""
+    key, tags, data = None, _NO_TAGS, sample
+    if isinstance(sample, Sample):
+        key = None if sample.key is None else check_key(sample.key)
+        tags = _NO_TAGS if sample.tags is None else check_tags(sample.tags)
+        data = sample.data
+    elif isinstance(sample, Skip):
+        return "", _NO_TAGS, Skipped(str(sample)), False
+    if key is not None:
+        return key, tags, data, False
+    return default_key(name, "" if number is None else f"/{number}"), tags, data, number is not None
 
 
 def _features(job: Job) -> dict[str, Feature]:

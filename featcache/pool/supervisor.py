@@ -50,7 +50,7 @@ COMMIT_SECONDS = 180.0  # the most work that a killed node loses
 _TALLY_SECONDS = 0.1  # for which a fraction is good enough
 _STOP_SECONDS = 5.0  # for a worker to answer a Stop,
 _UPLOAD_SECONDS = 120.0  # and to finish a commit that is under way
-_DYING_SECONDS = 10.0  # after which a killed worker counts as gone: on a dead mount, the kernel may never let it go
+_DYING_SECONDS = 30.0  # after which a killed worker counts as gone: on a dead mount, the kernel may never let it go
 
 
 class Supervisor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol, Union
 
 from featcache.causes import Cause
@@ -50,13 +51,13 @@ class Batcher:
         if len(self.samples) >= self._stages.batch_size or 0 < self._slot.batch_limit <= len(self.samples):
             self.flush()
 
-    def in_turn(self, record: Callable[[], None]) -> None:
+    def in_turn(self, record: Callable[..., None], *arguments: object) -> None:
         """Call `record` when the samples that came before it are recorded."""
         if self.samples:
-            self._in_order.append(record)
+            self._in_order.append(partial(record, *arguments))
         else:
             self._slot.stage = WRITE
-            record()
+            record(*arguments)
 
     def flush(self) -> None:
         """Compute the batch, and record all that waited for it."""

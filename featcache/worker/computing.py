@@ -133,16 +133,21 @@ class Computer:
             samples = self._splitter.samples(work, value, may_cut=may_leave)
         else:
             samples = Listing(self._around, work, value, self._glimpses).samples()
+        is_plain = not (work.killers or work.suspects or self._stages.batch_size)
+        take = self.compute if is_plain else self._take
         sample = None
         is_first = True
         before = time.perf_counter_ns()
         for sample in samples:
             if work.retags and is_own(work, sample.position) and type(sample.data) is not Skipped:
-                self._batcher.in_turn(partial(self._outbox.add_tags, work, sample))
+                self._batcher.in_turn(self._outbox.add_tags, work, sample)
             producers = self._all_producers if lacks_all else self._lacking(work, sample.position)
             if not producers:
                 continue
-            self._take(work, sample, producers)
+            if type(sample.data) is Skipped:
+                self.leave_out(work, sample, ALL_PRODUCERS, Skip(sample.data.reason))
+            else:
+                take(work, sample, producers)
             now = time.perf_counter_ns()
             if not is_first:
                 slot.per_sample_ns += now - before
@@ -158,7 +163,7 @@ class Computer:
         last = self._splitter.last if self._stages.can_split else sample
         if work.chosen_from not in (None, last.listing if last else 0):
             raise InputFailed(_CHANGED)
-        self._batcher.in_turn(partial(self._outbox.close, work, last))
+        self._batcher.in_turn(self._outbox.close, work, last)
 
     def _lacking(self, work: Work, position: int) -> tuple[int, ...]:
         """The producers that are to compute a sample here."""
@@ -169,9 +174,7 @@ class Computer:
         return tuple([number for number, held in enumerate(work.held) if not holds(held, position)])
 
     def _take(self, work: Work, sample: ListedSample, producers: tuple[int, ...]) -> None:
-        if type(sample.data) is Skipped:
-            self.leave_out(work, sample, ALL_PRODUCERS, Skip(sample.data.reason))
-        elif sample.position in work.killers:
+        if sample.position in work.killers:
             self.leave_out(work, sample, ALL_PRODUCERS, Error(work.killers[sample.position]))
         elif sample.position in work.suspects:
             self._try_suspect(work, sample, producers)
@@ -226,5 +229,5 @@ class Computer:
             self._slot.skipped += 1
 
     def _fail_input(self, work: Work, cause: Cause) -> None:
-        self._batcher.in_turn(partial(self._outbox.fail, work, cause))
+        self._batcher.in_turn(self._outbox.fail, work, cause)
         self._visitor.report(work, None, cause)

@@ -10,7 +10,7 @@ from featcache.causes import cause_of
 from featcache.format.receipt import UNKNOWN
 from featcache.format.tags import is_numbered
 from featcache.job.api import Skip
-from featcache.job.stages import Skipped, Tags
+from featcache.job.stages import Named, Skipped, Tags
 from featcache.worker.glimpse import Glimpses
 from featcache.worker.mode import InputFailed, Surroundings
 from featcache.worker.protocol import LIST, Checkpoint, Work
@@ -60,7 +60,7 @@ class Listing:
         self._work = work
         self._value = value
         self._glimpses = glimpses
-        self._named: Iterator[tuple[str, Tags, object]] = _NOTHING
+        self._named: Iterator[Named] = _NOTHING
 
     def _note_size(self, size: int) -> None:
         self.size = size
@@ -82,11 +82,11 @@ class Listing:
                 if randomness.is_seeded:
                     randomness.seed_globals()
                 try:
-                    key, tags, data = next(named)
+                    key, tags, data, is_default = next(named)
                 except StopIteration:
                     break
                 except Skip as skip:
-                    key, tags, data = "", {}, Skipped(str(skip))
+                    key, tags, data, is_default = "", {}, Skipped(str(skip)), False
                 except BaseException as error:
                     raise InputFailed(cause_of(error)) from None
                 text = (key + "\0").encode("utf-8", "surrogatepass")
@@ -98,7 +98,7 @@ class Listing:
                 else:
                     if tags:
                         listing = crc32(f"{public_tags(tags)!a}\0".encode(), listing)
-                    if glimpses and "/" in key and is_numbered(key, work.name, position):
+                    if glimpses and (is_default or ("/" in key and is_numbered(key, work.name, position))):
                         text += glimpses.of(data, self._value)  # such a key says nothing of which sample it is
                     pairing = crc32(text, pairing)
                 if known:

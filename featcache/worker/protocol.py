@@ -167,6 +167,14 @@ class Greeting(NamedTuple):
 class Task(NamedTuple):
     works: list[Work]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As plain tuples, for which cloudpickle calls no Python code."""
+        return _task_of, (list(map(tuple, self.works)),)
+
+
+def _task_of(rows: list[tuple[Any, ...]]) -> Task:
+    return Task(list(map(Work._make, rows)))
+
 
 class Recall(NamedTuple):
     """Give back inputs that are not begun, or else cut the present one. Where neither pays, there is no answer."""

@@ -16,7 +16,10 @@ _PARTS = 64  # of each container
 
 def traces_of(job: Job) -> list[object]:
     """Of its attributes, and of the globals and closed-over values that `samples` names."""
-    return [_trace(job, 0), _trace(getattr(job.samples, "__func__", job.samples), 0)]
+    try:
+        return [_trace(job, 0), _trace(getattr(job.samples, "__func__", job.samples), 0)]
+    except Exception:  # an object that cannot be looked at counts as changed
+        return [object()]
 
 
 def _trace(value: object, depth: int) -> object:
