@@ -12,7 +12,7 @@ import pickle
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any, NamedTuple, Optional
 
 from featcache.errors import StorageError
@@ -67,11 +67,12 @@ class Journal:
 
     def note(self, kind: Kind, entry: tuple[int, ...] = _NO_ENTRY, details: object = None) -> None:
         """Only while it `is_kept`."""
-        before = perf_counter()
-        is_free = self._spent < _FREE_SECONDS + _FREE_SHARE * (before - self._born) and self.size < _FREE_BYTES
+        before = thread_time()  # by the clock, one wait for a core would use up the allowance
+        allowed = _FREE_SECONDS + _FREE_SHARE * (perf_counter() - self._born)
+        is_free = self._spent < allowed and self.size < _FREE_BYTES
         self.is_kept = (is_free or bool(self._slot.careful)) and self._append(kind, entry, details)
         self._slot.unsaved = not self.is_kept
-        self._spent += perf_counter() - before
+        self._spent += thread_time() - before
 
     def _append(self, kind: Kind, entry: tuple[int, ...], details: object) -> bool:
         try:
