@@ -19,6 +19,7 @@ from featcache.storage.mounts import Mount, mount_of, patiently, write_in_place
 from featcache.storage.store import FileInfo, Store
 
 TEMPORARY = ".tmp-"  # begins the name of a file that is not yet in its place
+OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _IN_USE = (errno.EPERM, errno.ESTALE)  # from mountpoint-s3 and gcsfuse, for a file that is being replaced
 _UPLOADS = 4  # at once; each takes the mount's memory
@@ -31,7 +32,7 @@ def explain(error: OSError, path: str) -> StorageError:
     elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
         fix = "Check the folder's permissions"
     elif error.errno == errno.EMFILE:
-        fix = "This process may open no more files. Raise `ulimit -n`, or close those that the program leaves open"
+        fix = "This process may open no more files. Raise `ulimit -n`, run fewer workers, or close the job's files"
     elif error.errno == errno.ENFILE:
         fix = "This machine may open no more files. End the program that holds them, or raise fs.file-max"
     else:
@@ -71,6 +72,17 @@ def writing(path: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise explain(error, path) from None
+
+
+@contextmanager
+def opening(path: str) -> Iterator[None]:
+    """Explains a lack of descriptors, and no other fault."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in OUT_OF_FILES:
+            raise explain(error, path) from None
+        raise
 
 
 def _sync(path: str) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import errno
 import logging
 import random
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
+
+from featcache.storage.local import OUT_OF_FILES
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ def lacks_credentials(error: BaseException) -> bool:
 def lack_of_descriptors(error: BaseException) -> OSError | None:
     """The fault behind an exception, if it is that no more files or sockets may be opened."""
     faults = (link for link in _chain(error) if isinstance(link, OSError))
-    return next((fault for fault in faults if fault.errno in (errno.EMFILE, errno.ENFILE)), None)
+    return next((fault for fault in faults if fault.errno in OUT_OF_FILES), None)
 
 
 def may_have_expired(error: BaseException) -> bool:
