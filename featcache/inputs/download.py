@@ -14,6 +14,7 @@ from featcache.inputs.content import save_content
 from featcache.inputs.filesystem import public
 from featcache.inputs.names import Item
 from featcache.storage import Store, open_store
+from featcache.storage.local import OUT_OF_FILES, explain
 
 _BLOCK = 8 << 20  # bytes
 _IN_FLIGHT = 32 << 20
@@ -92,6 +93,8 @@ def fetched(value: FileInput, scratch: str, storage_options: Mapping[str, Any] |
         except FileNotFoundError:
             raise StorageError(f"{public(url)} is gone since the inputs were listed. Run the build again.") from None
         except OSError as error:
+            if error.errno in OUT_OF_FILES:
+                raise explain(error, scratch) from None
             raise StorageError(
                 f"Could not copy {public(url)} to {scratch}: {error.strerror or error}. Free some space there, or set "
                 "TMPDIR to a folder with room for one input per worker."

@@ -29,7 +29,7 @@ from featcache.job.stages import Stages
 from featcache.pool import forkserver, hazards, parcel
 from featcache.pool.process import Event, Process, start_thread
 from featcache.progress import say
-from featcache.storage.local import writing
+from featcache.storage.local import opening, writing
 from featcache.worker.channel import Channel
 from featcache.worker.protocol import Greeting, Slot, WorkerConfig
 
@@ -189,7 +189,7 @@ class Pool:
         with writing(scratch):
             os.makedirs(scratch)
             slot = Slot.open(os.path.join(scratch, "slot"), create=True)
-        with self._lock:
+        with self._lock, opening(scratch):
             process = (self._fork if self._forks else self._spawn)(serial, slot, scratch)
             self._running[serial] = process
         process.send(Greeting(config, number, started, max_samples, scratch))
