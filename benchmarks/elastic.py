@@ -21,6 +21,7 @@ from typing import NamedTuple
 import featcache as fc
 from benchmarks.elastic_jobs import SECONDS
 from benchmarks.report import ROOT, arguments, log, table, work_folder
+from tests.builder.elastic import crowd
 from tests.storage import servers
 from tests.storage.proxy import Proxy
 
@@ -116,6 +117,36 @@ def bucket(folder: Path) -> Iterator[None]:
         yield
 
 
+def in_a_crowd(folder: Path, count: int, ideal: int) -> list[object]:
+    """Of every eight machines, one is slow, one comes late and one is killed. They start over five seconds."""
+    kinds = [crowd.Machine(slowness=3), crowd.Machine(joins=ideal / 4), crowd.Machine(dies=ideal / 2)]
+    kinds += [crowd.Machine()] * 5
+    machines = [kinds[n % 8]._replace(joins=kinds[n % 8].joins + 5 * n / count) for n in range(count)]
+    inputs = round(sum((min(ideal, each.dies) - each.joins) / each.slowness for each in machines) / crowd.STEP)
+    nodes = crowd.simulate(folder, machines, inputs, 10 * ideal)
+    survivors = [node for node in nodes if not node.node.store.is_cut_off]
+    committed = [place for node in nodes for place in node.taken[: node.committed]]
+    if set(committed) != set(range(inputs)) or not all(node.ending for node in survivors):
+        raise AssertionError("the nodes did not finish the build")
+    requests = sum((node.node.store.requests for node in nodes), Counter())
+    total = sum(requests.values())
+    each = [requests[kind] / count for kind in ("writes", "deletions", "listings", "reads")]
+    ratio = max(node.ended_at for node in survivors) / ideal
+    return [count, f"{ratio:.2f}×", f"{len(committed) / inputs - 1:.1%}", f"{total:,}", total / count, *each]
+
+
+def report_crowds(counts: list[int], ideal: int) -> None:
+    with work_folder("elastic") as folder:
+        rows = [in_a_crowd(folder / str(count), count, ideal) for count in counts]
+    print(
+        f"Larger builds are simulated in virtual time, with the real code for claims and receipts, and an ideal of "
+        f"{ideal} s. Of every eight nodes, one is three times slower, one comes late and one is killed. Requests are "
+        "counted as S3 would get them, without those for planning, shards and indexing.\n"
+    )
+    header = ["nodes", "ratio", "computed twice", "requests", "for each node"]
+    table([*header, "of them writes", "deletions", "listings", "reads"], rows)
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
@@ -142,6 +173,7 @@ def main() -> None:
         f"the ideal time, and the kill after half. S3 is a server on loopback with {LATENCY * 1000:g} ms added.\n"
     )
     table(["ideal (s)", "cache on", "job", "took (s)", "ratio", "computed twice", "target", "result"], rows)
+    report_crowds(*(([8, 16], 30) if args.quick else ([16, 256], 300)))
 
 
 if __name__ == "__main__":

@@ -136,6 +136,12 @@ class LocalStore(Store):
     def write(self, path: str, data: bytes) -> None:
         self._put(io.BytesIO(data), path)
 
+    def mark(self, path: str) -> None:
+        with writing(self.where(path)):
+            self._make_folder(os.path.dirname(path))
+            with suppress(FileExistsError):
+                open(self.where(path), "xb").close()
+
     def stage(self, path: str, scratch: str) -> str:
         if self._mount.is_fuse and not self._mount.is_bucket and self._can_rename and not self._has_renamed:
             with _discarded(self._temporary(path)) as trial:  # to find out whether it can

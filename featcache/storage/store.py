@@ -54,6 +54,10 @@ class Store(ABC):
     def write(self, path: str, data: bytes) -> None:
         """Create or replace a file, atomically and durably."""
 
+    def mark(self, path: str) -> None:
+        """Create an empty file, which need not outlive the machine."""
+        self.write(path, b"")
+
     @abstractmethod
     def stage(self, path: str, scratch: str) -> str:
         """A new local folder to fill, which `publish` then makes the folder `path`. It may lie below `scratch`."""

@@ -12,8 +12,9 @@ import re
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +24,9 @@ from featcache.format.layout import CLAIMS, RUN
 from featcache.ledger.spans import NO_SPANS, Spans
 from featcache.storage import Store
 
-_RUN = rf"([0-9a-f]{{{RUN}}})"
+_RUN = rf"[0-9a-f]{{{RUN}}}"
 _CLAIM = re.compile(_RUN + r"\.([0-9a-f]{1,15})-([0-9a-f]{1,15})\.(held|offered)")
 _BEAT = re.compile(_RUN + r"\.(\d+)-(busy|settled|finishing|left)" + r"-(\d+)" * 5 + r"\.beat")
-_ENDED = re.compile(_RUN + r"\.ended")
 _MILLION = 1_000_000
 _SILENT_SECONDS = 5.0  # beyond the pauses that a node has announced, before it counts as gone
 _SILENT_PAUSES = 4
@@ -67,6 +67,7 @@ class Peer:
     serial: int = -1
     beat: Beat = Beat()  # noqa: RUF009
     claims: Claims = Claims()  # noqa: RUF009
+    claim_names: Sequence[str] = ()  # that those were read from
     is_gone: bool = False
 
 
@@ -140,18 +141,30 @@ class Board:
         now = time.monotonic()
         self.looking_seconds = now - asked
         self._posted &= set(self._listed)  # what another node has cleared away is written again
-        self.ended |= {match[1] for match in map(_ENDED.fullmatch, self._listed) if match}
-        claims = _claims_in(self._listed)
-        beats = _beats_in(self._listed)
-        for run in (claims.keys() | beats.keys()) - {self._run}:
-            peer = self.peers.setdefault(run, Peer(run, now))
-            peer.claims = claims.get(run, Claims())
-            if run in beats and beats[run][0] > peer.serial:
-                peer.serial, peer.beat = beats[run]
-                peer.heard = now
+        for run, names in groupby(self._listed, lambda name: name[:RUN]):
+            if run != self._run:
+                self._read(run, list(names), now)
         for peer in self.peers.values():
             is_silent = asked > peer.heard + _SILENT_SECONDS + _SILENT_PAUSES * peer.beat.pause
             peer.is_gone = is_silent or peer.beat.state is State.LEFT
+
+    def _read(self, run: str, names: list[str], now: float) -> None:
+        if f"{run}.ended" in names:
+            self.ended.add(run)
+        claims = [name for name in names if name.endswith((".held", ".offered"))]
+        beats = [match for name in names if name.endswith(".beat") and (match := _BEAT.fullmatch(name))]
+        if not (claims or beats):
+            return
+        peer = self.peers.setdefault(run, Peer(run, now))
+        if claims != peer.claim_names:
+            peer.claim_names = claims
+            peer.claims = _claims_in(claims)
+        for match in beats:
+            serial, state, starved, attempts, *times = match.groups()
+            if int(serial) > peer.serial:
+                peer.serial = int(serial)
+                peer.beat = Beat(State(state), int(starved), int(attempts), *(int(each) / _MILLION for each in times))
+                peer.heard = now
 
     def leave(self) -> None:
         """Its claims stay, to tell the others whose receipts to read before they take over."""
@@ -175,29 +188,15 @@ class Board:
 
     def _write(self, names: Iterable[str]) -> None:
         for name in names:
-            self._store.write(f"{self._folder}/{name}", b"")
+            self._store.mark(f"{self._folder}/{name}")
 
     def _remove(self, names: Iterable[str]) -> None:
         self._store.remove([f"{self._folder}/{name}" for name in names])
 
 
-def _claims_in(names: list[str]) -> dict[str, Claims]:
-    found: dict[str, dict[str, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
+def _claims_in(names: list[str]) -> Claims:
+    found: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for match in filter(None, map(_CLAIM.fullmatch, names)):
-        run, start, end, kind = match.groups()
-        found[run][kind].append((int(start, 16), int(end, 16)))
-    return {
-        run: Claims(**{kind: Spans.of(*np.array(bounds, np.int64).T) for kind, bounds in kinds.items()})
-        for run, kinds in found.items()
-    }
-
-
-def _beats_in(names: list[str]) -> dict[str, tuple[int, Beat]]:
-    """Each run's latest, with its serial number."""
-    matches = sorted(filter(None, map(_BEAT.fullmatch, names)), key=lambda match: int(match[2]))
-    found = {}
-    for match in matches:
-        run, serial, state, starved, attempts, *times = match.groups()
-        seconds = [int(number) / _MILLION for number in times]
-        found[run] = int(serial), Beat(State(state), int(starved), int(attempts), *seconds)
-    return found
+        start, end, kind = match.groups()
+        found[kind].append((int(start, 16), int(end, 16)))
+    return Claims(**{kind: Spans.of(*np.array(bounds, np.int64).T) for kind, bounds in found.items()})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from featcache.builder.elastic import line
 from featcache.ledger.spans import NO_SPANS, Mask, Spans
 from featcache.pool.backlog import Backlog
 from featcache.pool.tally import Tally, Unit
-from featcache.worker.protocol import WHOLE, Part, Work
+from featcache.worker.protocol import WHOLE, Checkpoint, Part, Work
 
 _LEAD_SECONDS = 1.0
 
@@ -24,7 +25,15 @@ class Claimed:
     To the tally, all work that this node's workers have not taken is waiting, whoever has claimed it.
     """
 
-    def __init__(self, left: Mask, tally: Tally, describe: Callable[[int], Work], on_low: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        left: Mask,
+        tally: Tally,
+        describe: Callable[[int], Work],
+        on_low: Callable[[], None],
+        *,
+        resumes_midway: bool = True,
+    ) -> None:
         tally.add(np.flatnonzero(left))
         self.tally = tally
         self.is_open = True
@@ -35,6 +44,7 @@ class Claimed:
         self._left = line.of_inputs(left)
         self._describe = describe
         self._on_low = on_low
+        self._resumes_midway = resumes_midway
         self._queue = NO_SPANS  # that no worker has had
         self._taken = 0  # the length of the line that workers have had,
         self._began = time.monotonic()  # since then
@@ -79,7 +89,7 @@ class Claimed:
 
     def give_back(self, units: Sequence[Unit]) -> None:
         with self.lock:
-            self._returned.give_back(units)
+            self._returned.give_back(units if self._resumes_midway else list(map(_begun_anew, units)))
 
     def settle(self, units: Sequence[Unit]) -> None:
         """They stay claimed."""
@@ -129,3 +139,10 @@ class Claimed:
 
 def _has_history(unit: Unit) -> bool:
     return isinstance(unit, Work) and bool(unit.suspects or unit.killers or unit.singly)
+
+
+def _begun_anew(unit: Unit) -> Unit:
+    """A generator whose worker died midway runs again under another origin, so that the two runs do not mix."""
+    if isinstance(unit, int) or not unit.cursor or unit.held is not None:
+        return unit
+    return unit._replace(origin=int.from_bytes(os.urandom(7), "little"), checkpoint=Checkpoint(), cursor=0)

@@ -18,7 +18,7 @@ from featcache.builder.elastic.remainder import Remainder
 from featcache.builder.node import Node
 from featcache.builder.planning import Outlook
 from featcache.builder.tasks import can_split, tally_of
-from featcache.ledger.spans import NO_SPANS, Spans
+from featcache.ledger.spans import NO_SPANS
 from featcache.pool.supervisor import Supervisor
 from featcache.progress import Status
 from featcache.storage import Store
@@ -51,7 +51,11 @@ class Coordinator:
         self.board = Board(store, outlook.plan.digest, node.run, self._beat)
         self.commons = commons = Commons(self.board, Remainder(node, outlook), store)
         self.claimed = Claimed(
-            commons.remainder.inputs, tally_of(outlook), lambda place: commons.remainder.work(place), self._wake.set
+            commons.remainder.inputs,
+            tally_of(outlook),
+            lambda place: commons.remainder.work(place),
+            self._wake.set,
+            resumes_midway=node.stages.lists_cheaply,
         )
         self._helper = Helper(self.claimed, node.limits.workers, splits=self._splits)
 
@@ -106,8 +110,9 @@ class Coordinator:
                 self._wake.clear()
                 self._take_turn(lookout)
                 self._supervisor.wake()
-                if time.monotonic() > summarized_at + _SUMMARY_SECONDS + 10 * self.commons.reading_seconds:
-                    self._summarize()
+                is_first = all(self._run < peer.run for peer in self.commons.live)
+                if is_first and time.monotonic() > max(summarized_at + _SUMMARY_SECONDS, self.commons.next_reading):
+                    self.commons.read_for_all()
                     summarized_at = time.monotonic()
                 if self._doing is _Doing.BACKING_OFF:
                     time.sleep(random.SystemRandom().uniform(0, self._pause))
@@ -152,35 +157,31 @@ class Coordinator:
     def _claim(self, starved: Sequence[Beat], idle: int) -> _Doing:
         """A node posts its claim and then looks, so of two that claim at once, at least one sees it and withdraws."""
         board, commons, claimed = self.board, self.commons, self.claimed
-        if not line.length(commons.free(claimed.held)):
-            commons.free_what_has_lapsed(claimed.held)
-        free = commons.free(claimed.held)
-        wanted = NO_SPANS if policy.should_yield(self._beat(), starved) else self._choose(free, idle)
+        crowd = self._crowd()
+        adopted = commons.take_over(claimed.held, crowd.position)
+        unclaimed = commons.unclaimed(claimed.held)
+        free = commons.remainder.spans & unclaimed
+        follows = None if self._doing is _Doing.BACKING_OFF else claimed.last_end
+        appetite = policy.Appetite(idle, claimed.lead, follows)
+        wanted = NO_SPANS
+        if not policy.should_yield(self._beat(), starved):
+            wanted = policy.choose(free, unclaimed, crowd, appetite, splits=self._splits) | adopted
         if not line.length(wanted):
             return _Doing.STARVING if idle else _Doing.WORKING
+
         self._doing = _Doing.CLAIMING
         board.beat(if_changed=True)
         own = self._claims()
         board.post(own._replace(held=own.held | wanted))
         board.look()
         won = line.touching(wanted & commons.unclaimed(claimed.held), free)
-        claimed.add(won, free)
+        claimed.add(won | (adopted & ~line.touching(adopted, free)), free)
         return _Doing.WORKING if line.length(won) else _Doing.BACKING_OFF
 
-    def _choose(self, free: Spans, idle: int) -> Spans:
+    def _crowd(self) -> policy.Crowd:
         live = self.commons.live
         takers = 1 + sum(peer.beat.starved > 0 or not len(peer.claims.held.starts) for peer in live)
-        crowd = policy.Crowd(len(live) + 1, takers, sum(peer.run < self._run for peer in live) / (len(live) + 1))
-        appetite = policy.Appetite(idle, self.claimed.lead, self.claimed.last_end)
+        position = sum(peer.run < self._run for peer in live) / (len(live) + 1)
         if self._doing is _Doing.BACKING_OFF:
-            crowd = crowd._replace(position=random.SystemRandom().random())
-            appetite = appetite._replace(follows=None)
-        unclaimed = self.commons.unclaimed(self.claimed.held)
-        return policy.choose(free, unclaimed, crowd, appetite, splits=self._splits)
-
-    def _summarize(self) -> None:
-        from featcache.ledger.index import summarize  # pyarrow is slow to import
-
-        if all(self._run < peer.run for peer in self.commons.live):
-            self.commons.read()
-            summarize(self._store, self.commons.remainder.outlook.ledger)
+            position = random.SystemRandom().random()
+        return policy.Crowd(len(live) + 1, takers, position)

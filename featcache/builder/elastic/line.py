@@ -24,6 +24,11 @@ def length(spans: Spans) -> int:
     return int((spans.ends - spans.starts).sum())
 
 
+def longest(spans: Spans) -> Spans:
+    last = np.argsort(spans.ends - spans.starts)[-1:]
+    return Spans(spans.starts[last], spans.ends[last])
+
+
 def of_inputs(inputs: Mask) -> Spans:
     edges = np.flatnonzero(np.diff(inputs, prepend=False, append=False)).astype(np.int64) * WHOLE
     return Spans(edges[::2].copy(), edges[1::2].copy())

@@ -9,7 +9,6 @@ from featcache.builder.elastic.board import Board, Claims, State
 from featcache.builder.elastic.commons import Commons
 
 _FINISHING_SECONDS = 900.0  # after which a node that is finishing the build is no longer waited for
-_READING_PAUSE = 10  # times as long as reading the receipts took
 
 
 class Lookout:
@@ -45,8 +44,8 @@ class Lookout:
         is_anyone_busy = State.BUSY in [state, *(peer.beat.state for peer in commons.live)]
         is_settled = not is_anyone_busy and not line.length(untaken)
         was_settled, self._was_settled = self._was_settled, is_settled
-        if is_settled or time.monotonic() > commons.read_at + _READING_PAUSE * commons.reading_seconds:
-            commons.read()
+        if is_settled or time.monotonic() > commons.next_reading:
+            commons.read_for_all()
         return not commons.remainder.inputs.any() or (is_settled and was_settled)
 
     def has_rival(self) -> bool:

@@ -126,6 +126,19 @@ def job(n):
     assert keys(project) == [[n, k] for n in range(3) for k in range(6)]
 
 
+def test_a_generator_whose_worker_dies_is_served_from_one_run(project):
+    generator = """
+def job(n):
+    for k in range(6):
+        if k == 4 and first_time(n):
+            os.kill(os.getpid(), signal.SIGKILL)
+        yield fc.Sample(f"{n}-{k}", {"key": [n, k], "node": os.getpid()})
+"""
+    prepare(project, generator, [0])
+    project.build("--inputs", "@n.json", "--elastic", "--shard-size", 1)
+    assert (keys(project), list(makers(project).values())) == ([[0, k] for k in range(6)], [6])
+
+
 def test_the_work_of_a_hung_worker_is_done_elsewhere_and_its_node_exits(project):
     prepare(project, FUNCTION, range(20), "hold-a")
     first = start(project, "a")
