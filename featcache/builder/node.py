@@ -68,11 +68,15 @@ class Node:
     def limits(self) -> Limits:
         options = self.options
         sharers = self.placement.local_processes
-        if options.max_memory is None:
-            memory = int(_SAFE_FRACTION * machine.usable_memory(sharers))
-        else:
-            memory = parse_size(options.max_memory, "--max-memory", machine.memory_limit(sharers))
-        return Limits(int(options.workers or machine.usable_cores(sharers)), memory, options.timeout)
+        # The other ranks on this machine need not take part in an elastic build, and their memory may lie unused.
+        most = self._memory(1) if self.placement.is_elastic and sharers > 1 else 0
+        workers = int(options.workers or machine.usable_cores(sharers))
+        return Limits(workers, self._memory(sharers), options.timeout, most)
+
+    def _memory(self, sharers: int) -> int:
+        if self.options.max_memory is None:
+            return int(_SAFE_FRACTION * machine.usable_memory(sharers))
+        return parse_size(self.options.max_memory, "--max-memory", machine.memory_limit(sharers))
 
 
 @contextmanager

@@ -26,6 +26,7 @@ class Limits:
     workers: int
     memory: int
     timeout: Optional[float]
+    most_memory: int = 0  # to which that is raised if even one worker needs more, and the machine has it free
 
 
 class GivenTask(NamedTuple):

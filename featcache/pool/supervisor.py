@@ -92,7 +92,7 @@ class Supervisor:
         self._next_tick = 0.0
         self._stopped_at: float | None = None
         self._error: BaseException | None = None
-        self.memory = MemoryGuard(pool, limits.memory, self._notices, self.stop)
+        self.memory = MemoryGuard(pool, limits, self._notices, self.stop)
         self.failures = Failures()
         self.departed = Totals()
         self.draws: Counter[Drew | DrewOnce] = Counter()  # by how many workers

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from featcache.errors import BuildError
 from featcache.ledger.report import FailureBudget
 from featcache.machine import usable_memory
-from featcache.pool.crew import Failures, Member, Notices
+from featcache.pool.crew import Failures, Limits, Member, Notices
 from featcache.pool.memory.meter import Meter
 from featcache.pool.memory.policy import Policy
 from featcache.pool.processes import Pool
@@ -21,16 +21,17 @@ _GROWTH = 4 << 30  # bytes a second that one worker can allocate
 _HOPELESS_OVER_SEVERAL_INPUTS = 12
 _HOPELESS_IN_FEW_INPUTS = 64
 _SEVERAL = 4
+_HEADROOM = 1.25
 
 
 class MemoryGuard:
-    def __init__(self, pool: Pool, cap: int, notices: Notices, stop: Callable[[BuildError], None]) -> None:
-        self.policy = Policy(cap)
+    def __init__(self, pool: Pool, limits: Limits, notices: Notices, stop: Callable[[BuildError], None]) -> None:
+        self.policy = Policy(limits.memory)
         self.base = 0  # bytes that would stay without any worker
         self.total = 0
         self.largest_worker = 0
         self._pool = pool
-        self._cap = cap
+        self._most = limits.most_memory
         self._notices = notices
         self._stop = stop
         self._meter = Meter(whole=pool.owns_process)
@@ -38,10 +39,20 @@ class MemoryGuard:
         self._has_fitted = False  # whether any sample has
         self._is_hopeless = False
 
+    @property
+    def _cap(self) -> int:
+        return self.policy.cap
+
+    def _stretch(self, newest: int) -> None:
+        """For a worker that passes the cap at its first sample, and so not by a leak."""
+        if newest and self._cap < self.base + newest < self._most:
+            self.policy.cap = max(self._cap, min(int(_HEADROOM * (self.base + newest)), self._most, usable_memory()))
+
     def enforce(self, crew: Sequence[Member], now: float) -> int:
         """Retire, hold or kill whoever must give way. Returns for how many more workers there is room."""
         living = {member.use: member for member in crew if not member.is_killed}
         self._measure(list(living.values()))
+        self._stretch(max((use.size for use in living if not use.samples), default=0))
         decision = self.policy.decide(now, self.base, list(living))
         for use in decision.kill:
             self._evict(living[use], crew)

@@ -209,11 +209,13 @@ def test_a_node_of_an_older_plan_does_not_index_it(project):
     assert len(fc.open(project.cache)) == 5
 
 
-def test_one_rank_of_an_mpi_job_builds_everything(project):
-    prepare(project, FUNCTION, range(9))
+def test_one_rank_of_an_mpi_job_builds_everything_even_if_its_part_of_the_memory_is_too_small(project):
+    prepare(project, "def job(n):\n    held = b'1' * (200 << 20)\n    time.sleep(0.2)\n    return work(n)", range(3))
     ranks = {"OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_SIZE": 4, "OMPI_COMM_WORLD_LOCAL_SIZE": 4}
-    assert "Elastic node 1 of 4" in project.build("--inputs", "@n.json", env=ranks).stderr
-    assert keys(project) == [[n] for n in range(9)]
+    result = project.build("--inputs", "@n.json", "--workers", 1, env={**ranks, "SLURM_MEM_PER_NODE": 900})
+    assert "Elastic node 1 of 4" in result.stderr
+    assert "1 worker in 191 MB" in result.stderr
+    assert keys(project) == [[n] for n in range(3)]
 
 
 class Queue:
