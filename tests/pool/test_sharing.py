@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import featcache as fc
-from featcache.builder import build
+from featcache.builder import running
 from featcache.pool.backlog import Backlog
 from featcache.pool.supervisor import Supervisor
 from featcache.worker.parts import Pace, cuts_of
@@ -176,7 +176,7 @@ def test_an_open_source_can_lend_work_out_and_bring_it_back(tmp_path, monkeypatc
 
     sources = []
     monkeypatch.setattr("featcache.builder.tasks.Backlog", Lender)
-    monkeypatch.setattr(build, "Supervisor", supervise)
+    monkeypatch.setattr(running, "Supervisor", supervise)
     assert fc.build(Slow, tmp_path / "cache", inputs=[1000], workers=1).computed == 1000
     kept, lent = (work.part for work in sources[0].settled)
     assert Part(kept.start, lent.end) == ALL and kept.end == lent.start and len(workers) == 1
