@@ -159,7 +159,8 @@ def _run_trial(dry: DryRun, left: Ints, store: LocalStore) -> Supervisor:
         if spent > (_TRIAL_SECONDS if supervisor.status.attempts else _LONGEST):
             supervisor.stop()
 
-    config = worker_config(node, outlook.inputs, writing_to(node, store, outlook.present), outlook.plan.producers)
+    writing = writing_to(node, store, outlook.present)._replace(is_timed=True)
+    config = worker_config(node, outlook.inputs, writing, outlook.plan.producers)
     backlog = Backlog(places, Tally(outlook.share.weights), trial_work)
     trial = Supervisor(node.pool, config, backlog, replace(node.limits, workers=1), watch)
     started = time.monotonic()

@@ -19,7 +19,7 @@ from featcache.worker.glimpse import Glimpses
 from featcache.worker.listing import Enough, ListedSample, Listing, Relisted, Retagged
 from featcache.worker.mode import InputFailed, Surroundings, Visitor
 from featcache.worker.parts import Splitter, Todo
-from featcache.worker.protocol import COMPUTE, WRITE, Bounds, Order, Work
+from featcache.worker.protocol import COMPUTE, WRITE, Bounds, Order, Slot, Work, Writing
 
 _CHANGED = Cause(
     "The input's samples are not those that the selection was made from. `samples` must list the same each time; "
@@ -50,6 +50,29 @@ class Destination(Protocol):
     def seal(self) -> None: ...
 
 
+class _Stopwatch:
+    """Times one input."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._is_first = True
+        self._before = time.perf_counter_ns()
+
+    def note_sample(self) -> None:
+        now = time.perf_counter_ns()
+        if not self._is_first:
+            self._slot.per_sample_ns += now - self._before
+        elif self._slot.warm_up_ns:
+            self._slot.per_input_ns += now - self._before
+        else:
+            self._slot.warm_up_ns = now - self._before
+        self._before = now
+        self._is_first = False
+
+    def note_end(self) -> None:
+        self._slot.per_input_ns += time.perf_counter_ns() - self._before
+
+
 class Computer:
     def __init__(self, around: Surroundings, outbox: Destination, todo: Todo) -> None:
         self._around = around
@@ -57,6 +80,8 @@ class Computer:
         self._slot = around.slot
         self._max_samples = around.greeting.max_samples
         self._all_producers = tuple(range(len(around.stages.producers)))
+        purpose = around.greeting.config.purpose
+        self._is_timed = isinstance(purpose, Writing) and purpose.is_timed
         self._visitor = Visitor(around)
         self._outbox = outbox
         self._glimpses = Glimpses()
@@ -136,8 +161,7 @@ class Computer:
         is_plain = not (work.killers or work.suspects or self._stages.batch_size)
         take = self.compute if is_plain else self._take
         sample = None
-        is_first = True
-        before = time.perf_counter_ns()
+        watch = _Stopwatch(slot) if self._is_timed else None
         for sample in samples:
             if work.retags and is_own(work, sample.position) and type(sample.data) is not Skipped:
                 self._batcher.in_turn(self._outbox.add_tags, work, sample)
@@ -148,18 +172,12 @@ class Computer:
                 self.leave_out(work, sample, ALL_PRODUCERS, Skip(sample.data.reason))
             else:
                 take(work, sample, producers)
-            now = time.perf_counter_ns()
-            if not is_first:
-                slot.per_sample_ns += now - before
-            elif slot.warm_up_ns:
-                slot.per_input_ns += now - before
-            else:
-                slot.warm_up_ns = now - before
-            before = now
-            is_first = False
+            if watch:
+                watch.note_sample()
             if slot.order or slot.computed >= self._max_samples:
                 self._obey(may_leave=may_leave)
-        slot.per_input_ns += time.perf_counter_ns() - before
+        if watch:
+            watch.note_end()
         last = self._splitter.last if self._stages.can_split else sample
         if work.chosen_from not in (None, last.listing if last else 0):
             raise InputFailed(_CHANGED)
@@ -211,7 +229,9 @@ class Computer:
             except BaseException as error:
                 self.leave_out(work, sample, producer, error)
                 return
-        self.add(work, sample, producers, features)
+        slot.stage = WRITE
+        self._outbox.add(work, sample, producers, features)
+        slot.computed += 1
 
     def add(self, work: Work, sample: ListedSample, producers: tuple[int, ...], features: list[Features]) -> None:
         self._slot.stage = WRITE

@@ -53,8 +53,9 @@ class Visitor:
 
     def visit(self, work: Work, use: Callable[[Work, object], None]) -> None:
         """Give `use` the input, as a local copy if it is remote."""
-        self._slot.earlier = self._slot.attempts
-        self._slot.unit = self._begun
+        slot = self._slot
+        slot.earlier = slot.computed + slot.skipped + slot.failed
+        slot.unit = self._begun
         self._begun += 1
         if LISTING in work.killers:
             raise InputFailed(Cause(work.killers[LISTING]))

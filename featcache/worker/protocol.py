@@ -32,6 +32,7 @@ class Writing(NamedTuple):
     context: str
     codec: str
     shard_size: int
+    is_timed: bool = False  # whether the slot is to say where the time goes, for a forecast
     journals: Sequence[tuple[str, int]] = ()  # of dead workers, as in `Saved`. With any, it only commits those.
 
 
