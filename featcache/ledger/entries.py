@@ -34,6 +34,8 @@ class Entries(NamedTuple):
     retags: Ints
 
     def at(self, rows: Ints | Mask) -> Entries:
+        if rows.dtype == bool and rows.all():  # as most often; a copy is 88 MB for a million inputs
+            return self
         return Entries(*(column[rows] for column in self))
 
     def sorted_by(self, *keys: Ints | Mask) -> Entries:

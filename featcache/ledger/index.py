@@ -27,7 +27,7 @@ from featcache.ledger.merge.footer import footer_of
 from featcache.ledger.merge.rows import write_rows
 from featcache.ledger.receipts.summary import write_summary
 from featcache.ledger.report import FailureBudget, Report, too_many_failures
-from featcache.ledger.served import Served, read_served
+from featcache.ledger.served import Served, digest_of, read_served
 from featcache.ledger.shares import share_of
 from featcache.progress import say
 from featcache.storage import FileInfo, Store, open_store
@@ -107,10 +107,10 @@ def _index_afresh(store: Store, ledger: Ledger | None, budget: FailureBudget, al
         report = Report(counts.samples, 0, counts.skipped, counts.failures, allowed and not counts.unfinished)
         footer = footer_of(store, ledger, counts.unfinished if allowed else int((~ledger.done).sum()))
         _check_files(store, footer)
-        if _digest(ledger.served) == footer.digest and _is_sound(store, footer.digest):
+        if digest_of(ledger.served) == footer.digest and _is_sound(store, footer.digest):
             return report
         _write(store, ledger, footer)
-        if _digest(read_served(store)) != _digest(ledger.served):
+        if digest_of(read_served(store)) != digest_of(ledger.served):
             continue
         store.copy(layout.manifest_path(footer.digest), layout.MANIFEST)
         rivals = _written_since(store, before, footer.digest)
@@ -126,12 +126,11 @@ def _caught_up(store: Store, ledger: Ledger | None) -> Ledger:
     """With every receipt, and of the newest plan."""
     if ledger is None:
         return Ledger.read(store)
+    _, newest = highest_plans(store)
+    if ledger.focus is None and len(newest) == 1 and ledger.plan.digest in newest[0]:
+        return ledger.refreshed(store)
     fresh = Ledger.read(store, None, ledger.contexts, ledger.all_receipts)
     return fresh if fresh.plan.digest == ledger.plan.digest else fresh.with_contexts(None)
-
-
-def _digest(served: Served | None) -> str | None:
-    return served.footer.digest if served else None
 
 
 def _written_since(store: Store, before: list[FileInfo], own: str) -> list[str]:
@@ -162,7 +161,7 @@ def is_indexed(store: Store, ledger: Ledger) -> bool:
     if served is None or served.footer.unfinished or served.footer.rows != ledger.counts().samples:
         return False
     unseen = served.receipt_ids[~ledger.all_receipts.places_of(served.receipt_ids)[1]]
-    if len(unseen) or _digest(served) != _digest(ledger.served):
+    if len(unseen) or digest_of(served) != digest_of(ledger.served):
         receipts = ledger.all_receipts.plus(each_receipt(store, [name.decode() for name in unseen.tolist()]))
         ledger = ledger_of(ledger.plan, receipts, ledger.contexts, served)
     return not ledger.counts().unfinished and served.footer.digest == footer_of(store, ledger, 0).digest

@@ -31,7 +31,7 @@ from featcache.ledger.pieces import Pieces, one_for_each_sample, rows_of
 from featcache.ledger.receipts.focus import Focus
 from featcache.ledger.receipts.reading import ReceiptReader, with_new_receipts
 from featcache.ledger.receipts.table import Receipts, as_ids
-from featcache.ledger.served import Served, read_served
+from featcache.ledger.served import Served, digest_of, read_served
 from featcache.ledger.spans import NO_SPANS, Ints, Mask, Spans, mask_of, offsets
 from featcache.storage import Store
 
@@ -117,9 +117,16 @@ class Ledger:
 
     def refreshed(self, store: Store, runs: Collection[str] | None = None) -> Ledger:
         """With `runs`, only the new receipts of those runs are read."""
-        if runs is None:
+        if runs is not None:
+            return self.with_receipts(with_new_receipts(store, self.all_receipts, runs))
+        if self.focus:
             return Ledger.read(store, self.plan, self.contexts, self.all_receipts, self.focus)
-        return self.with_receipts(with_new_receipts(store, self.all_receipts, runs))
+        served = read_served(store)
+        reader = ReceiptReader(store, self.all_receipts)
+        receipts = reader.read(reader.ids)
+        if digest_of(served) == digest_of(self.served) and np.array_equal(receipts.ids, self.all_receipts.ids):
+            return self
+        return ledger_of(self.plan, receipts, self.contexts, served)
 
     def with_receipts(self, receipts: Receipts) -> Ledger:
         if receipts is self.all_receipts:

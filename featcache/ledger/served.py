@@ -91,3 +91,7 @@ def read_served(store: Store) -> Served | None:
 
         return Served(*read_footer(store, layout.MANIFEST))
     return None
+
+
+def digest_of(served: Served | None) -> str | None:
+    return served.footer.digest if served else None
