@@ -58,12 +58,12 @@ def start_nodes(project, rng, elastic):
     return [project.start(*shape, "--node-rank", rank, "--num-nodes", nodes) for rank in ranks]
 
 
-def strike(project, nodes, rng):
+def strike(project, nodes, rng, *, may_be_gentle):
     """Signal a node or one of its processes. Returns whether that ended a process of a build under way."""
     running = [node for node in nodes if node.poll() is None]
     if not running:
         return False
-    node, number = rng.choice(running), rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM])
+    node, number = rng.choice(running), signal.SIGTERM if may_be_gentle and rng.random() < 0.4 else signal.SIGKILL
     try:
         victim = rng.choice(
             [process for process in (node, *node.children(recursive=True)) if is_alive(process)] or [node]
@@ -96,7 +96,7 @@ def test_the_result_equals_a_clean_build(project, seed):
             project.until(lambda: len(project.lines()) >= goal or all(n.poll() is not None for n in nodes))  # noqa: B023
             if all(node.poll() is not None for node in nodes):
                 break
-            if strike(project, nodes, rng):
+            if strike(project, nodes, rng, may_be_gentle=landed > 0):
                 kills, landed = kills - 1, landed + 1
             if rng.random() < 0.2:
                 with contextlib.suppress(fc.BuildError, fc.CacheError):
