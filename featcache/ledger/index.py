@@ -104,6 +104,7 @@ def _index_afresh(store: Store, ledger: Ledger | None, budget: FailureBudget, al
         if not allowed and not allow_partial:
             raise BuildError(too_many_failures(ledger, counts, store))
         _refuse_mixtures(store, ledger)
+        _warn_of_other_listings(ledger)
         report = Report(counts.samples, 0, counts.skipped, counts.failures, allowed and not counts.unfinished)
         footer = footer_of(store, ledger, counts.unfinished if allowed else int((~ledger.done).sum()))
         _check_files(store, footer)
@@ -189,6 +190,25 @@ def _refuse_mixtures(store: Store, ledger: Ledger) -> None:
                 f"Warning: the runs that built {producer.label} differ ({show_differences(uncompared)}), and none has "
                 "compared their samples. Run `featcache build` once more, which does."
             )
+
+
+def _warn_of_other_listings(ledger: Ledger) -> None:
+    """A build has its job's own context, and has listed all inputs under it. Without one, nothing can be compared."""
+    if ledger.contexts is not None or ledger.plan.selection:
+        return
+    receipts = ledger.receipts
+    settings = [pattern.context.partition(":")[2] for pattern in receipts.pattern_list]  # none without a `samples`
+    if len(set(settings) - {""}) < 2:
+        return
+    closing = ledger.entries.at(ledger.entries.closed > 0)
+    names, numbers = np.unique(settings, return_inverse=True)
+    own = numbers[receipts.pattern_numbers[closing.receipt]]
+    listed = [len(np.unique(closing.place[own == number])) for number in range(len(names))]
+    if max(listed) < len(np.unique(closing.place)):
+        say(
+            "Warning: some inputs were listed with other compare=False settings than the rest. If such a setting "
+            "chooses samples, the cache mixes two choices: build again with the same settings on all nodes."
+        )
 
 
 def _unfinished(store: Store, ledger: Ledger, counts: Counts) -> str:

@@ -47,6 +47,7 @@ def run(stages: Stages | None, control: socket.socket, scratch: str) -> NoReturn
     workers: dict[int, int] = {}
     try:
         os.setpgid(0, 0)  # Ctrl-C is the supervisor's to answer
+        signal.signal(signal.SIGTERM, lambda *_: None)
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         job = _prepared(stages, control, scratch)

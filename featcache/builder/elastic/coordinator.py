@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 
 from featcache.builder.elastic import line, policy
+from featcache.builder.elastic.agreement import refuse_another_plan
 from featcache.builder.elastic.board import Beat, Board, Claims, State
 from featcache.builder.elastic.claimed import Claimed
 from featcache.builder.elastic.commons import Commons
@@ -23,6 +24,7 @@ from featcache.pool.supervisor import Supervisor
 from featcache.progress import Status
 from featcache.storage import Store
 
+_PLAN_PAUSES = 10  # between two looks for a newer plan
 _SUMMARY_SECONDS = 120.0  # between two summaries of the receipts, which spare late nodes from reading them all
 
 
@@ -105,11 +107,14 @@ class Coordinator:
             self.board.open()
             self.commons.read()  # after the board, so that the receipts cover every node that is no longer on it
             lookout = Lookout(self.board, self.commons, self._run)
-            summarized_at = time.monotonic()
+            summarized_at = planned_at = time.monotonic()
             while not self.ending:
                 self._wake.clear()
                 self._take_turn(lookout)
                 self._supervisor.wake()
+                if not self.ending and time.monotonic() > planned_at + _PLAN_PAUSES * self._pause:
+                    refuse_another_plan(self.commons.remainder.outlook, self._store)
+                    planned_at = time.monotonic()
                 is_first = all(self._run < peer.run for peer in self.commons.live)
                 if is_first and time.monotonic() > max(summarized_at + _SUMMARY_SECONDS, self.commons.next_reading):
                     self.commons.read_for_all()

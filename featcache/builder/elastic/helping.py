@@ -79,10 +79,11 @@ class Helper:
         claimed = self._claimed
         mine = Beat(step=self.pace.step, longest=self.pace.longest)
         if len(claimed):
-            self._released = claimed.release(policy.units_to_release(len(claimed), mine, self._workers, need.starved))
+            spare = max(0, len(claimed) - supervisor.free)  # or idle nodes would pass the last unit round for ever
+            self._released = claimed.release(policy.units_to_release(spare, mine, self._workers, need.starved))
             if line.length(self._released):
                 return
-        else:
+        elif any(member.is_busy for member in supervisor.members):
             supervisor.recall(policy.share_to_release(mine, self._workers, need.starved))
             self._recalled_from = claimed.held
         overdue = [member for member in supervisor.members if self._is_overdue(member, now, mine, need)]

@@ -43,7 +43,7 @@ def choose(free: Spans, unclaimed: Spans, crowd: Crowd, appetite: Appetite, *, s
     size = max(ahead, min(max(idle * WHOLE, lead * (idle > 0)), -(-total // crowd.takers)))
     if not size:
         return NO_SPANS
-    if follows is not None and line.length(line.touching(unclaimed, line.stretch(follows, follows + 1)) & free):
+    if follows is not None and _goes_on(free & ~line.stretch(0, follows), unclaimed, follows):
         start = follows
     else:
         start = line.point_at(free, min(int(total * crowd.position), total - size))
@@ -56,6 +56,11 @@ def choose(free: Spans, unclaimed: Spans, crowd: Crowd, appetite: Appetite, *, s
     is_in_first = line.floor(last) == line.floor(start)
     end = last + 1 if may_cut and is_in_first else line.floor(last) + WHOLE
     return line.touching(line.stretch(start, end) & unclaimed, free)
+
+
+def _goes_on(free: Spans, unclaimed: Spans, point: int) -> bool:
+    """Whether something is free between the point and the next claim."""
+    return line.length(line.touching(unclaimed, line.stretch(point, point + 1)) & free) > 0
 
 
 def share_to_release(mine: Beat, workers: int, starved: Sequence[Beat]) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 
 from featcache.builder.change.notice import compare_with_others, note_outputs
 from featcache.builder.conclusion import index_cache, report_of
+from featcache.builder.elastic.agreement import refuse_another_plan, refuse_other_listings
 from featcache.builder.elastic.coordinator import Coordinator, Ending
 from featcache.builder.elastic.remainder import Remainder
 from featcache.builder.node import Node
@@ -16,7 +17,6 @@ from featcache.builder.planning import Outlook
 from featcache.builder.running import announce, compute
 from featcache.builder.tasks import can_split, tally_of
 from featcache.errors import BuildError
-from featcache.format.plan import highest_plans
 from featcache.format.provenance import Provenance
 from featcache.ledger.heartbeat import Heartbeat
 from featcache.ledger.report import Report
@@ -45,8 +45,10 @@ def build_elastically(node: Node, outlook: Outlook, provenance: Provenance, stor
         outlook = remainder.outlook
         note_outputs(node, outlook.present, provenance)
         if is_indexed(store, outlook.ledger):
+            refuse_other_listings(node, outlook, in_full=False)
             return report_of(node, outlook, store, is_indexed=True)
-        _refuse_another_plan(outlook, store)
+        refuse_another_plan(outlook, store)
+        refuse_other_listings(node, outlook, in_full=True)
         compare_with_others(node, outlook, provenance, for_all=True)
         node.pool.close()
         return index_cache(node, outlook.ledger, store, report_of(node, outlook, store))
@@ -72,7 +74,7 @@ def _on_the_board(coordinator: Coordinator) -> Iterator[None]:
 
 def _with_the_rest_done(node: Node, remainder: Remainder, store: Store, heart: Heartbeat) -> Remainder:
     """Every node has done what it claimed, but parts of one input that were listed differently do not add up."""
-    _refuse_another_plan(remainder.outlook, store)
+    refuse_another_plan(remainder.outlook, store)
     places = np.flatnonzero(~remainder.outlook.ledger.tried)
     if not len(places):
         return remainder
@@ -80,12 +82,3 @@ def _with_the_rest_done(node: Node, remainder: Remainder, store: Store, heart: H
     backlog = Backlog(places, tally_of(remainder.outlook), remainder.work)
     compute(node, remainder.outlook, backlog, store, heart, splits=False)
     return remainder.refreshed(store)
-
-
-def _refuse_another_plan(outlook: Outlook, store: Store) -> None:
-    _, newest = highest_plans(store)
-    if not all(outlook.plan.digest in name for name in newest):
-        raise BuildError(
-            f"Another build has given {store.url} other inputs, another job or other settings since this one began, "
-            "so this one does not index it. Give all nodes the same command, and run it again; finished work is kept."
-        )

@@ -33,7 +33,7 @@ def test_an_idle_node_claims_free_work_and_nothing_of_another_node(left, claimed
     unclaimed = ~spans(claimed)
     free = line.of_inputs(left) & unclaimed
     crowd = policy.Crowd(nodes, data.draw(st.integers(1, nodes)), position)
-    follows = data.draw(st.sampled_from([None, *spans(claimed).ends.tolist()]))
+    follows = data.draw(st.sampled_from([None, *spans(claimed).ends.tolist(), *range(0, INPUTS * WHOLE, WHOLE)]))
     claim = policy.choose(free, unclaimed, crowd, policy.Appetite(2, lead * WHOLE, follows), splits=splits)
     assert bool(line.length(claim & free)) == bool(line.length(free))
     assert not line.length(claim & spans(claimed))

@@ -198,13 +198,46 @@ def job(n):
     assert not (project.cache / "manifest.parquet").exists()
 
 
-def test_a_node_of_an_older_plan_does_not_index_it(project):
+@pytest.mark.parametrize("setting", ["most=2", "device=gpu"])
+def test_nodes_may_differ_in_settings_that_do_not_choose_samples(project, setting):
+    job = """
+@dataclass
+class job(fc.Job):
+    most: int = field(default=3, compare=False)
+    device: str = field(default="cpu", compare=False)
+
+    def samples(self, n):
+        return [fc.Sample(f"{n}-{k}", (n, k)) for k in range(self.most)]
+
+    def compute(self, data):
+        return work(*data)
+"""
+    prepare(project, job, range(30), "slow")
+    nodes = [start(project, "a"), start(project, "b", "--set", setting)]
+    for name in "ab":
+        has_called(project, name)
+    (project.folder / "slow").unlink()
+    if setting == "most=2":
+        assert all("list different samples" in finish(node, 1) for node in nodes)
+        assert not (project.cache / "manifest.parquet").exists()
+        assert "other compare=False settings" in project.run("index", "cache").stderr
+    else:
+        assert all("holds 90 samples" in finish(node) for node in nodes)
+
+
+def test_idle_nodes_do_not_pass_the_last_input_round(project):
+    prepare(project, FUNCTION, [7])
+    for node in [start(project, name) for name in "abc"]:
+        finish(node)
+    assert len(project.lines()) == 1
+
+
+def test_a_node_of_an_older_plan_stops(project):
     prepare(project, FUNCTION, range(3), "hold-a")
     first = start(project, "a")
     has_called(project, "a")
     prepare(project, FUNCTION, range(5))
     finish(start(project, "b"))
-    (project.folder / "hold-a").unlink()
     assert "Give all nodes the same command" in finish(first, 1)
     assert len(fc.open(project.cache)) == 5
 
