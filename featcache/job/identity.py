@@ -217,7 +217,7 @@ def _tell_redo(identity: Identity, given: list[str], new: list[str]) -> None:
     if new:
         say(f"--redo {', '.join(new)}: computing {identity.label} again.")
     else:
-        say(f"--redo {', '.join(given)} has been done for {identity.label}. To compute it once more, give a new label.")
+        say(f"--redo {', '.join(given)} is done or under way for {identity.label}. Only a new label starts it again.")
 
 
 def _labels(identity: Identity) -> list[str]:

@@ -26,6 +26,12 @@ class Conflict(NamedTuple):
     reason: str
 
 
+def _reason(verdict: Verdict, fields: list[str]) -> str:
+    """A NUL parts a field's feature from the path within it."""
+    shown = [field.replace("\0", "") for field in fields]
+    return f"{show_some(verdict.names)}, which changes {show_some(shown)}"
+
+
 @dataclass(frozen=True)
 class ProducerHistory:
     """Of one producer's id. Fingerprints are named by their digests."""
@@ -82,7 +88,7 @@ class ProducerHistory:
         kept = self.groups([Result.KEPT])
         makers = {self.recorded(maker) for maker in self.makers}
         found = [
-            Conflict(one, verdict.against, f"{show_some(verdict.names)}, which changes {show_some(fields)}")
+            Conflict(one, verdict.against, _reason(verdict, fields))
             for one, verdict in self.verdicts
             if verdict.result is Result.DIFFERS and {one, verdict.against} <= makers
             if (fields := sorted(set(verdict.differing) - self.random_fields))
@@ -107,7 +113,7 @@ class ProducerHistory:
         }
         linked = self.groups(SETTLING)
         return [
-            Conflict(equal[one], verdict.against, f"{show_some(verdict.names)}, which changes {show_some(fields)}")
+            Conflict(equal[one], verdict.against, _reason(verdict, fields))
             for one, verdict in self.verdicts
             if verdict.result is Result.DIFFERS and one in equal and verdict.against in makers
             if verdict.against not in linked[equal[one]]

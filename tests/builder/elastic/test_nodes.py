@@ -194,7 +194,7 @@ def job(n):
         has_called(project, name)
     for name in "ab":
         (project.folder / f"hold-{name}").unlink()
-    assert all("SCALE" in finish(node, 1) for node in nodes)
+    assert all("SCALE" in said and "\0" not in said for said in [finish(node, 1) for node in nodes])
     assert not (project.cache / "manifest.parquet").exists()
 
 
