@@ -19,7 +19,8 @@ from featcache.worker.glimpse import Glimpses
 from featcache.worker.listing import Enough, ListedSample, Listing, Relisted, Retagged
 from featcache.worker.mode import InputFailed, Surroundings, Visitor
 from featcache.worker.parts import Splitter, Todo
-from featcache.worker.protocol import COMPUTE, WRITE, Bounds, Order, Slot, Work, Writing
+from featcache.worker.protocol import COMPUTE, WRITE, Bounds, Checkpoint, Order, Slot, Work, Writing
+from featcache.worker.traces import kept_state
 
 _CHANGED = Cause(
     "The input's samples are not those that the selection was made from. `samples` must list the same each time; "
@@ -42,6 +43,7 @@ class Destination(Protocol):
     def add(
         self, work: Work, sample: ListedSample, producers: tuple[int, ...], features: Sequence[Features]
     ) -> None: ...
+    def begin(self, work: Work) -> None: ...
     def add_tags(self, work: Work, sample: ListedSample) -> None: ...
     def leave_out(self, work: Work, sample: ListedSample, producer: int, cause: Cause, *, failed: bool) -> None: ...
     def close(self, work: Work, last: ListedSample | None) -> None: ...
@@ -141,15 +143,34 @@ class Computer:
 
     def _checked(self, work: Work, value: object) -> Work:
         """Checked first, so that no sample of another listing can be committed under the old revision."""
+        before = kept_state(self._stages.job) if self._stages.can_split else None
+        listing = Listing(self._around, work, value, self._glimpses)
+        mismatch = None
         try:
-            for sample in Listing(self._around, work, value, self._glimpses).samples():
+            for sample in listing.samples():
                 if sample.position >= work.checkpoint.listed:
                     break
-        except Retagged:
-            if not work.may_retag:
-                raise
+        except Relisted as error:
+            mismatch = type(error)
+        if before is not None and kept_state(self._stages.job) != before:
+            self._leave_if_used_up(work, value, listing.first)
+        if mismatch is Retagged and work.may_retag:
             return self._checked(work.retagged(), value)
+        if mismatch:
+            raise mismatch
         return work
+
+    def _leave_if_used_up(self, work: Work, value: object, first: int | None) -> None:
+        """A `samples` that remembers what it has listed, as to drop duplicates, would now leave all that out.
+
+        Such an input begins again in a new worker, which lists it only once.
+        """
+        again = Listing(self._around, work._replace(checkpoint=Checkpoint()), value, self._glimpses)
+        next(again.samples(), None)
+        if again.first != first:
+            self._batcher.flush()
+            self._outbox.begin(work.restarted())
+            self._leave()
 
     def _walk(self, work: Work, value: object, *, may_leave: bool) -> None:
         slot = self._slot

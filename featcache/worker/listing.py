@@ -52,10 +52,11 @@ def public_tags(tags: Tags) -> Tags:
 class Listing:
     """One call of the job's `samples`."""
 
-    __slots__ = ("_around", "_glimpses", "_named", "_value", "_work", "size")
+    __slots__ = ("_around", "_glimpses", "_named", "_value", "_work", "first", "size")
 
     def __init__(self, around: Surroundings, work: Work, value: object, glimpses: Glimpses | None = None) -> None:
         self.size = UNKNOWN  # from the first sample on, the length of what `samples` returned, if it has one
+        self.first: int | None = None  # the `pairing` of the first sample
         self._around = around
         self._work = work
         self._value = value
@@ -101,6 +102,8 @@ class Listing:
                     if glimpses and (is_default or ("/" in key and is_numbered(key, work.name, position))):
                         text += glimpses.of(data, self._value)  # such a key says nothing of which sample it is
                     pairing = crc32(text, pairing)
+                if not position:
+                    self.first = pairing
                 if known:
                     _check(work.checkpoint, position + 1, listing, pairing)
                 elif is_closed:

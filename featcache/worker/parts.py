@@ -15,6 +15,8 @@ import numpy as np
 
 from featcache.format.receipt import UNKNOWN
 from featcache.ledger.spans import Spans, offsets
+from featcache.progress import say
+from featcache.units import show_text
 from featcache.worker.channel import WorkerChannel
 from featcache.worker.glimpse import Glimpses
 from featcache.worker.listing import ListedSample, Listing
@@ -33,10 +35,13 @@ from featcache.worker.protocol import (
     Unrepeatable,
     Work,
 )
-from featcache.worker.traces import traces_of
+from featcache.worker.traces import kept_state, traces_of
 
 SHORTEST_PART = 0.25  # seconds. An input is not counted either until it has taken this long.
 _CHEAP_LISTING = 0.25  # of the time spent on an input; above it, the input is not listed again to count it
+_WORTH_A_LOOK = 0.02  # seconds that an input has taken before the job's state is looked at
+_STATEFUL = "the job's attributes or globals change from one sample to the next"
+_IF_SO = "If a sample depends on those before it, its values are wrong: yield the samples from one function."
 _COMPARED = 64  # samples of a count, to which the listing after it is held
 
 _Digests = dict[int, tuple[int, int]]  # some samples' `listing` and `pairing`, by position
@@ -140,10 +145,11 @@ class Splitter:
         self._glimpses = glimpses
         self._flush = flush
         self._leave = leave
+        self._has_told = False
         self._first_traces = traces_of(around.stages.job) if around.stages.can_split else []
 
     def samples(self, work: Work, value: object, *, may_cut: bool) -> Iterator[ListedSample]:
-        slot, todo = self._slot, self._todo
+        slot, todo, job = self._slot, self._todo, self._around.stages.job
         self.last = None
         began = perf_counter()
         listing = Listing(self._around, work, value, self._glimpses)
@@ -159,8 +165,9 @@ class Splitter:
             count, samples = self._count(work, value, listing, digests)
         first, end = work.part.positions(count)
         tell_at = math.inf if listing.size == UNKNOWN else began + SHORTEST_PART
-        attempts = slot.attempts
+        attempts = looked_at = slot.attempts
         computing = 0.0
+        state: list[object] | None = None  # the job's, once it has made whatever it makes at a first sample
 
         while sample := next(samples, None):
             self.last = sample
@@ -173,10 +180,21 @@ class Splitter:
             if now > tell_at:
                 tell_at = math.inf
                 self._around.channel.send(Counted(slot.unit, count))
+            if state is None:
+                if now > began + _WORTH_A_LOOK and slot.attempts > attempts:
+                    state = kept_state(job)
+                    looked_at = slot.attempts
+                continue
             request = todo.request
-            if request is None or slot.attempts == attempts:
+            if work.part.start == 0 and sample.position == end - 1 < count - 1 and kept_state(job) != state:
+                self._tell_of_state(f"Warning: {_STATEFUL}, and several workers share {show_text(work.name)}. {_IF_SO}")
+            if request is None or slot.attempts == looked_at:
                 continue
             todo.request = None
+            if kept_state(job) != state:  # a sample may depend on those before it, and listing again may reset that
+                if isinstance(request, Recall):
+                    self._tell_of_state(f"{show_text(work.name)} is not split among free workers, since {_STATEFUL}.")
+                continue
             if not may_cut or self._around.randomness.listing_draws:
                 continue
             listed = sample.position + 1
@@ -185,7 +203,7 @@ class Splitter:
                 if now < began + SHORTEST_PART or computing < (1 - _CHEAP_LISTING) * (now - began):
                     continue
                 is_alone = isinstance(request, CountNow) and request.is_alone
-                if is_alone and traces_of(self._around.stages.job) != self._first_traces:
+                if is_alone and traces_of(job) != self._first_traces:
                     continue
                 self._flush()
                 count, samples = self._count_midway(work, value, listing, sample)
@@ -196,6 +214,11 @@ class Splitter:
                 self._around.channel.send(Cut(slot.unit, count, cuts, request.is_for_others))
                 work = work._replace(part=Part(work.part.start, cuts[0]))
                 first, end = work.part.positions(count)
+
+    def _tell_of_state(self, text: str) -> None:
+        if not self._has_told:
+            self._has_told = True
+            say(text)
 
     def _count_midway(
         self, work: Work, value: object, listing: Listing, reached: ListedSample

@@ -58,6 +58,9 @@ class Returner:
     def close(self, work: Work, last: ListedSample | None) -> None:
         self._send(self._keys, last.pairing if last else 0)
 
+    def begin(self, work: Work) -> None:
+        """A probe goes on from no earlier listing."""
+
     def fail(self, work: Work, cause: Cause) -> None:
         self._failure = cause
         self._send(None, None)

@@ -7,6 +7,8 @@ from collections import deque
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 
+import numpy as np
+
 from featcache.job.api import Job
 from featcache.job.generators import is_generator, state_of
 
@@ -14,26 +16,47 @@ _DEPTH = 3
 _PARTS = 64  # of each container
 
 
-def traces_of(job: Job) -> list[object]:
-    """Of its attributes, and of the globals and closed-over values that `samples` names."""
+class _Identity:
+    """Equal only for the very same object, which it keeps, so that no later one can have its address."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other._value is self._value
+
+
+def traces_of(job: Job, *, with_generators: bool = True) -> list[object]:
+    """Of its attributes, and of the globals and closed-over values that its methods name."""
     try:
-        return [_trace(job, 0), _trace(getattr(job.samples, "__func__", job.samples), 0)]
+        methods = [getattr(job, name, None) for name in ("samples", "compute", "compute_batch")]
+        values = [job, *(getattr(method, "__func__", method) for method in methods)]
+        return [_trace(value, 0, with_generators) for value in values]
     except Exception:  # an object that cannot be looked at counts as changed
         return [object()]
 
 
-def _trace(value: object, depth: int) -> object:
+def kept_state(job: Job) -> list[object]:
+    """What may carry over from one sample to the next. A recipe keeps nothing that changes its results."""
+    return [] if type(job).__module__.startswith("featcache.") else traces_of(job, with_generators=False)
+
+
+def _trace(value: object, depth: int, with_generators: bool) -> object:
     if isinstance(value, (int, float, itertools.count)):
         return repr(value)
+    if isinstance(value, str):
+        return value
     if is_generator(value):
-        return state_of(value)
+        return state_of(value) if with_generators else None
     if isinstance(value, (set, bytearray)):
         return len(value)
     if isinstance(value, ModuleType):
         return None
+    if type(value) is np.ndarray:
+        return _Identity(value), value.flat[:_PARTS].tobytes()
     size = len(value) if isinstance(value, (dict, list, deque)) else None
     parts = _parts(value) if depth < _DEPTH else []
-    return id(value), size, [_trace(part, depth + 1) for part in parts]
+    return _Identity(value), size, [_trace(part, depth + 1, with_generators) for part in parts]
 
 
 def _parts(value: object) -> list[object]:

@@ -107,6 +107,49 @@ def test_a_listing_that_counting_uses_up_loses_nothing(project):
     assert build_skewed(project, ONLY_ONCE)[1] == PLAIN
 
 
+def test_a_listing_that_uses_itself_up_loses_nothing_when_a_later_run_goes_on_with_it(project):
+    project.write("""
+        class job(fc.Job):
+            seen = set()
+
+            def samples(self, count):
+                for k in range(count):
+                    if k not in self.seen:
+                        self.seen.add(k)
+                        yield k
+
+            def compute(self, k):
+                if k == 5 and first_time("fault"):
+                    raise OSError("a passing fault")
+                return {"k": k}
+        """)
+    (project.folder / "n.json").write_text("[9]")
+    project.build("--inputs", "@n.json", "--workers", 1, status=1)
+    project.build("--inputs", "@n.json", "--workers", 1)
+    assert [sample["k"] for _, sample in project.contents()] == list(range(9))
+
+
+@pytest.mark.parametrize("inputs", [[40, 1], [40]])
+def test_samples_that_depend_on_earlier_ones_are_not_cut_apart_without_a_word(project, inputs):
+    project.write("""
+        class job(fc.Job):
+            def samples(self, count):
+                self.total = np.zeros(2)
+                yield from range(count)
+
+            def compute(self, k):
+                time.sleep(0.025)
+                self.total += k
+                return {"total": self.total[0]}
+        """)
+    (project.folder / "n.json").write_text(json.dumps(inputs))
+    said = project.build("--inputs", "@n.json", "--workers", 2).stderr
+    if len(inputs) == 1:  # it is divided before any sample is computed
+        assert "its values are wrong" in said
+    else:
+        assert [sample["total"] for _, sample in project.contents()][:40] == np.cumsum(range(40)).tolist()
+
+
 def test_a_listing_that_seeds_a_global_generator_is_not_cut(tmp_path):
     class Noisy(fc.Job):
         def samples(self, count):

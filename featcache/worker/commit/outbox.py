@@ -130,6 +130,11 @@ class Outbox:
         key, tags = (sample.key, public_tags(sample.tags)) if sample else ("", {})
         self._journal.note(kind, _entry(work, sample), (work.name, key, tags, *rest))
 
+    def begin(self, work: Work) -> None:
+        """A new revision, of which nothing is done yet."""
+        with self._lock:
+            self._next.reach(work, None)
+
     def add_tags(self, work: Work, sample: ListedSample) -> None:
         with self._lock:
             if () not in self._next.shards:
