@@ -14,16 +14,14 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import featcache as fc
+from benchmarks.bucket import bucket
 from benchmarks.elastic_jobs import SECONDS
 from benchmarks.report import ROOT, arguments, log, table, work_folder
 from tests.builder.elastic import crowd
-from tests.storage import servers
-from tests.storage.proxy import Proxy
 
 WORKERS = 2
 LATENCY = 0.02
@@ -103,20 +101,6 @@ def build(folder: Path, out: str, job: str, scenario: Scenario) -> tuple[float, 
     return seconds, sum(count - made[number] for number, count in calls.items() if number not in killed) / samples
 
 
-@contextlib.contextmanager
-def bucket(folder: Path) -> Iterator[None]:
-    os.environ["PATH"] += os.pathsep + str(ROOT / ".tools/seaweedfs/bin")
-    if not servers.has_seaweedfs():
-        sys.exit("This needs SeaweedFS: micromamba create -p .tools/seaweedfs -c conda-forge seaweedfs")
-    (folder / "server").mkdir()
-    with servers.s3_server(folder / "server") as endpoint, contextlib.closing(Proxy(endpoint)) as proxy:
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            del os.environ[name]
-        os.environ.update(servers.s3_variables(proxy.url))
-        proxy.set(latency=LATENCY)
-        yield
-
-
 def in_a_crowd(folder: Path, count: int, ideal: int) -> list[object]:
     """Of every eight machines, one is slow, one comes late and one is killed. They start over five seconds."""
     kinds = [crowd.Machine(slowness=3), crowd.Machine(joins=ideal / 4), crowd.Machine(dies=ideal / 2)]
@@ -153,7 +137,10 @@ def main() -> None:
     parser.add_argument("--places", nargs="+", choices=["disk", "S3"], default=["disk", "S3"])
     args = parser.parse_args()
     rows = []
-    with work_folder("elastic") as folder, bucket(folder) if "S3" in args.places else contextlib.nullcontext():
+    with work_folder("elastic") as folder, contextlib.ExitStack() as stack:
+        if "S3" in args.places:
+            _, proxy = stack.enter_context(bucket(folder))
+            proxy.set(latency=LATENCY)
         for scenario in [SHORT] if args.quick else [LONG, SHORT]:
             for place in args.places:
                 for job in args.jobs:

@@ -5,10 +5,8 @@ The nodes that write are simulated, in one process: they plan as real ones do, a
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -20,11 +18,11 @@ from unittest import mock
 import numpy as np
 
 import featcache as fc
+from benchmarks.bucket import bucket
 from benchmarks.report import ROOT, arguments, log, table, work_folder
 from featcache.format import layout
 from featcache.ledger.heartbeat import Heartbeat, Run
 from tests.ledger.simulated import ROWS, Numbers, SimulatedNode, build_at_once
-from tests.storage import servers
 from tests.storage.proxy import Proxy
 
 NODES = 256
@@ -66,6 +64,7 @@ def commands(cache: Path, shards: int) -> Iterator[list[object]]:
     yield command("a node with nothing to do, before any `index`", " 0 to do", 3, *build)
     yield command("the first `index`", f"{shards * ROWS:,} samples", None, "index", cache)
     yield command("a node with nothing to do", " 0 to do", 3, *build)
+    yield command("an elastic node with nothing to do", " 0 to do", 3, *build, "--elastic")
     yield command("`info`", f"in {shards:,} shards", 3, "info", cache)
     more = shards + shards // 100
     grow(cache, more)
@@ -88,14 +87,7 @@ def requests(proxy: Proxy, nodes: int) -> Iterator[list[object]]:
 
 
 def on_s3(folder: Path, counts: tuple[int, int]) -> None:
-    os.environ["PATH"] += os.pathsep + str(ROOT / ".tools/seaweedfs/bin")
-    if not shutil.which("weed"):
-        sys.exit("This needs SeaweedFS: micromamba create -p .tools/seaweedfs -c conda-forge seaweedfs")
-    (folder / "server").mkdir()
-    with servers.s3_server(folder / "server") as endpoint, contextlib.closing(Proxy(endpoint)) as proxy:
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            del os.environ[name]
-        os.environ.update(servers.s3_variables(proxy.url))
+    with bucket(folder) as (_, proxy):
         rows = sorted((row for nodes in counts for row in requests(proxy, nodes)), key=lambda row: str(row[0]))
     header = ["run", "nodes", "requests", "for each node", "of them writes", "reads", "listings"]
     table(header, rows, f"Requests on S3, where each node has {SHARDS_OF_A_NODE} shards and all run at once")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import multiprocessing
 import os
@@ -21,10 +20,10 @@ from typing import Any
 import numpy as np
 
 import featcache as fc
+from benchmarks.bucket import bucket
 from benchmarks.peers import records, workloads
 from benchmarks.peers.workloads import Sample, Workload, digest, vector
 from benchmarks.report import ROOT, Target, arguments, interleave, log, seconds, table, targets, work_folder
-from tests.storage import servers
 from tests.storage.proxy import Proxy
 
 LATENCY = 0.02
@@ -198,17 +197,9 @@ def stored(workload: Workload, number: int) -> Iterator[Sample]:
 
 def main() -> None:
     quick = arguments(__doc__).parse_args().quick
-    os.environ["PATH"] += os.pathsep + str(ROOT / ".tools/seaweedfs/bin")
-    if not shutil.which("weed"):
-        sys.exit("This needs SeaweedFS: micromamba create -p .tools/seaweedfs -c conda-forge seaweedfs")
-    with work_folder("object_store") as folder, contextlib.ExitStack() as stack:
-        for name in ("server", "temporary"):
-            (folder / name).mkdir()
-        endpoint = stack.enter_context(servers.s3_server(folder / "server"))
-        proxy = stack.enter_context(contextlib.closing(Proxy(endpoint)))
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            del os.environ[name]
-        os.environ.update(servers.s3_variables(proxy.url), LITDATA_DISABLE_VERSION_CHECK="1")
+    with work_folder("object_store") as folder, bucket(folder) as (endpoint, proxy):
+        (folder / "temporary").mkdir()
+        os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
         tempfile.tempdir = str(folder / "temporary")
         proxy.set(latency=LATENCY)
 

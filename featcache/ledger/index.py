@@ -96,7 +96,7 @@ def _index_afresh(store: Store, ledger: Ledger | None, budget: FailureBudget, al
         before = store.entries(layout.MANIFESTS)
         plans = highest_plans(store)
         ledger = _caught_up(store, ledger)
-        summarize(store, ledger)
+        write_summary(store, ledger.all_receipts)
         counts = ledger.counts()
         allowed = budget.allows(counts, counts.inputs)
         if counts.unfinished and not allow_partial:
@@ -166,12 +166,6 @@ def is_indexed(store: Store, ledger: Ledger) -> bool:
         receipts = ledger.all_receipts.plus(each_receipt(store, [name.decode() for name in unseen.tolist()]))
         ledger = ledger_of(ledger.plan, receipts, ledger.contexts, served)
     return not ledger.counts().unfinished and served.footer.digest == footer_of(store, ledger, 0).digest
-
-
-def summarize(store: Store, ledger: Ledger) -> None:
-    """Spare later commands the reading of this ledger's receipts."""
-    if ledger.focus is None:
-        write_summary(store, ledger.all_receipts)
 
 
 def _refuse_mixtures(store: Store, ledger: Ledger) -> None:

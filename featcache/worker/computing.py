@@ -18,7 +18,7 @@ from featcache.worker.batching import Batcher
 from featcache.worker.glimpse import Glimpses
 from featcache.worker.listing import Enough, ListedSample, Listing, Relisted, Retagged
 from featcache.worker.mode import InputFailed, Surroundings, Visitor
-from featcache.worker.parts import Splitter, Todo
+from featcache.worker.parts import Cutter, Todo
 from featcache.worker.protocol import COMPUTE, WRITE, Bounds, Checkpoint, Order, Slot, Work, Writing
 from featcache.worker.traces import kept_state
 
@@ -89,7 +89,7 @@ class Computer:
         self._glimpses = Glimpses()
         self._batcher = Batcher(around, self)
         self._randomness = around.randomness
-        self._splitter = Splitter(around, todo, self._glimpses, self._batcher.flush, self._leave)
+        self._cutter = Cutter(around, todo, self._glimpses, self._batcher.flush, self._leave)
 
     def run(self, works: Iterable[Work]) -> None:
         for work in works:
@@ -176,7 +176,7 @@ class Computer:
         slot = self._slot
         lacks_all = not (work.held or work.cursor) and work.chosen is None
         if self._stages.can_split:
-            samples = self._splitter.samples(work, value, may_cut=may_leave)
+            samples = self._cutter.samples(work, value, may_cut=may_leave)
         else:
             samples = Listing(self._around, work, value, self._glimpses).samples()
         is_plain = not (work.killers or work.suspects or self._stages.batch_size)
@@ -199,7 +199,7 @@ class Computer:
                 self._obey(may_leave=may_leave)
         if watch:
             watch.note_end()
-        last = self._splitter.last if self._stages.can_split else sample
+        last = self._cutter.last if self._stages.can_split else sample
         if work.chosen_from not in (None, last.listing if last else 0):
             raise InputFailed(_CHANGED)
         self._batcher.in_turn(self._outbox.close, work, last)

@@ -85,14 +85,14 @@ class Todo:
             self._channel.send(Idle())
 
 
-class Pace(NamedTuple):
+class Costs(NamedTuple):
     """Seconds, as measured on one input."""
 
     sample: float  # to compute one
     listing: float  # to list all, which whoever takes a part must do
 
 
-def cuts_of(work: Work, count: int, position: int, pace: Pace, recall: Recall) -> list[int]:
+def cuts_of(work: Work, count: int, position: int, pace: Costs, recall: Recall) -> list[int]:
     """Where the parts begin that are worth giving away of what `work` has from `position` on, in WHOLEths."""
     lacking = _lacking(work, position, min(count, work.part.positions(count)[1]))
     before = offsets(lacking.ends - lacking.starts)
@@ -124,7 +124,7 @@ def _lacking(work: Work, first: int, end: int) -> Spans:
     return wanted & ~held
 
 
-class Splitter:
+class Cutter:
     """Gives the samples of a part, and between two of them answers a recall by making the part shorter.
 
     Every part is listed to its input's end, so the receipts show whether all workers saw the same samples.
@@ -209,7 +209,7 @@ class Splitter:
                 count, samples = self._count_midway(work, value, listing, sample)
             if isinstance(request, CountNow):
                 continue
-            pace = Pace(computing / (slot.attempts - attempts), opening + each_step * count)
+            pace = Costs(computing / (slot.attempts - attempts), opening + each_step * count)
             if cuts := cuts_of(work, count, listed, pace, request):
                 self._around.channel.send(Cut(slot.unit, count, cuts, request.is_for_others))
                 work = work._replace(part=Part(work.part.start, cuts[0]))

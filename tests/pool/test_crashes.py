@@ -7,7 +7,7 @@ import pytest
 
 import featcache as fc
 from featcache.format.receipt import Entry
-from featcache.worker.commit.journal import Journal, Kind, find_saved, read_journal
+from featcache.worker.commit.journal import Journal, Step, find_saved, read_journal
 from featcache.worker.protocol import Slot
 
 COMMON = """
@@ -75,7 +75,7 @@ def entry(listed):
 def journal(tmp_path):
     """A commit under way, which ends in the middle of an input, and the next."""
     journal = Journal(str(tmp_path), Slot(careful=True), is_wanted=True)
-    for step in [(Kind.ROW, 1), (Kind.CLOSED, 1), (Kind.ROW, 1), None, (Kind.ROW, 2), (Kind.TAGS, 3)]:
+    for step in [(Step.ROW, 1), (Step.CLOSED, 1), (Step.ROW, 1), None, (Step.ROW, 2), (Step.TAGS, 3)]:
         journal.note(step[0], entry(step[1]), "details") if step else journal.turn()
     return tmp_path
 

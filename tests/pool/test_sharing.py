@@ -13,11 +13,11 @@ import featcache as fc
 from featcache.builder import running
 from featcache.pool.backlog import Backlog
 from featcache.pool.supervisor import Supervisor
-from featcache.worker.parts import Pace, cuts_of
+from featcache.worker.parts import Costs, cuts_of
 from featcache.worker.protocol import ALL, WHOLE, Part, Recall, Work
 
 WORK = Work(0, "a", "a", False, 0, 0, 0, 0)
-SLOW = Pace(sample=10.0, listing=0.0)
+SLOW = Costs(sample=10.0, listing=0.0)
 
 
 def positions(work, count):
@@ -46,7 +46,7 @@ def test_a_cut_halves_the_samples_that_are_lacking_and_not_their_positions():
 
 @pytest.mark.parametrize(
     ("pace", "delay", "parts"),
-    [(Pace(1, 0), 0, 3), (Pace(0.001, 0), 0, 0), (Pace(1, 60), 0, 0), (Pace(1, 30), 0, 1), (Pace(1, 0), 80, 0)],
+    [(Costs(1, 0), 0, 3), (Costs(0.001, 0), 0, 0), (Costs(1, 60), 0, 0), (Costs(1, 30), 0, 1), (Costs(1, 0), 80, 0)],
 )
 def test_only_cuts_that_pay_are_made(pace, delay, parts):
     assert len(cuts_of(WORK, 100, 0, pace, Recall(0.75, 3, delay))) == parts

@@ -11,7 +11,7 @@ from featcache.format import document, forms
 from featcache.format.chunks.chunk_file import Damage
 from featcache.format.layout import SUMMARY
 from featcache.ledger.receipts.pattern import Pattern
-from featcache.ledger.receipts.table import COLUMNS, ID_TYPE, Column, Receipts
+from featcache.ledger.receipts.table import COLUMNS, ID_TYPE, Ragged, Receipts
 from featcache.ledger.spans import offsets
 from featcache.storage import Store
 
@@ -51,7 +51,7 @@ def read_summary(store: Store) -> Receipts:
         facts, stored = document.load(store.read(SUMMARY), _FACTS, _COLUMNS)
         ids = np.ascontiguousarray(stored["ids"]).view(ID_TYPE).reshape(-1)
         patterns = {text: Pattern.load(text) for text in facts["patterns"]}
-        columns = {name: Column(stored[name]["values"], offsets(stored[name]["counts"])) for name in COLUMNS}
+        columns = {name: Ragged(stored[name]["values"], offsets(stored[name]["counts"])) for name in COLUMNS}
         receipts = Receipts(ids, patterns, stored["patterns"], columns, np.ones(len(ids), bool))
         _check(receipts)
         return receipts

@@ -37,7 +37,7 @@ def as_ids(names: Iterable[str]) -> Ids:
     return np.array(list(names), ID_TYPE)
 
 
-class Column(NamedTuple):
+class Ragged(NamedTuple):
     """Some rows of each receipt, end to end."""
 
     values: NDArray[Any]
@@ -58,14 +58,14 @@ class Column(NamedTuple):
     def json_of(self, receipt: int) -> list[Any]:
         return list(json.loads(self.of(receipt).tobytes() or b"[]"))
 
-    def take(self, receipts: Ints) -> Column:
+    def take(self, receipts: Ints) -> Ragged:
         counts = self.counts[receipts]
         filled = receipts[counts > 0]
         starts, ends = self.bounds[filled], self.bounds[filled + 1]
         breaks = np.flatnonzero(starts[1:] != ends[:-1])
         stretches = zip([*starts[:1], *starts[breaks + 1].tolist()], [*ends[breaks].tolist(), *ends[-1:]])
         parts = [self.values[start:end] for start, end in stretches]
-        return Column(np.concatenate([self.values[:0], *parts]), offsets(counts))
+        return Ragged(np.concatenate([self.values[:0], *parts]), offsets(counts))
 
 
 def _json_bytes(values: Sequence[object]) -> NDArray[np.uint8]:
@@ -93,7 +93,7 @@ class Receipts(Sequence[Receipt]):
     ids: Ids
     patterns: dict[str, Pattern]  # by their texts
     pattern_numbers: Ints
-    columns: dict[str, Column]
+    columns: dict[str, Ragged]
     is_summarized: Mask
 
     @classmethod
@@ -115,7 +115,7 @@ class Receipts(Sequence[Receipt]):
         columns = {}
         for name in COLUMNS:
             parts = rows.pop(name)
-            columns[name] = Column(np.concatenate(parts), offsets([len(part) for part in parts[1:]]))
+            columns[name] = Ragged(np.concatenate(parts), offsets([len(part) for part in parts[1:]]))
         return cls(
             as_ids(ids), patterns, np.array(pattern_numbers, np.int64), columns, np.zeros(len(ids), bool)
         )._sorted()
@@ -147,7 +147,7 @@ class Receipts(Sequence[Receipt]):
         numbers = {text: number for number, text in enumerate(patterns)}
         renumbered = np.array([numbers[text] for text in other.patterns], np.int64)[other.pattern_numbers]
         columns = {
-            name: Column(
+            name: Ragged(
                 np.concatenate([column.values, other.columns[name].values]),
                 offsets(np.concatenate([column.counts, other.columns[name].counts])),
             )

@@ -25,12 +25,12 @@ _FREE_SECONDS = 0.005
 _FREE_SHARE = 0.005  # of the worker's time
 _FREE_BYTES = 16 << 20
 MAX_BYTES = 128 << 20  # after a death: at this size, the worker commits
-_HEAD = struct.Struct(f"<QB{len(Entry._fields)}q")  # the size of the pickle that follows, a Kind, and an Entry
+_HEAD = struct.Struct(f"<QB{len(Entry._fields)}q")  # the size of the pickle that follows, a Step, and an Entry
 _CHECKSUM = struct.Struct("<I")  # of both
 _NO_ENTRY = (0,) * len(Entry._fields)
 
 
-class Kind(enum.IntEnum):
+class Step(enum.IntEnum):
     ROW = 0
     TAGS = 1
     LEFT_OUT = 2
@@ -65,7 +65,7 @@ class Journal:
         self._born = perf_counter()
         self._spent = 0.0
 
-    def note(self, kind: Kind, entry: tuple[int, ...] = _NO_ENTRY, details: object = None) -> None:
+    def note(self, kind: Step, entry: tuple[int, ...] = _NO_ENTRY, details: object = None) -> None:
         """Only while it `is_kept`."""
         before = thread_time()  # by the clock, one wait for a core would use up the allowance
         allowed = _FREE_SECONDS + _FREE_SHARE * (perf_counter() - self._born)
@@ -74,7 +74,7 @@ class Journal:
         self._slot.unsaved = not self.is_kept
         self._spent += thread_time() - before
 
-    def _append(self, kind: Kind, entry: tuple[int, ...], details: object) -> bool:
+    def _append(self, kind: Step, entry: tuple[int, ...], details: object) -> bool:
         try:
             if self._file is None:
                 flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
@@ -91,7 +91,7 @@ class Journal:
         """A commit begins. Returns the file that is of no use once it has ended."""
         if self._file is not None:
             if self.is_kept:
-                self._append(Kind.END, _NO_ENTRY, None)
+                self._append(Step.END, _NO_ENTRY, None)
             with suppress(OSError):
                 os.close(self._file)
         self._file = None
@@ -102,7 +102,7 @@ class Journal:
         return _path(self._scratch, self._commit - 1)
 
 
-def _heads(path: str) -> Iterator[tuple[Kind, Entry, int]]:
+def _heads(path: str) -> Iterator[tuple[Step, Entry, int]]:
     """Of each whole record, with where it ends."""
     with suppress(OSError, ValueError), open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
@@ -110,7 +110,7 @@ def _heads(path: str) -> Iterator[tuple[Kind, Entry, int]]:
             length, kind, *entry = _HEAD.unpack(head)
             if file.tell() + length + _CHECKSUM.size > size:
                 return
-            yield Kind(kind), Entry(*entry), file.seek(length + _CHECKSUM.size, os.SEEK_CUR)
+            yield Step(kind), Entry(*entry), file.seek(length + _CHECKSUM.size, os.SEEK_CUR)
 
 
 def find_saved(scratch: str, commit: int, *, resumes_midway: bool) -> Saved | None:
@@ -122,19 +122,19 @@ def find_saved(scratch: str, commit: int, *, resumes_midway: bool) -> Saved | No
         path = _path(scratch, commit + len(whole))
         for kind, entry, end in _heads(path):
             records += 1
-            if kind in (Kind.CLOSED, Kind.FAILED):
+            if kind in (Step.CLOSED, Step.FAILED):
                 finished += 1
                 saved = Saved([*whole, (path, end)], records, finished, None)
-            elif kind in (Kind.ROW, Kind.LEFT_OUT) and resumes_midway:
+            elif kind in (Step.ROW, Step.LEFT_OUT) and resumes_midway:
                 saved = Saved([*whole, (path, end)], records, finished, entry)
-            elif kind == Kind.END:
+            elif kind == Step.END:
                 whole.append((path, end))
                 break
         else:
             return saved
 
 
-def read_journal(path: str, end: int) -> Iterator[tuple[Kind, Entry, Any]]:
+def read_journal(path: str, end: int) -> Iterator[tuple[Step, Entry, Any]]:
     damaged = StorageError(f"{path}, which held a dead worker's samples, is damaged. Run the same command again.")
     try:
         with open(path, "rb") as file:
@@ -144,6 +144,6 @@ def read_journal(path: str, end: int) -> Iterator[tuple[Kind, Entry, Any]]:
                 data = file.read(min(length, end))
                 if file.read(_CHECKSUM.size) != _CHECKSUM.pack(crc32c(head + data)):
                     raise damaged
-                yield Kind(kind), Entry(*entry), pickle.loads(data)
+                yield Step(kind), Entry(*entry), pickle.loads(data)
     except (OSError, struct.error):
         raise damaged from None

@@ -17,7 +17,7 @@ from featcache.format.receipt import ALL_PRODUCERS, LISTING, Entry, Outcome, Rec
 from featcache.format.shard_writer import Features, LayoutHints, ShardWriter
 from featcache.job.stages import Tags
 from featcache.storage.local import explain, writing
-from featcache.worker.commit.journal import MAX_BYTES, Journal, Kind
+from featcache.worker.commit.journal import MAX_BYTES, Journal, Step
 from featcache.worker.listing import ListedSample, public_tags
 from featcache.worker.mode import Surroundings
 from featcache.worker.protocol import Committed, Work, Writing
@@ -121,12 +121,12 @@ class Outbox:
                 self._around.abort(explain(error, error.filename or self._store.where(SHARDS)))
             shard.add_row(self._next.reach(work, sample), sample)
             if self._journal.is_kept:
-                self._note(Kind.ROW, work, sample, producers, features)
+                self._note(Step.ROW, work, sample, producers, features)
             is_full = shard.writer.size >= self._target.shard_size or len(shard.keys) >= MAX_ROWS
             if is_full or (self._journal.size >= MAX_BYTES and self._around.slot.careful):
                 self.commit()
 
-    def _note(self, kind: Kind, work: Work, sample: ListedSample | None, *rest: object) -> None:
+    def _note(self, kind: Step, work: Work, sample: ListedSample | None, *rest: object) -> None:
         key, tags = (sample.key, public_tags(sample.tags)) if sample else ("", {})
         self._journal.note(kind, _entry(work, sample), (work.name, key, tags, *rest))
 
@@ -142,7 +142,7 @@ class Outbox:
             rows = self._next.shards[()]
             rows.add_row(self._next.reach(work, sample), sample)
             if self._journal.is_kept:
-                self._note(Kind.TAGS, work, sample)
+                self._note(Step.TAGS, work, sample)
             if len(rows.keys) >= MAX_ROWS:
                 self.commit()
 
@@ -153,7 +153,7 @@ class Outbox:
         name = new_id(self._target.run)
         folder = self._store.stage(f"{SHARDS}/{name}", self._around.greeting.scratch)
         if self._journal.is_kept:
-            self._journal.note(Kind.STAGED, details=folder)
+            self._journal.note(Step.STAGED, details=folder)
         writer = ShardWriter(folder, [self._hints[producer] for producer in producers], self._target.codec)
         shard = self._next.shards[producers] = _Shard(name, writer)
         return shard
@@ -169,7 +169,7 @@ class Outbox:
             entry = self._next.reach(work, sample)
             self._next.note(entry, sample.position, producer, cause, failed=failed, key=sample.key)
             if self._journal.is_kept:
-                self._note(Kind.LEFT_OUT, work, sample, producer, cause, failed)
+                self._note(Step.LEFT_OUT, work, sample, producer, cause, failed)
             if self._next.is_full:
                 self.commit()
 
@@ -178,7 +178,7 @@ class Outbox:
         with self._lock:
             self._next.reach(work, last)
             if self._journal.is_kept:
-                self._note(Kind.CLOSED, work, last)
+                self._note(Step.CLOSED, work, last)
             self._finish(closed=True)
 
     def fail(self, work: Work, cause: Cause) -> None:
@@ -187,7 +187,7 @@ class Outbox:
                 self._next.reach(work, None)
             self._next.note(len(self._next.entries), LISTING, ALL_PRODUCERS, cause, failed=True)
             if self._journal.is_kept:
-                self._note(Kind.FAILED, work, None, cause)
+                self._note(Step.FAILED, work, None, cause)
             self._finish(closed=False)
 
     def _finish(self, *, closed: bool) -> None:

@@ -6,7 +6,7 @@ import os
 import shutil
 
 from featcache.storage.local import TEMPORARY
-from featcache.worker.commit.journal import Kind, read_journal
+from featcache.worker.commit.journal import Step, read_journal
 from featcache.worker.commit.outbox import Outbox
 from featcache.worker.listing import ListedSample
 from featcache.worker.mode import Surroundings
@@ -20,9 +20,9 @@ def salvage(around: Surroundings, target: Writing) -> None:
     for path, end in target.journals:
         for kind, entry, details in read_journal(path, end):
             around.slot.step += 1
-            if kind == Kind.STAGED and os.path.basename(details).startswith(TEMPORARY):
+            if kind == Step.STAGED and os.path.basename(details).startswith(TEMPORARY):
                 shutil.rmtree(details, ignore_errors=True)
-            if kind in (Kind.STAGED, Kind.END):
+            if kind in (Step.STAGED, Step.END):
                 continue
             name, key, tags, *rest = details
             stamp = entry.revision, entry.origin, entry.size, entry.change_token
@@ -30,14 +30,14 @@ def salvage(around: Surroundings, target: Writing) -> None:
             if work != named or work is None:  # the outbox knows an input's samples by their having one Work
                 work = named
             sample = ListedSample(entry.listed - 1, entry.listing, entry.pairing, key, tags, None)
-            if kind == Kind.ROW:
+            if kind == Step.ROW:
                 outbox.add(work, sample, *rest)
-            elif kind == Kind.TAGS:
+            elif kind == Step.TAGS:
                 outbox.add_tags(work, sample)
-            elif kind == Kind.LEFT_OUT:
+            elif kind == Step.LEFT_OUT:
                 producer, cause, failed = rest
                 outbox.leave_out(work, sample, producer, cause, failed=failed)
-            elif kind == Kind.CLOSED:
+            elif kind == Step.CLOSED:
                 outbox.close(work, sample)
             else:
                 outbox.fail(work, *rest)
