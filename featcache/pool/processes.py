@@ -90,6 +90,7 @@ class Pool:
             if verdict != b"\n":  # if the server has died instead, the workers will say why
                 self._forks = False
                 self.server_pid = 0
+                self._pack_for_new_interpreters()
         if self._hazard:
             say(
                 f"Starting each worker as a new interpreter: the job's import {self._hazard}, which a fork does not "
@@ -106,6 +107,13 @@ class Pool:
 
     def _pack_values(self) -> None:
         parcel.put(self.scratch, parcel.VALUES, callers_values.pack(self._bindings, scratch=self.scratch))
+
+    def _pack_for_new_interpreters(self) -> None:
+        """The fork server that had the job from this process is gone."""
+        if self._has_job:
+            self._pack_job()
+            self._pack_values()
+            self._has_job = False
 
     def _nudge_server(self) -> None:
         if control := self._control:
@@ -204,10 +212,7 @@ class Pool:
 
     def _replace_server(self) -> socket.socket:
         """By now this process has threads, so the new one is a new interpreter."""
-        if self._has_job:
-            self._pack_job()
-            self._pack_values()
-            self._has_job = False
+        self._pack_for_new_interpreters()
         control = self._start_server(fork=False)
         control.sendall(b"..")
         self._await_server()

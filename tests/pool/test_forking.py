@@ -286,3 +286,20 @@ def test_a_worker_that_makes_no_progress_is_reported_with_its_stack(project):
     assert "in wait_for_the_test" in process.stdout.readline() and "in job" in process.stdout.readline()
     (project.folder / "go on").touch()
     assert process.wait() == 0 and values(project) == list(range(6))
+
+
+def test_a_build_outlives_a_fork_server_that_is_killed_before_the_first_worker(project):
+    project.write("""
+        import psutil
+
+        class job(fc.Job):
+            def inputs(self):
+                for server in psutil.Process().children():
+                    server.kill()
+                return [1, 2]
+
+            def compute(self, n):
+                return {"n": n}
+        """)
+    assert "Traceback" not in project.build("--workers", 1).stderr
+    assert [sample["n"] for _, sample in project.contents()] == [1, 2]
