@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.report import ROOT
+from featcache.storage import open_store
 from tests.storage import servers
 from tests.storage.proxy import Proxy
 
@@ -24,4 +25,6 @@ def bucket(folder: Path) -> Iterator[tuple[str, Proxy]]:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             del os.environ[name]
         os.environ.update(servers.s3_variables(proxy.url))
+        # The server takes seconds over its first writes, to make room.
+        open_store("s3://bucket").write("first", bytes(1 << 20))
         yield endpoint, proxy

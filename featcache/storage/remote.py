@@ -150,16 +150,19 @@ class RemoteStore(Store):
         except FileNotFoundError:
             return []
 
-    def remove(self, paths: Iterable[str]) -> None:
-        async def delete(backend: Backend, name: str) -> None:
-            with contextlib.suppress(FileNotFoundError):
-                await backend.retry(partial(backend.call, "rm_file", name))
+    def unmark(self, paths: Sequence[str]) -> None:
+        def work(backend: Backend) -> Awaitable[object]:
+            return _each(partial(_delete, backend), [self._name(backend, path) for path in paths], 16)
 
+        if paths:
+            self._change("", work, "delete from")
+
+    def remove(self, paths: Iterable[str]) -> None:
         async def one(backend: Backend, path: str) -> None:
             # fsspec's `rm` would take the name for a glob, and remove an emptied bucket.
             name = self._name(backend, path)
             files = await backend.retry(partial(backend.listing, name, True))
-            await _each(partial(delete, backend), [info["name"] for info in files], 8)
+            await _each(partial(_delete, backend), [info["name"] for info in files], 8)
             await backend.remove_folders(name)
 
         doomed = list(paths)
@@ -295,6 +298,11 @@ class RemoteStore(Store):
 
 class _Missing(FileNotFoundError):
     """Names the one missing file among those of many requests."""
+
+
+async def _delete(backend: Backend, name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        await backend.retry(partial(backend.call, "rm_file", name))
 
 
 async def _each(work: Callable[[U], Awaitable[T]], items: Sequence[U], limit: int) -> list[T]:

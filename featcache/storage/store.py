@@ -58,6 +58,10 @@ class Store(ABC):
         """Create an empty file, which need not outlive the machine."""
         self.write(path, b"")
 
+    def unmark(self, paths: Sequence[str]) -> None:
+        """Delete files that are known to be no folders."""
+        self.remove(paths)
+
     @abstractmethod
     def stage(self, path: str, scratch: str) -> str:
         """A new local folder to fill, which `publish` then makes the folder `path`. It may lie below `scratch`."""

@@ -28,7 +28,7 @@ _RUN = rf"[0-9a-f]{{{RUN}}}"
 _CLAIM = re.compile(_RUN + r"\.([0-9a-f]{1,15})-([0-9a-f]{1,15})\.(held|offered)")
 _BEAT = re.compile(_RUN + r"\.(\d+)-(busy|settled|finishing|left)" + r"-(\d+)" * 5 + r"\.beat")
 _MILLION = 1_000_000
-_SILENT_SECONDS = 5.0  # beyond the pauses that a node has announced, before it counts as gone
+_SILENT_SECONDS = 3.0  # beyond the pauses that a node has announced, before it counts as gone
 _SILENT_PAUSES = 4
 
 
@@ -191,7 +191,7 @@ class Board:
             self._store.mark(f"{self._folder}/{name}")
 
     def _remove(self, names: Iterable[str]) -> None:
-        self._store.remove([f"{self._folder}/{name}" for name in names])
+        self._store.unmark([f"{self._folder}/{name}" for name in names])
 
 
 def _claims_in(names: list[str]) -> Claims:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import importlib
 import random
 import threading
 import time
@@ -19,11 +20,13 @@ from featcache.builder.elastic.remainder import Remainder
 from featcache.builder.node import Node
 from featcache.builder.planning import Outlook
 from featcache.builder.tasks import can_split, tally_of
-from featcache.ledger.spans import NO_SPANS
+from featcache.ledger.spans import NO_SPANS, Spans
 from featcache.pool.supervisor import Supervisor
 from featcache.progress import Status
 from featcache.storage import Store
 
+_CALM_SECONDS = 1.0  # at least, between two beats or looks when there is no news
+_WITHDRAWAL = 2  # times a look at the board
 _PLAN_PAUSES = 10  # between two looks for a newer plan
 _SUMMARY_SECONDS = 120.0  # between two summaries of the receipts, which spare late nodes from reading them all
 
@@ -39,6 +42,11 @@ class _Doing(enum.Enum):
     BACKING_OFF = enum.auto()  # another node wanted the same
     STARVING = enum.auto()
     FINISHING = enum.auto()
+
+
+def _import_indexing() -> None:
+    for module in ("featcache.ledger.index", "pyarrow.compute"):
+        importlib.import_module(module)
 
 
 class Coordinator:
@@ -95,7 +103,8 @@ class Coordinator:
             is_busy = self._doing is _Doing.CLAIMING or self.claimed.has_uncommitted or len(self.claimed)
         state = State.FINISHING if self._doing is _Doing.FINISHING else State.BUSY if is_busy else State.SETTLED
         starved = helper.idle if self._doing is _Doing.STARVING else 0
-        return Beat(state, starved, helper.attempts, self._pause, helper.pace.step, helper.pace.longest)
+        pause = max(self._pause, _CALM_SECONDS)
+        return Beat(state, starved, helper.attempts, pause, helper.pace.step, helper.pace.longest)
 
     def _claims(self) -> Claims:
         with self.claimed.lock:
@@ -110,7 +119,7 @@ class Coordinator:
             summarized_at = planned_at = time.monotonic()
             while not self.ending:
                 self._wake.clear()
-                self._take_turn(lookout)
+                is_calm = self._take_turn(lookout)
                 self._supervisor.wake()
                 if not self.ending and time.monotonic() > planned_at + _PLAN_PAUSES * self._pause:
                     refuse_another_plan(self.commons.remainder.outlook, self._store)
@@ -120,21 +129,24 @@ class Coordinator:
                     self.commons.read_for_all()
                     summarized_at = time.monotonic()
                 if self._doing is _Doing.BACKING_OFF:
-                    time.sleep(random.SystemRandom().uniform(0, self._pause))
+                    time.sleep(random.SystemRandom().uniform(0, self._pause / 4))
                 elif not self.ending:
-                    self._wake.wait(self._pause)
+                    if self._helper.attempts:  # not sooner, when it would slow the workers' start, nor at the end
+                        _import_indexing()
+                    self._wake.wait(max(self._pause, _CALM_SECONDS) if is_calm else self._pause)
         except BaseException as error:
             self.ending = error
             self._supervisor.wake()
 
-    def _take_turn(self, lookout: Lookout) -> None:
+    def _take_turn(self, lookout: Lookout) -> bool:
+        """Returns whether all is calm: this node has work, and any other finds some free."""
         board, commons, claimed = self.board, self.commons, self.claimed
         board.post(self._claims())
         board.look()
         self._pause = policy.pause(time.monotonic() - self._began, len(commons.live) + 1, board.looking_seconds)
         if lookout.has_ended():
             self.ending = Ending.FOLLOW
-            return
+            return False
 
         claimed.withdraw_from(commons.held)
         claimed.keep_only(commons.remainder.spans)
@@ -158,10 +170,10 @@ class Coordinator:
                 self._doing = _Doing.STARVING
             else:
                 self.ending = Ending.FINISH
+        return self._doing is _Doing.WORKING and not starved and line.length(free) > 0
 
     def _claim(self, starved: Sequence[Beat], idle: int) -> _Doing:
-        """A node posts its claim and then looks, so of two that claim at once, at least one sees it and withdraws."""
-        board, commons, claimed = self.board, self.commons, self.claimed
+        commons, claimed = self.commons, self.claimed
         crowd = self._crowd()
         adopted = commons.take_over(claimed.held, crowd.position)
         unclaimed = commons.unclaimed(claimed.held)
@@ -175,13 +187,26 @@ class Coordinator:
             return _Doing.STARVING if idle else _Doing.WORKING
 
         self._doing = _Doing.CLAIMING
-        board.beat(if_changed=True)
+        self.board.beat(if_changed=True)
+        won = line.touching(self._uncontested(wanted), free)
+        claimed.add(won | (adopted & ~line.touching(adopted, free)), free)
+        return _Doing.WORKING if line.length(won) else _Doing.BACKING_OFF
+
+    def _uncontested(self, wanted: Spans) -> Spans:
+        """A node posts its claim and then looks, so of two that claim at once, at least one sees the other.
+
+        That one withdraws. But if its id is the lower, it first gives the other the time to.
+        """
+        board, commons = self.board, self.commons
         own = self._claims()
         board.post(own._replace(held=own.held | wanted))
         board.look()
-        won = line.touching(wanted & commons.unclaimed(claimed.held), free)
-        claimed.add(won | (adopted & ~line.touching(adopted, free)), free)
-        return _Doing.WORKING if line.length(won) else _Doing.BACKING_OFF
+        wanted &= ~line.union(peer.claims.held for peer in commons.live if peer.run < self._run)
+        if line.length(wanted & commons.held):
+            board.post(own._replace(held=own.held | wanted))
+            time.sleep(_WITHDRAWAL * board.looking_seconds)
+            board.look()
+        return wanted & commons.unclaimed(self.claimed.held)
 
     def _crowd(self) -> policy.Crowd:
         live = self.commons.live

@@ -21,6 +21,7 @@ class Lookout:
         self._endings = set(board.ended)
         self._finishing_since: dict[str, float] = {}
         self._was_settled = False
+        self._has_seen_offers = False  # then the receipts may be complete while some node is still busy
 
     def has_ended(self) -> bool:
         """Whether another node has said so, and the receipts agree."""
@@ -44,7 +45,8 @@ class Lookout:
         is_anyone_busy = State.BUSY in [state, *(peer.beat.state for peer in commons.live)]
         is_settled = not is_anyone_busy and not line.length(untaken)
         was_settled, self._was_settled = self._was_settled, is_settled
-        if is_settled or time.monotonic() > commons.next_reading:
+        self._has_seen_offers |= line.length(own.offered | commons.offered) > 0
+        if is_settled or (self._has_seen_offers and time.monotonic() > commons.next_reading):
             commons.read_for_all()
         return not commons.remainder.inputs.any() or (is_settled and was_settled)
 

@@ -14,6 +14,8 @@ from featcache.worker.protocol import WHOLE
 
 _MUCH_SLOWER = 2.0  # times another node's step
 _SLACK_SECONDS = 1.0  # so that short steps are not done twice for a hiccup
+_HANDOVER_SECONDS = 0.25
+_SHORT_PART = WHOLE // 8  # is claimed whole, since a piece of it may have no sample. Its worker may cut it again.
 _UNMEASURED_SECONDS = 600.0  # that a step may take, where no node has finished one
 
 
@@ -55,7 +57,10 @@ def choose(free: Spans, unclaimed: Spans, crowd: Crowd, appetite: Appetite, *, s
     last = line.point_at(free, min(offset + size, total) - 1)
     is_in_first = line.floor(last) == line.floor(start)
     end = last + 1 if may_cut and is_in_first else line.floor(last) + WHOLE
-    return line.touching(line.stretch(start, end) & unclaimed, free)
+    chosen = line.stretch(start, end)
+    is_short = free.ends - free.starts < _SHORT_PART
+    chosen |= line.touching(Spans(free.starts[is_short], free.ends[is_short]), chosen)
+    return line.touching(chosen & unclaimed, free)
 
 
 def _goes_on(free: Spans, unclaimed: Spans, point: int) -> bool:
@@ -81,7 +86,7 @@ def should_yield(mine: Beat, starved: Sequence[Beat]) -> bool:
 
 
 def _is_much_slower(one: Beat, other: Beat) -> bool:
-    return 0 < _MUCH_SLOWER * other.step < one.step - _SLACK_SECONDS
+    return 0 < _MUCH_SLOWER * other.step < one.step - _HANDOVER_SECONDS
 
 
 def is_overdue(age: float, mine: Beat, starved: Sequence[Beat], leniency: float = 1) -> bool:

@@ -27,12 +27,10 @@ from featcache.units import show_count
 
 
 def build_elastically(node: Node, outlook: Outlook, provenance: Provenance, store: Store, heart: Heartbeat) -> Report:
-    from featcache.ledger.index import is_indexed  # pyarrow is slow to import
-
     if outlook.opening:
         outlook.opening.write(store)
     announce(node, outlook)
-    if not outlook.left.any() and is_indexed(store, outlook.ledger):
+    if not outlook.left.any() and _is_indexed(store, outlook):
         return report_of(node, outlook, store, is_indexed=True)
 
     coordinator = Coordinator(node, outlook, store)
@@ -44,7 +42,7 @@ def build_elastically(node: Node, outlook: Outlook, provenance: Provenance, stor
             remainder = _with_the_rest_done(node, remainder, store, heart)
         outlook = remainder.outlook
         note_outputs(node, outlook.present, provenance)
-        if is_indexed(store, outlook.ledger):
+        if _is_indexed(store, outlook):
             refuse_other_listings(node, outlook, in_full=False)
             return report_of(node, outlook, store, is_indexed=True)
         refuse_another_plan(outlook, store)
@@ -82,3 +80,9 @@ def _with_the_rest_done(node: Node, remainder: Remainder, store: Store, heart: H
     backlog = Backlog(places, tally_of(remainder.outlook), remainder.work)
     compute(node, remainder.outlook, backlog, store, heart, splits=False)
     return remainder.refreshed(store)
+
+
+def _is_indexed(store: Store, outlook: Outlook) -> bool:
+    from featcache.ledger.index import is_indexed  # pyarrow is slow to import
+
+    return is_indexed(store, outlook.ledger)

@@ -55,9 +55,9 @@ class Bucket(LocalStore):
         self._request()
         bisect.insort(self._claims, path.rpartition("/")[2])
 
-    def remove(self, paths):
+    def unmark(self, paths):
         names = [path.rpartition("/")[2] for path in paths]
-        self.requests["deletions"] += 2 * len(names)  # each is listed first
+        self.requests["deletions"] += len(names)
         if names:
             self._request()
         for name in names:

@@ -91,8 +91,8 @@ def test_the_board_trusts_no_file_time_and_passes_over_strangers(tmp_path, monke
 
     peer = seen_at(1e9)
     assert (peer.beat, points(peer.claims.held), points(peer.claims.offered)) == (beat, {0, 1, 9}, {20})
-    assert not seen_at(1e9 + 12).is_gone
-    assert seen_at(1e9 + 14).is_gone
+    assert not seen_at(1e9 + 10).is_gone
+    assert seen_at(1e9 + 12).is_gone
     one.beat()
     assert not seen_at(1e9 + 15).is_gone
     one.leave()
