@@ -16,14 +16,14 @@ _DEPTH = 3
 _PARTS = 64  # of each container
 
 
-class _Identity:
+class _Same:
     """Equal only for the very same object, which it keeps, so that no later one can have its address."""
 
     def __init__(self, value: object) -> None:
         self._value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other._value is self._value
+        return isinstance(other, _Same) and other._value is self._value
 
 
 def traces_of(job: Job, *, with_generators: bool = True) -> list[object]:
@@ -53,10 +53,10 @@ def _trace(value: object, depth: int, with_generators: bool) -> object:
     if isinstance(value, ModuleType):
         return None
     if type(value) is np.ndarray:
-        return _Identity(value), value.flat[:_PARTS].tobytes()
+        return _Same(value), value.flat[:_PARTS].tobytes()
     size = len(value) if isinstance(value, (dict, list, deque)) else None
     parts = _parts(value) if depth < _DEPTH else []
-    return _Identity(value), size, [_trace(part, depth + 1, with_generators) for part in parts]
+    return _Same(value), size, [_trace(part, depth + 1, with_generators) for part in parts]
 
 
 def _parts(value: object) -> list[object]:
