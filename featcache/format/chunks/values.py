@@ -6,6 +6,7 @@ A structure is a nested tuple: `("dict", keys, children)`, `("list", children)`,
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Callable, Optional
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featcache.errors import Error
+from featcache.format.chunks import advice
 from featcache.units import show_size
 
 Structure = tuple[Any, ...]
@@ -73,6 +75,37 @@ def too_large(size: int) -> Unstorable:
     return Unstorable(f"{show_size(size)}, over the limit of {MAX_BYTES >> 20:,} MB", "Split it into several samples.")
 
 
+def fields_of(value: Any) -> dict[str, object] | None:
+    """A dataclass instance's fields, uncopied. None for anything else, and for an `fc.Sample`, which is no value."""
+    kind = type(value)
+    if not dataclasses.is_dataclass(kind) or _is_a(value, "featcache.job.api", "Sample"):
+        return None
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    """A module that nobody has imported has made no values."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _pixels(image: Any) -> NDArray[Any]:
+    """A PIL image as (height, width) or (height, width, channels), unless that would hide what the numbers mean."""
+    # A phone's JPEG is often an MPO, whose further frames are previews.
+    if getattr(image, "is_animated", False) and image.format != "MPO":
+        fix = "Use `np.asarray(value)` for the current one, or return a list with an array for each."
+        raise Unstorable(f"an image of {image.n_frames} frames", fix)
+    image.load()
+    if image.mode in ("P", "PA"):
+        fix = 'Use `value.convert("RGB")` or "RGBA" for its colours, or `np.asarray(value)` for indices, as of a mask.'
+        raise Unstorable("an image with a palette", fix)
+    if image.mode == "1":
+        return np.asarray(image.convert("L")) > 0  # PIL's own array has the byte 255 for True
+    if len(image.getbands()) > 1 and image.mode not in ("LA", "RGB", "RGBA"):
+        fix = 'Use `value.convert("RGB")`, or `np.asarray(value)` for its channels as they are.'
+        raise Unstorable(f"an image in {image.mode}, which as an array would pass for RGB or RGBA", fix)
+    return np.asarray(image)
+
+
 class _Walk:
     __slots__ = ("arrays", "nodes", "size")
 
@@ -124,9 +157,16 @@ class _Walk:
             try:
                 return self.leaf("array", tensor.numpy())
             except (TypeError, RuntimeError):
-                raise Unstorable(f"a {tensor.layout} tensor of {tensor.dtype}", "Make it dense and real.") from None
-        fix = "Return arrays, tensors, numbers, str, bytes or None, or lists, tuples and dicts of them."
-        raise Unstorable(type(value).__name__, fix)
+                fix = "Make it dense and real, as with `value.to_dense()`, `torch.view_as_real(value)` or `.float()`."
+                raise Unstorable(f"a {tensor.layout} tensor of {tensor.dtype}", fix) from None
+        fields = fields_of(value)
+        if fields is not None:
+            return self.visit(fields, depth)
+        if _is_a(value, "PIL.Image", "Image"):
+            return self.leaf("array", _pixels(value))
+        if _is_a(value, "jax", "Array") and type(value).__name__ != "PRNGKeyArray":
+            return self.leaf("array", np.asarray(value))
+        raise Unstorable(type(value).__name__, advice.for_object(value))
 
     def children(self, steps: Sequence[str | int], values: Iterable[object], depth: int) -> tuple[Structure, ...]:
         self.nodes += len(steps)
@@ -164,7 +204,7 @@ class _Walk:
         if dtype is None:
             dtype = array.dtype.name
             if dtype not in DTYPES:
-                fix = "Arrays hold bool, int, uint or float up to 64 bits; for text, use a list of str."
+                fix = advice.for_dtype(array.dtype)
                 raise Unstorable(f"{'an array of' if kind == 'array' else 'numpy'} {array.dtype}", fix)
             array = array.view("uint16") if dtype == "bfloat16" else array.astype(dtype)
         self.arrays.append(array if array.flags.c_contiguous else np.ascontiguousarray(array))
