@@ -10,11 +10,12 @@ import linecache
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import is_dataclass
 from types import GeneratorType
 from typing import Any, NamedTuple, Optional
 
 from featcache.errors import Error, UsageError
-from featcache.format.chunks.values import MAX_BYTES, MAX_NODES, flatten, too_large
+from featcache.format.chunks.values import MAX_BYTES, MAX_NODES, fields_of, flatten, too_large
 from featcache.format.shard_writer import Features
 from featcache.format.tags import check_key, check_tags, default_key
 from featcache.job.api import Feature, FunctionJob, Job, Sample, Skip
@@ -96,7 +97,7 @@ class Stages:
         if self.lists_cheaply:
             return isinstance(found, Iterable) and not isinstance(found, (Mapping, str, bytes, os.PathLike))
         if isinstance(found, (list, tuple)):
-            return all(isinstance(sample, (Mapping, Sample, Skip)) for sample in found[:1])
+            return all(isinstance(sample, (Mapping, Skip)) or is_dataclass(sample) for sample in found[:1])
         return isinstance(found, Iterator)
 
     def produce(self, producer: int, data: object) -> Features:
@@ -119,6 +120,8 @@ class Stages:
     def flat(self, result: object) -> Features:
         """What `compute` gave, checked and ready to write."""
         if type(result) is not dict and not isinstance(result, Mapping):
+            if (fields := fields_of(result)) is not None:
+                return self.flat(fields)
             hint = "Keys and tags come from `samples`." if isinstance(result, Sample) else 'Return {"name": value}.'
             raise Error(f"{self._source} gave a {type(result).__name__} where a dict of features belongs. {hint}")
         if len(result) > MAX_NODES:
