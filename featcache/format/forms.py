@@ -45,6 +45,13 @@ def maybe(form: Form) -> Check:
     return lambda value: value is None or fits(value, form)
 
 
+def with_optional(required: Mapping[str, Form], optional: Mapping[str, Form]) -> Check:
+    """A dict that may lack the `optional` keys."""
+    return lambda value: (
+        type(value) is dict and fits(value, {**required, **{key: optional[key] for key in optional.keys() & value}})
+    )
+
+
 def mapping(form: Form) -> Check:
     """A dict with any keys."""
     return lambda value: type(value) is dict and all(fits(item, form) for item in value.values())

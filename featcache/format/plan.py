@@ -31,7 +31,7 @@ IDENTITY_FORM: forms.Form = {
     "id": str,
     "kept": bool,
 }
-_FACTS = {"job": str, "producers": [IDENTITY_FORM]}
+_FACTS = forms.with_optional({"job": str, "producers": [IDENTITY_FORM]}, {"numbering": str})
 _SELECTION = {"counts": forms.column("int64"), "positions": forms.column("uint32"), "listings": forms.column("int64")}
 _COLUMNS = {"names": TEXTS, "sizes": forms.column("int64"), "selection": forms.maybe(_SELECTION)}
 
@@ -80,6 +80,7 @@ class Plan:
     texts: Texts  # the inputs' names, in the cache's order
     sizes: NDArray[np.int64]
     selection: Optional[Selection]
+    numbering: str = ""  # where the keys are row numbers, a digest of the source whose rows they count
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -98,10 +99,12 @@ class Plan:
     @cached_property
     def digest(self) -> str:
         producers = [asdict(producer) for producer in self.producers]
-        return document.digest(self.job, producers, *self.texts.values(), self.sizes, *(self.selection or ()))
+        optional = [*(self.selection or ()), *filter(None, [self.numbering])]
+        return document.digest(self.job, producers, *self.texts.values(), self.sizes, *optional)
 
     def write(self, store: Store, number: int) -> None:
         facts = {"job": self.job, "producers": [asdict(producer) for producer in self.producers]}
+        facts |= {"numbering": self.numbering} if self.numbering else {}
         columns = {"names": self.texts, "sizes": self.sizes, "selection": self.selection and self.selection._asdict()}
         store.write(f"{PLANS}/{number:06}-{self.digest}.plan", document.dump(facts, columns))
 
@@ -113,7 +116,8 @@ def read_plan(store: Store, name: str) -> Plan:
         sizes = columns["sizes"]
         document.check_texts(columns["names"], len(sizes))
         selection = columns["selection"] and Selection.checked(columns["selection"], len(sizes))
-        plan = Plan(facts["job"], [Identity(**row) for row in facts["producers"]], columns["names"], sizes, selection)
+        producers = [Identity(**row) for row in facts["producers"]]
+        plan = Plan(facts["job"], producers, columns["names"], sizes, selection, facts.get("numbering", ""))
         if plan.digest not in name:
             raise Damage("is not the plan that its name stands for")
         return plan
