@@ -32,6 +32,7 @@ class Setting(NamedTuple):
     help: str = ""
     compared: bool = True
     settable: bool = True
+    none: object = None  # what the word "none" gives, where None already means "not given"
 
 
 def settings_of(source: object) -> dict[str, Setting]:
@@ -81,7 +82,7 @@ def _from_field(cls: type, field: dataclasses.Field[Any]) -> Setting:
     owner = next((base for base in cls.__mro__ if field.name in vars(base).get("__annotations__", ())), cls)
     scope = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     kind = _evaluate(field.type, scope, default)
-    return Setting(kind, default, field.metadata.get("help", ""), field.compare, field.init)
+    return Setting(kind, default, field.metadata.get("help", ""), field.compare, field.init, field.metadata.get("none"))
 
 
 def _evaluate(annotation: object, scope: dict[str, object], default: object) -> object:
@@ -127,6 +128,8 @@ def read_settings(job: str, known: Mapping[str, Setting], given: Mapping[str, ob
             raise UsageError(
                 f"--set {name}={value} does not fit: {name} takes {show_kind(known[name].kind)}."
             ) from None
+        if values[name] is None and value:
+            values[name] = known[name].none
     return values
 
 
