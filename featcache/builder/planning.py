@@ -19,6 +19,7 @@ from featcache.format.receipt import Receipt
 from featcache.inputs.download import fsspec_defaults
 from featcache.inputs.find import Inputs, find_inputs
 from featcache.job import identity
+from featcache.job.release1.errata import erratum_in
 from featcache.ledger.entries import ABSENT, places_in
 from featcache.ledger.ledger import Ledger, ledger_of
 from featcache.ledger.receipts.focus import Focus, sharing_of
@@ -100,6 +101,12 @@ def settle_producers(node: Node, inputs: Inputs, earlier: Earlier) -> identity.S
         return identity.reconcile([], node.stages, flags)
     url = node.store.url if node.store else ""
     for plan in earlier.plans:
+        erratum = erratum_in(node.stages.job, plan, inputs.values)
+        if erratum and not getattr(options, erratum.mended_by):
+            raise BuildError(
+                f"{url} needs mending. {erratum.wrong} Pass --{erratum.mended_by} to compute its samples again, or "
+                "another --out. Nothing was changed."
+            )
         try:
             settled = identity.reconcile(plan.producers, node.stages, flags)
         except BuildError as error:

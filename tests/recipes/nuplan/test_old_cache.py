@@ -91,3 +91,40 @@ def test_a_token_under_two_types_is_two_samples_of_one_scenario(old, tmp_path):
     items = ScenarioDataset(dataset, Goal())
     found = {(s.token, s.scenario_type): t["goal"].data[0] for _, t, [s] in map(items.__getitem__, range(len(items)))}
     assert (len(found), found[TOKENS[0], "unknown"], found[TOKENS[0], "stationary"]) == (7, 0, 9)
+
+
+def test_navsims_tree_has_logs_and_no_types(tmp_path):
+    logs = ["2021.05.12.19.36.12_veh-35_00005_00204", "2021.05.12.19.36.12_veh-35_00215_00405"]
+    old = tmp_path / "exp/2024.06.01.12.00.00"
+    for at, token in enumerate(TOKENS):
+        write(old / logs[at % 2] / token / "goal.gz", {"data": np.array([at])})
+    (old / logs[0] / "notes.txt").touch()
+    for given in (old, old.parent):
+        assert NuPlanCache().expand(str(given)) == [f"{old}/{log}" for log in logs]
+    assert NuPlanCache().expand(f"{old}/{logs[1]}/") == [f"{old}/{logs[1]}/"]
+    dataset = build(tmp_path / "cache", old, "nuplan-cache")
+    assert scenarios(dataset) == sorted([logs[at % 2], token, "unknown"] for at, token in enumerate(TOKENS))
+    assert_same([dataset[token] for token in TOKENS], [{"goal": {"data": np.array([at])}} for at in range(6)])
+
+
+class AsRelease1(NuPlanCache):
+    """It took NAVSIM's whole cache for one log."""
+
+    def expand(self, path):
+        return [path]
+
+
+def test_navsims_tree_as_the_first_release_tagged_it_is_refused_until_it_is_mended(tmp_path):
+    log = "2021.05.12.19.36.12_veh-35_00005_00204"
+    write(tmp_path / "old" / log / TOKENS[0] / "goal.gz", {"data": np.array([1])})
+    out, old = tmp_path / "cache", tmp_path / "old"
+    assert scenarios(build(out, old, AsRelease1, names=["goal"])) == [["old", TOKENS[0], log]]
+    with pytest.raises(fc.BuildError, match=r"tags are wrong\. Pass --prune"):
+        build(out, old, "nuplan-cache", names=["goal"], flags={"keep": True})
+    mended = build(out, old, "nuplan-cache", names=["goal"], flags={"prune": True, "rebuild": True})
+    assert scenarios(mended) == [[log, TOKENS[0], "unknown"]]
+
+
+def test_a_tree_that_could_be_either_is_said_to_be_the_devkits(old, capsys):
+    assert NuPlanCache().expand(f"{old}/log0") == [f"{old}/log0"]
+    assert "log0 is not named like a nuPlan log. It is taken for one, and unknown for a type" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""The `nuplan-cache` job: the devkit's cache, <log>/<type>/<token>/<feature>.gz, converted without recomputing."""
+"""The `nuplan-cache` job: the devkit's cache, or NAVSIM's, converted without recomputing."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ import gzip
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
 import featcache as fc
+from featcache.format.plan import Plan
 from featcache.inputs.reading import is_url, store_at
+from featcache.job.release1.errata import Erratum
+from featcache.progress import say
 from featcache.recipes.common.dataset_files import read
+from featcache.recipes.nuplan.filters.thinning import UNTAGGED
 from featcache.recipes.nuplan.old_cache import pickles
 
 _PROBED = 8  # this many logs, types in each and samples in each of those tell which features a cache has
@@ -21,9 +25,10 @@ _PROBED = 8  # this many logs, types in each and samples in each of those tell w
 
 @dataclass
 class NuPlanCache(fc.Job):
-    """A cache that the nuPlan devkit wrote, as <log>/<type>/<token>/<feature>.gz. Give its folder, or log folders.
+    """The nuPlan devkit's cache, <log>/<type>/<token>/<feature>.gz, or NAVSIM's. Give its folder, or log folders.
 
-    Each log is one input. Samples are keyed by token and tagged with log and type.
+    Each log is one input. Samples are keyed by token and tagged with log and type. NAVSIM's tree has no <type>, and
+    its samples get the type `unknown`.
     """
 
     names: Optional[list[str]] = field(
@@ -43,17 +48,46 @@ class NuPlanCache(fc.Job):
                 raise fc.UsageError("names is empty. List the features to convert, or leave it unset for all.")
 
     def expand(self, path: str) -> list[str]:
-        depth = _token_depth(path, 3)
-        if depth == 3:
-            return [log for log in _children(path) if _name(log) != "metadata" and _is_folder(log)]
-        return [path] if depth == 2 else []
+        first = _first_sample(path, 3)
+        if first is None:
+            return []
+        log = _log_of(first)
+        levels = log.count("/") - path.rstrip("/").count("/")
+        if levels < 0:  # a type's folder
+            return []
+        if levels == 0:
+            if not _is_log(log):
+                kind = _name(_parent(first))
+                say(f"{_name(log)} is not named like a nuPlan log. It is taken for one, and {kind} for a type in it.")
+            return [path]
+        folders = [child for child in _children(path) if _name(child) != "metadata" and _is_folder(child)]
+        if levels == 2:  # a folder of NAVSIM's caches
+            return [log for cache in folders for log in self.expand(cache)]
+        return folders
+
+    def _erratum(self, plan: Plan, inputs: Sequence[object]) -> Erratum | None:
+        first = _first_sample(str(inputs[0]), 1) if inputs else None
+        is_navsims = first is not None and _is_log(_parent(first))
+        if not is_navsims or not len(plan) or any(map(_is_log, plan.names.to_pylist())):
+            return None
+        return Erratum(
+            f"The first release took {plan.name(0)} for a log, and the logs in NAVSIM's cache for scenario types, so "
+            "the samples' tags are wrong.",
+            mended_by="prune",
+        )
 
     def setup(self) -> None:
         self._found: dict[str, list[str]] = {}
 
     def samples(self, log: str) -> Iterator[fc.Sample]:
+        children = _children(log)
+        if _is_log(log) and any(map(_is_token, children)):
+            for folder in children:
+                if _is_token(folder) or _is_folder(folder):
+                    yield fc.Sample(_name(folder), folder, {"log": _name(log), "type": UNTAGGED})
+            return
         seen = set()
-        for kind in reversed(_children(log)):
+        for kind in reversed(children):
             for folder in _children(kind):
                 token, tags = _name(folder), {"log": _name(log), "type": _name(kind)}
                 # Runs with different scenario_types file one token under several types. The devkit trains on each.
@@ -65,7 +99,7 @@ class NuPlanCache(fc.Job):
         present = _features(folder)
         if not present and any(path.endswith(".bin") for path in _children(folder)):
             raise fc.Error(f"{shown} has the .bin files that the devkit writes to S3. Only .gz caches are converted.")
-        wanted = self.names or self._usual(folder.rsplit("/", 3)[0])
+        wanted = self.names or self._usual(_parent(_log_of(folder)))
         missing = [name for name in wanted if name not in present]
         if missing or not present:
             raise fc.Error(
@@ -91,14 +125,34 @@ class NuPlanCache(fc.Job):
             names: set[str] = set()
             for log in logs[:: max(len(logs) // _PROBED, 1)]:
                 with suppress(PermissionError):
-                    for kind in _children(log)[:_PROBED]:
-                        names.update(name for folder in _children(kind)[:_PROBED] for name in _features(folder))
+                    for child in _children(log)[:_PROBED]:
+                        folders = [child] if _is_token(child) else _children(child)[:_PROBED]
+                        names.update(name for folder in folders for name in _features(folder))
             self._found[root] = sorted(names)
         return self._found[root]
 
 
 def _name(path: str) -> str:
     return path.rstrip("/").rpartition("/")[2]
+
+
+def _parent(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[0]
+
+
+def _is_token(path: str) -> bool:
+    return re.fullmatch("[0-9a-f]{16}", _name(path)) is not None
+
+
+def _is_log(path: str) -> bool:
+    """Whether it is named as nuPlan's logs are, 2021.05.12.19.36.12_veh-35_00005_00204, and as no type is."""
+    return re.match(r"\d{4}(\.\d\d){5}_veh-", _name(path)) is not None
+
+
+def _log_of(sample: str) -> str:
+    """The folder of a sample's log. By their depth alone, NAVSIM's logs could not be told from the devkit's types."""
+    holder = _parent(sample)
+    return holder if _is_log(holder) else _parent(holder)
 
 
 def _is_folder(path: str) -> bool:
@@ -125,12 +179,10 @@ def _features(folder: str) -> list[str]:
     return sorted(_name(path).removesuffix(".gz") for path in _children(folder) if path.endswith(".gz"))
 
 
-def _token_depth(path: str, most: int) -> int | None:
-    """How many levels below `path` the first sample's folder lies, if within `most`: 3 in a cache, 2 in a log."""
+def _first_sample(path: str, levels: int) -> str | None:
+    """The first sample's folder, if one lies within so many levels below `path`."""
     with suppress(PermissionError):  # such as lost+found
-        for child in _children(path) if most else []:
-            if re.fullmatch("[0-9a-f]{16}", _name(child)):
-                return 1
-            if (depth := _token_depth(child, most - 1)) is not None:
-                return depth + 1
+        for child in _children(path) if levels else []:
+            if found := child if _is_token(child) else _first_sample(child, levels - 1):
+                return found
     return None
