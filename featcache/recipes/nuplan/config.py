@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -55,6 +56,30 @@ def read_yaml(path: str | os.PathLike[str], section: str, known: Collection[str]
             hint = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(known)}."
             raise fc.UsageError(f"{path}: {name} is no option of a {section}. {hint}")
     return options
+
+
+def read_splits(path: str | os.PathLike[str]) -> dict[str, list[str]]:
+    """The log names of each split in the devkit's splitter file."""
+    splits: Any = read_yaml(path, "splitter", ["log_splits"]).get("log_splits")
+    with reading(path, "log_splits", splits, "a list of log names for each split"):
+        return {name: names(logs or []) for name, logs in splits.items()}
+
+
+def with_split(path: str, value: Any, splitter: str | None) -> Any:
+    """A filter file's `value`, or the log names that it stands for if it is `${splitter.log_splits.NAME}`."""
+    match = re.fullmatch(r"\$\{\s*splitter\.log_splits\.(\w+)\s*\}", str(value))
+    if match is None:
+        return value
+    if splitter is None:
+        raise fc.UsageError(
+            f"{path} takes its logs from {value}. Add --set splitter=FILE.yaml (the devkit's is "
+            "nuplan/planning/script/config/common/splitter/nuplan.yaml), or --set log_names=none for all logs."
+        )
+    splits = {name: logs for name, logs in read_splits(splitter).items() if logs}
+    if match[1] not in splits:
+        have = ", ".join(splits) or "none"
+        raise fc.UsageError(f"{path} needs the split {match[1]}, but the splits with logs in {splitter} are: {have}.")
+    return splits[match[1]]
 
 
 @contextmanager

@@ -108,9 +108,7 @@ def split_by_log(
     if isinstance(splits, Mapping):
         logs = {name: [some] if isinstance(some, str) else list(some) for name, some in splits.items()}
     else:
-        in_file = config.read_yaml(splits, "splitter", ["log_splits"]).get("log_splits")
-        with config.reading(splits, "log_splits", in_file, "a list of log names for each split"):
-            logs = {name: config.names(some or []) for name, some in in_file.items()}  # type: ignore[union-attr]
+        logs = config.read_splits(splits)
     present = _counts(dataset, "log").keys()
     found = {name: sorted(present & set(some)) for name, some in logs.items()}
     if present and not any(found.values()):

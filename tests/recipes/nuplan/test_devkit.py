@@ -192,15 +192,17 @@ def test_filters_choose_what_the_devkit_chooses(logs, tmp_path, options):
 
 def test_the_devkits_own_files_are_read(caches):
     filters = sorted((CONFIG / "scenario_filter").glob("*.yaml"))
+    splitter = CONFIG / "splitter/nuplan.yaml"
     for path in filters:
         options = yaml.safe_load(path.read_text())
-        if "${" not in path.read_text():
-            job = NuPlan(filter=str(path))
-            assert all(getattr(job, name) == value for name, value in options.items() if not name.startswith("_"))
+        if options["log_names"] == "${splitter.log_splits.test}":
+            options["log_names"] = yaml.safe_load(splitter.read_text())["log_splits"]["test"]
+        job = NuPlan(filter=str(path), splitter=str(splitter))
+        assert all(getattr(job, name) == value for name, value in options.items() if not name.startswith("_"))
     assert len(filters) > 5
     mapping = str(CONFIG / "scenario_builder/scenario_mapping/nuplan_scenario_mapping.yaml")
     assert NuPlan(expand_scenarios=False, scenario_mapping=mapping).windows == NuPlan(expand_scenarios=False).windows
-    assert list(split_by_log(caches["native"][:0], CONFIG / "splitter/nuplan.yaml")) == ["train", "val", "test"]
+    assert list(split_by_log(caches["native"][:0], splitter)) == ["train", "val", "test"]
 
 
 def augmentors():

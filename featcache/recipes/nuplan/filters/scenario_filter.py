@@ -1,7 +1,7 @@
 """The devkit's ScenarioFilter: its options as settings, and the scenarios that they choose."""
 
 # ruff: noqa: RUF009
-# (`setting` returns a dataclass field, which the rule cannot see.)
+# (`setting` and `_option` return a dataclass field, which the rule cannot see.)
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional, Union
 
@@ -16,6 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import featcache as fc
+from featcache.format.plan import Plan
+from featcache.job.release1.errata import Erratum
+from featcache.progress import say
 from featcache.recipes.nuplan import config
 from featcache.recipes.nuplan.filters import motion
 from featcache.recipes.nuplan.filters.thinning import UNTAGGED, thin
@@ -30,6 +34,8 @@ _LIMITS = ("num_scenarios_per_type", "limit_total_scenarios", "timestamp_thresho
 _NUMBERS = (*_MOTION, "timestamp_threshold_s", "speed_noise_tolerance", "fraction_in_token_set_threshold")
 _LISTS = ("scenario_types", "scenario_tokens", "log_names", "map_names")
 _FLAGS = {"expand_scenarios": True, "remove_invalid_goals": False, "shuffle": False}
+_TOKEN_SET = ("token_set_path", "fraction_in_token_set_threshold")
+_OFF = object()
 # How the text of each option in a filter YAML is read
 _OPTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
     **dict.fromkeys(_LISTS, (config.names, "a list of names, such as [a, b]")),
@@ -43,6 +49,11 @@ _OPTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
 
 def setting(text: str, default: Any = None, *, compare: bool = False) -> Any:
     return field(default=default, compare=compare, metadata={"help": text})
+
+
+def _option(text: str) -> Any:
+    """A setting that overrides the filter file's option of its name. `--set NAME=none` switches that off."""
+    return field(default=None, compare=False, metadata={"help": text, "none": _OFF})
 
 
 class ScenarioRow(NamedTuple):
@@ -60,35 +71,33 @@ class ScenarioFilter:
     """None stands for "not given": the filter file decides, and without one the option is off."""
 
     filter: Optional[str] = setting("A ScenarioFilter YAML of the devkit. Settings override its options.")
-    scenario_types: Optional[list[str]] = setting("Keep frames with one of these tags; the greatest is the type.")
-    scenario_tokens: Optional[list[str]] = setting("Keep these tokens.")
-    log_names: Optional[list[str]] = setting("Keep these logs; the others are not opened.")
-    map_names: Optional[list[str]] = setting("Keep the logs of these maps.")
-    remove_invalid_goals: Optional[bool] = setting("Drop scenes without a mission goal.")
-    num_scenarios_per_type: Optional[int] = setting("Keep at most this many of each type.")
-    limit_total_scenarios: Optional[Union[int, float]] = setting("Keep this many, or this fraction, over all nodes.")
-    timestamp_threshold_s: Optional[float] = setting("Least seconds between two scenarios of one type.")
-    ego_displacement_minimum_m: Optional[float] = setting("Least metres that the ego drives.")
-    ego_start_speed_threshold: Optional[float] = setting("The ego's speed must rise above this, in m/s.")
-    ego_stop_speed_threshold: Optional[float] = setting("The ego's speed must fall to this, in m/s.")
-    speed_noise_tolerance: Optional[float] = setting("A smaller change of speed is no start or stop; 0.1 if unset.")
-    token_set_path: Optional[str] = setting("A JSON list of frame tokens.")
-    fraction_in_token_set_threshold: Optional[float] = setting("More of a scenario's frames must be in that list.")
-    ego_route_radius: Optional[float] = setting("Not supported: it needs maps.")
-    shuffle: Optional[bool] = setting("Draw the two limits' scenarios at random, by `seed`, not evenly spaced.")
+    scenario_types: Optional[list[str]] = _option("Keep frames with one of these tags; the greatest is the type.")
+    scenario_tokens: Optional[list[str]] = _option("Keep these tokens.")
+    log_names: Optional[list[str]] = _option("Keep these logs; the others are not opened.")
+    map_names: Optional[list[str]] = _option("Keep the logs of these maps.")
+    remove_invalid_goals: Optional[bool] = _option("Drop scenes without a mission goal.")
+    num_scenarios_per_type: Optional[int] = _option("Keep at most this many of each type.")
+    limit_total_scenarios: Optional[Union[int, float]] = _option("Keep this many, or this fraction, over all nodes.")
+    timestamp_threshold_s: Optional[float] = _option("Least seconds between two scenarios of one type.")
+    ego_displacement_minimum_m: Optional[float] = _option("Least metres that the ego drives.")
+    ego_start_speed_threshold: Optional[float] = _option("The ego's speed must rise above this, in m/s.")
+    ego_stop_speed_threshold: Optional[float] = _option("The ego's speed must fall to this, in m/s.")
+    speed_noise_tolerance: Optional[float] = _option("A smaller change of speed is no start or stop; 0.1 if unset.")
+    token_set_path: Optional[str] = _option("A JSON list of frame tokens.")
+    fraction_in_token_set_threshold: Optional[float] = _option("More of a scenario's frames must be in that list.")
+    ego_route_radius: Optional[float] = _option("Not supported: it needs maps.")
+    shuffle: Optional[bool] = _option("Draw the two limits' scenarios at random, by `seed`, not evenly spaced.")
     seed: int = setting("Seeds `shuffle`.", 0)
     expand_scenarios: Optional[bool] = setting("True if unset. False anchors features by the mapping.", compare=True)
     scenario_mapping: Optional[str] = setting("A ScenarioMapping YAML of the devkit; its stock one if unset.")
+    splitter: Optional[str] = setting("A splitter YAML of the devkit, for a filter's ${splitter.log_splits.val}.")
     # The mapping's contents, not its path, are what features depend on.
     windows: Optional[dict[str, list[float]]] = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        options = {} if self.filter is None else config.read_yaml(self.filter, "scenario_filter", _OPTIONS)
-        for name, text in options.items():
-            if text is not None and getattr(self, name) is None:
-                convert, expected = _OPTIONS[name]
-                with config.reading(self.filter, name, text, expected):
-                    setattr(self, name, convert(text))
+        if self.filter is not None:
+            self._read_filter(self.filter)
+        self._switch_off([name for name in _OPTIONS if getattr(self, name) is _OFF])
         for name, default in _FLAGS.items():
             if getattr(self, name) is None:
                 setattr(self, name, default)
@@ -96,6 +105,40 @@ class ScenarioFilter:
         self.windows = None if self.expand_scenarios else read_windows(self.scenario_mapping)
         self._tokens = None if self.scenario_tokens is None else _tokens(self.scenario_tokens, "scenario_tokens")
         self._token_set = None if self.token_set_path is None else _read_token_set(self.token_set_path)
+
+    def _read_filter(self, path: str) -> None:
+        """Takes the options that no setting overrides. To the devkit, a null is off, or false."""
+        for name, text in config.read_yaml(path, "scenario_filter", _OPTIONS).items():
+            if getattr(self, name) is not None:
+                continue
+            if text is None:
+                setattr(self, name, False if name in _FLAGS else _OFF)
+            else:
+                convert, expected = _OPTIONS[name]
+                value = config.with_split(path, text, self.splitter) if name == "log_names" else text
+                with config.reading(path, name, value, expected):
+                    setattr(self, name, convert(value))
+
+    def _switch_off(self, nulls: list[str]) -> None:
+        for name in nulls:
+            setattr(self, name, None)
+        for one, other in (_TOKEN_SET, _TOKEN_SET[::-1]):
+            if one in nulls and self._given(other):
+                say(f"{one} is null, so {other} is not used, as in the devkit.")
+                setattr(self, other, None)
+
+    def _erratum(self, plan: Plan, inputs: Sequence[object]) -> Erratum | None:
+        was_expanded = any(producer.settings.get("expand_scenarios") == "True" for producer in plan.producers)
+        if self.filter is None or self.expand_scenarios or not was_expanded:
+            return None
+        if config.read_yaml(self.filter, "scenario_filter", _OPTIONS).get("expand_scenarios", "") is not None:
+            return None
+        return Erratum(
+            f"It was built with expand_scenarios=true, but {self.filter} has `expand_scenarios: null`, which is false "
+            "to the devkit. The first release read that as true, and so anchored tagged scenarios 3 s later than the "
+            "devkit does. (If true is what you want, --set expand_scenarios=true goes on with the cache as it is.)",
+            mended_by="rebuild",
+        )
 
     def _given(self, *names: str) -> list[str]:
         return [name for name in names if getattr(self, name) is not None]
@@ -122,7 +165,7 @@ class ScenarioFilter:
             "a count written in digits alone, or a fraction between 0 and 1",
         )
         require("fraction_in_token_set_threshold", lambda fraction: fraction <= 1, "from 0 to 1")
-        if len(self._given("token_set_path", "fraction_in_token_set_threshold")) == 1:
+        if len(self._given(*_TOKEN_SET)) == 1:
             raise fc.UsageError("token_set_path and fraction_in_token_set_threshold work only together. Set both.")
         if self.expand_scenarios and (names := self._given(*_MOTION, "scenario_mapping")):
             raise fc.UsageError(f"{names[0]} needs scenarios longer than one frame. Add --set expand_scenarios=false.")
