@@ -36,6 +36,14 @@ _DIGEST = re.compile(r"(source|version) [0-9a-f]{24}$")  # in release 1's text f
 SEED = "--seed"  # among them too, if it is given
 _UNION = re.compile(r"\.(None|\w+(\|\w+)+)(?= = \d)")  # the name of several flags, which Python 3.11 added
 _NESTING = 3  # levels of an object that are spelled part by part
+_UNREADABLE = "unreadable"
+
+
+class Contents(dict[str, Optional[str]]):
+    """A recipe's setting that stands for some files which its features read: a digest of each, by name.
+
+    None marks one that cannot be read. No result can have come from that, so it is no change when it appears.
+    """
 
 
 def identities(stages: Stages, seed: int | None = None) -> list[Identity]:
@@ -86,6 +94,8 @@ def _version(stages: Stages, feature: Feature | None) -> tuple[str, dict[str, st
 
 def _spelled(name: str, value: object, setting: Setting) -> dict[str, str]:
     """Plain data is written out, to be shown. An object has a line for each part, and a credential none."""
+    if isinstance(value, Contents):
+        return {f"{name}.{part}": found or _UNREADABLE for part, found in value.items()}
     if is_credential(name, value):
         return {}
     if isinstance(value, str) and value.startswith("{"):  # `--set` leaves JSON as text where a setting has no type
@@ -138,6 +148,7 @@ def differences(old: Identity, new: Identity) -> list[str]:
     for name in {**old.settings, **new.settings}:
         before, now = old.settings.get(name), new.settings.get(name)
         is_idle = (before is None and name in new.defaults) or (now is None and name in old.defaults)
+        is_idle = is_idle or before == _UNREADABLE
         is_same = _UNION.sub("", before or "") == _UNION.sub("", now or "")
         if is_same or is_idle or name == REDO or is_credential(name, (before or now or "").strip("'")):
             continue

@@ -6,17 +6,24 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import featcache as fc
+from featcache.job.identity import Contents
+from featcache.job.settings import settings_in
+from featcache.progress import say
 from featcache.recipes.common.dataset_files import find
-from featcache.recipes.nuplan import native
 from featcache.recipes.nuplan.builders import find_builders, run_builder
 from featcache.recipes.nuplan.devkit import ScenarioMaker, import_scenarios
+from featcache.recipes.nuplan.features.scene import MapScene
+from featcache.recipes.nuplan.features.settings import MAP_FEATURES, MapFeatureSettings
 from featcache.recipes.nuplan.filters.scenario_filter import ScenarioFilter, ScenarioRow, setting
 from featcache.recipes.nuplan.filters.windows import window_of
 from featcache.recipes.nuplan.log import FRAME_SECONDS, OBJECT_TYPES, Log, frame_step, log_name
+from featcache.recipes.nuplan.maps.root import MapRoot, find_index
+from featcache.recipes.nuplan.native import History, future, history
 
 if TYPE_CHECKING:
     import numpy as np
@@ -26,6 +33,12 @@ if TYPE_CHECKING:
 _ANCHOR = ("expand_scenarios", "windows")
 _FUTURE = ("future_poses", "future_horizon")
 _PAST = ("past_poses", "past_horizon", "precise")
+_DEFAULT_FEATURES = {  # with their settings
+    "trajectory": _FUTURE,
+    "agents": (*_PAST, "object_type"),
+    "generic_agents": (*_PAST, "agent_features"),
+}
+NATIVE_FEATURES = {**_DEFAULT_FEATURES, **MAP_FEATURES}
 
 
 @dataclass
@@ -34,8 +47,9 @@ class ScenarioData:
 
     log: Log
     row: ScenarioRow
-    history: native.History | None = None
+    history: History | None = None
     devkit: Any = None
+    scene: MapScene | None = None
 
     @property
     def anchor(self) -> int:
@@ -45,10 +59,10 @@ class ScenarioData:
 
 
 @dataclass
-class NuPlan(ScenarioFilter, fc.Job):
+class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
     """nuPlan's .db logs, a sample per scenario, keyed by token and tagged with log, type, map and timestamp.
 
-    The features are the devkit's trajectory, agents and generic_agents, computed without it, or those of your own
+    The features are the `native` ones, which equal the devkit's and planTF's but need neither, and those of your own
     `builders`. The filter settings have the names and meanings of the devkit's ScenarioFilter.
     """
 
@@ -60,9 +74,14 @@ class NuPlan(ScenarioFilter, fc.Job):
     agent_features: tuple[str, ...] = setting("The types of object in `generic_agents`.", OBJECT_TYPES, compare=True)
     precise: bool = setting("Skip the devkit's float32 rounding of map coordinates.", False, compare=True)
     builders: Any = setting("FILE.py:NAME or MODULE:NAME of devkit builders, a model, or a function giving either.")  # noqa: RUF009
-    map_root: Optional[str] = setting("The maps, for builders; $NUPLAN_MAPS_ROOT if unset.")
-    map_version: str = setting("The maps' version, for builders.", "nuplan-maps-v1.0", compare=True)
+    map_root: Optional[str] = setting("The folder of the maps; $NUPLAN_MAPS_ROOT if unset.")
+    map_version: str = setting("The maps' version.", "nuplan-maps-v1.0", compare=True)
     sensor_root: Optional[str] = setting("The sensor blobs, for builders.")
+    native: Optional[list[str]] = setting(  # noqa: RUF009
+        f"Any of {', '.join(NATIVE_FEATURES)}. If unset, the first three, or with builders none."
+    )
+    # The maps' contents, not their folder, are what the native features depend on.
+    map_contents: Optional[Contents] = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,18 +93,42 @@ class NuPlan(ScenarioFilter, fc.Job):
         for name, kinds in (("object_type", [self.object_type]), ("agent_features", self.agent_features)):
             if not set(kinds) <= set(OBJECT_TYPES):
                 raise fc.UsageError(f"{name} takes {', '.join(OBJECT_TYPES)}; got {', '.join(kinds)}.")
-        if self.builders is not None:
-            self._check_for_builders()
+        self._normalise()
+        self._native = self._native_names()
+        self._check_settings_are_used()
+        self._map_features = {name: self._map_feature(name) for name in self._native if name in MAP_FEATURES}
+        if self._map_features:
+            self._open_maps(next(iter(self._map_features)))
+        elif self.builders is not None and self.map_root is not None:
+            find_index(self.map_root, self.map_version)
 
-    def _check_for_builders(self) -> None:
-        for field in fields(self):
-            native_only = field.name in (*_FUTURE, *_PAST, "object_type", "agent_features")
-            if native_only and getattr(self, field.name) != field.default:
-                raise fc.UsageError(f"{field.name} sets the native features only. With builders, set it on them.")
-        if self.map_root is not None:
-            index = os.path.join(os.path.expanduser(self.map_root), f"{self.map_version}.json")
-            if not os.path.isfile(index):
-                raise fc.UsageError(f"map_root should be the folder of nuPlan's maps, but there is no {index}.")
+    def _native_names(self) -> list[str]:
+        if self.native is None:
+            return list(_DEFAULT_FEATURES) if self.builders is None else []
+        names = [self.native] if isinstance(self.native, str) else list(dict.fromkeys(self.native))
+        if not set(names) <= set(NATIVE_FEATURES) or not (names or self.builders is not None):
+            raise fc.UsageError(f"native takes {', '.join(NATIVE_FEATURES)}; got {', '.join(names) or 'none'}.")
+        return names
+
+    def _check_settings_are_used(self) -> None:
+        used = {name for feature in self._native for name in NATIVE_FEATURES[feature]}
+        known = settings_in(self)
+        for feature, names in NATIVE_FEATURES.items():
+            for name in names:
+                if name not in used and getattr(self, name) != known[name].default:
+                    raise fc.UsageError(
+                        f"{name} sets the native features only, and `native` does not name {feature}. "
+                        f"Add it there{'' if self.builders is None else ', or set this on your builders'}."
+                    )
+
+    def _open_maps(self, needed_by: str) -> None:
+        folder = self.map_root or os.environ.get("NUPLAN_MAPS_ROOT")
+        if not folder:
+            raise fc.UsageError(f"{needed_by} needs nuPlan's maps. Add --set map_root=FOLDER, or set NUPLAN_MAPS_ROOT.")
+        self._maps = MapRoot(folder, self.map_version)
+        self.map_contents = Contents(self._maps.digests)
+        for fault in self._maps.faults.values():
+            say(f"Warning: {fault}")
 
     def expand(self, path: str) -> list[str]:
         return find(path, (".db",))
@@ -115,11 +158,27 @@ class NuPlan(ScenarioFilter, fc.Job):
         return self._select(table)
 
     def features(self) -> Any:
+        marked = dict(super().features())  # with those that a subclass adds
+        found = {name: self._on_map(name) if name in MAP_FEATURES else marked[name] for name in self._native}
         if self.builders is None:
-            return super().features()
+            return found | {name: feature for name, feature in marked.items() if name not in _DEFAULT_FEATURES}
         import_scenarios()  # before the workers fork, so that they share it
         features, targets = find_builders(self.builders)
-        return {name: self._feature_of(builder) for name, builder in {**features, **targets}.items()}
+        for name, builder in {**features, **targets}.items():
+            if name in found:
+                raise fc.UsageError(f"{name} is both in `native` and among the builders. Leave it out of one of them.")
+            found[name] = self._feature_of(builder)
+        return found
+
+    def _on_map(self, name: str) -> Any:
+        settings = (*_ANCHOR, *MAP_FEATURES[name], "map_contents", *(["crosswalk_corners"] if name == "plantf" else []))
+        return fc.feature(partial(self._compute_on_map, name), version=1, settings=settings)
+
+    def _compute_on_map(self, name: str, scenario: ScenarioData) -> Mapping[str, Any]:
+        if scenario.scene is None:
+            city = self._maps.city(scenario.log.map_name)
+            scenario.scene = MapScene(city, scenario.log, scenario.row.frame, scenario.anchor)
+        return self._map_features[name].compute(scenario.scene)
 
     def _feature_of(self, builder: Any) -> Any:
         return fc.feature(self._computes(builder), version=builder, settings=(*_ANCHOR, "map_version"))
@@ -137,24 +196,24 @@ class NuPlan(ScenarioFilter, fc.Job):
     @fc.feature(version=1, settings=(*_ANCHOR, *_FUTURE))
     def trajectory(self, scenario: ScenarioData) -> Mapping[str, Any]:
         """data: (future_poses, 3) x, y, heading."""
-        return {"data": native.future(scenario.log, scenario.anchor, self.future_poses, self.future_horizon)}
+        return {"data": future(scenario.log, scenario.anchor, self.future_poses, self.future_horizon)}
 
     @fc.feature(version=1, settings=(*_ANCHOR, *_PAST, "object_type"))
     def agents(self, scenario: ScenarioData) -> Mapping[str, Any]:
         """ego: [(T, 3)] and agents: [(T, N, 8)]. The lists are the devkit's batch of one."""
-        history = self._history(scenario)
-        return {"ego": [history.ego[:, :3].copy()], "agents": [history.of_type(self.object_type)]}
+        past = self._history(scenario)
+        return {"ego": [past.ego[:, :3].copy()], "agents": [past.of_type(self.object_type)]}
 
     @fc.feature(version=1, settings=(*_ANCHOR, *_PAST, "agent_features"))
     def generic_agents(self, scenario: ScenarioData) -> Mapping[str, Any]:
         """ego: [(T, 7)] and agents: {type: [(T, N, 8)]}."""
-        history = self._history(scenario)
-        return {"ego": [history.ego], "agents": {kind: [history.of_type(kind)] for kind in self.agent_features}}
+        past = self._history(scenario)
+        return {"ego": [past.ego], "agents": {kind: [past.of_type(kind)] for kind in self.agent_features}}
 
-    def _history(self, scenario: ScenarioData) -> native.History:
+    def _history(self, scenario: ScenarioData) -> History:
         if scenario.history is None:
             sampling = self.past_poses, self.past_horizon, self.precise
-            scenario.history = native.history(scenario.log, scenario.anchor, *sampling)
+            scenario.history = history(scenario.log, scenario.anchor, *sampling)
         return scenario.history
 
 

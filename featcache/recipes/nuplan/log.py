@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import os
+import re
 import sqlite3
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 from numpy.typing import NDArray
 
 import featcache as fc
+from featcache.recipes.nuplan.database import open_read_only
 
 FRAME_SECONDS = 0.05
+AXLE_TO_CENTRE = 1.461  # metres, on nuPlan's Chrysler Pacifica
+LIGHTS = ("green", "yellow", "red", "unknown")
 OBJECT_TYPES = ("VEHICLE", "PEDESTRIAN", "BICYCLE", "TRAFFIC_CONE", "BARRIER", "CZONE_SIGN", "GENERIC_OBJECT")
-_MOVING_TYPES = 3  # the first ones; the devkit gives the rest no velocity
+MOVING_TYPES = 3  # the first ones; the devkit gives the rest no velocity
 _TABLES = {"log", "lidar", "lidar_pc", "ego_pose", "scene", "scenario_tag", "lidar_box", "track", "category"}
 _KEPT_FRAMES = 512  # more than any history, so a pass through the log reads each frame's boxes once
+
+Route = tuple[Union[int, str], ...]  # ids of roadblocks; one that is no number stays text, and is on no map
 
 
 class Boxes(NamedTuple):
@@ -37,9 +42,7 @@ class Log:
         self._boxes: OrderedDict[int, Boxes] = OrderedDict()
         self._indexed: set[tuple[str, str]] = set()
         self._private = False
-        _check_file(path)
-        # `immutable` also keeps SQLite from locking the file or making journal files beside it.
-        self.db = sqlite3.connect(f"{Path(path).absolute().as_uri()}?mode=ro&immutable=1", uri=True)
+        self.db = open_read_only(path, os.path.basename(path), "no nuPlan log. Leave it out of --inputs")
         try:
             self._read_frames()
         except BaseException:
@@ -97,6 +100,24 @@ class Log:
             tags.setdefault(token, []).append(kind)
         return tags
 
+    def route(self, frame: int) -> Route:
+        """That of the frame's scene. As in the devkit, an empty one is a single unknown id."""
+        return self._routes[self._scenes[frame]]
+
+    @cached_property
+    def _routes(self) -> dict[bytes, Route]:
+        rows = self.query("SELECT token, CAST(ifnull(roadblock_ids, '') AS TEXT) FROM scene")
+        return {scene: tuple(map(_block_id, text.split(" "))) for scene, text in rows}
+
+    def lights(self, frame: int) -> list[tuple[int, int]]:
+        """Each of the frame's traffic lights, in the table's order: its lane connector's id and its place in LIGHTS."""
+        self.ensure_indexes([("traffic_light_status", "lidar_pc_token")])
+        rows = self.query(
+            "SELECT lane_connector_id, status FROM traffic_light_status WHERE lidar_pc_token = ? ORDER BY rowid",
+            bytes.fromhex(self.tokens[frame]),
+        )
+        return [(lane, LIGHTS.index(status if status in LIGHTS else "unknown")) for lane, status in rows]
+
     @cached_property
     def ego(self) -> NDArray[np.float64]:
         """(frames, 7): the rear axle's x, y and heading in the map's frame; vx, vy, ax, ay in the car's."""
@@ -146,7 +167,7 @@ class Log:
         order = kinds[tracks].argsort(kind="stable")
         tracks, states = tracks[order], table[order, 1:]
         bounds = kinds[tracks].searchsorted(np.arange(len(OBJECT_TYPES) + 1)).tolist()
-        states[bounds[_MOVING_TYPES] :, 3:5] = 0
+        states[bounds[MOVING_TYPES] :, 3:5] = 0
         return Boxes(tracks, states, bounds)
 
     def ensure_indexes(self, columns: Sequence[tuple[str, str]]) -> None:
@@ -185,20 +206,9 @@ def log_name(path: str) -> str:
     return os.path.basename(path).removesuffix(".db")
 
 
-def _check_file(path: str) -> None:
-    name = os.path.basename(path)
-    with open(path, "rb") as file:
-        header = file.read(100)
-        size = os.fstat(file.fileno()).st_size
-    if not b"SQLite format 3\0".startswith(header[:16]):
-        raise fc.Error(f"{name} is no SQLite database, so no nuPlan log. Leave it out of --inputs.")
-    page_size = int.from_bytes(header[16:18], "big")
-    whole = (65536 if page_size == 1 else page_size) * int.from_bytes(header[28:32], "big")
-    if size < max(whole, 100):
-        expected = f" of {whole:,}" if whole else ""
-        raise fc.Error(f"{name} is cut off: it has {size:,}{expected} bytes. Copy or download it again.")
-    if os.path.exists(f"{path}-wal") and os.path.getsize(f"{path}-wal"):
-        raise fc.Error(f"{name} has changes pending in {name}-wal. Close the program that is writing to it.")
+def _block_id(text: str) -> int | str:
+    """The devkit compares ids as text, so 007 is not 7."""
+    return int(text) if re.fullmatch("0|-?[1-9][0-9]{0,17}", text) else text
 
 
 def frame_step(poses: Any, seconds: Any) -> Any:

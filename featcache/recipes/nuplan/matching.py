@@ -7,7 +7,7 @@ import copy
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from featcache.job.fingerprint.values import kind_of
 from featcache.job.generators import is_generator
 from featcache.job.identity import OBJECT, as_release_1, identities
 from featcache.job.stages import Stages
+from featcache.recipes.nuplan.features.settings import MAP_FEATURES
 from featcache.recipes.nuplan.job import NuPlan
 from featcache.recipes.nuplan.memos import written_in_use
 
@@ -36,6 +37,18 @@ _NATIVE = {
     "trajectory": {"future_poses": "_num_future_poses", "future_horizon": "_time_horizon"},
     "agents": {**_PAST, "object_type": "object_type"},
     "generic_agents": {**_PAST, "agent_features": "agent_features"},
+    "vector_map": {"vector_map_radius": "_radius", "vector_map_scales": "_connection_scales"},
+    "vector_set_map": {
+        "vector_set_map_radius": "radius",
+        "vector_set_map_layers": "map_features",
+        "vector_set_map_max_elements": "max_elements",
+        "vector_set_map_max_points": "max_points",
+        "vector_set_map_interpolation": "interpolation_method",
+    },
+    "plantf": {
+        f"plantf_{name}": name
+        for name in ("radius", "max_agents", "history_horizon", "future_horizon", "sample_interval")
+    },
 }
 _UNSET = ("None", "False", "0", "0.0", "[]")
 
@@ -45,8 +58,14 @@ class Mismatches(NamedTuple):
     doubts: list[str]
 
 
+def cached_name(name: str, builder: Any, features: Collection[str]) -> str:
+    """The feature of a cache that stands for a builder's. planTF calls its own `feature`, as PLUTO does."""
+    return "plantf" if name not in features and "plantf" in features and native_settings("plantf", builder) else name
+
+
 def check_builders(dataset: fc.Dataset, builders: Mapping[str, Any]) -> None:
     """Refuses those whose settings differ from some cache's, and warns where there is cause to doubt."""
+    builders = {cached_name(name, builder, dataset.features): builder for name, builder in builders.items()}
     for source in _sources(dataset) if builders else ():
         records = _Records(source)
         found = {name: _compare(name, builder, records) for name, builder in builders.items()}
@@ -205,29 +224,47 @@ def _with_code(found: Mismatches, recorded: list[Fingerprint], name: str, builde
     return found
 
 
-def _native_settings(name: str, builder: Any) -> dict[str, Any] | None:
+def native_settings(name: str, builder: Any) -> dict[str, Any] | None:
     """Those that give what this builder does. None unless it is like the devkit's."""
     if name not in _NATIVE or not all(hasattr(builder, attribute) for attribute in _NATIVE[name].values()):
+        return None
+    if name == "plantf" and type(builder).__name__ != "NuplanFeatureBuilder":  # PLUTO's has those attributes too
         return None
     settings = {setting: getattr(builder, attribute) for setting, attribute in _NATIVE[name].items()}
     if "object_type" in settings:
         settings["object_type"] = getattr(settings["object_type"], "name", settings["object_type"])
-    if "agent_features" in settings:
-        settings["agent_features"] = list(settings["agent_features"])
+    for setting in (
+        "agent_features",
+        "vector_map_scales",
+        "vector_set_map_layers",
+    ):  # Hydra's lists are of its own class
+        if settings.get(setting) is not None:
+            settings[setting] = list(settings[setting])
+    if name == "vector_set_map":
+        for limit in ("vector_set_map_max_elements", "vector_set_map_max_points"):
+            settings[limit] = {layer: settings[limit][layer] for layer in settings["vector_set_map_layers"]}
     return settings
 
 
 def _compare_native(settings: Mapping[str, str], name: str, builder: Any) -> Mismatches:
-    wanted = _native_settings(name, builder)
+    wanted = native_settings(name, builder)
     if wanted is None:
         doubt = f"it holds the native feature, and {type(builder).__name__} is not the devkit's builder of that."
         return Mismatches([], [f"{doubt} Build the cache with `--set builders=`."])
     found = Mismatches([], [])
     for setting, value in wanted.items():
         cached = ast.literal_eval(settings[setting])
-        if sorted(cached) != sorted(value) if isinstance(value, list) else cached != value:
+        if not _agree(cached, value):
             found.differences.append(f"{setting}: {cached!r} in the cache, {value!r} in {type(builder).__name__}")
     return found
+
+
+def _agree(cached: Any, wanted: Any) -> bool:
+    if isinstance(wanted, list):
+        return cached is not None and set(cached) == set(wanted)
+    if isinstance(wanted, dict):  # the cache has limits for layers that it leaves out, too
+        return all(cached.get(layer) == limit for layer, limit in wanted.items())
+    return bool(cached == wanted)
 
 
 def _stages(name: str, builder: Any, **settings: Any) -> Stages:
@@ -251,7 +288,7 @@ def _as_release_1(name: str, builder: Any, **settings: Any) -> list[Identity]:
 
 def _likely_ids(name: str, builder: Any) -> Iterator[str]:
     """An id is a digest of the settings, so one that matches shows that they are the same."""
-    native = _native_settings(name, builder)
+    native = None if name in MAP_FEATURES else native_settings(name, builder)  # their ids take in the maps, too
     for expands in (True, False):
         yield identities(_stages(name, builder, expand_scenarios=expands))[0].id
         yield from (identity.id for identity in _as_release_1(name, builder, expand_scenarios=expands))

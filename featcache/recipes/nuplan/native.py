@@ -20,7 +20,7 @@ def future(log: Log, anchor: int, poses: int, seconds: float) -> NDArray[np.floa
     ego = log.ego[anchor : anchor + poses * step + 1 : step, :3]
     if len(ego) <= poses:
         raise fc.Error(f"The log ends after {len(ego) - 1} of {poses} future poses. Set a shorter future_horizon.")
-    return _finite(_relative(ego[1:], ego[0], 3), "an ego pose")
+    return finite(_relative(ego[1:], ego[0], 3), "an ego pose")
 
 
 class History(NamedTuple):
@@ -32,7 +32,7 @@ class History(NamedTuple):
 
     def of_type(self, kind: str) -> NDArray[np.float32]:
         at = OBJECT_TYPES.index(kind)
-        return _finite(self.objects[:, self.bounds[at] : self.bounds[at + 1]].copy(), f"a {kind.lower()} box")
+        return finite(self.objects[:, self.bounds[at] : self.bounds[at + 1]].copy(), f"a {kind.lower()} box")
 
 
 def history(log: Log, anchor: int, poses: int, seconds: float, precise: bool) -> History:
@@ -57,7 +57,7 @@ def history(log: Log, anchor: int, poses: int, seconds: float, precise: bool) ->
     interval = int(log.timestamps[anchor] - log.timestamps[frames.start]) * 1e-6 / (len(frames) - 1)
     objects[..., 5] = _yaw_rate(objects[..., 2], interval)
     objects[..., 6:] = states[..., 5:]
-    return History(_finite(_relative(ego, ego[-1], 7), "an ego pose"), objects, present.bounds)
+    return History(finite(_relative(ego, ego[-1], 7), "an ego pose"), objects, present.bounds)
 
 
 def _relative(states: NDArray[np.float64], origin: NDArray[np.float64], columns: int) -> NDArray[np.float32]:
@@ -83,7 +83,7 @@ def _yaw_rate(headings: NDArray[np.float32], interval: float) -> NDArray[np.floa
     return np.concatenate([turns[:1], (turns[:-1] + turns[1:]) / (2 * interval), turns[-1:]])
 
 
-def _finite(values: NDArray[np.float32], what: str) -> NDArray[np.float32]:
+def finite(values: NDArray[Any], what: str) -> NDArray[Any]:
     if not np.isfinite(values).all():
         raise fc.Error(f"The log has {what} that is missing, NULL or not finite. Copy the log again.")
     return values

@@ -68,3 +68,11 @@ def assert_same(found, expected, atol=0):
         np.testing.assert_allclose(found, expected, rtol=0, atol=atol)
     else:
         assert found == expected
+
+
+def leaves(value, path=""):
+    """Each array and number of a feature, as an array, by its path."""
+    if not isinstance(value, (dict, list)):
+        return {path[1:]: np.asarray(value)}
+    parts = value.items() if isinstance(value, dict) else enumerate(value)
+    return {name: leaf for step, part in parts for name, leaf in leaves(part, f"{path}/{step}").items()}

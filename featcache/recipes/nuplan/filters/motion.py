@@ -8,9 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from featcache.recipes.nuplan.filters.windows import FrameRanges
-from featcache.recipes.nuplan.log import FRAME_SECONDS, Log, frame_step
-
-_AXLE_TO_CENTRE = 1.461  # metres, on nuPlan's Chrysler Pacifica
+from featcache.recipes.nuplan.log import AXLE_TO_CENTRE, FRAME_SECONDS, Log, frame_step
 
 
 def _futures(log: Log, ranges: FrameRanges) -> Iterator[NDArray[np.int64]]:
@@ -31,7 +29,7 @@ def _futures(log: Log, ranges: FrameRanges) -> Iterator[NDArray[np.int64]]:
 def path_length(log: Log, ranges: FrameRanges) -> NDArray[np.float64]:
     """Metres that the car's centre covers from each scenario's first future pose to its last."""
     x, y, heading = log.ego[:, :3].T
-    centre = x + 1j * y + _AXLE_TO_CENTRE * np.exp(1j * heading)
+    centre = x + 1j * y + AXLE_TO_CENTRE * np.exp(1j * heading)
     length, before = np.zeros(len(ranges.first)), None
     for frames in _futures(log, ranges):
         if before is not None:

@@ -1,0 +1,126 @@
+"""One city's map, with its layers joined."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import shapely
+
+import featcache as fc
+from featcache.recipes.nuplan.maps.geopackage import CONNECTOR_POLYGONS, GeoPackage
+from featcache.recipes.nuplan.maps.layer import Layer, Polylines, Rows, projected
+
+NO_BLOCK = np.iinfo(np.int64).min
+
+
+class City:
+    """`lanes` has the lanes and then the lane connectors. Each list or array of their properties follows its rows.
+
+    A block is a roadblock or a roadblock connector, and is known by its id.
+    """
+
+    def __init__(self, package: GeoPackage) -> None:
+        self._path = package.path
+        self.stop_lines = _layer(package, "stop_polygons")
+        self.crosswalks = _layer(package, "crosswalks")
+        self._join_lanes(package)
+        self._join_blocks(package)
+
+    def _join_lanes(self, package: GeoPackage) -> None:
+        lanes, connectors, polygons, baselines, boundaries = (
+            package.tables[name].columns
+            for name in ("lanes_polygons", "lane_connectors", CONNECTOR_POLYGONS, "baseline_paths", "boundaries")
+        )
+        self.first_connector = len(lanes["fid"])
+        polygon_rows = _rows_of(connectors["fid"], polygons["lane_connector_fid"])
+        lane_areas = projected(package, "lanes_polygons")
+        connector_areas = _picked(projected(package, CONNECTOR_POLYGONS), polygon_rows)
+        self.lanes = Layer(
+            lanes["fid"] + connectors["fid"],
+            shapes=np.concatenate([lane_areas, projected(package, "lane_connectors")]),
+            areas=np.concatenate([lane_areas, connector_areas]),
+        )
+
+        centre_rows = [
+            _rows_of(lanes["fid"], baselines["lane_fid"]),
+            _rows_of(connectors["fid"], baselines["lane_connector_fid"]),
+        ]
+        self.centres = Polylines.of(projected(package, "baseline_paths")).take(np.concatenate(centre_rows))
+        sides = Polylines.of(projected(package, "boundaries"))
+        self.lefts, self.rights = (
+            sides.take(_rows_of([*lanes[side], *_picked(polygons[side], polygon_rows)], boundaries["fid"]))
+            for side in ("left_boundary_fid", "right_boundary_fid")
+        )
+
+        blocks = lanes["lane_group_fid"] + connectors["lane_group_connector_fid"]
+        self.lane_blocks = np.array([NO_BLOCK if block is None else block for block in blocks], np.int64)
+        self.speed_limits = np.array(lanes["speed_limit_mps"] + connectors["speed_limit_mps"], np.float64)  # or NaN
+        # A connector's lanes, as rows. -1 stands for none.
+        self.predecessors = _rows_of([None] * self.first_connector + connectors["exit_lane_fid"], lanes["fid"])
+        self.successors = _rows_of([None] * self.first_connector + connectors["entry_lane_fid"], lanes["fid"])
+        self.block_lanes: dict[int, list[int]] = {}
+        for row, block in enumerate(self.lane_blocks.tolist()):
+            self.block_lanes.setdefault(block, []).append(row)
+
+    def _join_blocks(self, package: GeoPackage) -> None:
+        self.roadblocks = _layer(package, "lane_groups_polygons")
+        self.block_connectors = _layer(package, "lane_group_connectors")
+        links = package.tables["lane_group_connectors"].columns
+        self.connector_areas = dict(zip(links["fid"], self.block_connectors.areas))
+        self.block_ids = {*self.roadblocks.ids.tolist(), *links["fid"]}
+        self.following: dict[int, list[int]] = {}
+        self.preceding: dict[int, list[int]] = {}
+        for link, before, after in zip(links["fid"], links["from_lane_group_fid"], links["to_lane_group_fid"]):
+            for source, target in ((before, link), (link, after)):
+                if source is not None and target is not None:
+                    self.following.setdefault(source, []).append(target)
+                    self.preceding.setdefault(target, []).append(source)
+
+    def blocks_near(self, point: complex, radius: float) -> list[int]:
+        layers = (self.roadblocks, self.block_connectors)
+        return [block for layer in layers for block in layer.ids[layer.near(point, radius)].tolist()]
+
+    def nearest_blocks(self, point: complex) -> list[int]:
+        layers = (self.roadblocks, self.block_connectors)
+        return [block for layer in layers for block in layer.ids[layer.nearest(point)].tolist()]
+
+    def lanes_of(self, blocks: Iterable[Any]) -> Rows:
+        return np.array([row for block in blocks for row in self.block_lanes.get(block, ())], np.intp)
+
+    def overlap(self, connector: int, others: Sequence[int]) -> float:
+        """The most square metres that a roadblock connector shares with one of the others."""
+        areas = np.array([self.connector_areas[other] for other in others], object)
+        try:
+            shared = shapely.area(shapely.intersection(areas, self.connector_areas[connector]))
+        except shapely.errors.GEOSException as error:
+            raise self.lacks(
+                f"valid polygon for the roadblock connector {connector} or one near it ({error})"
+            ) from None
+        return float(np.nan_to_num(shared).max(initial=0))
+
+    def require(self, present: Any, layer: Layer, rows: Rows, what: str) -> None:
+        """Fail the sample unless each of these rows has its `what`. Faults elsewhere in the map do no harm."""
+        if not present.all():
+            raise self.lacks(f"usable {what} {layer.ids[rows[present.argmin()]]}")
+
+    def lacks(self, what: str) -> fc.Error:
+        return fc.Error(f"{self._path} has no {what}. Mend the map, or leave such samples out with --max-failures.")
+
+
+def _layer(package: GeoPackage, name: str) -> Layer:
+    return Layer(package.tables[name].columns["fid"], projected(package, name))
+
+
+def _rows_of(wanted: Sequence[int | None], ids: Sequence[int | None]) -> Rows:
+    """The row that has each wanted id, or -1 unless exactly one has."""
+    counts = Counter(ids)
+    rows = {key: row for row, key in enumerate(ids) if key is not None and counts[key] == 1}
+    return np.array([-1 if key is None else rows.get(key, -1) for key in wanted], np.intp)
+
+
+def _picked(values: Any, rows: Rows) -> Any:
+    """The row -1 gives None."""
+    return np.array([*values, None], object)[rows]

@@ -1,0 +1,66 @@
+"""A map root: `<version>.json`, which gives each city's version, and `<city>/<its version>/map.gpkg`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import featcache as fc
+from featcache.recipes.common.extras import require
+from featcache.recipes.nuplan.maps.geopackage import GeoPackage
+
+if TYPE_CHECKING:
+    from featcache.recipes.nuplan.maps.city import City
+
+
+def find_index(folder: str, version: str) -> Path:
+    index = Path(folder).expanduser() / f"{version}.json"
+    if not index.is_file():
+        raise fc.UsageError(f"map_root should be the folder of nuPlan's maps, but there is no {index}.")
+    return index.absolute()
+
+
+class MapRoot:
+    """The maps as they are when a build begins. One that cannot be read harms only the logs of its city."""
+
+    def __init__(self, folder: str, version: str) -> None:
+        require("nuplan", "shapely", "pyproj")
+        self._index = find_index(folder, version)
+        try:
+            versions = {name: str(city["version"]) for name, city in json.loads(self._index.read_bytes()).items()}
+        except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+            raise fc.UsageError(
+                f"{self._index} should give each city's version as JSON, but cannot be read ({error!r}). Copy it again."
+            ) from None
+        self._paths = {name: self._index.parent / name / versions[name] / "map.gpkg" for name in sorted(versions)}
+        self._cities: dict[str, City] = {}
+        self.faults: dict[str, str] = {}
+        self.digests: dict[str, str | None] = dict.fromkeys(self._paths)
+        for name, path in self._paths.items():
+            try:
+                self.digests[name] = GeoPackage(path).digest()
+            except fc.Error as error:
+                self.faults[name] = str(error)
+
+    def city(self, name: str) -> City:
+        """Prepared when this process first asks for it."""
+        name = str(name).removesuffix(".gpkg")
+        if name not in self._cities and name not in self.faults:
+            try:
+                self._cities[name] = self._prepare(name)
+            except fc.Error as error:  # or every sample would read the map again
+                self.faults[name] = str(error)
+        if name in self.faults:
+            raise fc.Error(self.faults[name])
+        return self._cities[name]
+
+    def _prepare(self, name: str) -> City:
+        from featcache.recipes.nuplan.maps.city import City
+
+        if name not in self._paths:
+            raise fc.Error(f"The log's map is {name}, which {self._index} lacks. Check map_root and map_version.")
+        package = GeoPackage(self._paths[name])
+        if package.digest() != self.digests[name]:
+            raise fc.Error(f"{package.path} has changed since this build began. Start the build again.")
+        return City(package)
