@@ -136,9 +136,10 @@ class Survey:
         self.schema: Schema = {}
         self.sizes: dict[str, int] = {}
 
-    def add(self, structure: Structure, shapes: list[list[int]]) -> None:
-        """Take in values of one structure, a dict of features: for each, its arrays' shapes end to end."""
+    def add(self, structure: Structure, shapes: list[list[int]], counts: list[int]) -> None:
+        """Take in values of one structure, a dict of features: their arrays' shapes end to end, each so many times."""
         axes = np.array(shapes, np.int64).reshape(len(shapes), len(shapes[0]))
+        weights = np.array(counts, np.int64)
         low, high = axes.min(0).tolist(), axes.max(0).tolist()
         at = 0
         lists = dict(_number_lists(structure))
@@ -158,6 +159,6 @@ class Survey:
                 merge(self.schema, [(path[:-1], lists[steps[:-1]])])
             else:
                 merge(self.schema, [(path, Leaf(_KINDS.get(kind, kind), dtype, tuple(low[own]), tuple(high[own])))])
-            size = int(axes[:, own].prod(1).sum()) * DTYPES[dtype].itemsize
+            size = int(axes[:, own].prod(1) @ weights) * DTYPES[dtype].itemsize
             feature = path[0]
             self.sizes[feature] = self.sizes.get(feature, 0) + size

@@ -1,20 +1,22 @@
-"""Writes one shard into a local folder, a sample at a time."""
+"""Writes one shard into a local folder, a sample or some columns at a time."""
 
 from __future__ import annotations
 
 import io
 import os
 import re
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO, NamedTuple, Optional
 
 import numpy as np
 
-from featcache.format.chunks import record
 from featcache.format.chunks.chunk_file import CHECKSUM, ENTRY, Buffer, crc32c, make_index
 from featcache.format.chunks.codec import Codec, choose
 from featcache.format.chunks.values import DTYPES, Flat, Structure
-from featcache.format.schema import Schema, Survey
+from featcache.format.encoding.columns import Columns
+from featcache.format.encoding.records import RecordEncoder, encode_features
+from featcache.format.schema import Schema
 from featcache.format.shard import GROUP, SAFE_NAME, Array
 
 Features = dict[str, Flat]  # one producer's part of a sample
@@ -26,6 +28,7 @@ _KEPT_OPEN = 32  # files of a shard. A job may have more features than a process
 _TYPED_KINDS = ("array", "scalar", "bool", "int", "float")
 _MAX_TYPED_RANK = 30  # numpy 1 and tensorstore stop at 32 axes, and the samples are one
 _DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d")  # no folder has these names on Windows
+_pack_checksum = struct.Struct("<I").pack
 
 
 def copied(features: Features) -> Features:
@@ -105,8 +108,7 @@ class _ArrayWriter:
         trials: list[Features],
     ):
         self.feature = feature
-        self._survey = Survey()
-        self._shapes: dict[Structure, list[list[int]]] = {}
+        self._records = RecordEncoder()
         self._lengths: list[int] = []
         self._folder = folder
         self.form: tuple[Structure, tuple[int, ...]] | None = None
@@ -118,44 +120,52 @@ class _ArrayWriter:
             self.form = (structure, first.shape)
             self.array = self.array._replace(kind=kind, dtype=dtype, shape=first.shape)
             element = DTYPES[dtype].itemsize
-        self.array = self.array._replace(
-            codec=choose(codec, [self._raw(trial, False) for trial in trials[:8]], element)
-        )
+        self.array = self.array._replace(codec=choose(codec, list(map(self._trial, trials[:8])), element))
         self._compress = None if self.array.codec.name == "none" else self.array.codec.compress
         self._is_small = self.array.chunk_limit < 1024
         os.mkdir(os.path.join(folder, name))
         self._file = _create(os.path.join(folder, self.array.file_name), number)
         self._write: Callable[..., int] = self._file.write
 
-    def _raw(self, features: Features, survey: bool = True) -> Buffer:
+    def _trial(self, features: Features) -> Buffer:
         """A sample's chunk, before compression."""
-        if self.feature is not None:
-            if self.form:
-                _, (array,) = features[self.feature]
-                return array
-            features = {self.feature: features[self.feature]}
-        structure = ("dict", tuple(features), tuple([inner for inner, _ in features.values()]))
-        arrays = [array for _, own in features.values() for array in own]
-        if survey:
-            self._shapes.setdefault(structure, []).append([axis for array in arrays for axis in array.shape])
-        return record.encode(structure, arrays)
+        if self.feature is None:
+            return encode_features(features)
+        flat = features[self.feature]
+        return flat[1][0] if self.form else encode_features({self.feature: flat})
 
     def add(self, features: Features) -> int:
-        chunk = self._raw(features)
+        """Returns the bytes by which the file grows."""
+        chunk: Buffer
+        if self.feature is None:
+            chunk = self._records.encode(features)
+        elif self.form:
+            (array,) = features[self.feature][1]
+            chunk = array.tobytes() if self._is_small else array  # a copy costs less than lending its memory twice
+        else:
+            chunk = self._records.encode({self.feature: features[self.feature]})
         if self._compress:
             chunk = self._compress(chunk)
-        elif self._is_small and isinstance(chunk, np.ndarray):  # a copy costs less than lending its memory twice
-            chunk = chunk.tobytes()
-        length = self._write(chunk) + self._write(crc32c(chunk).to_bytes(CHECKSUM, "little"))
+        length = self._write(chunk) + self._write(_pack_checksum(crc32c(chunk)))
         self._lengths.append(length)
-        if self._shapes and not len(self._lengths) % 256:
-            self._fold_shapes()
         return length + ENTRY
 
-    def _fold_shapes(self) -> None:
-        for structure, shapes in self._shapes.items():
-            self._survey.add(structure, shapes)
-        self._shapes.clear()
+    def add_columns(self, columns: Columns) -> int:
+        """As `add` for each of the samples."""
+        if self.feature is None:
+            chunks = self._records.encode_columns(columns.features)
+        elif self.form:
+            chunks = list(map(np.ndarray.tobytes, columns.features[self.feature].arrays))
+        else:
+            chunks = self._records.encode_columns({self.feature: columns.features[self.feature]})
+        if self._compress:
+            chunks = list(map(self._compress, chunks))
+        parts = chunks * 2
+        parts[::2] = chunks
+        parts[1::2] = map(_pack_checksum, map(crc32c, chunks))
+        size = self._write(b"".join(parts))
+        self._lengths += [len(chunk) + CHECKSUM for chunk in chunks]
+        return size + len(chunks) * ENTRY
 
     def close(self) -> Written:
         rows = len(self._lengths)
@@ -163,12 +173,12 @@ class _ArrayWriter:
             self._file.write(make_index(self._lengths))
         with open(os.path.join(self._folder, self.array.name, "zarr.json"), "wb") as file:
             file.write(self.array.metadata(rows))
+        survey = self._records.survey()
         if self.form:
             structure, shape = self.form
-            self._shapes[("dict", (self.feature,), (structure,))] = [list(shape)] * rows
-        self._fold_shapes()
+            survey.add(("dict", (self.feature,), (structure,)), [list(shape)], [rows])
         size = sum(self._lengths) + rows * ENTRY + CHECKSUM
-        return Written(self.array, size, self._survey.schema, self._survey.sizes)
+        return Written(self.array, size, survey.schema, survey.sizes)
 
 
 class ShardWriter:
@@ -190,7 +200,9 @@ class ShardWriter:
             for writer in writers:
                 if writer.feature is not None:
                     flat = features.get(writer.feature)
-                    if not flat or (writer.form and writer.form != _form_of(flat)):
+                    if not flat:
+                        return False
+                    if (form := writer.form) and (flat[0] != form[0] or flat[1][0].shape != form[1]):
                         return False
         return True
 
@@ -209,6 +221,27 @@ class ShardWriter:
             self._start()
         else:  # copied, because the job may fill the same buffers again
             self._held.append(list(map(copied, sample)))
+
+    def takes(self, columns: Columns) -> bool:
+        """Whether the arrays of a shard of one producer are decided, and all of these samples fit them."""
+        if not self._writers:
+            return False
+        (writers,) = self._writers
+        if writers[0].feature is None:
+            return True
+        if columns.features.keys() != {writer.feature for writer in writers}:
+            return False
+        for writer in writers:
+            if writer.form and writer.feature is not None:
+                column = columns.features[writer.feature]
+                if set(zip(column.structures, column.shapes)) != {writer.form}:
+                    return False
+        return True
+
+    def add_columns(self, columns: Columns) -> None:
+        """Append samples that it `takes`."""
+        for writer in self._writers[0]:
+            self.size += writer.add_columns(columns)
 
     def _start(self) -> None:
         taken: set[str] = set()

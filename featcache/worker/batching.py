@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import NamedTuple, Protocol, Union
 
 from featcache.causes import Cause
+from featcache.format.encoding.columns import Columns, columns_of
 from featcache.format.shard_writer import Features
 from featcache.progress import say
 from featcache.worker.listing import ListedSample
@@ -14,6 +16,7 @@ from featcache.worker.mode import InputFailed, Surroundings
 from featcache.worker.protocol import WRITE, Stage, Work
 
 _ONLY_PRODUCER = 0  # a job with `compute_batch` has no separate features
+_FEWEST_TOGETHER, _MOST_TOGETHER = 8, 256  # samples that are recorded as columns
 _REUSED = Cause("`samples` yielded one object twice as its data, but a batch holds many. Yield a new one each time.")
 
 
@@ -22,13 +25,16 @@ class Recorder(Protocol):
 
     def compute(self, work: Work, sample: ListedSample, producers: tuple[int, ...]) -> None: ...
     def add(self, work: Work, sample: ListedSample, producers: tuple[int, ...], features: list[Features]) -> None: ...
+    def add_columns(self, work: Work, samples: list[ListedSample], columns: Columns) -> None: ...
     def leave_out(self, work: Work, sample: ListedSample, producer: int, error: BaseException) -> None: ...
 
 
 class _Waiting(NamedTuple):
+    """Samples of one input, with nothing to record between them."""
+
     unit: int
     work: Work
-    sample: ListedSample
+    samples: list[ListedSample]
 
 
 class Batcher:
@@ -38,16 +44,20 @@ class Batcher:
         self._slot = around.slot
         self._randomness = around.randomness
         self._recorder = recorder
-        self.samples: list[_Waiting] = []
+        self.samples: list[ListedSample] = []
+        self._last: _Waiting | None = None  # the last of `_in_order`, while it may grow
         self._in_order: list[Union[_Waiting, Callable[[], None]]] = []  # those, and what is to be recorded between
 
     def add(self, work: Work, sample: ListedSample) -> None:
-        is_reused = self.samples and sample.data is self.samples[-1].sample.data
+        is_reused = self.samples and sample.data is self.samples[-1].data
         if is_reused and type(sample.data).__name__ in ("dict", "list", "ndarray"):
             raise InputFailed(_REUSED)
-        waiting = _Waiting(self._slot.unit, work, sample)
-        self.samples.append(waiting)
-        self._in_order.append(waiting)
+        last = self._last
+        if last is None or last.work is not work or len(last.samples) >= _MOST_TOGETHER:
+            last = self._last = _Waiting(self._slot.unit, work, [])
+            self._in_order.append(last)
+        last.samples.append(sample)
+        self.samples.append(sample)
         if len(self.samples) >= self._stages.batch_size or 0 < self._slot.batch_limit <= len(self.samples):
             self.flush()
 
@@ -55,6 +65,7 @@ class Batcher:
         """Call `record` when the samples that came before it are recorded."""
         if self.samples:
             self._in_order.append(partial(record, *arguments))
+            self._last = None
         else:
             self._slot.stage = WRITE
             record(*arguments)
@@ -65,17 +76,18 @@ class Batcher:
             return
         samples, self.samples = self.samples, []
         in_order, self._in_order = self._in_order, []
+        self._last = None
         slot = self._slot
         unit = slot.unit
         slot.stage = Stage.BATCH
         slot.step += 1
-        self._randomness.key = samples[0].sample.key
+        self._randomness.key = samples[0].key
         if self._randomness.is_seeded:
             self._randomness.seed_globals()
         before = self._randomness.draws_so_far()
         failure = None
         try:
-            results = iter(self._stages.compute_batch([waiting.sample.data for waiting in samples]))
+            results = iter(self._stages.compute_batch([sample.data for sample in samples]))
         except BaseException as error:
             failure = error
         if len(samples) > 1 and self._randomness.draws_so_far() != before:
@@ -87,19 +99,24 @@ class Batcher:
                 continue
             slot.unit = step.unit
             if failure is None and not self.draws:
-                self._record(step, next(results))
+                self._record(step, list(islice(results, len(step.samples))))
             elif failure and len(samples) == 1:
-                self._recorder.leave_out(step.work, step.sample, _ONLY_PRODUCER, failure)
+                self._recorder.leave_out(step.work, samples[0], _ONLY_PRODUCER, failure)
             else:  # one at a time, to find whose fault it was
-                self._recorder.compute(step.work, step.sample, (_ONLY_PRODUCER,))
+                for sample in step.samples:
+                    self._recorder.compute(step.work, sample, (_ONLY_PRODUCER,))
         slot.unit = unit
 
-    def _record(self, waiting: _Waiting, result: object) -> None:
-        try:
-            if isinstance(result, BaseException):  # how a batch fails or skips one of its samples
-                raise result
-            features = self._stages.flat(result)
-        except BaseException as error:
-            self._recorder.leave_out(waiting.work, waiting.sample, _ONLY_PRODUCER, error)
-        else:
-            self._recorder.add(waiting.work, waiting.sample, (_ONLY_PRODUCER,), [features])
+    def _record(self, waiting: _Waiting, results: list[object]) -> None:
+        if len(results) >= _FEWEST_TOGETHER and (columns := columns_of(results)):
+            self._recorder.add_columns(waiting.work, waiting.samples, columns)
+            return
+        for sample, result in zip(waiting.samples, results):
+            try:
+                if isinstance(result, BaseException):  # how a batch fails or skips one of its samples
+                    raise result
+                features = self._stages.flat(result)
+            except BaseException as error:
+                self._recorder.leave_out(waiting.work, sample, _ONLY_PRODUCER, error)
+            else:
+                self._recorder.add(waiting.work, sample, (_ONLY_PRODUCER,), [features])

@@ -10,6 +10,7 @@ from typing import NoReturn, Protocol
 
 from featcache.causes import Cause, cause_of
 from featcache.errors import Error
+from featcache.format.encoding.columns import Columns
 from featcache.format.receipt import ALL_PRODUCERS
 from featcache.format.shard_writer import Features, copied
 from featcache.job.api import Skip
@@ -43,6 +44,7 @@ class Destination(Protocol):
     def add(
         self, work: Work, sample: ListedSample, producers: tuple[int, ...], features: Sequence[Features]
     ) -> None: ...
+    def add_columns(self, work: Work, samples: Sequence[ListedSample], columns: Columns) -> None: ...
     def begin(self, work: Work) -> None: ...
     def add_tags(self, work: Work, sample: ListedSample) -> None: ...
     def leave_out(self, work: Work, sample: ListedSample, producer: int, cause: Cause, *, failed: bool) -> None: ...
@@ -258,6 +260,11 @@ class Computer:
         self._slot.stage = WRITE
         self._outbox.add(work, sample, producers, features)
         self._slot.computed += 1
+
+    def add_columns(self, work: Work, samples: list[ListedSample], columns: Columns) -> None:
+        self._slot.stage = WRITE
+        self._outbox.add_columns(work, samples, columns)
+        self._slot.computed += len(samples)
 
     def leave_out(self, work: Work, sample: ListedSample, producer: int, error: BaseException) -> None:
         self._slot.stage = WRITE

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from featcache.causes import Cause
 from featcache.format.document import utf8
+from featcache.format.encoding.columns import Columns
 from featcache.format.shard_writer import Features, copied
 from featcache.job.generators import global_generators, state_of
 from featcache.worker.listing import Enough, ListedSample, public_tags
@@ -40,6 +41,10 @@ class Returner:
         if self._is_generator and time.monotonic() > self._first_at + _PATIENCE:
             self._send(None, None)
             raise Enough
+
+    def add_columns(self, work: Work, samples: Sequence[ListedSample], columns: Columns) -> None:
+        for row, sample in enumerate(samples):
+            self.add(work, sample, (0,), [columns.sample(row)])
 
     def add_tags(self, work: Work, sample: ListedSample) -> None:
         """They come with each sample."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import struct
-from binascii import unhexlify
+from binascii import hexlify, unhexlify
 from functools import lru_cache
 from typing import Any, Callable
 
@@ -63,23 +63,29 @@ def _make_template(structure: Structure) -> tuple[bytes, bytes, list[int]]:
     return start, ('"}' + "".join(entries) + "}").encode(), order
 
 
-def encode(structure: Structure, arrays: list[NDArray[Any]]) -> bytes:
-    """The record, framed as a Zarr vlen-bytes chunk of one item."""
+def head_of(structure: Structure, arrays: list[NDArray[Any]]) -> tuple[bytes, list[int]]:
+    """All of a record that comes before its arrays, and their order in it. Of the arrays, only the shapes count."""
     start, entries, order = (_template if len(arrays) < _MANY else _long_template)(structure)
-    arrays = [arrays[place] for place in order]
     shapes: list[int] = []
     numbers: list[int] = []
     size = 0
-    for array in arrays:
-        shapes += array.shape
-        end = size + array.nbytes
-        numbers += (*array.shape, size, end)
-        size = end
-    header = start + struct.pack(f">{len(shapes)}I", *shapes).hex().encode() + entries % tuple(numbers)
+    for place in order:
+        array = arrays[place]
+        shape = array.shape
+        shapes += shape
+        numbers += shape
+        numbers += (size, size := size + array.nbytes)
+    header = start + hexlify(struct.pack(f">{len(shapes)}I", *shapes)) + entries % tuple(numbers)
     header += b" " * (-len(header) % 8)
     if size + len(header) > MAX_RECORD:
         raise too_large(size + len(header))
-    parts: list[Any] = [_prefix.pack(1, 8 + len(header) + size, len(header)), header, *arrays]
+    return _prefix.pack(1, 8 + len(header) + size, len(header)) + header, order
+
+
+def encode(structure: Structure, arrays: list[NDArray[Any]]) -> bytes:
+    """The record, framed as a Zarr vlen-bytes chunk of one item."""
+    head, order = head_of(structure, arrays)
+    parts: list[Any] = [head, *[arrays[place] for place in order]]
     return b"".join(parts)
 
 

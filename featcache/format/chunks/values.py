@@ -7,6 +7,7 @@ A structure is a nested tuple: `("dict", keys, children)`, `("list", children)`,
 from __future__ import annotations
 
 import dataclasses
+import marshal
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Callable, Optional
@@ -35,6 +36,7 @@ _PYTHON = {bool: "bool", int: "int64", float: "float64"}
 _NUMBERS = {kind: ((kind.__name__, name, 0), np.dtype(name)) for kind, name in _PYTHON.items()}
 _NONE = ("none",)
 _MAX_RANK = 64
+_MARSHAL_FROM = 64  # numbers in a list
 _PLAIN_LEAVES = {
     *((kind.__name__, dtype, 0) for kind, dtype in _PYTHON.items()),
     *(("numbers", dtype, 1) for dtype in _PYTHON.values()),
@@ -63,12 +65,43 @@ def flatten(value: object, name: str) -> Flat:
     elif type(value) is float or (type(value) is int and value.bit_length() < 64):
         structure, number = _NUMBERS[type(value)]
         return structure, [np.array(value, number)]
+    elif type(value) is list and (numbers := numbers_of(value)) is not None and numbers.nbytes <= MAX_BYTES:
+        return ("numbers", _NAME_OF[numbers.dtype], 1), [numbers]
     walk = _Walk()
     try:
         return walk.visit(value, 0), walk.arrays
     except Unstorable as error:
         error.path.insert(0, name)
         raise
+
+
+def numbers_of(values: list[Any]) -> NDArray[Any] | None:
+    """A list of Python numbers of one type, such as token ids, is one array. None for any other list."""
+    kind = type(values[0]) if values else None
+    if kind not in _NUMBERS:
+        return None
+    if kind is int and len(values) >= _MARSHAL_FROM and (small := _small_ints(values)) is not None:
+        return small
+    if list(map(type, values)).count(kind) < len(values):
+        return None
+    try:
+        return np.fromiter(values, _NUMBERS[kind][1], len(values))
+    except OverflowError:
+        return None
+
+
+def _small_ints(values: list[Any]) -> NDArray[np.int64] | None:
+    """marshal checks and converts a list in one pass, three times as fast as numpy converts it.
+
+    After a head of five bytes, it writes each plain int of 32 bits, and nothing else, as "i" and four bytes.
+    """
+    try:
+        data = marshal.dumps(values, 2)
+    except ValueError:
+        return None
+    if data[5::5] != b"i" * len(values):
+        return None
+    return np.ndarray(len(values), "<i4", data, 6, 5).astype(np.int64)
 
 
 def too_large(size: int) -> Unstorable:
@@ -131,8 +164,9 @@ class _Walk:
         if isinstance(value, (bytes, bytearray)):
             return self.text("bytes", value)
         if isinstance(value, list):
-            numbers = self.numbers(value) if value else None
-            return numbers or ("list", self.children(range(len(value)), value, depth))
+            if (numbers := numbers_of(value)) is not None:
+                return self.leaf("numbers", numbers)
+            return "list", self.children(range(len(value)), value, depth)
         if isinstance(value, tuple):
             return "tuple", self.children(range(len(value)), value, depth)
         if isinstance(value, Mapping):
@@ -182,16 +216,6 @@ class _Walk:
             error.path.insert(0, steps[len(found)])
             raise
         return tuple(found)
-
-    def numbers(self, values: list[object]) -> Structure | None:
-        """A list of Python numbers of one type, such as token ids, is one array."""
-        kind = type(values[0])
-        if kind not in _PYTHON or len(set(map(type, values))) > 1:
-            return None
-        try:
-            return self.leaf("numbers", np.array(values, _PYTHON[kind]))
-        except OverflowError:
-            return None
 
     def text(self, kind: str, data: bytes | bytearray) -> Structure:
         return self.leaf(kind, np.frombuffer(data, np.uint8))

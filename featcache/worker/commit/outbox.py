@@ -8,10 +8,11 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Optional
+from typing import NoReturn, Optional
 
 from featcache.causes import Cause
 from featcache.format import document
+from featcache.format.encoding.columns import Columns
 from featcache.format.layout import MARKER, SHARDS, new_id
 from featcache.format.receipt import ALL_PRODUCERS, LISTING, Entry, Outcome, Receipt, table
 from featcache.format.shard_writer import Features, LayoutHints, ShardWriter
@@ -24,6 +25,8 @@ from featcache.worker.protocol import Committed, Work, Writing
 
 MAX_ROWS = 32_768  # of a shard. It bounds a worker's keys in memory, and the index that a reader checks on first use.
 _MAX_CAUSES = 1000  # in one receipt
+_ONE_PRODUCER = (0,)
+_HEAD_BYTES = 128  # about what a record takes for each of its features, beside the array
 
 
 @dataclass
@@ -45,6 +48,18 @@ class _Shard:
             self.counts.append(1)
         self.keys.append(sample.key)
         self.tags.append(sample.tags and public_tags(sample.tags))
+
+    def add_rows(self, entry: int, samples: Sequence[ListedSample]) -> None:
+        """Of one input, in the order of their positions."""
+        first, *rest = samples
+        self.add_row(entry, first)
+        if samples[-1].position - first.position == len(rest):
+            self.counts[-1] += len(rest)
+            self.keys += [sample.key for sample in rest]
+            self.tags += [sample.tags and public_tags(sample.tags) for sample in rest]
+        else:
+            for sample in rest:
+                self.add_row(entry, sample)
 
 
 def _entry(work: Work, last: ListedSample | None, closed: bool = False) -> tuple[int, ...]:
@@ -118,13 +133,32 @@ class Outbox:
                 assert shard.writer
                 shard.writer.add(features)
             except OSError as error:
-                self._around.abort(explain(error, error.filename or self._store.where(SHARDS)))
+                self._abort(error)
             shard.add_row(self._next.reach(work, sample), sample)
             if self._journal.is_kept:
                 self._note(Step.ROW, work, sample, producers, features)
             is_full = shard.writer.size >= self._target.shard_size or len(shard.keys) >= MAX_ROWS
             if is_full or (self._journal.size >= MAX_BYTES and self._around.slot.careful):
                 self.commit()
+
+    def add_columns(self, work: Work, samples: Sequence[ListedSample], columns: Columns) -> None:
+        """As `add` for each of some samples of a job with one producer, but all at once as soon as a shard allows."""
+        size = columns.size + len(samples) * len(columns.features) * _HEAD_BYTES
+        with self._lock:
+            for row, sample in enumerate(samples):
+                shard = None if self._journal.is_kept else self._next.shards.get(_ONE_PRODUCER)
+                writer = shard.writer if shard and len(shard.keys) + len(samples) < MAX_ROWS else None
+                if shard and writer and writer.size + size < self._target.shard_size and writer.takes(columns):
+                    try:
+                        writer.add_columns(columns.starting_at(row))
+                    except OSError as error:
+                        self._abort(error)
+                    shard.add_rows(self._next.reach(work, samples[-1]), samples[row:])
+                    return
+                self.add(work, sample, _ONE_PRODUCER, [columns.sample(row)])
+
+    def _abort(self, error: OSError) -> NoReturn:
+        self._around.abort(explain(error, error.filename or self._store.where(SHARDS)))
 
     def _note(self, kind: Step, work: Work, sample: ListedSample | None, *rest: object) -> None:
         key, tags = (sample.key, public_tags(sample.tags)) if sample else ("", {})

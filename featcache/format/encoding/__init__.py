@@ -1,0 +1,1 @@
+"""What spares the writer of a shard its work for each sample."""

@@ -1,0 +1,115 @@
+"""A batch of small samples is written as columns, which must give the bytes that single samples give."""
+
+import enum
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import featcache as fc
+from featcache.format.chunks.values import flatten
+from featcache.format.encoding.columns import columns_of
+from featcache.format.shard_writer import TRIAL_SAMPLES, LayoutHints, ShardWriter
+
+KINDS = [
+    lambda n: n,
+    lambda n: n / 2,
+    lambda n: n % 2 == 0,
+    lambda n: list(range(n)),
+    lambda n: [n, 1 << 40],
+    lambda n: [0.5] * n,
+    lambda n: [True] * n,
+    lambda n: [7] * 300 * (n + 1),
+    lambda n: "é" * n,
+    lambda n: None if n % 3 else b"ab",
+    lambda n: np.float32(n),
+    lambda n: np.full(3, n, np.int16),
+    lambda n: np.full(2000, n, np.float32),
+    lambda n: np.arange(2 * n, dtype=np.float32).reshape(2, n).T,
+]
+
+
+def flat(sample):
+    return [{name: flatten(value, name) for name, value in sample.items()}]
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    st.lists(st.sampled_from(KINDS), min_size=1, max_size=6),
+    st.lists(st.integers(0, 5), min_size=2, max_size=12).filter(any),
+    st.sampled_from([None, True, False]),
+)
+def test_columns_give_the_files_of_single_samples(kinds, numbers, pack):
+    samples = [{f"x{place}": kind(n) for place, kind in enumerate(kinds)} for n in numbers]
+    found = []
+    for together in (False, True):
+        with tempfile.TemporaryDirectory() as folder:
+            writer = ShardWriter(folder, [LayoutHints("p", pack)], "lz4")
+            for row in range(TRIAL_SAMPLES):
+                writer.add(flat(samples[row % len(samples)]))
+            if together:
+                columns = columns_of(samples)
+                assert writer.takes(columns)
+                writer.add_columns(columns.starting_at(1))
+            else:
+                for sample in samples[1:]:
+                    writer.add(flat(sample))
+            written = writer.close()
+            files = {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+            found.append((writer.size, written, files))
+    assert found[0] == found[1]
+
+
+class Colour(enum.IntEnum):
+    RED = 1
+
+
+@pytest.mark.parametrize("odd", [True, 1.0, None, "i", b"", [1], np.int32(1), Colour.RED, 1 << 63])
+@pytest.mark.parametrize("place", [1, 99])
+def test_one_other_value_in_a_long_list_of_ints_keeps_it_a_list(odd, place):
+    values = [ord("i")] * 100
+    values[place] = odd
+    assert flatten(values, "x")[0][0] == "list"
+
+
+@pytest.mark.parametrize("edge", [-(1 << 63), -(1 << 31) - 1, -(1 << 31), -1, (1 << 31) - 1, 1 << 31])
+def test_a_long_list_of_ints_keeps_its_values(edge):
+    values = [*range(100), edge]
+    structure, (array,) = flatten(values, "x")
+    assert (structure, array.dtype, array.tolist()) == (("numbers", "int64", 1), np.int64, values)
+
+
+def result_of(n):
+    result = {"ids": list(range(n % 50)), "n": n, "box": np.full(2 if n < 9000 else 3, n)}
+    odd = {3001: {"ids": [1, True]}, 5002: {"more": 1}, 7003: {"n": 0.5}, 8004: {"n": {1}}}
+    return fc.Skip("no") if n == 6005 else result | odd.get(n, {})
+
+
+class Batches(fc.Job):
+    batch_size = 300
+
+    def samples(self, first):
+        return [fc.Sample(key=str(n), tags={"n": n}, data=n) for n in range(first, first + 6000)]
+
+    def select(self, table):
+        return np.asarray(table["n"]) % 1000 != 7
+
+    def compute_batch(self, items):
+        return list(map(result_of, items))
+
+
+def test_odd_samples_among_batches_come_back_as_they_were(tmp_path):
+    report = fc.build(Batches(), tmp_path / "c", inputs=[0, 6000], workers=1, max_failures=1, shard_size="2M")
+    assert (report.skipped, report.failures) == (1, 1)
+    ds = fc.open(tmp_path / "c")
+    numbers = [n for n in range(12_000) if n % 1000 != 7 and n not in (6005, 8004)]
+    assert [ds.key(row) for row in range(len(ds))] == list(map(str, numbers))
+    for row, n in enumerate(numbers):
+        found, wanted = ds[row], result_of(n)
+        assert found.pop("box").tolist() == wanted.pop("box").tolist()
+        assert repr(found) == repr(wanted)
+    shards = [sum(file.stat().st_size for file in shard.rglob("c.*")) for shard in (tmp_path / "c/shards").iterdir()]
+    assert max(shards) < (2 << 20) + 2000
