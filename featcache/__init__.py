@@ -13,6 +13,7 @@ from featcache.job.sample_rng import rng
 if TYPE_CHECKING:
     from featcache.builder.build import build
     from featcache.dataset.dataset import Dataset, concat, open
+    from featcache.dataset.joins.join import join
     from featcache.ledger.index import index
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "concat",
     "feature",
     "index",
+    "join",
     "open",
     "rng",
 ]
@@ -41,6 +43,7 @@ _LAZY = {
     "index": "featcache.ledger.index",
     "Dataset": "featcache.dataset.dataset",
     "concat": "featcache.dataset.dataset",
+    "join": "featcache.dataset.joins.join",
     "open": "featcache.dataset.dataset",
 }
 

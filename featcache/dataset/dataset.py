@@ -6,45 +6,33 @@ import importlib.util
 import operator
 import os
 import warnings
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional, overload
+from typing import TYPE_CHECKING, Any, Callable, overload
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from featcache.dataset import rows as view_rows
-from featcache.dataset.reader import Column, Reader, Sample
+from featcache.dataset.chain import Chain, Segment, Transform
+from featcache.dataset.reader import Column, Reader
 from featcache.dataset.rows import Rows
 from featcache.dataset.shared import Shared, spawning
-from featcache.dataset.source import join, open_newest, tag_type, take
+from featcache.dataset.source import open_newest
 from featcache.errors import UsageError
-from featcache.format import document, schema, tags
+from featcache.format import document, schema
 from featcache.format.schema import Schema
+from featcache.format.tags import KEY_HASH
 from featcache.storage import open_store
 from featcache.units import parse_size, show_count, show_some
 
 if TYPE_CHECKING:
     import pyarrow.compute as pc
 
-Transform = Callable[[Sample], object]
 _READ_AHEAD = 32  # samples whose requests run at once, in a loop over a remote Dataset
-
-
-class _Cache(NamedTuple):
-    reader: Reader
-    transform: Optional[Transform]
-
-
-class _Held(NamedTuple):
-    """Those of some rows that one cache holds."""
-
-    cache: _Cache
-    places: NDArray[np.int64]  # among the rows that were asked for
-    rows: NDArray[np.int64]  # their numbers in that cache
+_Cache = Segment  # Only for release 1's pickles, which name it so.
 
 
 class Batch(list[Any]):
@@ -58,6 +46,7 @@ def open(
     path: str | os.PathLike[str],
     *,
     features: str | Iterable[str] | None = None,
+    tags: str | Iterable[str] | None = None,
     transform: Transform | None = None,
     tensors: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
@@ -66,11 +55,11 @@ def open(
 ) -> Dataset:
     """Open an indexed cache, at a path or an fsspec URL. It reads one file's footer and lists nothing.
 
-    `features` names the ones to read; `transform` is applied to each sample; `tensors` gives torch tensors in place
-    of numpy arrays. `cache_dir` keeps what is read on a local disk, up to `cache_size` (such as "200G").
+    `features` names the ones to read, and `tags` those tags that are to come inside each sample, "key" among them.
+    `transform` is applied to each sample; `tensors` gives torch tensors in place of numpy arrays. `cache_dir` keeps
+    what is read on a local disk, up to `cache_size` (such as "200G").
     """
-    if transform is not None and not callable(transform):
-        raise UsageError(f"transform must be a function of one sample; got {transform!r}.")
+    check_transform(transform)
     if tensors and importlib.util.find_spec("torch") is None:
         raise UsageError("tensors=True needs PyTorch. Run: pip install 'featcache[torch]'")
     if cache_dir is None and cache_size is not None:
@@ -85,10 +74,19 @@ def open(
             "finished. Finish the build and index again.",
             stacklevel=2,
         )
-    if isinstance(features, str):
-        features = [features]
-    names = None if features is None else list(dict.fromkeys(features))
-    return Dataset([_Cache(Reader(source, names, tensors), transform)], range(source.footer.rows))
+    reader = Reader(source, _names("features", features), tensors)
+    return Dataset(Chain([Segment(reader, transform)], _names("tags", tags) or ()), range(source.footer.rows))
+
+
+def _names(option: str, given: str | Iterable[str] | None) -> list[str] | None:
+    if not isinstance(given, (Iterable, type(None))):
+        raise UsageError(f"{option} is a list of names; got {given!r}.")
+    return None if given is None else list(dict.fromkeys([given] if isinstance(given, str) else given))
+
+
+def check_transform(transform: object) -> None:
+    if transform is not None and not callable(transform):
+        raise UsageError(f"transform must be a function of one sample; got {transform!r}.")
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
@@ -103,31 +101,35 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
                 f"fc.concat needs the same features in all, but got {filled[0].features} and {part.features}. "
                 "Choose the common ones with fc.open(..., features=[...])."
             )
-    starts = [0, *accumulate(part._bounds[-1] for part in parts)]
+        if set(part._chain.inside) != set(filled[0]._chain.inside):
+            raise UsageError("fc.concat needs the same tags inside all samples. Give each fc.open the same tags=.")
+    starts = [0, *accumulate(len(part._chain) for part in parts)]
     rows: Rows = range(starts[-1])
     if not all(part._is_whole for part in parts):
         rows = view_rows.compact(
             np.concatenate([view_rows.as_array(p._rows) + start for p, start in zip(parts, starts)])
         )
-    return Dataset([cache for part in parts for cache in part._caches], rows, (concat, (parts,)))
+    chain = Chain([segment for part in parts for segment in part._chain.segments], (filled or parts)[0]._chain.inside)
+    return Dataset(chain, rows, (concat, (parts,)))
 
 
 class Dataset:
     """The samples of a cache, by index or by key. `fc.open` makes one."""
 
-    def __init__(self, caches: list[_Cache], rows: Rows | bytes, recipe: tuple[object, ...] | None = None) -> None:
-        self._caches = caches
-        self._bounds = [0, *accumulate(cache.reader.source.footer.rows for cache in caches)]
-        self._rows = view_rows.load(rows)  # among those of all the caches, end to end
+    def __init__(
+        self, chain: Chain | list[Segment], rows: Rows | bytes, recipe: tuple[object, ...] | None = None
+    ) -> None:
+        self._chain = chain if isinstance(chain, Chain) else Chain(chain)  # release 1's pickles give the list
+        self._rows = view_rows.load(rows)  # among the chain's
         self._row = (self._rows if isinstance(self._rows, range) else self._rows.data).__getitem__
-        self._is_whole = isinstance(self._rows, range) and self._rows == range(self._bounds[-1])
+        self._is_whole = isinstance(self._rows, range) and self._rows == range(len(self._chain))
         # How to make this view again, where that is shorter than its rows.
         self._recipe = None if isinstance(self._rows, range) else recipe
 
     def __reduce__(self) -> tuple[object, ...]:
         if spawning():
-            return Dataset, (self._caches, self._shared_rows)
-        return self._recipe or (Dataset, (self._caches, view_rows.dump(self._rows)))
+            return Dataset, (self._chain, self._shared_rows)
+        return self._recipe or (Dataset, (self._chain, view_rows.dump(self._rows)))
 
     @cached_property
     def _shared_rows(self) -> range | Shared:
@@ -137,11 +139,10 @@ class Dataset:
         return len(self._rows)
 
     def __repr__(self) -> str:
-        places = show_some(list(dict.fromkeys(cache.reader.source.store.url for cache in self._caches)))
-        size = show_count(len(self), "sample") if self._is_whole else f"{len(self):,} of {self._bounds[-1]:,} samples"
-        named = {"features": self.features, "tags": self._tag_names}
+        size = show_count(len(self), "sample") if self._is_whole else f"{len(self):,} of {len(self._chain):,} samples"
+        named = {"features": self.features, "tags": self._chain.tag_names}
         lists = "".join(f"; {title}: {show_some(names, limit=12)}" for title, names in named.items() if names)
-        return f"<featcache.Dataset {places}: {size}{lists}>"
+        return f"<featcache.Dataset {self._chain.places}: {size}{lists}>"
 
     @overload
     def __getitem__(self, index: slice) -> Dataset: ...
@@ -161,23 +162,17 @@ class Dataset:
             row = int(self._find([index])[0])
         if type(row) is not int:
             return self._view(self._rows[index], operator.getitem, index)
-        number = bisect_right(self._bounds, row) - 1
-        reader, transform = self._caches[number]
-        sample = reader.read(row - self._bounds[number])
-        return sample if transform is None else transform(sample)
+        return self._chain.read(row)
 
     def __getitems__(self, indices: Sequence[int] | Sequence[str]) -> Batch:
         """The samples of one batch. From an object store, their requests run at once."""
-        batch = Batch([None] * len(indices))
+        batch = Batch(self._chain.read_many(self._resolve(indices)))
         batch.schema = self.schema
         batch.transformed = self.transform is not None
-        for (reader, transform), places, rows in self._by_cache(self._resolve(indices)):
-            for place, sample in zip(places.tolist(), reader.read_many(rows)):
-                batch[place] = sample if transform is None else transform(sample)
         return batch
 
     def __iter__(self) -> Iterator[Any]:
-        if all(cache.reader.source.is_direct for cache in self._caches):
+        if all(source.is_direct for source in self._chain.sources):
             for index in range(len(self)):
                 yield self[index]
         else:
@@ -188,45 +183,38 @@ class Dataset:
         return isinstance(key, str) and self._search([key])[0] >= 0
 
     def key(self, index: int) -> str:
-        (held,) = self._by_cache(view_rows.pick(self._rows, [index]))
-        return held.cache.reader.source.key(int(held.rows[0]))
+        (held,) = self._chain.by_segment(view_rows.pick(self._rows, [index]))
+        return held.segment.reader.source.key(int(held.rows[0]))
 
     @property
     def features(self) -> list[str]:
-        return list(dict.fromkeys(name for cache in self._caches for name in cache.reader.features))
+        return list(self._chain.features)
 
     @property
     def transform(self) -> Transform | None:
-        return next((cache.transform for cache in self._caches if cache.transform is not None), None)
+        return next(iter(self._chain.transforms), None)
 
     @cached_property
     def schema(self) -> Schema:
         """For each leaf's path, its kind, dtype and least and greatest shape over the whole cache."""
-        merged: Schema = {}
-        for reader, _ in self._caches:
-            schema.merge(
-                merged, (item for item in reader.source.footer.schema.items() if item[0][0] in reader.features)
-            )
-        return schema.settle(merged)
+        return schema.settle(self._chain.schema) | self._chain.inside_schema(self._rows)
 
     @cached_property
     def digest(self) -> str:
         """Names these samples of these manifests in this order. The same view has the same one in any process."""
         rows = self._rows
         spelled = [rows.start, rows.step, len(rows)] if isinstance(rows, range) else np.ascontiguousarray(rows)
-        return document.digest([cache.reader.source.footer.digest for cache in self._caches], spelled)
+        return document.digest([segment.digest for segment in self._chain.segments], spelled)
 
     @cached_property
     def tags(self) -> pa.Table:
         """A row for each sample: its `key`, its `input` and its tags."""
-        return pa.table({name: self._column(name, dictionary=False) for name in ("key", "input", *self._tag_names)})
+        return pa.table({name: self._column(name, dictionary=False) for name in self._chain.column_names})
 
     def tag(self, name: str) -> pa.ChunkedArray:
         """One column of `tags`, with text dictionary-encoded. It reads no other."""
-        if name not in ("key", "input", *self._tag_names):
-            raise UsageError(
-                f"There is no tag {name!r}. There are: {show_some(['key', 'input', *self._tag_names], limit=50)}."
-            )
+        if name not in self._chain.column_names:
+            raise UsageError(f"There is no tag {name!r}. There are: {show_some(self._chain.column_names, limit=50)}.")
         return self._column(name, dictionary=True)
 
     def columns(
@@ -239,29 +227,19 @@ class Dataset:
         count = len(indices)
         stacks = {name: empty((count, *shape), dtype) for name, (shape, dtype) in self._fixed.items()}
         columns: dict[str, Column] = {
-            name: stacks[name] if name in stacks else [None] * count for name in self.features
+            name: stacks[name] if name in stacks else [None] * count for name in (*self.features, *self._chain.inside)
         }
-        for (reader, _), places, rows in self._by_cache(self._resolve(indices)):
-            for name in reader.read_into(rows, columns, places.tolist()):
-                place = next(place for place, sample in zip(places, reader.read_many(rows)) if name not in sample)
-                raise UsageError(f"Sample {indices[place]!r} has no {name!r}. Leave it out with features=[...].")
+        rows = self._resolve(indices)
+        for name in self._chain.read_into(rows, columns, np.arange(count)):
+            place = next(place for place, one in enumerate(self._chain.plain().read_many(rows)) if name not in one)
+            raise UsageError(f"Sample {indices[place]!r} has no {name!r}. Leave it out with features=[...].")
+        for name, column in self._chain.inside_columns.items():
+            columns[name][:] = [column[row].as_py() for row in rows.tolist()]
         return columns
 
     def locate(self, indices: Sequence[int] | NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each sample, the number of its cache in a `concat`, and that of its shard among all of theirs."""
-        rows = view_rows.pick(self._rows, indices)
-        caches = np.searchsorted(self._bounds, rows, "right") - 1
-        shards = np.zeros(len(rows), np.int64)
-        before = 0  # the shards of earlier caches
-        for number, cache in enumerate(self._caches):
-            footer = cache.reader.source.footer
-            own = caches == number
-            if footer.runs:
-                runs = footer.runs[0]
-                shards[own] = runs.shards[np.searchsorted(runs.starts, rows[own] - self._bounds[number], "right") - 1]
-            shards[own] += before
-            before += len(footer.shard_ids)
-        return caches, shards
+        return self._chain.locate(view_rows.pick(self._rows, indices))
 
     def filter(self, expression: pc.Expression | None = None, /, **wanted: object) -> Dataset:
         """The samples whose tags satisfy a pyarrow expression and have the given values, or one from a list."""
@@ -275,7 +253,7 @@ class Dataset:
             if not isinstance(expression, pa.compute.Expression):
                 raise UsageError("filter takes tag=value, or a pyarrow expression such as pc.field('speed') > 5.")
             # An expression cannot be asked for its fields, but its text names them all.
-            names = ["key", "input", *self._tag_names]
+            names = self._chain.column_names
             try:
                 mask &= choosing.satisfying(
                     {n: self.tag(n) for n in names if n in str(expression)}, len(self), expression
@@ -298,8 +276,8 @@ class Dataset:
         if len(chosen) and isinstance(chosen[0], (bool, np.bool_)):
             if len(chosen) != len(self):
                 raise UsageError(f"A mask needs one value for each of the {len(self):,} samples; got {len(chosen):,}.")
-            return Dataset(self._caches, self._masked(np.asarray(chosen, bool)))
-        return Dataset(self._caches, view_rows.compact(self._resolve(chosen)))
+            return Dataset(self._chain, self._masked(np.asarray(chosen, bool)))
+        return Dataset(self._chain, view_rows.compact(self._resolve(chosen)))
 
     def split(self, fractions: Mapping[str, float], *, by: str = "key", seed: int = 0) -> dict[str, Dataset]:
         """Disjoint views, by name. Samples that share a value of the tag `by` stay together.
@@ -309,7 +287,7 @@ class Dataset:
         """
         from featcache.dataset import choosing
 
-        column = self._column(tags.KEY_HASH, dictionary=False) if by == "key" else self.tag(by)
+        column = self._column(KEY_HASH, dictionary=False) if by == "key" else self.tag(by)
         views = {
             name: self._view(self._masked(mask), _split, dict(fractions), by, seed, name)
             for name, mask in choosing.parts(column, fractions, seed).items()
@@ -321,8 +299,20 @@ class Dataset:
                 )
         return views
 
+    def with_tags(self, labels: object, *, on: str = "key", types: Mapping[str, type | str] | None = None) -> Dataset:
+        """A view with a tag for each column of a table, or of a CSV, TSV, JSON Lines or Parquet file.
+
+        The column `on` says which samples a row is for: those whose tag of that name has its value, or else the one
+        with that key. A CSV's cells are text, unless `types` says otherwise, as in `{"label": int}`.
+        """
+        from featcache.dataset.labels.added import labelled
+        from featcache.dataset.labels.table import read_labels
+
+        table = read_labels(labels, on, types)
+        return Dataset(labelled(self._chain, view_rows.as_array(self._rows), table), self._rows)
+
     def _view(self, rows: Rows, function: Callable[..., Dataset], *arguments: object) -> Dataset:
-        return Dataset(self._caches, rows, (function, (self, *arguments)))
+        return Dataset(self._chain, rows, (function, (self, *arguments)))
 
     def _masked(self, mask: NDArray[np.bool_]) -> Rows:
         places = np.flatnonzero(mask)
@@ -336,14 +326,6 @@ class Dataset:
             raise UsageError("Give indices or keys, not some of each.")
         return self._find(samples)
 
-    def _by_cache(self, rows: NDArray[np.int64]) -> list[_Held]:
-        """One entry for each cache that holds some of these rows."""
-        if len(self._caches) == 1:
-            return [_Held(self._caches[0], np.arange(len(rows)), rows)]
-        numbers = np.searchsorted(self._bounds, rows, "right") - 1
-        found = [(number, np.flatnonzero(numbers == number)) for number in np.flatnonzero(np.bincount(numbers))]
-        return [_Held(self._caches[number], places, rows[places] - self._bounds[number]) for number, places in found]
-
     def _find(self, keys: Sequence[str]) -> NDArray[np.int64]:
         rows = self._search(keys)
         if (rows < 0).any():
@@ -353,8 +335,8 @@ class Dataset:
     def _search(self, keys: Sequence[str]) -> NDArray[np.int64]:
         """Each key's row in the first cache where this view has it, or -1."""
         rows = np.full(len(keys), -1, np.int64)
-        for cache, start in zip(self._caches, self._bounds):
-            found = cache.reader.source.find(keys)
+        for segment, start in zip(self._chain.segments, self._chain.bounds):
+            found = segment.reader.source.find(keys)
             new = np.flatnonzero((rows < 0) & (found >= 0))
             new = new if self._is_whole else new[self._members[found[new] + start]]
             rows[new] = found[new] + start
@@ -362,13 +344,9 @@ class Dataset:
 
     @cached_property
     def _members(self) -> NDArray[np.bool_]:
-        members = np.zeros(self._bounds[-1], bool)
+        members = np.zeros(len(self._chain), bool)
         members[view_rows.as_array(self._rows)] = True
         return members
-
-    @cached_property
-    def _tag_names(self) -> list[str]:
-        return tags.tag_names(cache.reader.source.footer.tags for cache in self._caches)
 
     @cached_property
     def _fixed(self) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -379,14 +357,8 @@ class Dataset:
         }
 
     def _column(self, name: str, *, dictionary: bool) -> pa.ChunkedArray:
-        sources = [cache.reader.source for cache in self._caches]
-        kind = tag_type(name, sources)
-        if self._is_whole:
-            return join([source.column(name, None, kind, dictionary=dictionary) for source in sources])
-        nothing = np.zeros(0, np.int64)
-        held = self._by_cache(view_rows.as_array(self._rows)) or [_Held(self._caches[0], nothing, nothing)]
-        column = join([cache.reader.source.column(name, rows, kind, dictionary=dictionary) for cache, _, rows in held])
-        return column if len(held) == 1 else take(column, np.argsort(np.concatenate([each.places for each in held])))
+        rows = None if self._is_whole else view_rows.as_array(self._rows)
+        return self._chain.column(name, rows, dictionary=dictionary)
 
 
 def _filter(parent: Dataset, expression: pc.Expression | None, wanted: dict[str, object]) -> Dataset:

@@ -18,6 +18,7 @@ from featcache.dataset.source import Source
 from featcache.errors import CorruptError, Error, UsageError
 from featcache.format.chunks.chunk_file import CHECKSUM, Chunk, ChunkFile, Damage, view_of
 from featcache.format.chunks.codec import decompress
+from featcache.format.schema import Schema
 from featcache.format.shard import Array
 from featcache.storage.descriptors import Absent
 from featcache.units import show_some
@@ -76,6 +77,8 @@ class _Shards(dict[int, list[_OpenArray]]):
 
 
 class Reader:
+    transforms = ()  # which only a join has within it
+
     def __init__(self, source: Source, features: list[str] | None, tensors: bool) -> None:
         footer = source.footer
         unknown = [name for name in features or () if name not in footer.features]
@@ -84,6 +87,10 @@ class Reader:
             raise UsageError(f"{source.store.url} has no feature {unknown[0]!r}. It has: {known}.")
         self.source = source
         self.features = list(footer.features) if features is None else features
+        self.sources = [source]
+        self.digest = footer.digest
+        self.tag_types = footer.tags
+        self.column = source.column
         self._arguments = source, features, tensors
         self._trim = features is not None or len(footer.runs) > 1
         wanted = {footer.features[name] for name in self.features}
@@ -97,6 +104,20 @@ class Reader:
 
     def __reduce__(self) -> tuple[object, ...]:
         return Reader, self._arguments
+
+    @property
+    def schema(self) -> Schema:
+        return {path: leaf for path, leaf in self.source.footer.schema.items() if path[0] in self.features}
+
+    def plain(self) -> Reader:
+        source, features, tensors = self._arguments
+        return Reader(source, features, False) if tensors else self
+
+    def only(self, features: Sequence[str]) -> Reader:
+        """A reader of those of its features that are among these."""
+        source, _, tensors = self._arguments
+        kept = [name for name in self.features if name in features]
+        return self if kept == self.features else Reader(source, kept, tensors)
 
     def read(self, row: int, fetch: bool = True) -> Sample:
         sample: Sample = {}
@@ -131,9 +152,7 @@ class Reader:
     def _plan_reads(self, rows: NDArray[np.int64]) -> list[_Reads]:
         planned = []
         for runs, shards in self._runs:
-            run = runs.starts.searchsorted(rows, "right") - 1
-            shard_numbers = runs.shards[run]
-            shard_rows = rows - runs.starts[run] + runs.offsets[run]
+            shard_numbers, shard_rows = runs.locate(rows)
             layouts = self.source.footer.shard_layouts[shard_numbers]
             for layout in set(layouts.tolist()):
                 own = np.flatnonzero(layouts == layout)

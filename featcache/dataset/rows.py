@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Union
 
 import numpy as np
 from numpy.typing import NDArray
 
+from featcache.dataset.shared import Shared, spawning
 from featcache.errors import UsageError
 from featcache.format import document
 
@@ -59,4 +61,38 @@ def load(data: Union[Rows, bytes]) -> Rows:
     if not isinstance(data, bytes):
         return data
     _, columns = document.load(data, {}, dict)
-    return compact(np.cumsum(columns["steps"]))
+    rows = np.cumsum(columns["steps"])
+    return compact(rows) if rows.min(initial=0) >= 0 else rows
+
+
+class RowMap:
+    """For each row of a cache, a row of something else, or -1."""
+
+    def __init__(self, rows: Union[Rows, bytes]) -> None:
+        self._rows = load(rows)
+        self.is_regular = isinstance(self._rows, range)  # and so has no -1
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return RowMap, (self._shared if spawning() else dump(self._rows),)
+
+    @cached_property
+    def _shared(self) -> range | Shared:
+        return self._rows if isinstance(self._rows, range) else Shared(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        own = self._rows
+        return rows * own.step + own.start if isinstance(own, range) else own[rows].astype(np.int64)
+
+    def item(self, row: int) -> int:
+        return int(self._rows[row])
+
+    def between(self, start: int, end: int) -> RowMap:
+        return RowMap(self._rows[start:end])
+
+    @cached_property
+    def digest(self) -> str:
+        rows = self._rows
+        return document.digest([rows.start, rows.step, len(rows)] if isinstance(rows, range) else as_array(rows))

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from featcache.dataset.shared import Shared, spawning
 from featcache.errors import CacheError, CorruptError
-from featcache.format import layout, manifest
+from featcache.format import document, layout, manifest
 from featcache.format.chunks.chunk_file import Damage
 from featcache.format.manifest import ROW_GROUP, Footer, Runs
-from featcache.format.tags import KEY_HASH, arrow_numbers, arrow_type, common_type, hash_keys, numpy_numbers, widen
+from featcache.format.tags import KEY_HASH, arrow_numbers, arrow_type, hash_keys, numpy_numbers, widen
 from featcache.storage import Store
 
 if TYPE_CHECKING:
@@ -159,6 +159,18 @@ class Source:
         return str(keys[place].as_py())
 
     @cached_property
+    def key_checksums(self) -> bytes:
+        """Equal for two manifests only if they have the same keys in the same order. It reads nothing."""
+        return manifest.column_checksums(self.metadata, ["key", KEY_HASH])
+
+    @cached_property
+    def is_counted(self) -> bool:
+        """Whether it seems to be built from `inputs=range(n)`: its first key is its input, and a small number."""
+        key = self.key(0) if self.footer.rows else ""
+        is_small = key.isdecimal() and len(key) < 20 and key == str(int(key)) and int(key) <= self.footer.rows
+        return is_small and self._row_groups("input", [0])[0][0].as_py() == key
+
+    @cached_property
     def _hashes(self) -> NDArray[np.uint64]:
         return numpy_numbers(self.column(KEY_HASH, None, None, dictionary=False), np.uint64)
 
@@ -185,15 +197,7 @@ class Source:
         return next((row for row in rows.tolist() if len(rows) == 1 or self.key(row) == key), -1)
 
 
-def tag_type(name: str, sources: Sequence[Source]) -> str | None:
-    """The type that a tag has in these caches together, or None if it is no tag."""
-    kinds = [source.footer.tags.get(name) for source in sources]
-    if not any(kinds):
-        return None
-    return common_type(name, kinds, lambda place: sources[place].column(name, None, kinds[place], dictionary=False))
-
-
-def join(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
+def end_to_end(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
     """One column of several caches, end to end."""
     if len(columns) == 1:
         return columns[0]
@@ -202,6 +206,35 @@ def join(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
 
 
 def take(column: pa.ChunkedArray, rows: NDArray[np.int64]) -> pa.ChunkedArray:
+    """The row -1 gives a null."""
     if column.type == pa.string() and column.nbytes >= 1 << 30:  # `take` joins the chunks, and offsets have 32 bits
         column = column.cast(pa.large_string())
-    return column.take(arrow_numbers(rows)) if len(rows) else column[:0]
+    if not len(rows):
+        return column[:0]
+    return column.take(arrow_numbers(rows, rows >= 0 if rows.min() < 0 else None))
+
+
+def as_kind(column: pa.ChunkedArray, kind: str, *, dictionary: bool) -> pa.ChunkedArray:
+    """A tag's values in one of its wider types, in the form that `Source.column` gives."""
+    plain = arrow_type(kind)
+    wanted = pa.dictionary(pa.int32(), plain) if dictionary and kind == "str" else plain
+    if column.type == wanted:
+        return column
+    chunks = [widen(chunk, kind) for chunk in column.chunks]
+    return pa.chunked_array(chunks if wanted == plain else [chunk.dictionary_encode() for chunk in chunks], wanted)
+
+
+def column_digest(column: pa.ChunkedArray) -> str:
+    """Of a column's type and values, however they lie in memory. Not for dictionaries."""
+    import pyarrow.compute as pc
+
+    parts = [numpy_numbers(column.is_valid().cast(pa.uint8()), np.uint8)]
+    values = column.drop_null()
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        parts.append(numpy_numbers(pc.binary_length(values).cast(pa.int64()), np.int64))
+        if parts[-1].any():
+            texts = pa.concat_arrays(values.cast(pa.large_string()).chunks)
+            parts.append(np.frombuffer(texts.buffers()[2], np.uint8, parts[-1].sum()))
+    else:
+        parts.append(numpy_numbers(values.cast(pa.int64()) if column.type == pa.bool_() else values, np.int64))
+    return document.digest(str(column.type), *parts)

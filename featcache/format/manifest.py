@@ -29,6 +29,7 @@ _FIRST_READ = 1 << 18
 _FIRST_SIZE = 2  # the column of `shard_table` where the files' sizes begin
 _FOOTER, _VERSION, _CHECKSUMS = b"featcache", b"featcache.format", b"featcache.checksums"
 _TAG_ROWS = b"featcache.tags"
+_NUMBERING = b"featcache.numbering"
 # Parquet's own checksums leave out its footer and its page headers, where a flipped bit can change values or crash
 # the reader. So after this mark come ours, in hex: one for the whole footer, then one for each column of each group.
 _MARK, _DIGITS = b"crc32c:", 8
@@ -63,6 +64,11 @@ class Runs(NamedTuple):
         starts = np.zeros(len(lengths) + 1, np.int64)
         np.cumsum(lengths, out=starts[1:])
         return cls(producers, starts, shards, offsets)
+
+    def locate(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        """For each of the manifest's rows, its shard's number and its row there."""
+        run = self.starts.searchsorted(rows, "right") - 1
+        return self.shards[run], rows - self.starts[run] + self.offsets[run]
 
     def stored(self) -> NDArray[np.uint32]:
         return np.array([np.diff(self.starts), self.shards, self.offsets], np.uint32)
@@ -100,6 +106,7 @@ class Footer:
     runs: list[Runs]
     digest: str = ""
     tag_rows: Optional[TagRows] = None
+    numbering: str = ""  # as in the plan
 
     @property
     def shard_rows(self) -> NDArray[np.int64]:
@@ -141,7 +148,8 @@ class Footer:
         `retagged` tells where the tags come from, if not all are from the shards' own receipts.
         """
         runs = [runs.stored() for runs in self.runs]
-        return document.digest(self._facts(), self.shard_ids, self.shard_table, *runs, *retagged)
+        numbering = [{"numbering": self.numbering}] if self.numbering else []
+        return document.digest(self._facts(), self.shard_ids, self.shard_table, *runs, *retagged, *numbering)
 
     def dump(self) -> bytes:
         runs = [runs.stored() for runs in self.runs]
@@ -208,12 +216,15 @@ def write_manifest(file: str, footer: Footer, groups: Iterable[pa.Table]) -> Non
         store_schema=False,
     ) as writer:
         for group in groups:
-            writer.write_table(group, row_group_size=ROW_GROUP)
+            # In one piece, so that equal keys give equal bytes, which `column_checksums` counts on.
+            writer.write_table(group.combine_chunks(), row_group_size=ROW_GROUP)
             count += len(columns) * -(-len(group) // ROW_GROUP)
         blank = _MARK + b"0" * _DIGITS * (1 + count)
         notes = {_VERSION: b"%d" % MANIFEST_FORMAT, _FOOTER: base64.b64encode(footer.dump()), _CHECKSUMS: blank}
         if footer.tag_rows:
             notes[_TAG_ROWS] = base64.b64encode(footer.tag_rows.dump())
+        if footer.numbering:
+            notes[_NUMBERING] = footer.numbering.encode()
         writer.add_key_value_metadata(notes)
     _fill_checksums(file)
 
@@ -277,6 +288,7 @@ def read_footer(store: Store, path: str) -> tuple[Footer, pq.FileMetaData]:
         notes = metadata.metadata
         check_format(store, int(notes[_VERSION]), MANIFEST_FORMAT)
         footer = Footer.load(base64.b64decode(notes[_FOOTER]))
+        footer.numbering = notes.get(_NUMBERING, b"").decode()
         if _TAG_ROWS in notes:
             footer.tag_rows = TagRows.load(base64.b64decode(notes[_TAG_ROWS]), footer.rows)
         if (
@@ -338,6 +350,12 @@ def read_group(
     if len(table) != min(ROW_GROUP, metadata.num_rows - group * ROW_GROUP):
         raise Damage("has a damaged column")
     return table
+
+
+def column_checksums(metadata: pq.FileMetaData, names: list[str]) -> bytes:
+    """Those of some columns, in all row groups."""
+    every = np.frombuffer(metadata.metadata[_CHECKSUMS][len(_MARK) + _DIGITS :], f"S{_DIGITS}")
+    return every.reshape(-1, metadata.num_columns)[:, [metadata.schema.names.index(name) for name in names]].tobytes()
 
 
 def check_manifest(store: Store, path: str) -> Footer:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import featcache as fc
+from featcache.dataset import stored
 from featcache.dataset.source import Source
 from featcache.format import layout
 from featcache.format.fingerprint import Fingerprint, Kind, differences, show_differences
@@ -80,9 +81,7 @@ def check_builders(dataset: fc.Dataset, builders: Mapping[str, Any]) -> None:
 
 def _sources(dataset: fc.Dataset) -> list[Source]:
     """The caches that the view has samples of, if `nuplan` built them. A converted one knows nothing of builders."""
-    sources = [cache.reader.source for cache in dataset._caches]
-    if len(sources) > 1:
-        sources = [sources[number] for number in np.unique(dataset.locate(np.arange(len(dataset)))[0])]
+    sources = stored.sources(dataset)
     return list({source.footer.digest: source for source in sources if "timestamp" in source.footer.tags}.values())
 
 

@@ -1,0 +1,30 @@
+"""Keys that are only row numbers. They name the same samples in two places only if both count the same rows."""
+
+from __future__ import annotations
+
+from featcache.dataset.chain import Chain
+from featcache.dataset.source import Source
+from featcache.format import document
+
+_GUESS = "?"  # begins a numbering whose source is not known
+
+
+def numbering_of(chain: Chain) -> str:
+    """Empty unless the keys are row numbers, and else a name for the rows that they count."""
+    found = [_numbering_of_cache(segment.reader.source) for segment in chain.segments]
+    if len(set(found)) == 1:
+        return found[0]
+    return _GUESS * any(map(is_guess, found)) + document.digest(found)
+
+
+def is_guess(numbering: str) -> bool:
+    """Two of these that differ may still count the same rows."""
+    return numbering.startswith(_GUESS)
+
+
+def _numbering_of_cache(source: Source) -> str:
+    """A cache of `inputs=range(n)` cannot tell what it counts. It is named by its features, which stay as it grows."""
+    footer = source.footer
+    if footer.numbering or not source.is_counted:
+        return footer.numbering
+    return _GUESS + document.digest(footer.features)

@@ -1,0 +1,75 @@
+"""What featcache's other steps may ask of any Dataset, beyond what users may."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from featcache.dataset import rows as view_rows
+from featcache.dataset.chain import Chain, Ints, Transform
+from featcache.dataset.dataset import Dataset
+from featcache.dataset.joins.reader import Join
+from featcache.dataset.numbering import numbering_of
+from featcache.dataset.reader import Reader
+from featcache.dataset.source import Source, column_digest
+from featcache.format import document
+
+
+def plain(dataset: Dataset) -> Dataset:
+    """The same view with no transform and no tensors. The tags of `tags=` still come inside its samples."""
+    return Dataset(dataset._chain.plain(), dataset._rows)
+
+
+def transforms(dataset: Dataset) -> list[Transform]:
+    """The users' functions that it applies, each once."""
+    return list({id(each): each for each in dataset._chain.transforms}.values())
+
+
+def numbering(dataset: Dataset) -> str:
+    """Empty unless its keys are row numbers, and else a name for the rows that they count. All views share it."""
+    return numbering_of(dataset._chain)
+
+
+def sources(dataset: Dataset) -> list[Source]:
+    """The caches that it has samples of."""
+    chain = dataset._chain
+    if len(chain.sources) == 1:
+        return chain.sources
+    found = (each.reader.source for each in chain.stored(view_rows.as_array(dataset._rows)) if each.reader.features)
+    return list(dict.fromkeys(found))
+
+
+def whereabouts(dataset: Dataset, start: int, stop: int) -> bytes:
+    """A digest of where the stored values, keys and tags of `dataset[start:stop]` lie. It reads no file.
+
+    Shards and receipts never change, so equal digests mean equal samples. A cache's growth or move changes none.
+    """
+    rows = view_rows.as_array(dataset._rows[start:stop])
+    return bytes.fromhex(document.digest(*_in_chain(dataset._chain, rows)))
+
+
+def _in_chain(chain: Chain, rows: Ints) -> Iterator[object]:
+    yield [chain.features, chain.inside, [(name, chain.tag_type(name)) for name in chain.tag_names]]
+    for (reader, _, labels), places, own in chain.by_segment(rows):
+        yield places
+        yield from ([(name, column_digest(values)) for name, values in each.at(own).items()] for each in labels)
+        if isinstance(reader, Join):
+            yield reader.clash
+            for link in reader.links:
+                yield from _in_chain(link.chain, link.rows[own])
+        else:
+            yield from _in_cache(reader, own)
+
+
+def _in_cache(reader: Reader, rows: Ints) -> Iterator[object]:
+    footer = reader.source.footer
+    producers = [footer.features[name] for name in reader.features]
+    yield list(zip(reader.features, producers))
+    tables = [(footer.shard_ids, runs) for runs in footer.runs if set(producers) & set(runs.producers)]
+    # Keys and tags are from the first producer's receipts, until they are replaced.
+    tables += [footer.tag_rows] if footer.tag_rows else [(footer.shard_ids, runs) for runs in footer.runs[:1]]
+    for ids, runs in tables:
+        shards, shard_rows = runs.locate(rows)
+        yield np.ascontiguousarray(ids[shards]).reshape(-1)
+        yield shard_rows
