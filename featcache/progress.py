@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import time
 from collections import deque
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
@@ -50,14 +51,25 @@ def _has_columns() -> bool:
         return False
 
 
+def _is_debugged(thread: int) -> bool:
+    """Whether it stands at the prompt of pdb, or of a debugger that is built like it."""
+    frame = sys._current_frames().get(thread)
+    while frame and frame.f_globals.get("__name__") != "bdb":
+        frame = frame.f_back
+    return frame is not None
+
+
 class Progress:
-    def __init__(self, title: str) -> None:
+    """`beside_job`, the job runs on this thread. A bar would be drawn over what it prints, so there are lines."""
+
+    def __init__(self, title: str, *, beside_job: bool = False) -> None:
+        self._job_thread = threading.get_ident() if beside_job else None
         self._title, self._started = title, time.monotonic()
         self._pause = _FIRST_PAUSE
         self._due = self._started + self._pause
         self._history = deque([(self._started, 0)])
         self._bar: tqdm[NoReturn] | None = None
-        if _has_columns() or "ipykernel" in sys.modules:
+        if not beside_job and (_has_columns() or "ipykernel" in sys.modules):
             from tqdm import tqdm
 
             tqdm.monitor_interval = 0
@@ -80,12 +92,18 @@ class Progress:
             history.popleft()
         if now < self._due and (self._bar is None or status.fraction < 1):
             return
+        if self._job_thread and _is_debugged(self._job_thread):
+            return
         rate = (status.computed - history[0][1]) / max(now - history[0][0], 1e-3)
         parts = [f"{status.computed:,} samples", f"{rate:,.{0 if rate >= 10 else 2}f} samples/s"]
         is_known = status.fraction > 1e-9
         if is_known:
             parts.append(f"ETA {show_duration((now - self._started) * max(0, 1 / status.fraction - 1))}")
-        parts += [show_count(status.workers, "worker"), show_size(status.memory)] if status.workers else []
+        parts += (
+            [show_count(status.workers, "worker"), show_size(status.memory)]
+            if status.workers and not self._job_thread
+            else []
+        )
         parts += [
             f"{count:,} {word}" for count, word in ((status.skipped, "skipped"), (status.failed, "failed")) if count
         ]

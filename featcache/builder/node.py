@@ -21,6 +21,7 @@ from featcache.job.generators import seeded_states
 from featcache.job.stages import Stages
 from featcache.pool.crew import Limits
 from featcache.pool.processes import Pool
+from featcache.progress import say
 from featcache.storage import Store, open_store
 from featcache.units import parse_size
 
@@ -70,13 +71,24 @@ class Node:
         sharers = self.placement.local_processes
         # The other ranks on this machine need not take part in an elastic build, and their memory may lie unused.
         most = self._memory(1) if self.placement.is_elastic and sharers > 1 else 0
-        workers = int(options.workers or machine.usable_cores(sharers))
+        workers = machine.usable_cores(sharers) if options.workers is None else max(1, int(options.workers))
         return Limits(workers, self._memory(sharers), options.timeout, most)
 
     def _memory(self, sharers: int) -> int:
         if self.options.max_memory is None:
             return int(_SAFE_FRACTION * machine.usable_memory(sharers))
         return parse_size(self.options.max_memory, "--max-memory", machine.memory_limit(sharers))
+
+
+def _pool_for(stages: Stages, options: Options) -> Pool:
+    if options.workers != 0:
+        return Pool(stages, owns_process=options.owns_process)
+    from featcache.pool.inline.pool import InlinePool  # most builds need none of it
+
+    for flag, value in ("--max-memory", options.max_memory), ("--timeout", options.timeout):
+        if value is not None:
+            say(f"Warning: {flag} has no effect with --workers 0, where there is no worker process to replace.")
+    return InlinePool(stages, owns_process=options.owns_process)
 
 
 @contextmanager
@@ -86,7 +98,7 @@ def start_node(job: Job, options: Options, placement: Placement) -> Iterator[Nod
         stages = Stages(job)
     states = seeded_states() if options.seeded_states is None else options.seeded_states
     store = open_store(options.out, options.storage_options) if options.needs_out else None  # type: ignore[arg-type]
-    with Pool(stages, owns_process=options.owns_process) as pool:
+    with _pool_for(stages, options) as pool:
         run = layout.new_id()[: layout.RUN]
         cache_format = layout.check_out(store) if store else 0
         reaches = reaches_of(stages)

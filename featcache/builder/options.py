@@ -43,8 +43,10 @@ class Options:
     seeded_states: Optional[Mapping[str, bytes]] = None  # the caller's, where this runs on an executor
 
     def __post_init__(self) -> None:
-        if self.workers is not None and not (isinstance(self.workers, numbers.Integral) and self.workers >= 1):
-            raise UsageError(f"--workers is {self.workers!r}. Give a whole number, 1 or more.")
+        if self.workers is not None and not (isinstance(self.workers, numbers.Integral) and self.workers >= 0):
+            raise UsageError(
+                f"--workers is {self.workers!r}. Give a whole number, or 0 to run the job in this process."
+            )
         if self.timeout is not None and not (isinstance(self.timeout, numbers.Real) and 0 < self.timeout <= math.inf):
             raise UsageError(f"--timeout is {self.timeout!r}. Give a number of seconds above 0.")
         if self.keep and self.rebuild:

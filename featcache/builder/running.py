@@ -30,7 +30,9 @@ def announce(node: Node, outlook: Outlook) -> None:
     text = f"{node.stages.name}: {share}, {own - left:,} done, {left:,} to do"
     if outlook.changed:
         text += f" ({outlook.changed:,} changed)"
-    if left:
+    if left and node.pool.is_inline:
+        text += "; in this process, with no memory cap"
+    elif left:
         text += f"; up to {show_count(node.limits.workers, 'worker')} in {show_size(node.limits.memory)}"
     say(text)
 
@@ -77,7 +79,7 @@ def compute(
         outlook.plan.producers,
         _first_stream(node, outlook),
     )
-    with Progress("Building") as progress:
+    with Progress("Building", beside_job=node.pool.is_inline) as progress:
         supervisor = Supervisor(node.pool, config, source, node.limits, watch, splits=splits)
         try:
             supervisor.run()

@@ -108,6 +108,6 @@ def list_inputs(
         if time.monotonic() - started > patience * max(status.fraction, 0.25):
             supervisor.stop()
 
-    with Progress("Listing") as progress:
+    with Progress("Listing", beside_job=node.pool.is_inline) as progress:
         Supervisor(node.pool, worker_config(node, inputs, ListOnly()), backlog, node.limits, watch, receive).run()
     return not len(backlog)

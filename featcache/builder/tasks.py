@@ -65,7 +65,7 @@ def _fetched(node: Node, inputs: Inputs) -> Mask:
 
 def can_split(node: Node, inputs: Inputs) -> bool:
     """Whether several workers may share an input. Each then lists all of it."""
-    return node.stages.can_split and not _fetched(node, inputs).any()
+    return node.stages.can_split and not node.pool.is_inline and not _fetched(node, inputs).any()
 
 
 class WorkMaker:

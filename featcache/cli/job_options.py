@@ -30,7 +30,7 @@ _OPTIONS = [
         "--threads-per-node",
         type=int,
         metavar="N",
-        help="The most worker processes.  [default: the usable cores]",
+        help="The most worker processes; 0 runs the job in this one, as for breakpoint().  [default: the usable cores]",
     ),
     click.option(
         "--max-memory", metavar="40G|80%", help="A cap for all processes together.  [default: 85% of what is usable]"

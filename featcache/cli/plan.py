@@ -87,6 +87,7 @@ def _forecast(dry: DryRun, found: Estimate) -> Iterator[str]:
     yield f"time      {about} {show_duration(found.seconds / busy)} with {crew}{crowded}"
     yield f"disk      {about} {show_size(found.size)}"
     fit = f"{show_count(found.fitting, 'worker')} fit in {show_size(limits.memory)}"
-    yield f"memory    {show_size(found.need)} a worker and {show_size(found.base)} shared: {fit}"
+    memory = f"{show_size(found.need)} a worker and {show_size(found.base)} shared: {fit}"
+    yield f"memory    {'not measured with --workers 0' if dry.node.pool.is_inline else memory}"
     if found.failure:
         yield f"A trial sample failed: {show_text(found.failure.line)}"

@@ -94,11 +94,12 @@ def state_of(generator: Generator) -> bytes:
 
 
 def restore(generator: Generator, state: bytes) -> None:
-    """For the global ones."""
     if isinstance(generator, random.Random):
         generator.setstate(pickle.loads(state))
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(pickle.loads(state))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = pickle.loads(state)
     else:
         torch = sys.modules["torch"]
         generator.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))

@@ -26,8 +26,8 @@ from featcache.errors import UsageError
 from featcache.job import callers_values
 from featcache.job.ship import dump_job
 from featcache.job.stages import Stages
-from featcache.pool import forkserver, hazards, parcel
-from featcache.pool.process import Event, Process, start_thread
+from featcache.pool import forkserver, hazards, parcel, signals
+from featcache.pool.process import Event, Process, Signalled, start_thread
 from featcache.progress import say
 from featcache.storage.local import opening, writing
 from featcache.worker.channel import Channel
@@ -46,6 +46,8 @@ main(*sys.argv[2:])"""
 class Pool:
     """With `owns_process`, this process has done nothing but import the job, so the fork server may fork from it."""
 
+    is_inline = False  # whether workers run in this process, where they cannot be measured, timed out or killed
+
     def __init__(self, stages: Stages, *, owns_process: bool) -> None:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.server_pid = 0
@@ -59,7 +61,7 @@ class Pool:
         self._verdicts: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._bindings: list[callers_values.Binding] = []
         self._is_ready = False
-        self._forks = sys.platform == "linux" and os.environ.get("FEATCACHE_START") != "spawn"
+        self._forks = sys.platform == "linux" and os.environ.get("FEATCACHE_START") != "spawn" and not self.is_inline
         self._hazard = hazards.hazard() if self._forks and owns_process and not hazards.is_forced() else None
         self._forks = self._forks and not self._hazard
         with writing(tempfile.gettempdir()):
@@ -126,6 +128,11 @@ class Pool:
         except queue.Empty:
             say("The workers are still importing the job.")
         return self._verdicts.get()
+
+    def drive(self, supervise: Callable[[], None]) -> None:
+        """Run a supervisor's loop, for which signals become events."""
+        with signals.deferred(lambda number: self.events.put(Signalled(number))):
+            supervise()
 
     def __enter__(self) -> Pool:
         return self

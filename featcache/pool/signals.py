@@ -10,8 +10,12 @@ from contextlib import contextmanager
 from typing import Callable
 
 
+class Terminated(SystemExit):
+    """By a signal, and not by a job that calls `sys.exit`."""
+
+
 def interruption(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+    return KeyboardInterrupt() if number == signal.SIGINT else Terminated(128 + number)
 
 
 @contextmanager

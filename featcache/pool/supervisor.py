@@ -101,32 +101,34 @@ class Supervisor:
     def run(self) -> None:
         if self._expects_work:
             self._pool.prepare()
-        events = self._pool.events
-        with signals.deferred(lambda number: events.put(Signalled(number))):
-            while self._crew or self._remains or self._expects_work:
-                if time.monotonic() >= self._next_tick:
-                    self._tick()
-                    if not (self._crew or self._remains or self._expects_work):
-                        break
-                try:
-                    event = events.get(timeout=max(0, self._next_tick - time.monotonic()))
-                except queue.Empty:
-                    continue
-                if isinstance(event, Signalled):
-                    self._on_signal(event.number)
-                elif isinstance(event, Woken):
-                    self._tick_at_once()
-                elif event.process in self._remains.salvagers:
-                    self._on_salvager(self._remains.salvagers[event.process], event)
-                elif event.process not in self._crew:
-                    continue
-                elif isinstance(event, Exited):
-                    self._on_exit(self._crew.pop(event.process), event.status)
-                else:
-                    self._on_message(self._crew[event.process], event.message)
+        self._pool.drive(self._supervise)
         self._watch(self)
         if self._error:
             raise self._error
+
+    def _supervise(self) -> None:
+        events = self._pool.events
+        while self._crew or self._remains or self._expects_work:
+            if time.monotonic() >= self._next_tick:
+                self._tick()
+                if not (self._crew or self._remains or self._expects_work):
+                    break
+            try:
+                event = events.get(timeout=max(0, self._next_tick - time.monotonic()))
+            except queue.Empty:
+                continue
+            if isinstance(event, Signalled):
+                self._on_signal(event.number)
+            elif isinstance(event, Woken):
+                self._tick_at_once()
+            elif event.process in self._remains.salvagers:
+                self._on_salvager(self._remains.salvagers[event.process], event)
+            elif event.process not in self._crew:
+                continue
+            elif isinstance(event, Exited):
+                self._on_exit(self._crew.pop(event.process), event.status)
+            else:
+                self._on_message(self._crew[event.process], event.message)
 
     def stop(self, error: BaseException | None = None) -> None:
         """Have the workers commit what they have, and then raise the first error that was given."""
@@ -213,7 +215,7 @@ class Supervisor:
     def _tick(self) -> None:
         now = time.monotonic()
         self._room = self.memory.enforce(list(self._crew.values()), now)
-        for member in self._everyone:
+        for member in () if self._pool.is_inline else self._everyone:
             self._check_time(member, now)
         self._watch(self)
         self._dispatcher.is_holding = False

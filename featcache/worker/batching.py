@@ -43,6 +43,7 @@ class Batcher:
         self._stages = around.stages
         self._slot = around.slot
         self._randomness = around.randomness
+        self._caught = around.caught
         self._recorder = recorder
         self.samples: list[ListedSample] = []
         self._last: _Waiting | None = None  # the last of `_in_order`, while it may grow
@@ -89,6 +90,7 @@ class Batcher:
         try:
             results = iter(self._stages.compute_batch([sample.data for sample in samples]))
         except BaseException as error:
+            self._caught(error)
             failure = error
         if len(samples) > 1 and self._randomness.draws_so_far() != before:
             self.draws = True

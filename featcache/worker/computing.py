@@ -114,6 +114,8 @@ class Computer:
         slot.stage = WRITE
         while slot.order == Order.HOLD:
             time.sleep(0.01)
+        if slot.order == Order.STOP:
+            self._around.leave()
         if may_leave and (slot.order == Order.RETIRE or slot.computed >= self._max_samples):
             self._leave()
 
@@ -267,8 +269,10 @@ class Computer:
         self._slot.computed += len(samples)
 
     def leave_out(self, work: Work, sample: ListedSample, producer: int, error: BaseException) -> None:
-        self._slot.stage = WRITE
         failed = not isinstance(error, Skip)
+        if failed:
+            self._around.caught(error)
+        self._slot.stage = WRITE
         cause = cause_of(error) if failed else Cause(str(error)[:1000])
         self._batcher.in_turn(partial(self._outbox.leave_out, work, sample, producer, cause, failed=failed))
         if failed:

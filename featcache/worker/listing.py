@@ -89,6 +89,7 @@ class Listing:
                 except Skip as skip:
                     key, tags, data, is_default = "", {}, Skipped(str(skip)), False
                 except BaseException as error:
+                    self._around.caught(error)
                     raise InputFailed(cause_of(error)) from None
                 text = (key + "\0").encode("utf-8", "surrogatepass")
                 listing = crc32(text, listing)
@@ -129,6 +130,7 @@ class Listing:
             except StopIteration:
                 return listed
             except BaseException as error:
+                self._around.caught(error)
                 raise InputFailed(cause_of(error)) from None
             listed += 1
 

@@ -42,6 +42,7 @@ class Surroundings(NamedTuple):
     randomness: Randomness
     leave: Callable[[], NoReturn]  # commit, and exit on purpose
     abort: Callable[[BaseException], NoReturn]
+    caught: Callable[[BaseException], None]  # for each exception of the job's; it raises one that is to end the build
 
 
 class Visitor:

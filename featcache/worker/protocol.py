@@ -321,6 +321,7 @@ class Order(enum.IntEnum):
     GO = 0
     HOLD = 1  # wait between samples
     RETIRE = 2
+    STOP = 3  # after this sample, wherever that is
 
 
 # These are set for every sample, and an enum's attributes are slow to get.

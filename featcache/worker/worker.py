@@ -71,6 +71,8 @@ def _mode(around: Surroundings, todo: Todo) -> Mode:
 
 
 class Worker:
+    """In a process of its own. `pool/inline` has one that shares the caller's."""
+
     def __init__(self, stages: Stages, channel: WorkerChannel, greeting: Greeting) -> None:
         self._stages = stages
         self._channel = channel
@@ -80,30 +82,38 @@ class Worker:
         self._todo = Todo(channel)
         self._exit_status = 0
         self._randomness = Randomness(self._config.seeding, self._slot, lists_cheaply=stages.lists_cheaply)
-        self._around = Surroundings(stages, greeting, self._slot, channel, self._randomness, self._leave, self.abort)
+        self._around = Surroundings(
+            stages, greeting, self._slot, channel, self._randomness, self._leave, self.abort, self._caught
+        )
         self._mode: Mode | None = None  # until it is set up
         os.environ["FEATCACHE_WORKER"] = str(self._config.first_number + greeting.number)
+
+    def _take_process(self) -> None:
         os.environ[WORKER_PID] = str(os.getpid())
         if STACK_SIGNAL:
-            stack = os.open(os.path.join(greeting.scratch, STACK_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            stack = os.open(
+                os.path.join(self._around.greeting.scratch, STACK_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND
+            )
             faulthandler.register(STACK_SIGNAL, stack)
-
-    def run(self, generators: list[Generator]) -> NoReturn:
         signal.signal(signal.SIGINT, lambda *_: None)  # the supervisor has it too, and says when to stop
         signal.signal(signal.SIGTERM, self._terminated)
         if hasattr(os, "register_at_fork"):  # a process that the job forks must never commit this one's samples
             os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-        threading.Thread(target=self._listen, daemon=True).start()
         purpose = self._config.purpose
         uploads = isinstance(purpose, Writing) and not purpose.store.is_local
         if uploads or self._config.urls:
             watch_traffic(self._slot, uploads=uploads)
+
+    def run(self, generators: list[Generator]) -> NoReturn:
+        self._take_process()
+        threading.Thread(target=self._listen, daemon=True).start()
+        purpose = self._config.purpose
         with fsspec_defaults(self._config.storage_options, self._config.urls):
             self._stages.order(list(self._config.producers))
             if isinstance(purpose, Writing) and purpose.journals:
                 salvage(self._around, purpose)
                 self._channel.send(Leaving())
-                _exit(0)
+                self._exit(0)
             self._randomness.before_setup()
             self._set_up()
             self._randomness.after_setup(generators, self._config.seeding.first_stream + self._around.greeting.serial)
@@ -126,8 +136,14 @@ class Worker:
         except UsageError as error:
             self.abort(error)
         except BaseException as error:
-            self._channel.send(SetupFailed(cause_of(error)))
-            _exit(1)
+            self._on_failed_setup(error)
+
+    def _on_failed_setup(self, error: BaseException) -> NoReturn:
+        self._channel.send(SetupFailed(cause_of(error)))
+        self._exit(1)
+
+    def _caught(self, error: BaseException) -> None:
+        """Here, whatever the job raises is a failure."""
 
     def _listen(self) -> None:
         """In a thread, so that what is computed can be committed while the job is busy with the next sample."""
@@ -140,11 +156,17 @@ class Worker:
                 elif isinstance(message, CountNow):
                     self._todo.request = self._todo.request or message
                 elif isinstance(message, Stop):
-                    self._stop()
+                    self._on_stop()
                 elif isinstance(message, CommitNow) and self._mode:
                     self._mode.commit(final=False)
         except BaseException as error:
             self.abort(error)
+        self._on_hangup()
+
+    def _on_stop(self) -> None:
+        self._stop()
+
+    def _on_hangup(self) -> None:
         os._exit(1)  # the supervisor is gone
 
     def _terminated(self, number: int, _frame: object) -> None:
@@ -168,17 +190,16 @@ class Worker:
     def _stop(self) -> NoReturn:
         if self._mode:
             self._mode.commit(final=True)
-        _exit(self._exit_status)
+        self._exit(self._exit_status)
 
     def abort(self, error: BaseException) -> NoReturn:
         """For a fault that is not one sample's, and so ends the build."""
         is_ours = isinstance(error, Error) and type(error).__module__ == Error.__module__
         self._channel.send(Fatal(error if is_ours else BuildError(f"A worker failed.\n{cause_of(error).text}")))
-        _exit(1)
+        self._exit(1)
 
-
-def _exit(status: int) -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-    os._exit(status)
+    def _exit(self, status: int) -> NoReturn:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(status)

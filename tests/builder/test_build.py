@@ -254,7 +254,7 @@ class Plain:
         ("job.py:job --inputs job.py --set horizen=1", {}, "Did you mean horizon?"),
         ("job.py:job --inputs job.py --set horizon=far", {}, "horizon takes float"),
         ("job.py:job --inputs job.py --set horizon", {}, "NAME=VALUE"),
-        ("job.py:job --inputs job.py --workers 0", {}, "--workers is 0"),
+        ("job.py:job --inputs job.py --workers=-1", {}, "--workers is -1"),
         ("job.py:job --inputs job.py --max-memory lots", {}, "no size"),
         ("job.py:job --inputs job.py --keep --rebuild", {}, "one of the two"),
         ("job.py:nob --inputs job.py", {}, "defines no nob"),

@@ -50,6 +50,8 @@ class MemoryGuard:
 
     def enforce(self, crew: Sequence[Member], now: float) -> int:
         """Retire, hold or kill whoever must give way. Returns for how many more workers there is room."""
+        if self._pool.is_inline:
+            return 0 if crew else 1
         living = {member.use: member for member in crew if not member.is_killed}
         self._measure(list(living.values()))
         self._stretch(max((use.size for use in living if not use.samples), default=0))
