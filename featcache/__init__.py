@@ -12,6 +12,7 @@ from featcache.job.sample_rng import rng
 
 if TYPE_CHECKING:
     from featcache.builder.build import build
+    from featcache.dataset.copying.copy import copy
     from featcache.dataset.dataset import Dataset, concat, open
     from featcache.dataset.joins.join import join
     from featcache.ledger.index import index
@@ -29,6 +30,7 @@ __all__ = [
     "UsageError",
     "build",
     "concat",
+    "copy",
     "feature",
     "index",
     "join",
@@ -43,6 +45,7 @@ _LAZY = {
     "index": "featcache.ledger.index",
     "Dataset": "featcache.dataset.dataset",
     "concat": "featcache.dataset.dataset",
+    "copy": "featcache.dataset.copying.copy",
     "join": "featcache.dataset.joins.join",
     "open": "featcache.dataset.dataset",
 }

@@ -20,7 +20,7 @@ from zarr.storage import MemoryStore
 import featcache as fc
 from featcache.format.chunks.values import Path
 from featcache.format.schema import NUMERIC, Schema
-from featcache.storage import Store, is_remote, open_store
+from featcache.storage import Store, open_store, options_for_out
 
 BATCH_BYTES = 32 << 20
 BATCH_ROWS = 16_384
@@ -46,9 +46,7 @@ class Exported:
 def write_group(cache: str, out: str, options: dict[str, Any] | None) -> Exported:
     """Write the fixed-shape features, keys and tags of `cache` to `out`, where nothing may be yet."""
     dataset = fc.open(cache, storage_options=options)
-    # The options are the cache's, unless it is local: one kind of store refuses another's.
-    same_kind = not is_remote(cache) or cache.partition(":")[0] == out.partition(":")[0]
-    store = open_store(out, options if same_kind else None)
+    store = open_store(out, options_for_out(cache, out, options))
     _check_free(store)
     columns, left_out = _choose(dataset.schema)
     if columns:

@@ -108,6 +108,8 @@ def _lines(facts: dict[str, Any], causes: list[str], is_served: bool) -> Iterato
     if is_served and not facts["indexed"]:
         yield "fc.open serves the manifest of an earlier build."
     yield f"samples   {facts['samples']:,} in {show_count(facts['shards'], 'shard')}, {show_size(facts['bytes'])}"
+    if facts["copy"]:
+        yield "job       none: this is a copy"
     if facts["job"] is not None:
         unfinished = f", {facts['unfinished']:,} unfinished" if facts["unfinished"] else ""
         yield f"inputs    {facts['inputs']:,}{unfinished}"

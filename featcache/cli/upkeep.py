@@ -42,13 +42,15 @@ def verify(cache: str, storage_options: dict[str, Any] | None, repair: bool) -> 
         click.echo(f"Intact: {show_count(found.files, 'data file')}, {show_size(found.size)}.")
     elif repair:
         verification.repair()
-        click.echo(
-            f"Dealt with {' and '.join(parts)}. Run the build again: it computes only what was lost, and then indexes."
-        )
+        again = "Run the build again: it computes only what was lost, and then indexes."
+        if verification.is_copy:
+            again = "Run the same copy again: it copies only what was lost."
+        click.echo(f"Dealt with {' and '.join(parts)}. {again}")
     else:
+        again = "copy again" if verification.is_copy else "build again to recompute what was lost"
         raise CorruptError(
             f"Damaged: {' and '.join(parts)}. Restore the files, or run `featcache verify {store.url} --repair` and "
-            "build again to recompute what was lost."
+            f"{again}."
         )
 
 

@@ -91,8 +91,13 @@ class Chain:
         return self.bounds[-1]
 
     @cached_property
+    def readers(self) -> list[Reader]:
+        """One for each cache, those within joins too."""
+        return [reader for segment in self.segments for reader in segment.reader.readers]
+
+    @cached_property
     def sources(self) -> list[Source]:
-        return [source for segment in self.segments for source in segment.reader.sources]
+        return [reader.source for reader in self.readers]
 
     @property
     def places(self) -> str:

@@ -87,7 +87,6 @@ class Reader:
             raise UsageError(f"{source.store.url} has no feature {unknown[0]!r}. It has: {known}.")
         self.source = source
         self.features = list(footer.features) if features is None else features
-        self.sources = [source]
         self.digest = footer.digest
         self.tag_types = footer.tags
         self.column = source.column
@@ -104,6 +103,10 @@ class Reader:
 
     def __reduce__(self) -> tuple[object, ...]:
         return Reader, self._arguments
+
+    @property
+    def readers(self) -> list[Reader]:
+        return [self]
 
     @property
     def schema(self) -> Schema:
@@ -128,7 +131,7 @@ class Reader:
                 try:
                     decode(read(at), sample)
                 except Damage as damage:
-                    raise self._corrupt(row, file, damage) from None
+                    raise self.corrupt(row, file, damage) from None
                 except Absent:
                     if fetch:
                         return self._fetch_samples(np.array([row]))[0]
@@ -173,7 +176,7 @@ class Reader:
                 for number, (file, at) in zip(numbers, wanted)
                 if damage.file == file and damage.row in (None, at)
             )
-            raise self._corrupt(rows[number], file, damage) from None
+            raise self.corrupt(rows[number], file, damage) from None
         return [[next(chunks) for _ in reads.shard_rows] for reads in planned]
 
     def _fetch_samples(self, rows: NDArray[np.int64]) -> list[Sample]:
@@ -242,7 +245,7 @@ class Reader:
                 try:
                     decode(chunks[turn] if chunks else stored.read(at), target)
                 except Damage as damage:
-                    raise self._corrupt(rows[reads.numbers[turn]], stored.file, damage) from None
+                    raise self.corrupt(rows[reads.numbers[turn]], stored.file, damage) from None
 
         helpers = _helpers(reads)
         if not helpers:
@@ -254,7 +257,7 @@ class Reader:
         for future in started:
             future.result()
 
-    def _corrupt(self, row: int, file: ChunkFile, damage: Damage) -> CorruptError:
+    def corrupt(self, row: int, file: ChunkFile, damage: Damage) -> CorruptError:
         store = self.source.store
         try:
             name = repr(self.source.key(int(row)))

@@ -37,6 +37,8 @@ def open_newest(store: Store, disk_cache: CacheDir) -> Source:
         footer, metadata = manifest.read_footer(store, layout.MANIFEST)
     except FileNotFoundError:
         layout.require_cache(store)
+        if layout.copy_in(store):
+            raise layout.unfinished_copy(store) from None
         raise CacheError(
             f"{store.url} is not indexed: it has no {layout.MANIFEST}. "
             f"When every node's build has finished, run `featcache index {store.url}`."
@@ -211,6 +213,8 @@ def take(column: pa.ChunkedArray, rows: NDArray[np.int64]) -> pa.ChunkedArray:
         column = column.cast(pa.large_string())
     if not len(rows):
         return column[:0]
+    if rows[0] >= 0 and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
+        return column.slice(rows.item(0), len(rows))
     return column.take(arrow_numbers(rows, rows >= 0 if rows.min() < 0 else None))
 
 

@@ -69,6 +69,8 @@ def _in_cache(reader: Reader, rows: Ints) -> Iterator[object]:
     tables = [(footer.shard_ids, runs) for runs in footer.runs if set(producers) & set(runs.producers)]
     # Keys and tags are from the first producer's receipts, until they are replaced.
     tables += [footer.tag_rows] if footer.tag_rows else [(footer.shard_ids, runs) for runs in footer.runs[:1]]
+    if not tables:  # its samples have no features
+        yield from (footer.digest, rows)
     for ids, runs in tables:
         shards, shard_rows = runs.locate(rows)
         yield np.ascontiguousarray(ids[shards]).reshape(-1)

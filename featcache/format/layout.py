@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from contextlib import suppress
 
 from featcache.errors import CacheError, CorruptError, UsageError
 from featcache.storage import Store
@@ -18,9 +19,11 @@ PLANS, SHARDS, RECEIPTS, MANIFESTS, PROGRESS = "plans", "shards", "receipts", "m
 PROVENANCE = "provenance"
 SUMMARY = "receipts.summary"
 CLAIMS = "claims"  # of elastic nodes: empty files, which are only hints
+COPY_NOTES = "copied"  # of a copy, which has these in place of plans and receipts
 ID = re.compile(r"[0-9a-f]{24}")
 RUN = 8  # an id's first characters, which tell the run that made it
 OPENING = "0000"  # comes next in the id of a receipt that only begins revisions, and then a digest of what it says
+_IGNORED = (".DS_Store", "lost+found")
 
 
 def new_id(run: str = "") -> str:
@@ -58,6 +61,17 @@ def version_of(store: Store) -> int:
     return max(version, 1)
 
 
+def copy_in(store: Store) -> str | None:
+    """Where `copy` made the cache, a name for the view that it was given."""
+    with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+        return str(json.loads(store.read(MARKER, 0, 4096))["copy"])
+    return None
+
+
+def unfinished_copy(store: Store) -> CacheError:
+    return CacheError(f"{store.url} is a copy that has not finished. Run the same copy again: it goes on from here.")
+
+
 def require_cache(store: Store) -> None:
     if is_cache(store):
         return
@@ -70,15 +84,18 @@ def require_cache(store: Store) -> None:
     raise CacheError(f"{store.url} {problem}. Check the path, or make a cache there with `featcache build`.")
 
 
+def strangers(names: list[str]) -> list[str]:
+    """Those of a folder's entries with which it does not count as empty."""
+    return [name for name in names if not name.startswith((TEMPORARY, "._")) and name not in _IGNORED]
+
+
 def check_out(store: Store) -> int:
     """The format of the cache at a build's `--out`, or 0 if the folder is empty. It must be one of the two."""
     if store.is_local and os.path.isfile(store.url):
         raise UsageError(f"--out {store.url} is a file. Give a new or empty folder.")
     # Listed first, so that a node which makes the cache at this moment is not taken for a stranger.
     names = [entry.name for entry in store.entries()]
-    others = [
-        name for name in names if not name.startswith((TEMPORARY, "._")) and name not in (".DS_Store", "lost+found")
-    ]
+    others = strangers(names)
     try:
         marked = version_of(store)
     except CorruptError:
@@ -90,8 +107,14 @@ def check_out(store: Store) -> int:
             f"--out {store.url} is not a cache, and is not empty: it holds {show_some(others)}. "
             "Give a new or empty folder. Nothing was changed."
         )
+    if marked and PLANS not in names and copy_in(store):
+        raise UsageError(
+            f"--out {store.url} is a copy, which knows nothing of its job, so no build can go on with it. Build into "
+            "the original or a new folder, or read this one with fc.open. Nothing was changed."
+        )
     return marked
 
 
-def create(store: Store) -> None:
-    store.write(MARKER, json.dumps({"featcache_format": FORMAT}).encode() + b"\n")
+def create(store: Store, *, copy: str | None = None) -> None:
+    facts = {"featcache_format": FORMAT, **({"copy": copy} if copy else {})}
+    store.write(MARKER, json.dumps(facts).encode() + b"\n")

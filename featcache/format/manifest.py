@@ -116,6 +116,10 @@ class Footer:
     def shard_layouts(self) -> NDArray[np.int64]:
         return self.shard_table[:, 1]
 
+    @property
+    def shard_sizes(self) -> NDArray[np.int64]:
+        return self.shard_table[:, _FIRST_SIZE:]
+
     def files(self, shard: int) -> list[tuple[Array, ChunkFile]]:
         name = self.shard_ids[shard].tobytes().hex()
         rows, layout, *sizes = self.shard_table[shard].tolist()

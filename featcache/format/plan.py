@@ -14,7 +14,7 @@ from featcache.errors import BuildError, CacheError
 from featcache.format import document, forms
 from featcache.format.chunks.chunk_file import Damage
 from featcache.format.document import TEXTS, Texts
-from featcache.format.layout import PLANS
+from featcache.format.layout import MANIFEST, PLANS, copy_in, unfinished_copy
 from featcache.storage import Store
 from featcache.units import show_some
 
@@ -132,6 +132,10 @@ def highest_plans(store: Store) -> tuple[int, list[str]]:
 
 def current_plan(store: Store) -> Plan:
     number, names = highest_plans(store)
+    if not names and copy_in(store):
+        if not store.names("", MANIFEST):
+            raise unfinished_copy(store)
+        raise CacheError(f"{store.url} is a copy, which is indexed already and has no job. Run this on the original.")
     if not names:
         raise CacheError(f"{store.url} has no plan yet. Run `featcache build` first.")
     if len(names) > 1:

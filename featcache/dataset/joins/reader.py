@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from featcache.dataset.chain import Chain, Ints, Transform
-from featcache.dataset.reader import Column, Sample
+from featcache.dataset.reader import Column, Reader, Sample
 from featcache.dataset.rows import RowMap
 from featcache.dataset.source import Source, as_kind, take
 from featcache.errors import UsageError
@@ -41,7 +41,7 @@ class Join:
             for number, link in enumerate(links)
         ]
         self.source: Source = links[0].chain.segments[0].reader.source
-        self.sources = [source for link in links for source in link.chain.sources]
+        self.readers: list[Reader] = [reader for link in self.links for reader in link.chain.readers]
         self.transforms: list[Transform] = [each for link in links for each in link.chain.transforms]
         self.schema = {
             path: leaf

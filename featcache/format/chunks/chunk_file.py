@@ -48,7 +48,7 @@ def intact(buffer: Buffer) -> bool:
     return crc32c(buffer) == RESIDUE
 
 
-def make_index(lengths: Sequence[int]) -> bytes:
+def make_index(lengths: Sequence[int] | NDArray[np.int64]) -> bytes:
     index = np.empty((len(lengths), 2), "<u8")
     index[:, 1] = lengths
     index[:, 0] = np.cumsum(index[:, 1]) - index[:, 1]

@@ -139,3 +139,30 @@ def decode(buffer: Buffer, tensors: bool = False) -> Any:
         return parse(header, split + len(_SHAPES), buffer, end)
     except MALFORMED as error:
         raise Damage("holds a malformed record") from error
+
+
+def unpack(buffer: Buffer) -> tuple[Structure, list[NDArray[Any]]]:
+    """What `encode` was given for a record that is known to be sound."""
+    end = PREFIX + _header_length(buffer)[0]
+    header = view_of(buffer)[PREFIX:end].tobytes()
+    split = header.index(_SHAPES)
+    structure, nodes = (_structure_in if split < _LONG else _structure_in.__wrapped__)(header[:split])
+    digits = header[split + len(_SHAPES) :].partition(b'"')[0]
+    axes = iter(struct.unpack(f">{len(digits) // 8}I", unhexlify(digits)))
+    arrays: list[Any] = [None] * len(nodes)
+    for place in _widest_first(nodes):
+        _, dtype, rank = nodes[place]
+        arrays[place] = np.ndarray([next(axes) for _ in range(rank)], DTYPES[dtype], view_of(buffer), end)
+        end += arrays[place].nbytes
+    return structure, arrays
+
+
+@lru_cache(256)
+def _structure_in(start: bytes) -> tuple[Structure, list[Structure]]:
+    """With its leaves."""
+
+    def as_tuples(node: Any) -> Any:
+        return tuple(map(as_tuples, node)) if type(node) is list else node
+
+    structure = as_tuples(json.loads(json.loads(start[len(_START) :])))
+    return structure, [node for _, node in leaves(structure)]

@@ -58,6 +58,8 @@ class Litter:
 
 def find_litter(store: Store, older_than: float) -> Litter:
     layout.require_cache(store)
+    if layout.copy_in(store):
+        return _litter_of_copy(store)
     # Files first, then runs, then receipts: whoever wrote a listed file is live now, or has written its receipt.
     files_in = {
         folder: store.entries(folder)
@@ -103,6 +105,21 @@ def find_litter(store: Store, older_than: float) -> Litter:
     for name, size in sizes.items():
         shard, array, *_ = f"{name}/".split("/")
         litter.size += size if doomed & {f"{SHARDS}/{shard}", f"{SHARDS}/{shard}/{array}"} else 0
+    return litter
+
+
+def _litter_of_copy(store: Store) -> Litter:
+    """Nothing in a copy becomes outdated. One that has not finished may be running, and leaves no heartbeat."""
+    before = time.time() if store.names("", layout.MANIFEST) else time.time() - _UNOWNED
+    litter = Litter([])
+    for folder in ("", SHARDS, MANIFESTS, layout.COPY_NOTES):
+        for entry in store.entries(folder):
+            if entry.name.startswith(TEMPORARY) and entry.modified <= before:
+                path = f"{folder}/{entry.name}".lstrip("/")
+                litter.paths.append(path)
+                litter.size += (
+                    sum(e.size for e in store.entries(path, recursive=True)) if entry.is_folder else entry.size
+                )
     return litter
 
 

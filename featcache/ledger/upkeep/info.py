@@ -73,6 +73,7 @@ class Overview:
             "causes": [(group.cause.line, group.count) for group in grouped(self._failures())],
             "skipped": counts.skipped,
             "skips": self._skips(),
+            "copy": not ledger and layout.copy_in(self._store) is not None,
             "job": ledger.plan.job if ledger else None,
             "settings": {
                 name: value

@@ -16,6 +16,7 @@ from crc32c import crc32c
 from featcache.errors import CorruptError, UsageError
 from featcache.format import layout, manifest, receipt
 from featcache.format.chunks.chunk_file import RESIDUE, ChunkFile, Damage, parse_index
+from featcache.format.copy_note import note_path
 from featcache.format.manifest import ROW_GROUP, Footer
 from featcache.format.plan import current_plan
 from featcache.format.provenance import read_provenance
@@ -63,16 +64,23 @@ class Verification:
         self._footer: Footer | None = None
         self._used: dict[Target, list[tuple[Ints, Ints]]] = defaultdict(list)
         self._threads = max(4, usable_cores()) if store.is_local else 16
+        self.is_copy = layout.copy_in(store) is not None
         self._add_manifest()
+        if not self.is_copy:
+            self._add_build()
+        elif self._footer is None and not self.findings.others:
+            raise layout.unfinished_copy(store)
+        self.findings.files, self.findings.size = len(self._used), sum(target.file.size for target in self._used)
+
+    def _add_build(self) -> None:
         try:
-            names = receipt.list_receipts(store)
+            names = receipt.list_receipts(self._store)
         except UsageError:  # a web server lists nothing
             if self._footer is None and not self.findings.others:
                 raise
         else:
             self._add_receipts(names)
             self._check_provenance()
-        self.findings.files, self.findings.size = len(self._used), sum(target.file.size for target in self._used)
 
     def _add_manifest(self) -> None:
         store, path = self._store, layout.MANIFEST
@@ -188,6 +196,9 @@ class Verification:
     def repair(self) -> None:
         for _, mend in self.findings.others:
             mend()
+        if self.is_copy:
+            self._store.remove({note_path(damage.target.shard) for damage in self.findings.damaged})
+            return
         voids = [
             (damage.target.shard, damage.target.array.producer, first, end)
             for damage in self.findings.damaged

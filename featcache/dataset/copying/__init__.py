@@ -1,0 +1,1 @@
+"""`fc.copy`: any view as a new cache, with nothing computed."""

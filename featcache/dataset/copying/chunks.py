@@ -1,0 +1,118 @@
+"""Many samples' chunks as they are stored, each verified: with one read where they lie close together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from featcache.dataset.chain import Ints
+from featcache.dataset.copying.pieces import Lot
+from featcache.dataset.local_chunks import LocalFile
+from featcache.dataset.source import Source
+from featcache.format.chunks.chunk_file import CHECKSUM, RESIDUE, Buffer, ChunkFile, Damage, crc32c, parse_index
+
+_MANY = 64  # chunks of one file, from which one read pays
+_SPARSEST = 4  # that read may pass over this many rows for each that is wanted
+_SMALL = 512  # bytes of a chunk, below which the call for its checksum costs more than the checksum
+
+
+class Chunks(NamedTuple):
+    buffers: list[Buffer]  # end to end, the chunks in order. One may hold several.
+    lengths: Ints
+
+
+class ChunkReader:
+    """For any number of threads."""
+
+    def __init__(self) -> None:
+        self._index = lru_cache(64)(_read_index)
+        self._local = lru_cache(16_384)(LocalFile)
+        self._file = lru_cache(16_384)(_file_of)
+
+    def read(self, lots: Sequence[Lot], number: int, count: int) -> Chunks:
+        """Of `count` samples that these lots hold between them, the chunks in each one's array of that `number`."""
+        buffers: list[Buffer] = [b""] * count
+        lengths = np.zeros(count, np.int64)
+        for lot in lots:
+            is_left = np.ones(len(lot.places), bool)
+            for own in _crowded(lot.shards):
+                near = lot.at(own)
+                if found := self._read_near(near, number):
+                    lengths[near.places] = found.lengths
+                    for place, buffer in zip(near.places[: len(found.buffers)].tolist(), found.buffers):
+                        buffers[place] = buffer
+                    is_left[own] = False
+            if is_left.any():
+                left = lot.at(is_left)
+                chunks = self._read_each(left, number)
+                lengths[left.places] = list(map(len, chunks))
+                for place, chunk in zip(left.places.tolist(), chunks):
+                    buffers[place] = chunk
+        return Chunks(list(filter(len, buffers)), lengths)
+
+    def _read_near(self, lot: Lot, number: int) -> Chunks | None:
+        """From one shard. None if they lie far apart, or if anything is amiss: `_read_each` then says what."""
+        if np.ptp(lot.shard_rows) > _SPARSEST * len(lot.places):
+            return None
+        source = lot.reader.source
+        file = self._file(source, lot.shards.item(0), lot.arrays[number].name)
+        with suppress(Damage, FileNotFoundError):
+            starts, lengths = self._index(source, file)[lot.shard_rows].T
+            first, end = int(starts.min()), int((starts + lengths).max())
+            data = memoryview(source.store.read(file.path, first, end))
+            if len(data) < end - first:
+                return None
+            is_one_stretch = (np.diff(starts) == lengths[:-1]).all() and (np.diff(lot.places) == 1).all()
+            if is_one_stretch and len(data) < _SMALL * len(lengths):
+                return Chunks([data], lengths) if _are_intact(data, lengths) else None
+            chunks = [data[at : at + length] for at, length in zip((starts - first).tolist(), lengths.tolist())]
+            if set(map(crc32c, chunks)) == {RESIDUE}:
+                return Chunks([data] if is_one_stretch else list(chunks), lengths)
+        return None
+
+    def _read_each(self, lot: Lot, number: int) -> Sequence[bytearray | NDArray[np.uint8]]:
+        source = lot.reader.source
+        files = [self._file(source, shard, lot.arrays[number].name) for shard in lot.shards.tolist()]
+        wanted = list(zip(files, lot.shard_rows.tolist()))
+        try:
+            if source.is_direct:
+                return [self._local(source.store, file).read(row) for file, row in wanted]
+            return source.remote.read_many(wanted)
+        except Damage as damage:
+            at = next(at for at, (file, row) in enumerate(wanted) if damage.file == file and damage.row in (None, row))
+            raise lot.reader.corrupt(lot.rows.item(at), files[at], damage) from None
+
+
+def _crowded(shards: NDArray[np.uint32]) -> list[Ints | slice]:
+    """For each shard that occurs often, where it does."""
+    if (shards == shards[0]).all():
+        return [slice(None)] if len(shards) >= _MANY else []
+    order = np.argsort(shards, kind="stable")
+    bounds = np.flatnonzero(np.diff(shards[order].astype(np.int64), prepend=-1, append=-1))
+    return [order[bounds[at] : bounds[at + 1]] for at in np.flatnonzero(np.diff(bounds) >= _MANY)]
+
+
+def _file_of(source: Source, shard: int, name: str) -> ChunkFile:
+    return next(file for array, file in source.footer.files(shard) if array.name == name)
+
+
+def _read_index(source: Source, file: ChunkFile) -> Ints:
+    return parse_index(file, source.store.read(file.path, file.index_start, file.size))
+
+
+def _are_intact(data: memoryview, lengths: Ints) -> bool:
+    """The checksum of sound chunks end to end follows from their lengths alone, so chunks of zeros have it too."""
+    if lengths.min() < CHECKSUM:
+        return False
+    model = np.zeros(len(data), np.uint8)
+    present = np.flatnonzero(np.bincount(lengths))
+    checksums = np.zeros(present[-1] + 1, "<u4")
+    checksums[present] = [crc32c(model[: length - CHECKSUM]) for length in present.tolist()]
+    words = np.ndarray(len(model) - CHECKSUM + 1, "<u4", model.data, 0, (1,))  # one begins at each byte
+    words[np.cumsum(lengths) - CHECKSUM] = checksums[lengths]
+    return crc32c(model) == crc32c(data)
