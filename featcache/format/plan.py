@@ -130,6 +130,11 @@ def highest_plans(store: Store) -> tuple[int, list[str]]:
     return number, [match[0] for match in found if int(match[1]) == number]
 
 
+def newest_digests(store: Store) -> set[str]:
+    """Of the highest plans."""
+    return {match[2] for match in map(_NAME.fullmatch, highest_plans(store)[1]) if match}
+
+
 def current_plan(store: Store) -> Plan:
     number, names = highest_plans(store)
     if not names and copy_in(store):

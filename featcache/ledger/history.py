@@ -10,7 +10,7 @@ from typing import NamedTuple, Optional
 import numpy as np
 
 from featcache.format.fingerprint import Difference, Fingerprint, Kind, differences, show_differences
-from featcache.format.provenance import UNRECORDED, Provenance, Result, Verdict
+from featcache.format.provenance import UNRECORDED, Provenance, Result, Verdict, show_field
 from featcache.ledger.ledger import Ledger
 from featcache.ledger.spans import groups_of
 from featcache.units import show_some
@@ -27,9 +27,7 @@ class Conflict(NamedTuple):
 
 
 def _reason(verdict: Verdict, fields: list[str]) -> str:
-    """A NUL parts a field's feature from the path within it."""
-    shown = [field.replace("\0", "") for field in fields]
-    return f"{show_some(verdict.names)}, which changes {show_some(shown)}"
+    return f"{show_some(verdict.names)}, which changes {show_some(list(map(show_field, fields)))}"
 
 
 @dataclass(frozen=True)

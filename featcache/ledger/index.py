@@ -17,7 +17,7 @@ from featcache.format import layout, manifest
 from featcache.format.fingerprint import show_differences
 from featcache.format.manifest import Footer
 from featcache.format.many_files import map_files
-from featcache.format.plan import highest_plans
+from featcache.format.plan import highest_plans, newest_digests
 from featcache.format.provenance.reader import read_all_provenance
 from featcache.format.receipt import Receipt, each_receipt
 from featcache.ledger.heartbeat import read_runs, show_runs
@@ -127,8 +127,7 @@ def _caught_up(store: Store, ledger: Ledger | None) -> Ledger:
     """With every receipt, and of the newest plan."""
     if ledger is None:
         return Ledger.read(store)
-    _, newest = highest_plans(store)
-    if ledger.focus is None and len(newest) == 1 and ledger.plan.digest in newest[0]:
+    if ledger.focus is None and newest_digests(store) == {ledger.plan.digest}:
         return ledger.refreshed(store)
     fresh = Ledger.read(store, None, ledger.contexts, ledger.all_receipts)
     return fresh if fresh.plan.digest == ledger.plan.digest else fresh.with_contexts(None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,21 @@ def unrolled(starts: Ints, lengths: Ints) -> Ints:
     return np.arange(bounds[-1], dtype=np.int64) + np.repeat(starts - bounds[:-1], lengths)
 
 
+def distinct(values: NDArray[Any]) -> NDArray[Any]:
+    """As `np.unique`, which imports `numpy.ma` first, and takes longer for that than a short build for its ledger."""
+    in_order = np.sort(values)
+    return np.concatenate([in_order[:1], in_order[1:][in_order[1:] != in_order[:-1]]])
+
+
+def among(values: NDArray[Any], others: ArrayLike) -> Mask:
+    """As `np.isin`, which calls `np.unique`."""
+    in_order = np.sort(others)
+    if not (len(in_order) and len(values)):
+        return np.zeros(len(values), bool)
+    is_there: Mask = in_order[np.searchsorted(in_order[:-1], values)] == values
+    return is_there
+
+
 def groups_of(numbers: NDArray[Any]) -> Iterator[tuple[int, Ints]]:
     """Each different number, with the places that have it."""
     order = np.argsort(numbers, kind="stable")
@@ -54,6 +69,20 @@ class Spans(NamedTuple):
         starts, reach = starts[order], np.maximum.accumulate(ends[order])
         gaps = np.flatnonzero(starts[1:] > reach[:-1])
         return cls(joined([starts[:1], starts[gaps + 1]]), joined([reach[gaps], reach[-1:]]))
+
+    @classmethod
+    def between(cls, start: int, end: int) -> Spans:
+        return cls.of(np.array([start], np.int64), np.array([end], np.int64))
+
+    @classmethod
+    def union(cls, parts: Iterable[Spans]) -> Spans:
+        parts = list(parts)
+        return cls.of(joined([part.starts for part in parts]), joined([part.ends for part in parts]))
+
+    @property
+    def length(self) -> int:
+        """How many integers it has."""
+        return int((self.ends - self.starts).sum())
 
     def clip(self, starts: Ints, ends: Ints) -> tuple[Ints, Ints, Ints]:
         """The parts of some ranges that lie in this set: which range each is from, its start and its end."""
@@ -80,6 +109,32 @@ class Spans(NamedTuple):
         part = np.maximum(0, points - joined([self.starts, [_END]])[whole])
         counts: Ints = offsets(self.ends - self.starts)[whole] + part
         return counts
+
+    def points_at(self, ranks: Ints) -> Ints:
+        """The reverse of `below`: the set's integers that have so many of the others before them."""
+        before = offsets(self.ends - self.starts)
+        own = before.searchsorted(ranks, "right") - 1
+        points: Ints = self.starts[own] + ranks - before[own]
+        return points
+
+    def point_at(self, rank: int) -> int:
+        return int(self.points_at(np.array([rank], np.int64))[0])
+
+    def longest(self) -> Spans:
+        last = np.argsort(self.ends - self.starts)[-1:]
+        return Spans(self.starts[last], self.ends[last])
+
+    def touching(self, others: Spans) -> Spans:
+        """Those of the ranges, each whole, that have a point of the others."""
+        has_some = others.below(self.ends) > others.below(self.starts)
+        return Spans(self.starts[has_some], self.ends[has_some])
+
+    def bridged(self, barriers: Spans) -> Spans:
+        """With each gap closed that has no point of the barriers."""
+        starts: Ints = self.ends[:-1]
+        ends: Ints = self.starts[1:]
+        is_clear = barriers.below(ends) == barriers.below(starts)
+        return self | Spans(starts[is_clear], ends[is_clear])
 
     def bounds(self, start: int, end: int) -> list[int]:
         """Start, end, start, end... of the ranges that lie between two points, counted from the first."""

@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from featcache.format.receipt import UNKNOWN
-from featcache.ledger.spans import Spans, offsets
+from featcache.ledger.spans import Spans
 from featcache.progress import say
 from featcache.units import show_text
 from featcache.worker.channel import WorkerChannel
@@ -95,8 +95,7 @@ class Costs(NamedTuple):
 def cuts_of(work: Work, count: int, position: int, pace: Costs, recall: Recall) -> list[int]:
     """Where the parts begin that are worth giving away of what `work` has from `position` on, in WHOLEths."""
     lacking = _lacking(work, position, min(count, work.part.positions(count)[1]))
-    before = offsets(lacking.ends - lacking.starts)
-    left = int(before[-1])
+    left = lacking.length
     seconds = left * pace.sample * recall.share
     parts = min(recall.parts, left - 1, int((seconds - recall.delay) / (SHORTEST_PART + 2 * pace.listing)))
     if parts < 1:
@@ -105,9 +104,7 @@ def cuts_of(work: Work, count: int, position: int, pace: Costs, recall: Recall) 
     kept = 1 - recall.share
     shares = (kept + each * np.arange(parts)) / (kept + each * parts)
     ranks = np.clip(np.round(shares * left).astype(np.int64), 1, left - 1)
-    spans = before.searchsorted(ranks, "right") - 1
-    positions = lacking.starts[spans] + ranks - before[spans]
-    cuts = sorted({first * WHOLE // count for first in positions.tolist()})
+    cuts = sorted({first * WHOLE // count for first in lacking.points_at(ranks).tolist()})
     return [cut for cut in cuts if Part(cut, WHOLE).positions(count)[0] > position]
 
 
@@ -115,7 +112,7 @@ def _lacking(work: Work, first: int, end: int) -> Spans:
     def spans(bounds: Bounds) -> Spans:
         return Spans.of(np.array(bounds[::2], np.int64), np.array(bounds[1::2], np.int64))
 
-    wanted = spans([max(first, work.cursor), end])
+    wanted = Spans.between(max(first, work.cursor), end)
     if work.chosen is not None:
         wanted &= spans(work.chosen)
     held = wanted

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from featcache.ledger.spans import Spans
+from featcache.ledger.spans import Spans, among, distinct
 
 POINTS = np.arange(32)
 ranges = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=6)
@@ -42,3 +42,16 @@ def test_clipping_keeps_each_part_with_its_range(pairs, cut):
     spans, points = both(pairs)
     parts = [(source, point) for source, start, end in zip(*spans.clip(*columns(cut))) for point in range(start, end)]
     assert parts == [(n, point) for n, (start, end) in enumerate(cut) for point in range(start, end) if point in points]
+
+
+@given(ranges)
+def test_points_by_their_ranks(pairs):
+    spans, points = both(pairs)
+    assert spans.points_at(np.arange(spans.length)).tolist() == sorted(points)
+
+
+@given(st.lists(st.integers(0, 12)), st.lists(st.integers(0, 120)), st.sampled_from([np.int64, "S", "U"]))
+def test_distinct_and_among(some, others, dtype):
+    values, wanted = np.array(some, np.int64).astype(dtype), np.array(others, np.int64).astype(dtype).tolist()
+    assert distinct(values).tolist() == sorted(set(values.tolist()))
+    assert among(values, wanted).tolist() == [number in others for number in some]

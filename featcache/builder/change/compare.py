@@ -34,10 +34,6 @@ def feature_of(field: str) -> str:
     return field.partition("\0")[0]
 
 
-def shown(field: str) -> str:
-    return field.replace("\0", "")
-
-
 def _leaves(value: object, path: Path) -> Iterator[tuple[Path, object]]:
     if isinstance(value, dict) and value:
         for key, part in value.items():

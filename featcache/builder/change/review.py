@@ -6,20 +6,21 @@ import math
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
-from featcache.builder.change.compare import shown
 from featcache.builder.change.judge import Question, doubts, open_questions
-from featcache.builder.change.probe import FIRST_CALLS, Comparison, Conditions, probe
-from featcache.builder.change.trials import Stock
 from featcache.builder.node import Node
 from featcache.builder.planning import Outlook
 from featcache.format.fingerprint import Difference, Fingerprint, Kind, differences, show_differences
 from featcache.format.plan import Identity
-from featcache.format.provenance import UNRECORDED, Result, Verdict
+from featcache.format.provenance import UNRECORDED, Result, Verdict, show_field
 from featcache.job.fingerprint.reach import Reach
 from featcache.ledger.history import ProducerHistory
 from featcache.progress import say
 from featcache.units import show_count, show_some
+
+if TYPE_CHECKING:
+    from featcache.builder.change.probe import Comparison, Conditions
 
 _OLDER = "an earlier release, which noted too little of the job, built it"
 
@@ -124,6 +125,9 @@ def answer(node: Node, outlook: Outlook, reviews: Collection[Review]) -> None:
         )
     if not asked:
         return
+    from featcache.builder.change.probe import FIRST_CALLS, probe  # most builds need none
+    from featcache.builder.change.trials import Stock
+
     say(f"Probing, since {_subject([q for _, q in asked])}: the job is called up to {2 * FIRST_CALLS} times.")
     stocks = [
         Stock(review.number, sorted(number for maker in question.makers for number in review.history.makers[maker]))
@@ -137,6 +141,8 @@ def answer(node: Node, outlook: Outlook, reviews: Collection[Review]) -> None:
 
 
 def conditions_of(reviews: Sequence[Review], changed: Sequence[tuple[Review, Difference]]) -> Conditions:
+    from featcache.builder.change.probe import Conditions
+
     paths = [review.reach.paths.get(difference.name, "") for review, difference in changed]
     folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths if os.path.exists(path)]
     return Conditions(
@@ -152,7 +158,7 @@ def show_fields(fields: Collection[str], comparison: Comparison) -> str:
     sizes = {name: comparison.gaps[name].size if name in comparison.gaps else math.inf for name in sorted(fields)}
     return show_some(
         [
-            shown(name) + (f" (by up to {size:.3g})" if math.isfinite(size) else "")
+            show_field(name) + (f" (by up to {size:.3g})" if math.isfinite(size) else "")
             for name, size in sizes.items()
             if f"{name}'s shape" not in fields
         ]
@@ -184,5 +190,5 @@ def _conclude(review: Review, question: Question, comparison: Comparison) -> Non
     review.verdicts.append(verdict._replace(result=Result.UNKNOWN))
     reason = f"the probe failed ({comparison.problem})"
     if unknown:
-        reason = f"{show_some(sorted({shown(name) for name in unknown}))} may differ each time it is computed"
+        reason = f"{show_some(sorted({show_field(name) for name in unknown}))} may differ each time it is computed"
     review.notes.append(f"Warning: {subject}. Whether that matters to {label} is not known: {reason}.")

@@ -13,7 +13,7 @@ from featcache.builder.stored import Stored, row_at
 from featcache.format.document import digest, utf8
 from featcache.job.stages import Tags
 from featcache.ledger.ledger import Ledger
-from featcache.ledger.spans import Ints, Spans, offsets
+from featcache.ledger.spans import Ints, Spans
 
 SKIPPED = "whether it is skipped"
 KEYS = "which samples it gives"
@@ -54,11 +54,7 @@ def _with(chosen: Ints, wanted: Ints) -> Ints:
 
 
 def _spread_over(spans: Spans, count: int) -> Ints:
-    bounds = offsets(spans.ends - spans.starts)
-    ranks = _spread(bounds.item(-1), count)
-    own = bounds.searchsorted(ranks, "right") - 1
-    points: Ints = spans.starts[own] + ranks - bounds[own]
-    return points
+    return spans.points_at(_spread(spans.length, count))
 
 
 class Holdings:
@@ -111,7 +107,7 @@ class Holdings:
         if trial.place not in self._inputs:
             return None
         samples: Samples = {}
-        for at in _spread_over(self._computed & Spans(np.array([start]), np.array([end])), _OF_A_GENERATOR).tolist():
+        for at in _spread_over(self._computed & Spans.between(start, end), _OF_A_GENERATOR).tolist():
             row = row_at(self._pieces, at)
             assert row
             key, tags = stored.key_and_tags(row)

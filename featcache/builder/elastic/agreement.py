@@ -8,7 +8,7 @@ from featcache.builder.node import Node
 from featcache.builder.planning import Outlook
 from featcache.builder.selection import list_inputs
 from featcache.errors import BuildError
-from featcache.format.plan import UNLISTED, highest_plans
+from featcache.format.plan import UNLISTED, newest_digests
 from featcache.storage import Store
 from featcache.worker.protocol import Listings, Returned
 
@@ -16,8 +16,7 @@ _SOME = 16  # inputs
 
 
 def refuse_another_plan(outlook: Outlook, store: Store) -> None:
-    _, newest = highest_plans(store)
-    if not all(outlook.plan.digest in name for name in newest):
+    if newest_digests(store) - {outlook.plan.digest}:
         raise BuildError(
             f"Another node builds {store.url} with other inputs, files of other sizes, another job or other settings, "
             "so this one stops. Give all nodes the same command and data, and run it again; finished work is kept."

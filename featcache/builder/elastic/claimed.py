@@ -83,7 +83,7 @@ class Claimed:
                 units.append(place if is_whole else self._describe(place)._replace(part=Part(first, last)))
                 self._taken += last - first
                 start = reached = place * WHOLE + last
-        self._queue &= ~line.stretch(0, reached)
+        self._queue &= ~Spans.between(0, reached)
         self.tally.remove(units)
         return units
 
@@ -112,29 +112,29 @@ class Claimed:
     def withdraw_from(self, others: Spans) -> None:
         """Another node has claimed it too. If that one withdraws as well, it is free again."""
         with self.lock:
-            if line.length(shared := self._queue & others):
+            if (shared := self._queue & others).length:
                 self._release(shared)
 
     def release(self, count: int) -> Spans:
         """Gives up so many of the units that no worker has, the last ones."""
         with self.lock:
             freed = NO_SPANS
-            if count and (queued := line.length(self._queue)):
-                start = line.floor(line.point_at(self._queue, max(0, queued - count * WHOLE)))
-                freed = self._queue & ~line.stretch(0, start)
-            units = self._returned.take(max(0, count - math.ceil(line.length(freed) / WHOLE)), is_new=False)
+            if count and (queued := self._queue.length):
+                start = line.floor(self._queue.point_at(max(0, queued - count * WHOLE)))
+                freed = self._queue & ~Spans.between(0, start)
+            units = self._returned.take(max(0, count - math.ceil(freed.length / WHOLE)), is_new=False)
             # What has killed a worker stays, since only this node has counted that.
             self._returned.give_back([unit for unit in units if _has_history(unit)])
             units = [unit for unit in units if not _has_history(unit)]
             self.tally.add(units)
             freed |= line.of_units(units)
-            if line.length(freed):
+            if freed.length:
                 self._release(freed)
             return freed
 
     def _release(self, spans: Spans) -> None:
         self._queue &= ~spans
-        self.held &= ~line.bridged(spans, self._left)
+        self.held &= ~spans.bridged(self._left)
 
 
 def _has_history(unit: Unit) -> bool:

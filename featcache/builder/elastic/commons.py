@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Sequence
 
-from featcache.builder.elastic import line
 from featcache.builder.elastic.board import Board, Peer
 from featcache.builder.elastic.remainder import Remainder
 from featcache.ledger.receipts.summary import write_summary
@@ -38,14 +37,14 @@ class Commons:
 
     @property
     def held(self) -> Spans:
-        return line.union(peer.claims.held for peer in self.live)
+        return Spans.union(peer.claims.held for peer in self.live)
 
     @property
     def offered(self) -> Spans:
-        return line.union(peer.claims.offered for peer in self.live)
+        return Spans.union(peer.claims.offered for peer in self.live)
 
     def unclaimed(self, own: Spans) -> Spans:
-        return ~line.union([own, self.held, *self._unread().values()])
+        return ~Spans.union([own, self.held, *self._unread().values()])
 
     def free(self, own: Spans) -> Spans:
         return self.remainder.spans & self.unclaimed(own)
@@ -69,21 +68,21 @@ class Commons:
         """
         taken = own | self.held
         unread = {run: spans & ~taken for run, spans in sorted(self._unread().items())}
-        runs = [run for run, spans in unread.items() if line.length(spans)]
+        runs = [run for run, spans in unread.items() if spans.length]
         first = int(position * len(runs))
         runs = runs[first:] + runs[:first]
         count = math.ceil(len(runs) / (len(self.live) + 1))
         gone: list[str] = []
-        while runs and not line.length(self.free(own)):
+        while runs and not self.free(own).length:
             self.read(runs[:count])
             gone += [run for run in runs[:count] if self._board.peers[run].is_gone]
             del runs[:count]
         if not gone:
             return NO_SPANS
         free = self.free(own)
-        if undone := sum(line.length(unread[run] & free) > 0 for run in gone):
+        if undone := sum((unread[run] & free).length > 0 for run in gone):
             say(f"Taking over from {show_count(undone, 'node')} that stopped.")
-        return line.union(unread[run] for run in gone) & self.unclaimed(own) & ~line.longest(free)
+        return Spans.union(unread[run] for run in gone) & self.unclaimed(own) & ~free.longest()
 
     def _lapsed(self) -> dict[str, Spans]:
         return {
@@ -96,4 +95,4 @@ class Commons:
         lapsed = self._lapsed()
         self._read_for = {run: spans for run, spans in self._read_for.items() if run in lapsed}  # one may come back
         unread = {run: spans & ~self._read_for.get(run, NO_SPANS) for run, spans in lapsed.items()}
-        return {run: spans for run, spans in unread.items() if line.length(spans)}
+        return {run: spans for run, spans in unread.items() if spans.length}

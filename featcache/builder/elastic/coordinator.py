@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from featcache.builder.elastic import line, policy
+from featcache.builder.elastic import policy
 from featcache.builder.elastic.agreement import refuse_another_plan
 from featcache.builder.elastic.board import Beat, Board, Claims, State
 from featcache.builder.elastic.claimed import Claimed
@@ -161,7 +161,7 @@ class Coordinator:
         board.post(self._claims())
         board.beat(if_changed=True)
 
-        is_on_duty = self._doing is _Doing.STARVING and not line.length(free) and lookout.is_on_duty()
+        is_on_duty = self._doing is _Doing.STARVING and not free.length and lookout.is_on_duty()
         if is_on_duty and lookout.is_all_tried(self._beat().state, self._claims()):
             self._doing = _Doing.FINISHING
             board.beat()
@@ -170,7 +170,7 @@ class Coordinator:
                 self._doing = _Doing.STARVING
             else:
                 self.ending = Ending.FINISH
-        return self._doing is _Doing.WORKING and not starved and line.length(free) > 0
+        return self._doing is _Doing.WORKING and not starved and free.length > 0
 
     def _claim(self, starved: Sequence[Beat], idle: int) -> _Doing:
         commons, claimed = self.commons, self.claimed
@@ -183,14 +183,14 @@ class Coordinator:
         wanted = NO_SPANS
         if not policy.should_yield(self._beat(), starved):
             wanted = policy.choose(free, unclaimed, crowd, appetite, splits=self._splits) | adopted
-        if not line.length(wanted):
+        if not wanted.length:
             return _Doing.STARVING if idle else _Doing.WORKING
 
         self._doing = _Doing.CLAIMING
         self.board.beat(if_changed=True)
-        won = line.touching(self._uncontested(wanted), free)
-        claimed.add(won | (adopted & ~line.touching(adopted, free)), free)
-        return _Doing.WORKING if line.length(won) else _Doing.BACKING_OFF
+        won = self._uncontested(wanted).touching(free)
+        claimed.add(won | (adopted & ~adopted.touching(free)), free)
+        return _Doing.WORKING if won.length else _Doing.BACKING_OFF
 
     def _uncontested(self, wanted: Spans) -> Spans:
         """A node posts its claim and then looks, so of two that claim at once, at least one sees the other.
@@ -201,8 +201,8 @@ class Coordinator:
         own = self._claims()
         board.post(own._replace(held=own.held | wanted))
         board.look()
-        wanted &= ~line.union(peer.claims.held for peer in commons.live if peer.run < self._run)
-        if line.length(wanted & commons.held):
+        wanted &= ~Spans.union(peer.claims.held for peer in commons.live if peer.run < self._run)
+        if (wanted & commons.held).length:
             board.post(own._replace(held=own.held | wanted))
             time.sleep(_WITHDRAWAL * board.looking_seconds)
             board.look()

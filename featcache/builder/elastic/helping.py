@@ -59,7 +59,7 @@ class Helper:
             if len(claimed) and self._recalled_from is held:
                 self._released = claimed.release(len(claimed))
                 self._recalled_from = claimed.held
-            elif need and need.starved and not line.length(self._released & need.free):
+            elif need and need.starved and not (self._released & need.free).length:
                 self._answer(need, supervisor, now)
             self._take_stock(members)
             claimed.has_uncommitted |= supervisor.has_remains
@@ -69,8 +69,8 @@ class Helper:
     def _take_stock(self, members: Sequence[Member]) -> None:
         """An offer ends when its work is committed here after all."""
         self._offers = {member: end for member in members if (end := self._offers.get(member, 0)) > member.settled}
-        if self._offers or line.length(self.offered):
-            self.offered = line.union(self._offered_by(member) for member in self._offers)
+        if self._offers or self.offered.length:
+            self.offered = Spans.union(self._offered_by(member) for member in self._offers)
         self._claimed.has_uncommitted = any(
             member.units and member.settled + len(member.units) > self._offers.get(member, 0) for member in members
         )
@@ -81,7 +81,7 @@ class Helper:
         if len(claimed):
             spare = max(0, len(claimed) - supervisor.free)  # or idle nodes would pass the last unit round for ever
             self._released = claimed.release(policy.units_to_release(spare, mine, self._workers, need.starved))
-            if line.length(self._released):
+            if self._released.length:
                 return
         elif any(member.is_busy for member in supervisor.members):
             supervisor.recall(policy.share_to_release(mine, self._workers, need.starved))
@@ -99,7 +99,7 @@ class Helper:
         age = self.pace.age(member, now)
         if not member.is_busy or member in self._offers or not policy.is_overdue(age, mine, need.starved):
             return False
-        is_disputed = line.length(line.of_units(member.units) & need.offered)
+        is_disputed = (line.of_units(member.units) & need.offered).length
         return not is_disputed or policy.is_overdue(age, mine, need.starved, _SECOND_OPINION)
 
     def _offered_by(self, member: Member) -> Spans:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 
-from featcache.builder.elastic import line
 from featcache.builder.elastic.board import Board, Claims, State
 from featcache.builder.elastic.commons import Commons
 
@@ -43,9 +42,9 @@ class Lookout:
         commons = self._commons
         untaken = (own.offered | commons.offered) & commons.remainder.spans & ~(own.held | commons.held)
         is_anyone_busy = State.BUSY in [state, *(peer.beat.state for peer in commons.live)]
-        is_settled = not is_anyone_busy and not line.length(untaken)
+        is_settled = not is_anyone_busy and not untaken.length
         was_settled, self._was_settled = self._was_settled, is_settled
-        self._has_seen_offers |= line.length(own.offered | commons.offered) > 0
+        self._has_seen_offers |= (own.offered | commons.offered).length > 0
         if is_settled or (self._has_seen_offers and time.monotonic() > commons.next_reading):
             commons.read_for_all()
         return not commons.remainder.inputs.any() or (is_settled and was_settled)

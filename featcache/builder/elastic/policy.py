@@ -39,33 +39,33 @@ def choose(free: Spans, unclaimed: Spans, crowd: Crowd, appetite: Appetite, *, s
     Claims shrink with what is free, so a node makes few, and the last ones are small. A claim also covers the finished
     inputs between its free ones, so that it is few stretches.
     """
-    total = line.length(free)
+    total = free.length
     idle, lead, follows = appetite
     ahead = line.floor(max(total // (2 * crowd.nodes), min(2 * lead, total // crowd.nodes)))
     size = max(ahead, min(max(idle * WHOLE, lead * (idle > 0)), -(-total // crowd.takers)))
     if not size:
         return NO_SPANS
-    if follows is not None and _goes_on(free & ~line.stretch(0, follows), unclaimed, follows):
+    if follows is not None and _goes_on(free & ~Spans.between(0, follows), unclaimed, follows):
         start = follows
     else:
-        start = line.point_at(free, min(int(total * crowd.position), total - size))
-    first_input = line.stretch(line.floor(start), line.floor(start) + WHOLE)
+        start = free.point_at(min(int(total * crowd.position), total - size))
+    first_input = Spans.between(line.floor(start), line.floor(start) + WHOLE)
     # Only the node that runs an input knows whether parts of it are worth having, so no other makes the first cut.
-    may_cut = splits and size < WHOLE and 0 < line.length(free & first_input) < WHOLE
+    may_cut = splits and size < WHOLE and 0 < (free & first_input).length < WHOLE
     start = start if may_cut else line.floor(start)
-    offset = line.length(free & line.stretch(0, start))
-    last = line.point_at(free, min(offset + size, total) - 1)
+    offset = (free & Spans.between(0, start)).length
+    last = free.point_at(min(offset + size, total) - 1)
     is_in_first = line.floor(last) == line.floor(start)
     end = last + 1 if may_cut and is_in_first else line.floor(last) + WHOLE
-    chosen = line.stretch(start, end)
+    chosen = Spans.between(start, end)
     is_short = free.ends - free.starts < _SHORT_PART
-    chosen |= line.touching(Spans(free.starts[is_short], free.ends[is_short]), chosen)
-    return line.touching(chosen & unclaimed, free)
+    chosen |= Spans(free.starts[is_short], free.ends[is_short]).touching(chosen)
+    return (chosen & unclaimed).touching(free)
 
 
 def _goes_on(free: Spans, unclaimed: Spans, point: int) -> bool:
     """Whether something is free between the point and the next claim."""
-    return line.length(line.touching(unclaimed, line.stretch(point, point + 1)) & free) > 0
+    return (unclaimed.touching(Spans.between(point, point + 1)) & free).length > 0
 
 
 def share_to_release(mine: Beat, workers: int, starved: Sequence[Beat]) -> float:

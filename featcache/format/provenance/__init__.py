@@ -122,3 +122,8 @@ def read_provenance(store: Store, path: str) -> Provenance:
             for identity, code, values, is_pinned, verdicts in facts.pop("producers")
         ]
         return Provenance(**facts, producers=producers)
+
+
+def show_field(field: str) -> str:
+    """In a verdict, a NUL parts a field's feature from the path within it."""
+    return field.replace("\0", "")

@@ -27,10 +27,14 @@ class _Reading:
     def read(self, *, exactly: bool) -> None:
         if exactly or not self.exact_at:
             self.exact_at = time.monotonic()
-            self.held, private, _ = pages.exactly(self.pid)
-            self.shared = self.held - private
+            found = pages.exactly(self.pid)
+            self.held = found.held
+            self.shared = found.held - self._own_of(found)
         else:
             self.held = pages.held(self.pid)
+
+    def _own_of(self, found: pages.Pages) -> int:
+        return found.private
 
     @property
     def own(self) -> int:
@@ -51,12 +55,10 @@ class _SubprocessReading(_Reading):
             self.exact_at = time.monotonic()
         if self._is_fork and not self.exact_at and pages.is_borrowing(self.pid, psutil.Process(self.pid).ppid()):
             return
-        if exactly or not self.exact_at:
-            self.exact_at = time.monotonic()
-            self.held, _, part = pages.exactly(self.pid)
-            self.shared = self.held - part
-        else:
-            self.held = pages.held(self.pid)
+        super().read(exactly=exactly)
+
+    def _own_of(self, found: pages.Pages) -> int:
+        return found.part
 
 
 class Meter:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from featcache.builder.elastic import line, policy
 from featcache.builder.elastic.board import Beat, Board, Claims, State
 from featcache.builder.elastic.claimed import Claimed
+from featcache.ledger.spans import Spans
 from featcache.pool.tally import Tally
 from featcache.storage import open_store
 from featcache.worker.protocol import WHOLE, Work
@@ -18,7 +19,7 @@ quarters = st.sets(st.integers(0, 4 * INPUTS - 1))
 
 
 def spans(points):
-    return line.union(line.stretch(point * QUARTER, (point + 1) * QUARTER) for point in points)
+    return Spans.union(Spans.between(point * QUARTER, (point + 1) * QUARTER) for point in points)
 
 
 def points(some):
@@ -35,8 +36,8 @@ def test_an_idle_node_claims_free_work_and_nothing_of_another_node(left, claimed
     crowd = policy.Crowd(nodes, data.draw(st.integers(1, nodes)), position)
     follows = data.draw(st.sampled_from([None, *spans(claimed).ends.tolist(), *range(0, INPUTS * WHOLE, WHOLE)]))
     claim = policy.choose(free, unclaimed, crowd, policy.Appetite(2, lead * WHOLE, follows), splits=splits)
-    assert bool(line.length(claim & free)) == bool(line.length(free))
-    assert not line.length(claim & spans(claimed))
+    assert bool((claim & free).length) == bool(free.length)
+    assert not (claim & spans(claimed)).length
     shared = {point // 4 for point in claimed}
     assert all(bound % WHOLE == 0 or bound // WHOLE in shared for bound in [*claim.starts, *claim.ends])
 
