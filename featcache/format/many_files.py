@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from featcache.storage import Store
@@ -20,8 +19,7 @@ _TRIALS = 9
 def map_files(store: Store, call: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """Threads that never wait only fight for the interpreter, so the first calls show whether a folder is a mount."""
     if not store.is_local:
-        with ThreadPoolExecutor(_THREADS) as threads:
-            return list(threads.map(call, items))
+        return _in_threads(_THREADS, call, items)
     results = []
     waited = 0
     for item in items[:_TRIALS]:
@@ -33,5 +31,12 @@ def map_files(store: Store, call: Callable[[T], U], items: Sequence[T]) -> list[
         return results + [call(item) for item in rest]
     step = max(1, -(-len(rest) // _ON_A_MOUNT))
     parts = [rest[first : first + step] for first in range(0, len(rest), step)]
-    with ThreadPoolExecutor(_ON_A_MOUNT) as threads:
-        return results + [result for part in threads.map(lambda some: list(map(call, some)), parts) for result in part]
+    done = _in_threads(_ON_A_MOUNT, lambda some: list(map(call, some)), parts)
+    return results + [result for part in done for result in part]
+
+
+def _in_threads(count: int, call: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    from concurrent.futures import ThreadPoolExecutor  # workers, and most local builds, need none
+
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(call, items))

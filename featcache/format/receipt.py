@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from featcache.format import document, forms, schema
 from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage
 from featcache.format.document import TEXTS, Texts
+from featcache.format.encoding import kernels
 from featcache.format.layout import ID, RECEIPTS
 from featcache.format.many_files import map_files
 from featcache.format.shard import ARRAY_FORM, Array
@@ -222,7 +223,7 @@ def read_rows(store: Store, receipt: Receipt, tags: Mapping[str, str]) -> pa.Tab
         _, columns = document.load(data[8 + int.from_bytes(data[:8], "little") :], {}, form)
         document.check_texts(columns["keys"], receipt.rows)
         keys = {
-            "key": document.arrow_texts(columns["keys"]).cast(pa.string()),
+            "key": kernels.cast(document.arrow_texts(columns["keys"]), pa.string()),
             KEY_HASH: arrow_numbers(columns["hashes"]),
         }
         return pa.table(keys | arrow_tags(columns["tags"], receipt.rows, tags))

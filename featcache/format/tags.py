@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from featcache.errors import Error, UsageError
 from featcache.format import forms
 from featcache.format.document import TEXTS, Texts, arrow_texts, check_texts, pack_texts, utf8
+from featcache.format.encoding import kernels
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -131,7 +132,7 @@ def widen(array: pa.Array, kind: str) -> pa.Array:
         array = arrow_numbers(floats, valid)
     if kind == "str" and array.type == arrow_type("bool"):
         array = array.cast(arrow_type("int"))
-    return array.cast(arrow_type(kind), safe=False)
+    return kernels.cast(array, arrow_type(kind), safe=False)
 
 
 def widest(types: Iterable[str]) -> str:
@@ -215,6 +216,6 @@ def arrow_tags(columns: Mapping[str, TagColumn], rows: int, types: Mapping[str, 
         array = arrow_numbers(values.reshape(rows), column.get("valid"))
         if texts:
             check_texts(texts, len(texts["lengths"]))
-            array = arrow_texts(texts).take(array)
+            array = kernels.take(arrow_texts(texts), array)
         arrays[name] = widen(array, kind)
     return arrays

@@ -33,7 +33,6 @@ from featcache.inputs.filesystem import (
     parent,
     public,
 )
-from featcache.inputs.lists.list_file import read_list
 from featcache.inputs.names import Item, common_parents, item_name, names_of, without_repeats
 from featcache.inputs.paths_or_items import as_paths, find_base, spellings, text_of
 from featcache.job.api import Job
@@ -173,6 +172,8 @@ class _Finder:
                     raise UsageError("--inputs has an @ on its own. Write @FILE, with no space between.")
                 location = "-" if text in ("-", "@-") else absolute(text[1:])
                 source = "Standard input" if location == "-" else public(text[1:])
+                from featcache.inputs.lists.list_file import read_list  # most builds have no list
+
                 entries = read_list(location, source, self.files.options)
                 self.add_list(entries, source, None if location == "-" else parent(location))
                 continue

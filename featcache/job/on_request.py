@@ -15,8 +15,6 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from featcache.errors import UsageError
 from featcache.job import ship
 from featcache.storage.local import writing
@@ -53,6 +51,8 @@ class Offer(NamedTuple):
 
 def _is_ancestor(pid: int) -> bool:
     """False once it has died, even before it is reaped."""
+    import psutil  # slow to import, and few workers ask
+
     return any(parent.pid == pid for parent in psutil.Process().parents())
 
 

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from featcache.format import document
+from featcache.format.encoding import kernels
 from featcache.format.plan import UNLISTED, Plan
 from featcache.format.receipt import UNKNOWN
 from featcache.format.tags import numpy_numbers
 from featcache.ledger.receipts.table import Receipts
-from featcache.ledger.spans import Ints, Mask, joined, mask_of
+from featcache.ledger.spans import Ints, Mask, among, joined, mask_of
 
 ABSENT = -1  # the place of an input that a plan lacks, and the revision of one that no receipt names
 EVERY_CONTEXT: Sequence[str] = ()  # in place of some contexts: a listing counts under any, even an outdated one
@@ -71,9 +72,7 @@ def places_in(names: document.Texts, *texts: document.Texts) -> Ints:
     """The place among `names` of each of some other names, or ABSENT."""
     if not texts:
         return joined([])
-    import pyarrow.compute as pc
-
-    found = pc.index_in(document.arrow_texts(*texts), value_set=document.arrow_texts(names))
+    found = kernels.index_in(document.arrow_texts(*texts), document.arrow_texts(names))
     places = numpy_numbers(found, np.int32).astype(np.int64)
     if found.null_count:
         places[numpy_numbers(found.is_null().cast("uint8"), np.bool_)] = ABSENT
@@ -193,6 +192,6 @@ def _contexts_that_hold(receipts: Receipts, entries: Entries, counted: Mask, sta
 
     is_unchanged = is_closed[closing.place] & (closing.change_token == tokens[closing.place])
     differs = closing.listing != states.listing[closing.place]
-    agrees_by_now = np.isin(input_and_context(closing), input_and_context(current))
+    agrees_by_now = among(input_and_context(closing), input_and_context(current))
     outdated = contexts[closing.receipt[is_unchanged & differs & ~agrees_by_now]]
-    return ~np.isin(contexts, outdated)
+    return ~among(contexts, outdated)

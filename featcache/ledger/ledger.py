@@ -32,7 +32,7 @@ from featcache.ledger.receipts.focus import Focus
 from featcache.ledger.receipts.reading import ReceiptReader, with_new_receipts
 from featcache.ledger.receipts.table import Receipts, as_ids
 from featcache.ledger.served import Served, digest_of, read_served
-from featcache.ledger.spans import NO_SPANS, Ints, Mask, Spans, mask_of, offsets
+from featcache.ledger.spans import NO_SPANS, Ints, Mask, Spans, among, distinct, mask_of, offsets
 from featcache.storage import Store
 
 _FIRST_WITNESSES = 2  # receipts of another node, for a probe to choose from
@@ -139,14 +139,14 @@ class Ledger:
     def receipts_with_results(self, producer: int) -> Ints:
         """A skip is a result too, and so is an input that gave no sample."""
         wanted = self.plan.producers[producer].id
-        skips = self.skips.receipt[np.isin(self.skips.producer, (producer, ALL_PRODUCERS))]
+        skips = self.skips.receipt[among(self.skips.producer, (producer, ALL_PRODUCERS))]
         empty = self.entries.receipt[(self.entries.closed > 0) & (self.entries.listed == 0)]
         has_results = mask_of(np.concatenate([self.pieces[producer].receipts, skips, empty]), len(self.receipts))
         return np.flatnonzero(has_results & self.receipts.having(lambda pattern: wanted in pattern.producers))
 
     def runs_with_results(self, producer: int) -> set[str]:
         names, numbers = self.receipts.runs
-        return {names[number] for number in np.unique(numbers[self.receipts_with_results(producer)]).tolist()}
+        return {names[number] for number in distinct(numbers[self.receipts_with_results(producer)]).tolist()}
 
     def counts(self, share: Mask | None = None) -> Counts:
         if share is None:
@@ -200,7 +200,7 @@ def _focused(
         if not more:
             return ledger
         receipts = reader.read(as_ids(sorted(more)))
-        unread = unread[~np.isin(unread, as_ids(more))]
+        unread = unread[~among(unread, as_ids(more))]
         count *= 4
 
 

@@ -14,7 +14,7 @@ from featcache.format.receipt import ALL_PRODUCERS, COMPANION_BITS, UNKNOWN, Ent
 from featcache.ledger.entries import ABSENT
 from featcache.ledger.ledger import Ledger
 from featcache.ledger.shares import Share
-from featcache.ledger.spans import Ints, Mask, mask_of
+from featcache.ledger.spans import Ints, Mask, among, mask_of
 from featcache.units import show_count, show_some
 
 
@@ -69,9 +69,7 @@ def revise(ledger: Ledger, inputs: Stamped, share: Share, node: Reviser, provena
     own_changed = (changed | _cut_short(ledger)) & share.own
     # Other nodes' inputs too, or `index` could serve those stale. But a node may have its own copy of the data, with
     # other times, so this one speaks only for those that were built from the very files that it sees.
-    is_shared = np.isin(share.owners, share.owners[is_known & ~changed]) | _built_alike(
-        ledger, inputs, node, provenance
-    )
+    is_shared = among(share.owners, share.owners[is_known & ~changed]) | _built_alike(ledger, inputs, node, provenance)
     others_changed = changed & is_shared
     renewed = (own_changed | others_changed) & ~accepted
 
@@ -126,7 +124,7 @@ def _built_alike(ledger: Ledger, inputs: Stamped, node: Reviser, provenance: Seq
     numbers = numbers[run_numbers]
     worked = ledger.entries.at((ledger.entries.listed > 0) | (ledger.entries.closed > 0))
     own_views = [run.view for run in provenance if (run.rank, run.num_nodes) == (node.rank, node.num_nodes)]
-    is_alike = np.isin(names, own_views if node.num_nodes else [])  # an elastic node's rank does not tell its machine
+    is_alike = among(names, own_views if node.num_nodes else [])  # an elastic node's rank does not tell its machine
     is_alike[numbers[worked.receipt[worked.change_token == inputs.change_tokens[worked.place]]]] = True
     return mask_of(worked.place[is_alike[numbers[worked.receipt]]], len(ledger.plan))
 

@@ -1,1 +1,1 @@
-"""What spares the writer of a shard its work for each sample."""
+"""Values by the column: many small samples into chunks, and the calls of Arrow that a build makes."""

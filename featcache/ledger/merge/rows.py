@@ -14,13 +14,14 @@ import pyarrow.parquet as pq
 from featcache.errors import BuildError
 from featcache.format import layout, manifest
 from featcache.format.chunks.chunk_file import Damage
+from featcache.format.encoding import kernels
 from featcache.format.manifest import ROW_GROUP, Footer
 from featcache.format.many_files import map_files
 from featcache.format.receipt import read_rows
 from featcache.format.tags import KEY_HASH, arrow_numbers, arrow_type, numpy_numbers
 from featcache.ledger.ledger import Ledger
 from featcache.ledger.served import NOTHING
-from featcache.ledger.spans import Ints, Spans, groups_of, joined, offsets, unrolled
+from featcache.ledger.spans import Ints, Spans, distinct, groups_of, joined, offsets, unrolled
 from featcache.storage import Store
 from featcache.units import show_text
 
@@ -63,7 +64,7 @@ class _ServedRows:
                     self._loaded[number] = self._read(number)
             except Damage:  # the receipts have it all
                 continue
-            yield places[some], self._loaded[number].take(arrow_numbers(rows[some] % ROW_GROUP))
+            yield places[some], kernels.take(self._loaded[number], arrow_numbers(rows[some] % ROW_GROUP))
 
     def _read(self, group: int) -> pa.Table:
         assert self._served
@@ -90,7 +91,7 @@ def _groups(store: Store, ledger: Ledger, footer: Footer, hashes: IO[bytes]) -> 
     for start in range(0, footer.rows, ROW_GROUP):
         end = start + ROW_GROUP
         near = slice(rows.searchsorted(start, "right") - 1, min(rows.searchsorted(end), len(rows) - 1))
-        _, firsts, ends = Spans(np.array([start]), np.array([end])).clip(rows[:-1][near], rows[1:][near])
+        _, firsts, ends = Spans.between(start, end).clip(rows[:-1][near], rows[1:][near])
         owners = np.repeat(pieces.receipts[near], ends - firsts)
         at = unrolled(pieces.rows[near] + firsts - rows[:-1][near], ends - firsts)
 
@@ -101,13 +102,13 @@ def _groups(store: Store, ledger: Ledger, footer: Footer, hashes: IO[bytes]) -> 
         needed = {number: left[own] for number, own in groups_of(owners[left])}
         new = [number for number in needed if number not in loaded]
         loaded.update(zip(new, map_files(store, lambda n: read_rows(store, receipts[n], footer.tags), new)))
-        parts += [(places, loaded[number].take(arrow_numbers(at[places]))) for number, places in needed.items()]
+        parts += [(own, kernels.take(loaded[number], arrow_numbers(at[own]))) for number, own in needed.items()]
 
         order = np.argsort(joined([places for places, _ in parts]), kind="stable").astype(np.int64)
-        table = pa.concat_tables(part for _, part in parts).take(arrow_numbers(order))
-        names = ledger.plan.names.take(arrow_numbers(np.repeat(inputs[near], ends - firsts)))
+        table = kernels.take(pa.concat_tables(part for _, part in parts), arrow_numbers(order))
+        names = kernels.take(ledger.plan.names, arrow_numbers(np.repeat(inputs[near], ends - firsts)))
         hashes.write(numpy_numbers(table[KEY_HASH], np.uint64).data)
-        named = dict(zip(table.column_names, table.columns), input=names.cast(pa.string()))
+        named = dict(zip(table.column_names, table.columns), input=kernels.cast(names, pa.string()))
         yield pa.Table.from_arrays([named[name] for name in columns.names], schema=columns)
         loaded = {number: kept for number, kept in loaded.items() if last_use[number] > end}
 
@@ -125,7 +126,7 @@ def _repeated(file: IO[bytes], count: int) -> Ints:
     for remainder in range(passes):
         part = joined([block[block & (passes - 1) == remainder] for block in blocks()])
         part.sort()
-        found.append(np.unique(part[1:][part[1:] == part[:-1]])[:4])
+        found.append(distinct(part[1:][part[1:] == part[:-1]])[:4])
     twice = joined(found)
     if not len(twice):
         return twice

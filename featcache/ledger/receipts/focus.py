@@ -17,7 +17,7 @@ from featcache.format.layout import OPENING, RUN
 from featcache.format.plan import Plan
 from featcache.format.provenance import Provenance
 from featcache.ledger.receipts.table import Ids
-from featcache.ledger.spans import Mask
+from featcache.ledger.spans import Mask, among
 
 _OLDEST = 3  # variants of one kin that every node looks at; with its neighbour's, as many as one probe takes
 
@@ -65,7 +65,7 @@ class Focus:
         """The receipts that may speak of this node's inputs, or of some that have changed."""
         others = {each.run for each in provenance if each.sharing == self.sharing and each.rank != self.rank}
         others -= {each.run for each in provenance if each.sharing != self.sharing or each.rank == self.rank}
-        is_needed = ~np.isin(ids.astype(f"S{RUN}"), np.array(sorted(others - {self.run}), f"S{RUN}"))
+        is_needed = ~among(ids.astype(f"S{RUN}"), np.array(sorted(others - {self.run}), f"S{RUN}"))
         endings = ids.view(np.uint8).reshape(-1, ids.itemsize)[:, RUN:]
         openings = np.flatnonzero(~is_needed & (endings[:, : len(OPENING)] == list(OPENING.encode())).all(1))
         if len(openings):  # those that say the same end the same

@@ -10,6 +10,7 @@ from featcache.format.layout import RUN
 from featcache.format.receipt import each_receipt, list_receipts
 from featcache.ledger.receipts.summary import WORTH_A_SUMMARY, read_summary
 from featcache.ledger.receipts.table import Ids, Receipts, as_ids
+from featcache.ledger.spans import among
 from featcache.storage import Store
 
 _PAGE = 1000  # names that an object store lists in one request
@@ -22,7 +23,7 @@ class ReceiptReader:
         self._store = store
         self._summary = None if tries_summary else Receipts.of([])
         self.ids = as_ids(list_receipts(store))
-        self.receipts = known.where(np.isin(known.ids, self.ids))  # those that were read so far
+        self.receipts = known.where(among(known.ids, self.ids))  # those that were read so far
 
     def read(self, ids: Ids) -> Receipts:
         """All that were read so far, with these."""

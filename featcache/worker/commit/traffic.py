@@ -11,8 +11,6 @@ import threading
 import time
 from contextlib import suppress
 
-import psutil
-
 from featcache.worker.protocol import Slot, Stage
 
 _PAUSE = 0.25  # seconds
@@ -34,8 +32,8 @@ def watch_traffic(slot: Slot, *, uploads: bool) -> None:
 
 
 def _written() -> int:
-    with suppress(OSError, ValueError, psutil.Error):
-        return int(psutil.Process().io_counters().write_chars)
+    with suppress(OSError, ValueError, KeyError), open("/proc/self/io") as file:
+        return int(dict(map(str.split, file))["wchar:"])
     return 0
 
 
