@@ -34,6 +34,16 @@ def blosc() -> ModuleType:
     return module
 
 
+@cache
+def _takes_typesize() -> bool:
+    """Older versions of numcodecs shuffle only what is a whole number of elements."""
+    try:
+        blosc().compress(bytes(9), b"lz4", 1, 1, 0, typesize=4)
+    except TypeError:
+        return False
+    return True
+
+
 class Codec(NamedTuple):
     name: str = "none"
     shuffle: int = 0  # the element size to byte-shuffle by, or 0
@@ -42,9 +52,13 @@ class Codec(NamedTuple):
         """A Blosc frame. Not for the codec "none", whose chunks are stored as they are."""
         # Blosc takes the element size from the buffer.
         data = np.frombuffer(raw, np.uint8)
+        options = {}
         if self.shuffle and not data.size % self.shuffle:
             data = data.view(f"u{self.shuffle}")
-        frame: bytes = blosc().compress(data, self.name.encode(), _LEVELS[self.name], int(self.shuffle > 0), 0)
+        elif self.shuffle and _takes_typesize():  # a record that ends in a mask
+            options["typesize"] = self.shuffle
+        level = _LEVELS[self.name]
+        frame: bytes = blosc().compress(data, self.name.encode(), level, int(self.shuffle > 0), 0, **options)
         return frame
 
     def zarr(self) -> list[dict[str, object]]:
