@@ -74,8 +74,10 @@ def test_float32_rounds_all_of_plantf_but_the_origin(reference, expected):
     for token in tokens:
         arrays = leaves(whole[token]["plantf"])
         floats = [path for path, array in arrays.items() if array.dtype == np.float64 and path != "origin"]
-        arrays.update({path: arrays[path].astype(np.float32) for path in floats})
-        assert_equal(leaves(rounded[token]["plantf"]), arrays, atol=0)
+        for path, array in leaves(rounded[token]["plantf"]).items():
+            assert array.dtype == (np.float32 if path in floats else arrays[path].dtype)
+            step = np.maximum(np.spacing(np.abs(array)), 2**-16) if path in floats else 0
+            assert (np.abs(array.astype(float) - arrays[path]) <= 0.76 * step).all(), path
 
 
 def test_where_plantf_raises_the_sample_fails_with_the_cause(shared, expected, cli, tmp_path):

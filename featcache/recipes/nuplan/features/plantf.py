@@ -42,7 +42,9 @@ class PlanTFSettings:
         for side, seconds in (("history", self.history_horizon), ("future", self.future_horizon)):
             if not self.sample_interval <= seconds < math.inf:
                 raise fc.UsageError(f"plantf_{side}_horizon should be {self.sample_interval} s or more; got {seconds}.")
-        if (steps := len(self._offsets(self.history_horizon)) + 1 + len(self._offsets(self.future_horizon))) < 21:
+        if (
+            steps := len(self._offsets(self.history_horizon)) + 1 + len(self._offsets(self.future_horizon))
+        ) < _HISTORY_STEPS:
             raise fc.UsageError(f"planTF needs {_HISTORY_STEPS} steps or more, and these plantf horizons give {steps}.")
 
     def _offsets(self, seconds: float) -> range:
@@ -62,14 +64,27 @@ class PlanTFSettings:
         frames = [*past, scene.anchor, *future]
         ego = finite(scene.log.ego[frames], "an ego pose")
         centre = scene.axle + cmath.rect(AXLE_TO_CENTRE, scene.heading)
-        dtype = np.float32 if self.float32 else np.float64
-        return {
-            "current_state": np.array(_current_state(ego[len(past) - 1], ego[len(past)]), dtype),
-            "agent": _agent_part(scene, ego, *_tracks(scene, frames, centre, self.max_agents), dtype),
-            "map": map_part(scene, route, centre, self.radius, dtype),
-            "origin": np.array([scene.axle.real, scene.axle.imag]),  # float32 would move it by up to 0.25 m
-            "angle": dtype(scene.heading),
+        feature = {
+            "current_state": np.array(_current_state(ego[len(past) - 1], ego[len(past)]), np.float64),
+            "agent": _agent_part(scene, ego, *_tracks(scene, frames, centre, self.max_agents)),
+            "map": map_part(scene, route, centre, self.radius),
         }
+        if self.float32:
+            feature = _as_float32(feature)
+        origin = np.array([scene.axle.real, scene.axle.imag])  # float32 would move it by up to 0.25 m
+        return {**feature, "origin": origin, "angle": (np.float32 if self.float32 else np.float64)(scene.heading)}
+
+
+def _as_float32(value: Any) -> Any:
+    """In steps of 2^-16, as float32 has from 128 m on. Finer steps in small numbers would take a seventh more disk."""
+    if isinstance(value, dict):
+        return {name: _as_float32(part) for name, part in value.items()}
+    if value.dtype != np.float64:
+        return value
+    steps = value * 2.0**16
+    rounded = np.rint(steps, out=steps).astype(np.float32)
+    rounded *= np.float32(2.0**-16)
+    return rounded
 
 
 def _current_state(before: NDArray[np.float64], now: NDArray[np.float64]) -> list[float]:
@@ -113,7 +128,6 @@ def _agent_part(
     states: NDArray[np.float64],
     valid: NDArray[np.bool_],
     categories: NDArray[np.int8],
-    dtype: Any,
 ) -> dict[str, Any]:
     """An absent step is zero in the map's frame, and so far away in the ego's."""
     valid[0] = True
@@ -121,17 +135,17 @@ def _agent_part(
     states[0, :, [6, 5]] = np.array(_EGO_WIDTH_AND_LENGTH)[:, None]
     position, velocity = (np.ascontiguousarray(states[..., at : at + 2]).view(np.complex128)[..., 0] for at in (0, 3))
     velocity[0] *= np.exp(1j * ego[:, 2])  # the log has the ego's in the car's frame
-    position = pairs(scene.local(position), np.float64)
+    position = pairs(scene.local(position))
     heading = states[..., 2] - scene.heading
     poses = np.concatenate([position, heading[..., None]], axis=-1)
     target = poses[:, _HISTORY_STEPS:] - poses[:, _HISTORY_STEPS - 1, None]
     target[~valid[:, _HISTORY_STEPS:]] = 0
     return {
-        "position": position.astype(dtype, copy=False),
-        "heading": heading.astype(dtype, copy=False),
-        "velocity": pairs(velocity * scene.turn, dtype),
-        "shape": states[..., 6:4:-1].astype(dtype, order="C"),
+        "position": position,
+        "heading": heading,
+        "velocity": pairs(velocity * scene.turn),
+        "shape": states[..., 6:4:-1].copy(),
         "category": categories,
         "valid_mask": valid,
-        "target": target.astype(dtype, copy=False),
+        "target": target,
     }

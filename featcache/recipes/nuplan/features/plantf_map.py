@@ -12,7 +12,7 @@ from featcache.recipes.nuplan.features.scene import UNKNOWN, MapScene, pairs
 
 if TYPE_CHECKING:
     from featcache.recipes.nuplan.maps.city import City
-    from featcache.recipes.nuplan.maps.layer import Points, Rows
+    from featcache.recipes.nuplan.maps.shapes import Points, Rows
 
 _POINTS = 20
 _SHARES = np.linspace(0, 1, _POINTS + 1)  # of a line's length
@@ -40,25 +40,33 @@ class SampledPolygons:
     def prepare(self, rows: Rows) -> None:
         new = rows[~self._done[rows]]
         if len(new):
-            lines = np.array([self._lines(row) for row in new.tolist()])
+            is_lane = new < self.first_crosswalk
+            lines = np.empty((len(new), 3, _POINTS + 1), np.complex128)
+            if is_lane.any():
+                lines[is_lane] = self._lanes(new[is_lane])
+            if not is_lane.all():
+                lines[~is_lane] = self._crosswalks(new[~is_lane] - self.first_crosswalk)
             self.positions[new] = lines[..., :-1]
             self.vectors[new] = vectors = np.diff(lines)
             self.orientations[new] = np.angle(vectors)
             self._done[new] = True
 
-    def _lines(self, row: int) -> Sequence[Points]:
+    def _lanes(self, rows: Rows) -> Points:
         city = self._city
-        if row < self.first_crosswalk:
-            lines = [city.centres[row], city.lefts[row], city.rights[row]]
-            if not all(map(len, lines)):
-                raise city.lacks(f"usable centreline and boundaries for the lane {city.lanes.ids[row]}")
-            return [_by_length(line) for line in lines]
-        row -= self.first_crosswalk
-        corners = city.crosswalks.rectangle(row)
-        if len(corners) < 4:
-            raise city.lacks(f"usable polygon for the crosswalk {city.crosswalks.ids[row]}")
-        left, right = corners[[2, 1]], corners[[3, 0]]
-        return [start + (end - start) * _SHARES for start, end in ((left + right) * 0.5, left, right)]
+        sides = {"centreline": city.centres, "left boundary": city.lefts, "right boundary": city.rights}
+        for name, side in sides.items():
+            city.require(side.counts[rows] > 0, city.lanes, rows, f"{name} for the lane")
+        return np.stack([[_by_length(line) for line in side.lines(rows)] for side in sides.values()], axis=1)
+
+    def _crosswalks(self, rows: Rows) -> Points:
+        city = self._city
+        rectangles = city.crosswalks.rectangles(rows)
+        city.require(np.array(list(map(len, rectangles))) == 5, city.crosswalks, rows, "polygon for the crosswalk")
+        corners = np.array(rectangles)
+        left, right = corners[:, [2, 1]], corners[:, [3, 0]]
+        ends = np.stack([(left + right) * 0.5, left, right], axis=1)
+        lines: Points = ends[..., :1] + (ends[..., 1:] - ends[..., :1]) * _SHARES
+        return lines
 
 
 def _by_length(line: Points) -> Points:
@@ -81,7 +89,7 @@ def _by_length(line: Points) -> Points:
 _sampled = lru_cache(8)(SampledPolygons)  # nuPlan has four cities
 
 
-def map_part(scene: MapScene, route: Sequence[int], centre: complex, radius: float, dtype: Any) -> dict[str, Any]:
+def map_part(scene: MapScene, route: Sequence[int], centre: complex, radius: float) -> dict[str, Any]:
     city = scene.city
     sampled = _sampled(city)
     crosswalks = sampled.first_crosswalk + city.crosswalks.near(centre, radius)
@@ -99,12 +107,12 @@ def map_part(scene: MapScene, route: Sequence[int], centre: complex, radius: flo
     lights[: len(lanes)] = scene.lights_of(lanes, dict(scene.lights))
     limits = sampled.speed_limits[rows]
     has_limit = ~np.isnan(limits)
-    position = pairs(scene.local(sampled.positions[rows]), dtype)
-    orientation = (sampled.orientations[rows] - scene.heading).astype(dtype, copy=False)
+    position = pairs(scene.local(sampled.positions[rows]))
+    orientation = sampled.orientations[rows] - scene.heading
     middle = _POINTS // 2
     return {
         "point_position": position,
-        "point_vector": pairs(sampled.vectors[rows] * scene.turn, dtype),
+        "point_vector": pairs(sampled.vectors[rows] * scene.turn),
         "point_orientation": orientation,
         "point_side": np.tile(np.arange(3, dtype=np.int8), (len(rows), 1)),
         "polygon_center": np.column_stack([position[:, 0, middle], orientation[:, 0, middle]]),
@@ -114,6 +122,6 @@ def map_part(scene: MapScene, route: Sequence[int], centre: complex, radius: flo
         "polygon_on_route": on_route,
         "polygon_tl_status": lights,
         "polygon_has_speed_limit": has_limit,
-        "polygon_speed_limit": np.where(has_limit, limits, 0).astype(dtype),
+        "polygon_speed_limit": np.where(has_limit, limits, 0),
         "valid_mask": valid[kept],
     }

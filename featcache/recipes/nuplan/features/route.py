@@ -43,8 +43,7 @@ def _start(scene: MapScene, route: Route) -> tuple[int, frozenset[int]]:
     for block in blocks:
         lanes = city.lanes_of([block])
         city.require(city.centres.counts[lanes] > 0, city.lanes, lanes, "centreline for the lane")
-        for lane in lanes.tolist():
-            line = city.centres[lane]
+        for line in city.centres.lines(lanes):
             offsets = line - scene.axle
             distances = np.sqrt(offsets.real**2 + offsets.imag**2)
             nearest = int(distances.argmin())
@@ -82,7 +81,7 @@ def _mended(city: City, route: Route) -> tuple[int, ...]:
         whole.append(block)
     connectors: list[int] = []
     for place, block in enumerate(whole):
-        if block in city.connector_areas:
+        if block in city.connector_rows:
             if city.overlap(block, connectors) > _LOOP_AREA:
                 return tuple(whole[:place])
             connectors.append(block)

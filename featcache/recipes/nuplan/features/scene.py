@@ -16,7 +16,7 @@ from featcache.recipes.nuplan.log import LIGHTS, Log, Route
 
 if TYPE_CHECKING:
     from featcache.recipes.nuplan.maps.city import City
-    from featcache.recipes.nuplan.maps.layer import Points, Rows
+    from featcache.recipes.nuplan.maps.shapes import Points, Rows
 
 GREEN, RED, UNKNOWN = map(LIGHTS.index, ("green", "red", "unknown"))
 
@@ -67,7 +67,7 @@ def pruned(route: Route, present: Container[int | str]) -> Route:
     return tuple(run)
 
 
-def pairs(points: Points, dtype: Any) -> NDArray[Any]:
+def pairs(points: Points, dtype: Any = np.float64) -> NDArray[Any]:
     """With a last axis of x and y."""
     return np.ascontiguousarray(points).view(np.float64).reshape(*points.shape, 2).astype(dtype, copy=False)
 

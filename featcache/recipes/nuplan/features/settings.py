@@ -61,7 +61,7 @@ class MapFeatureSettings:
     def _map_feature(self, name: str) -> MapFeature:
         if name == "plantf":
             require("nuplan", "shapely", "pyproj")
-            from featcache.recipes.nuplan.maps.layer import corner_order
+            from featcache.recipes.nuplan.maps.shapes import corner_order
 
             self.crosswalk_corners = corner_order()
         return _CLASSES[name](*(getattr(self, own) for own in MAP_FEATURES[name]))

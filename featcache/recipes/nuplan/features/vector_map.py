@@ -14,7 +14,7 @@ from featcache.recipes.nuplan.features.scene import MapScene, check_radius, pair
 if TYPE_CHECKING:
     from featcache.recipes.nuplan.log import Route
     from featcache.recipes.nuplan.maps.city import City
-    from featcache.recipes.nuplan.maps.layer import Points, Rows
+    from featcache.recipes.nuplan.maps.shapes import Points, Rows
 
 _FEWEST_VERTICES = 3  # of a trimmed centreline that is kept
 _JOINED = 0.3  # metres between two ends, below which an edge joins them
@@ -67,7 +67,7 @@ def _is_within(offsets: Points, radius: float) -> NDArray[np.bool_]:
 def _trimmed(city: City, centre: complex, radius: float) -> tuple[Rows, Rows, Rows]:
     """The lanes that are kept, each one's first vertex in the circle, and its segments up to its last one there."""
     lanes = city.lanes.near(centre, radius)
-    starts, counts = city.centres.starts[lanes], city.centres.counts[lanes]
+    starts, counts = city.centres.starts(lanes), city.centres.counts[lanes]
     city.require(counts > 0, city.lanes, lanes, "centreline for the lane")
     vertices = runs(starts, counts)
     inside = np.flatnonzero(_is_within(city.centres.points[vertices] - centre, radius))
@@ -120,8 +120,7 @@ def sees_route(city: City, route: Route, axles: Points, radius: float) -> NDArra
     sees = np.zeros(len(axles), bool)
     lanes = city.lanes_of(dict.fromkeys(route))
     city.require(city.centres.counts[lanes] > 0, city.lanes, lanes, "centreline for the lane")
-    for lane in lanes.tolist():
-        line = city.centres[lane]
+    for lane, line in zip(lanes.tolist(), city.centres.lines(lanes)):
         reach = radius + np.abs(line - line[0]).max() + 1  # with a metre to spare for rounding
         undecided = np.flatnonzero(~sees & (np.abs(axles - line[0]) < reach))
         if len(undecided):

@@ -13,7 +13,8 @@ import featcache as fc
 from featcache.recipes.nuplan.features.scene import MapScene, check_radius, pairs, pruned, runs
 
 if TYPE_CHECKING:
-    from featcache.recipes.nuplan.maps.layer import Layer, Points, Polylines, Rows
+    from featcache.recipes.nuplan.maps.layer import Layer
+    from featcache.recipes.nuplan.maps.shapes import Points, Polylines, Rows
 
 MAX_ELEMENTS = {  # the layers, with the limits of the devkit's Urban Driver
     "LANE": 30,
@@ -55,7 +56,7 @@ class VectorSetMapSettings:
         for name in self.layers:
             layer, rows, lines = self._elements(scene, name, lanes)
             rows = rows[: self.max_elements[name]]
-            starts, counts = lines.starts[rows], lines.counts[rows]
+            starts, counts = lines.starts(rows), lines.counts[rows]
             what = "polygon of one part" if name in _POLYGONS else "line"
             city.require(counts > 0, layer, rows, f"{what} for the {name} element")
             points = np.zeros((self.max_elements[name], self.max_points[name]), np.complex128)
@@ -79,9 +80,10 @@ class VectorSetMapSettings:
 
     def _elements(self, scene: MapScene, name: str, lanes: Rows) -> tuple[Layer, Rows, Polylines]:
         city = scene.city
-        if name in _POLYGONS:
-            layer = city.stop_lines if name == "STOP_LINE" else city.crosswalks
-            return layer, self._nearest_first(scene, layer), layer.outlines
+        if name == "STOP_LINE":
+            return city.stop_lines, self._nearest_first(scene, city.stop_lines), city.stop_line_outlines
+        if name == "CROSSWALK":
+            return city.crosswalks, self._nearest_first(scene, city.crosswalks), city.crosswalk_outlines
         if name == "ROUTE_LANES":
             route = pruned(scene.route, set(city.blocks_near(scene.axle, self.radius)))
             return city.lanes, _by_distance(scene, city.lanes, city.lanes_of(route)), city.centres

@@ -11,7 +11,8 @@ import shapely
 
 import featcache as fc
 from featcache.recipes.nuplan.maps.geopackage import CONNECTOR_POLYGONS, GeoPackage
-from featcache.recipes.nuplan.maps.layer import Layer, Polylines, Rows, projected
+from featcache.recipes.nuplan.maps.layer import Layer
+from featcache.recipes.nuplan.maps.shapes import Polylines, Projection, Rows, Shapes, read_geometries
 
 NO_BLOCK = np.iinfo(np.int64).min
 
@@ -24,36 +25,45 @@ class City:
 
     def __init__(self, package: GeoPackage) -> None:
         self._path = package.path
-        self.stop_lines = _layer(package, "stop_polygons")
-        self.crosswalks = _layer(package, "crosswalks")
+        self._project = Projection(package)
+        self.stop_lines, self.stop_line_outlines = self._outlined(package, "stop_polygons")
+        self.crosswalks, self.crosswalk_outlines = self._outlined(package, "crosswalks")
         self._join_lanes(package)
         self._join_blocks(package)
 
+    def _layer(self, package: GeoPackage, name: str) -> Layer:
+        return Layer(package.layers[name]["fid"], Shapes(read_geometries(package, name), self._project))
+
+    def _outlined(self, package: GeoPackage, name: str) -> tuple[Layer, Polylines]:
+        """With each polygon's exterior, closing vertex included. A polygon of several parts has none."""
+        exteriors = shapely.get_exterior_ring(read_geometries(package, name))
+        return self._layer(package, name), Polylines(exteriors, self._project)
+
     def _join_lanes(self, package: GeoPackage) -> None:
         lanes, connectors, polygons, baselines, boundaries = (
-            package.tables[name].columns
+            package.layers[name]
             for name in ("lanes_polygons", "lane_connectors", CONNECTOR_POLYGONS, "baseline_paths", "boundaries")
         )
         self.first_connector = len(lanes["fid"])
         polygon_rows = _rows_of(connectors["fid"], polygons["lane_connector_fid"])
-        lane_areas = projected(package, "lanes_polygons")
-        connector_areas = _picked(projected(package, CONNECTOR_POLYGONS), polygon_rows)
+        lane_areas = read_geometries(package, "lanes_polygons")
+        connector_areas = _picked(read_geometries(package, CONNECTOR_POLYGONS), polygon_rows)
         self.lanes = Layer(
             lanes["fid"] + connectors["fid"],
-            shapes=np.concatenate([lane_areas, projected(package, "lane_connectors")]),
-            areas=np.concatenate([lane_areas, connector_areas]),
+            shapes=Shapes(np.concatenate([lane_areas, read_geometries(package, "lane_connectors")]), self._project),
+            areas=Shapes(np.concatenate([lane_areas, connector_areas]), self._project),
         )
 
-        centre_rows = [
-            _rows_of(lanes["fid"], baselines["lane_fid"]),
-            _rows_of(connectors["fid"], baselines["lane_connector_fid"]),
-        ]
-        self.centres = Polylines.of(projected(package, "baseline_paths")).take(np.concatenate(centre_rows))
-        sides = Polylines.of(projected(package, "boundaries"))
-        self.lefts, self.rights = (
-            sides.take(_rows_of([*lanes[side], *_picked(polygons[side], polygon_rows)], boundaries["fid"]))
+        centre_rows = np.append(
+            _rows_of(lanes["fid"], baselines["lane_fid"]), _rows_of(connectors["fid"], baselines["lane_connector_fid"])
+        )
+        self.centres = Polylines(_picked(read_geometries(package, "baseline_paths"), centre_rows), self._project)
+        sides = read_geometries(package, "boundaries")
+        side_rows = (
+            _rows_of([*lanes[side], *_picked(polygons[side], polygon_rows)], boundaries["fid"])
             for side in ("left_boundary_fid", "right_boundary_fid")
         )
+        self.lefts, self.rights = (Polylines(_picked(sides, rows), self._project) for rows in side_rows)
 
         blocks = lanes["lane_group_fid"] + connectors["lane_group_connector_fid"]
         self.lane_blocks = np.array([NO_BLOCK if block is None else block for block in blocks], np.int64)
@@ -66,10 +76,10 @@ class City:
             self.block_lanes.setdefault(block, []).append(row)
 
     def _join_blocks(self, package: GeoPackage) -> None:
-        self.roadblocks = _layer(package, "lane_groups_polygons")
-        self.block_connectors = _layer(package, "lane_group_connectors")
-        links = package.tables["lane_group_connectors"].columns
-        self.connector_areas = dict(zip(links["fid"], self.block_connectors.areas))
+        self.roadblocks = self._layer(package, "lane_groups_polygons")
+        self.block_connectors = self._layer(package, "lane_group_connectors")
+        links = package.layers["lane_group_connectors"]
+        self.connector_rows = {link: row for row, link in enumerate(links["fid"])}
         self.block_ids = {*self.roadblocks.ids.tolist(), *links["fid"]}
         self.following: dict[int, list[int]] = {}
         self.preceding: dict[int, list[int]] = {}
@@ -92,9 +102,9 @@ class City:
 
     def overlap(self, connector: int, others: Sequence[int]) -> float:
         """The most square metres that a roadblock connector shares with one of the others."""
-        areas = np.array([self.connector_areas[other] for other in others], object)
+        areas = self.block_connectors.areas[np.array([self.connector_rows[link] for link in (connector, *others)])]
         try:
-            shared = shapely.area(shapely.intersection(areas, self.connector_areas[connector]))
+            shared = shapely.area(shapely.intersection(areas[1:], areas[0]))
         except shapely.errors.GEOSException as error:
             raise self.lacks(
                 f"valid polygon for the roadblock connector {connector} or one near it ({error})"
@@ -110,17 +120,15 @@ class City:
         return fc.Error(f"{self._path} has no {what}. Mend the map, or leave such samples out with --max-failures.")
 
 
-def _layer(package: GeoPackage, name: str) -> Layer:
-    return Layer(package.tables[name].columns["fid"], projected(package, name))
-
-
 def _rows_of(wanted: Sequence[int | None], ids: Sequence[int | None]) -> Rows:
     """The row that has each wanted id, or -1 unless exactly one has."""
-    counts = Counter(ids)
-    rows = {key: row for row, key in enumerate(ids) if key is not None and counts[key] == 1}
-    return np.array([-1 if key is None else rows.get(key, -1) for key in wanted], np.intp)
+    rows = {key: row for row, key in enumerate(ids)}
+    rows[None] = -1
+    if len(rows) <= len(ids) - ids.count(None):
+        rows.update({key: -1 for key, count in Counter(ids).items() if count > 1})
+    return np.array([rows.get(key, -1) for key in wanted], np.intp)
 
 
 def _picked(values: Any, rows: Rows) -> Any:
     """The row -1 gives None."""
-    return np.array([*values, None], object)[rows]
+    return np.append(np.asarray(values, object), [None])[rows]

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import sqlite3
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import featcache as fc
 from featcache.recipes.nuplan.database import open_read_only
 
 _SIDES = ("left_boundary_fid", "right_boundary_fid")
 CONNECTOR_POLYGONS = "gen_lane_connectors_scaled_width_polygons"
-_LAYERS = {  # those that are read, with their columns beside the id and the geometry
+_LAYERS = {  # those that are read, with their columns beside `fid` and `geom`
     "lanes_polygons": ("lane_group_fid", *_SIDES, "speed_limit_mps"),
     "lane_connectors": ("lane_group_connector_fid", "exit_lane_fid", "entry_lane_fid", "speed_limit_mps"),
     CONNECTOR_POLYGONS: ("lane_connector_fid", *_SIDES),
@@ -24,15 +25,15 @@ _LAYERS = {  # those that are read, with their columns beside the id and the geo
     "stop_polygons": (),
     "crosswalks": (),
 }
-_ENVELOPE_BYTES = (0, 32, 48, 48, 64)  # by the code in a geometry's header
+# A geometry's header has 8 bytes and then an envelope, whose size is coded in the fourth byte.
+_HEADER_BYTES = {
+    b"GP\0" + bytes([flags]): 8 + size
+    for code, size in enumerate((0, 32, 48, 48, 64))
+    for flags in range(32)
+    if flags >> 1 & 0b111 == code
+}
 
-
-class MapTable(NamedTuple):
-    """One layer, in the order of its ids. None stands for NULL."""
-
-    crs: str
-    columns: dict[str, list[Any]]  # `fid` among them
-    wkb: list[bytes | None]
+Columns = dict[str, list[Any]]  # of one layer, in the order of its ids; None stands for NULL
 
 
 class GeoPackage:
@@ -41,7 +42,8 @@ class GeoPackage:
         try:
             with closing(open_read_only(str(path), str(path), "no nuPlan map. Copy or download it again")) as db:
                 self.projection = self._read_projection(db)
-                self.tables = {name: self._read_table(db, name) for name in _LAYERS}
+                self.crs, geometry_columns = self._read_layers(db)
+                self.layers = {name: _read_columns(db, name, geometry_columns[name]) for name in _LAYERS}
         except sqlite3.DatabaseError as error:
             raise self.damaged(str(error)) from None
         except OSError as error:
@@ -51,13 +53,20 @@ class GeoPackage:
         return fc.Error(f"{self.path} is damaged or no nuPlan map: {cause}. Copy or download it again.")
 
     def digest(self) -> str:
-        """Of all that is read, so neither the file's time nor its raster layers count."""
-        found = hashlib.sha256(self.projection.encode())
-        for table in self.tables.values():
-            found.update(ascii((table.crs, table.columns)).encode())
-            for geometry in table.wkb:
-                found.update(geometry or b"NULL")
-        return found.hexdigest()[:24]
+        """Of all that is read, so neither the file's time nor its other layers count."""
+        found = hashlib.sha256(f"{self.crs} {self.projection}".encode())
+        for columns in self.layers.values():
+            found.update(json.dumps([values for name, values in columns.items() if name != "geom"]).encode())
+            for blob in columns["geom"]:
+                found.update(blob or b"NULL")
+        return found.hexdigest()[:16]
+
+    def wkb(self, layer: str) -> list[bytes | None]:
+        """The layer's geometries without their GeoPackage headers."""
+        try:
+            return [None if blob is None else blob[_HEADER_BYTES[blob[:4]] :] for blob in self.layers[layer]["geom"]]
+        except KeyError:
+            raise self.damaged(f"a geometry in {layer} has no GeoPackage header") from None
 
     def _read_projection(self, db: sqlite3.Connection) -> str:
         row = db.execute("SELECT value FROM meta WHERE key = 'projectedCoordSystem'").fetchone()
@@ -65,30 +74,28 @@ class GeoPackage:
             raise self.damaged("its table `meta` names no projectedCoordSystem")
         return str(row[0])
 
-    def _read_table(self, db: sqlite3.Connection, name: str) -> MapTable:
-        layer = db.execute(
-            "SELECT column_name, organization, organization_coordsys_id, definition FROM gpkg_geometry_columns"
-            " JOIN gpkg_spatial_ref_sys USING (srs_id) WHERE table_name = ?",
-            (name,),
-        ).fetchone()
-        if layer is None:
-            raise self.damaged(f"it lacks the layer {name}")
-        geometry, authority, code, definition = layer
-        # An id may be stored as text or as a float.
-        casts = [f"CAST({column} AS {'INTEGER' if column.endswith('_fid') else 'REAL'})" for column in _LAYERS[name]]
+    def _read_layers(self, db: sqlite3.Connection) -> tuple[str, dict[str, str]]:
+        """The coordinate system of the geometries, and the name of their column in each layer."""
         rows = db.execute(
-            f"SELECT {', '.join([f'[{geometry}]', 'rowid', *casts])} FROM {name} ORDER BY rowid"
-        ).fetchall()
-        columns = {column: [row[at] for row in rows] for at, column in enumerate(("fid", *_LAYERS[name]), start=1)}
-        crs = f"EPSG:{code}" if str(authority).upper() == "EPSG" else str(definition)
-        return MapTable(crs, columns, [self._wkb(row[0], name, row[1]) for row in rows])
+            "SELECT table_name, column_name, organization, organization_coordsys_id, definition"
+            " FROM gpkg_geometry_columns JOIN gpkg_spatial_ref_sys USING (srs_id)"
+        )
+        columns = {}
+        systems = set()
+        for layer, column, authority, code, definition in rows:
+            if layer in _LAYERS:
+                columns[layer] = column
+                systems.add(f"EPSG:{code}" if str(authority).upper() == "EPSG" else str(definition))
+        if missing := [layer for layer in _LAYERS if layer not in columns]:
+            raise self.damaged(f"it lacks the layer {missing[0]}")
+        if len(systems) > 1:
+            raise self.damaged("its layers are in several coordinate systems")
+        return systems.pop(), columns
 
-    def _wkb(self, blob: object, layer: str, fid: int) -> bytes | None:
-        """A geometry without its GeoPackage header."""
-        if blob is None:
-            return None
-        if isinstance(blob, bytes) and len(blob) > 8 and blob.startswith(b"GP"):
-            envelope = blob[3] >> 1 & 0b111
-            if envelope < len(_ENVELOPE_BYTES):
-                return blob[8 + _ENVELOPE_BYTES[envelope] :]
-        raise self.damaged(f"the geometry of {fid} in {layer} cannot be read")
+
+def _read_columns(db: sqlite3.Connection, layer: str, geometry: str) -> Columns:
+    selected = {"fid": "rowid", "geom": f"CAST([{geometry}] AS BLOB)"}
+    for name in _LAYERS[layer]:  # an id may be stored as text or as a float
+        selected[name] = f"CAST(nullif({name}, '') AS {'INTEGER' if name.endswith('_fid') else 'REAL'})"
+    rows = db.execute(f"SELECT {', '.join(selected.values())} FROM {layer} ORDER BY rowid").fetchall()
+    return {name: [row[at] for row in rows] for at, name in enumerate(selected)}
