@@ -13,11 +13,13 @@ from featcache.builder.options import Options
 from featcache.builder.placement import Placement
 from featcache.causes import users_code
 from featcache.format import layout
+from featcache.format.plan import highest_plans, read_plan
 from featcache.format.provenance import Provenance, Result
 from featcache.format.provenance.reader import ProvenanceReader
 from featcache.job.api import Job
 from featcache.job.fingerprint.reach import Reaches, reaches_of
 from featcache.job.generators import seeded_states
+from featcache.job.identity import spares_among
 from featcache.job.stages import Stages
 from featcache.pool.crew import Limits
 from featcache.pool.processes import Pool
@@ -101,6 +103,9 @@ def start_node(job: Job, options: Options, placement: Placement) -> Iterator[Nod
     with _pool_for(stages, options) as pool:
         run = layout.new_id()[: layout.RUN]
         cache_format = layout.check_out(store) if store else 0
+        if store and cache_format and stages.spares:
+            for name in highest_plans(store)[1][:1]:
+                stages.take_up(spares_among(read_plan(store, name).producers, stages, rebuild=options.rebuild))
         reaches = reaches_of(stages)
         pool.load(reaches.sources, reaches.bindings)
         yield Node(stages, options, placement, store, cache_format, pool, run, reaches, states)

@@ -75,6 +75,13 @@ def identities(stages: Stages, seed: int | None = None) -> list[Identity]:
     return found
 
 
+def spares_among(stored: Sequence[Identity], stages: Stages, *, rebuild: bool) -> list[str]:
+    """Those that a build goes on with. --rebuild replaces a cache of nothing else, as it does any other job's."""
+    codes = {name: _version(stages, feature)[0] for name, feature in stages.spares.items()}
+    spares = [known.name for known in stored if known.name and known.code == codes.get(known.name)]
+    return [] if rebuild and len(spares) == len(stored) else spares
+
+
 def with_own_id(identity: Identity) -> Identity:
     return dataclasses.replace(identity, id=identity.declared, kept=False)
 

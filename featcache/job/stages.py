@@ -9,7 +9,7 @@ import inspect
 import linecache
 import os
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
 from dataclasses import is_dataclass
 from types import GeneratorType
 from typing import Any, NamedTuple, Optional
@@ -54,10 +54,19 @@ class Stages:
         self.lists_cheaply = computes or bool(self.features)
         self.can_split = self.lists_cheaply and overrides(job, "samples")  # an input, between workers
         self.selects = overrides(job, "select")
+        # A recipe's features that it computes only for a cache which has them already.
+        self.spares: Mapping[str, Feature] = getattr(job, "_spare_features", dict)()
         self._source = self.name if isinstance(job, FunctionJob) else "compute" if computes else "samples"
+
+    def take_up(self, names: Container[Optional[str]]) -> None:
+        """Make features of the spares among these, unless the job has others of their names."""
+        taken = {name: self.spares[name] for name in self.spares if name in names and name not in self.features}
+        self.features = taken | self.features
+        self.producers = [*taken, *self.producers]
 
     def order(self, producers: list[Optional[str]]) -> None:
         """Follow the supervisor's order: a class that was pickled by value has its methods in another."""
+        self.take_up(producers)
         if set(producers) != set(self.producers):
             raise UsageError(f"features() gave {producers} at first, and {self.producers} in a worker. It must repeat.")
         self.producers = producers

@@ -19,6 +19,7 @@ from featcache.recipes.nuplan.builders import find_builders, run_builder
 from featcache.recipes.nuplan.devkit import ScenarioMaker, import_scenarios
 from featcache.recipes.nuplan.features.scene import MapScene
 from featcache.recipes.nuplan.features.settings import MAP_FEATURES, MapFeatureSettings
+from featcache.recipes.nuplan.filters.on_route import with_routes_checked
 from featcache.recipes.nuplan.filters.scenario_filter import ScenarioFilter, ScenarioRow, setting
 from featcache.recipes.nuplan.filters.windows import window_of
 from featcache.recipes.nuplan.log import FRAME_SECONDS, OBJECT_TYPES, Log, frame_step, log_name
@@ -78,7 +79,7 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
     map_version: str = setting("The maps' version.", "nuplan-maps-v1.0", compare=True)
     sensor_root: Optional[str] = setting("The sensor blobs, for builders.")
     native: Optional[list[str]] = setting(  # noqa: RUF009
-        f"Any of {', '.join(NATIVE_FEATURES)}. If unset, the first three, or with builders none."
+        f"Any of {', '.join(NATIVE_FEATURES)}. If unset, the first three; with builders, if the cache has them."
     )
     # The maps' contents, not their folder, are what the native features depend on.
     map_contents: Optional[Contents] = field(default=None, init=False, repr=False, compare=False)
@@ -97,8 +98,8 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
         self._native = self._native_names()
         self._check_settings_are_used()
         self._map_features = {name: self._map_feature(name) for name in self._native if name in MAP_FEATURES}
-        if self._map_features:
-            self._open_maps(next(iter(self._map_features)))
+        if needing := [*self._map_features, *self._given("ego_route_radius")]:
+            self._open_maps(needing[0])
         elif self.builders is not None and self.map_root is not None:
             find_index(self.map_root, self.map_version)
 
@@ -154,11 +155,17 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
                 }
                 yield fc.Sample(log.tokens[row.frame], ScenarioData(log, row), tags)
 
+    def _rows(self, log: Log) -> list[ScenarioRow]:
+        rows = super()._rows(log)
+        if self.ego_route_radius is None:
+            return rows
+        return with_routes_checked(rows, log, partial(self._maps.city, log.map_name), self.ego_route_radius)
+
     def select(self, table: pa.Table) -> NDArray[np.bool_]:
         return self._select(table)
 
     def features(self) -> Any:
-        marked = dict(super().features())  # with those that a subclass adds
+        marked: Any = super().features()  # with those that a subclass adds
         found = {name: self._on_map(name) if name in MAP_FEATURES else marked[name] for name in self._native}
         if self.builders is None:
             return found | {name: feature for name, feature in marked.items() if name not in _DEFAULT_FEATURES}
@@ -169,6 +176,12 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
                 raise fc.UsageError(f"{name} is both in `native` and among the builders. Leave it out of one of them.")
             found[name] = self._feature_of(builder)
         return found
+
+    def _spare_features(self) -> Mapping[str, Any]:
+        """Builders that are added to a cache of the default features join those."""
+        is_open = self.native is None and self.builders is not None
+        marked: Any = super().features()
+        return {name: marked[name] for name in _DEFAULT_FEATURES if is_open and name in marked}
 
     def _on_map(self, name: str) -> Any:
         settings = (*_ANCHOR, *MAP_FEATURES[name], "map_contents", *(["crosswalk_corners"] if name == "plantf" else []))

@@ -117,7 +117,7 @@ def test_a_token_of_digits_in_a_filter_file_stays_text(log, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"ego_route_radius": 5}, "ego_route_radius is not supported"),
+        ({"ego_route_radius": -5}, "ego_route_radius should be a number from 0 up"),
         ({"ego_start_speed_threshold": 2}, "ego_start_speed_threshold needs .* expand_scenarios=false"),
         ({"limit_total_scenarios": 1.0}, "limit_total_scenarios should be a count"),
         ({"num_scenarios_per_type": 0}, "num_scenarios_per_type should be 1 or more"),
@@ -129,7 +129,7 @@ def test_a_token_of_digits_in_a_filter_file_stays_text(log, tmp_path):
         ({"past_poses": 1}, "past_poses should be 2 or more"),
         ({"future_poses": 200}, "future_poses=200 do not fit"),
         ({"object_type": "TRAM"}, "object_type takes VEHICLE"),
-        ("ego_route_radius: 5.0", "ego_route_radius is not supported"),
+        ("ego_route_radius: 5.0", "ego_route_radius needs nuPlan's maps"),
         ("timestamp_treshold_s: 8", "Did you mean timestamp_threshold_s"),
         ("log_names: ${splitter.log_splits.val}", "Add --set splitter=FILE.yaml"),
         ("map_names: ${maps}", "map_names uses a Hydra interpolation"),

@@ -31,7 +31,13 @@ if TYPE_CHECKING:
 
 _MOTION = ("ego_displacement_minimum_m", "ego_start_speed_threshold", "ego_stop_speed_threshold")
 _LIMITS = ("num_scenarios_per_type", "limit_total_scenarios", "timestamp_threshold_s")
-_NUMBERS = (*_MOTION, "timestamp_threshold_s", "speed_noise_tolerance", "fraction_in_token_set_threshold")
+_NUMBERS = (
+    *_MOTION,
+    "ego_route_radius",
+    "timestamp_threshold_s",
+    "speed_noise_tolerance",
+    "fraction_in_token_set_threshold",
+)
 _LISTS = ("scenario_types", "scenario_tokens", "log_names", "map_names")
 _FLAGS = {"expand_scenarios": True, "remove_invalid_goals": False, "shuffle": False}
 _TOKEN_SET = ("token_set_path", "fraction_in_token_set_threshold")
@@ -40,7 +46,7 @@ _OFF = object()
 _OPTIONS: dict[str, tuple[Callable[[Any], Any], str]] = {
     **dict.fromkeys(_LISTS, (config.names, "a list of names, such as [a, b]")),
     **dict.fromkeys(_FLAGS, (config.flag, "true or false")),
-    **dict.fromkeys((*_NUMBERS, "ego_route_radius"), (float, "a number")),
+    **dict.fromkeys(_NUMBERS, (float, "a number")),
     "num_scenarios_per_type": (int, "a whole number"),
     "limit_total_scenarios": (config.number, "a count or a fraction"),
     "token_set_path": (os.fspath, "a path"),
@@ -85,7 +91,9 @@ class ScenarioFilter:
     speed_noise_tolerance: Optional[float] = _option("A smaller change of speed is no start or stop; 0.1 if unset.")
     token_set_path: Optional[str] = _option("A JSON list of frame tokens.")
     fraction_in_token_set_threshold: Optional[float] = _option("More of a scenario's frames must be in that list.")
-    ego_route_radius: Optional[float] = _option("Not supported: it needs maps.")
+    ego_route_radius: Optional[float] = _option(
+        "A lane of the route must lie within this many metres. It needs map_root."
+    )
     shuffle: Optional[bool] = _option("Draw the two limits' scenarios at random, by `seed`, not evenly spaced.")
     seed: int = setting("Seeds `shuffle`.", 0)
     expand_scenarios: Optional[bool] = setting("True if unset. False anchors features by the mapping.", compare=True)
@@ -149,11 +157,6 @@ class ScenarioFilter:
             if value is not None and not holds(value):
                 raise fc.UsageError(f"{name} should be {expected}; got {value!r:.100}.")
 
-        if self.ego_route_radius is not None:
-            raise fc.UsageError(
-                "ego_route_radius is not supported, because scenarios are listed without maps. Remove it, and "
-                "either give the devkit's choice as scenario_tokens or have a builder return an invalid feature."
-            )
         for name in _LISTS:
             require(name, lambda names: not isinstance(names, str), "a list")
         for name in _NUMBERS:
@@ -172,7 +175,15 @@ class ScenarioFilter:
 
     def _chooses(self) -> bool:
         """Whether any option needs `select`, and so a listing of all logs before the build."""
-        names = ("scenario_types", "scenario_tokens", "map_names", "token_set_path", *_LIMITS, *_MOTION)
+        names = (
+            "scenario_types",
+            "scenario_tokens",
+            "map_names",
+            "token_set_path",
+            "ego_route_radius",
+            *_LIMITS,
+            *_MOTION,
+        )
         return bool(self.remove_invalid_goals or self._given(*names))
 
     def _rows(self, log: Log) -> list[ScenarioRow]:

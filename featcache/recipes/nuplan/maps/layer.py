@@ -31,7 +31,7 @@ class Layer:
         unsure = ~meets
         if unsure.any():
             meets[unsure] = shapely.intersects(square, self._shapes[rows[unsure]])
-        return rows[meets]
+        return rows.compress(meets)
 
     def is_near(self, row: int, points: Points, radius: float) -> NDArray[np.bool_]:
         """For each point, whether `near` would give this row."""
