@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 WORKER_PID = "FEATCACHE_WORKER_PID"  # tells whose subprocess an orphan is
 _LIBRARIES = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR")
-_RARELY = 50_000  # new objects between two garbage collections; Python has 700 or 2,000
+_RARELY = 200_000  # new objects between two garbage collections; Python has 700 or 2,000
 JOB_COMMANDS = ("build", "plan", "check")
 
 
@@ -58,6 +58,9 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         if is_raised_here and gc.get_threshold()[0] == _RARELY:  # or else the import has set its own
+            if not gc.get_freeze_count():  # into the oldest generation at once, which is otherwise two walks away
+                gc.freeze()
+                gc.unfreeze()
             gc.set_threshold(*before)
 
 

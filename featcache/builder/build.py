@@ -19,6 +19,7 @@ from featcache.builder.present import present_of
 from featcache.builder.running import announce, compute
 from featcache.builder.selection import find_selection
 from featcache.builder.tasks import backlog_of, can_split
+from featcache.environment import collecting_rarely
 from featcache.format import layout
 from featcache.job.api import Job
 from featcache.job.load import make_job
@@ -94,7 +95,9 @@ def build_node(job: Job, options: Options, *, concludes: bool = True) -> Report:
         store = node.store
         assert store
         if indexes and not options.owns_process:
-            importlib.import_module("featcache.ledger.index")  # now, while the fork server's interpreter is starting
+            with collecting_rarely():  # now, while the fork server's interpreter is starting
+                importlib.import_module("featcache.ledger.index")
+                importlib.import_module("numcodecs")
         inputs = find_node_inputs(node)
         earlier = read_earlier(node)
         present = present_of(node, inputs)

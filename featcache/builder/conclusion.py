@@ -9,6 +9,7 @@ import numpy as np
 
 from featcache.builder.node import Node
 from featcache.builder.planning import Outlook
+from featcache.environment import collecting_rarely
 from featcache.errors import BuildError
 from featcache.ledger.ledger import Ledger
 from featcache.ledger.report import FailureBudget, Report, too_many_failures
@@ -42,7 +43,8 @@ def _unfinished(ledger: Ledger, own: Mask, store: Store) -> str:
 
 
 def index_cache(node: Node, ledger: Ledger, store: Store, report: Report) -> Report:
-    from featcache.ledger.index import index_ledger  # pyarrow is slow to import, and workers need none of it
+    with collecting_rarely():
+        from featcache.ledger.index import index_ledger  # pyarrow is slow to import, and workers need none of it
 
     started = time.monotonic()
     index_ledger(store, ledger, FailureBudget.parse(node.options.max_failures))
