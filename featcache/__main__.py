@@ -1,14 +1,14 @@
 import sys
 from typing import NoReturn
 
-from featcache.environment import JOB_COMMANDS, command, preload, start_as_a_worker_would
+from featcache.environment import JOB_COMMANDS, WORKERS_MODULES, command, preload, start_as_a_worker_would
 
 
 def _sure_to_need() -> list[str]:
     if {"-h", "--help"} & set(sys.argv):
         return []
     if command() in JOB_COMMANDS:  # not pyarrow, which the workers would inherit
-        return ["numcodecs", "featcache.builder.build"]
+        return [*WORKERS_MODULES, "featcache.builder.build"]
     if command() in ("index", "info", "show", "verify", "clean", "export"):
         return ["numcodecs", "pyarrow.compute", "featcache.format.manifest"]
     return []

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 WORKER_PID = "FEATCACHE_WORKER_PID"  # tells whose subprocess an orphan is
 _LIBRARIES = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR")
 _RARELY = 200_000  # new objects between two garbage collections; Python has 700 or 2,000
+# What a process preloads if workers come from it. A supervisor that starts a new interpreter for them needs less.
+WORKERS_MODULES = ("numcodecs", "featcache.worker.worker")
 JOB_COMMANDS = ("build", "plan", "check")
 
 

@@ -37,7 +37,7 @@ def memory_limit(local_processes: int = 1) -> int:
 def usable_memory(local_processes: int = 1) -> int:
     """Bytes that this process and its children may hold in all, given what others hold now. It has no safety margin."""
     ours = _held(local_processes)
-    shares = [memory_limit(local_processes), (psutil.virtual_memory().available + ours) // local_processes]
+    shares = [_granted_memory() // local_processes, (psutil.virtual_memory().available + ours) // local_processes]
     for group, limit in _memory_limits():
         others = max(0, _unreclaimable(group) - ours)
         shares.append((limit - others) // _sharers(group, local_processes))

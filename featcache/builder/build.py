@@ -6,11 +6,10 @@ import dataclasses
 import importlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from featcache.builder.change.notice import compare_with_others, note_outputs, notice_changes, record
 from featcache.builder.conclusion import index_cache, report_of
-from featcache.builder.executors import Submitter, build_on
 from featcache.builder.node import Node, start_node
 from featcache.builder.options import Options, redo_words
 from featcache.builder.placement import Placement, find_placement
@@ -28,6 +27,9 @@ from featcache.ledger.report import Report
 from featcache.ledger.shares import share_of
 from featcache.progress import say
 from featcache.storage import Store
+
+if TYPE_CHECKING:
+    from featcache.builder.executors import Submitter
 
 
 def build(
@@ -82,6 +84,8 @@ def build(
         elastic=elastic,
     )
     if executor is not None:
+        from featcache.builder.executors import build_on
+
         return build_on(executor, make_job(job, settings), options, build_node)
     return build_node(make_job(job, settings), options)
 

@@ -19,7 +19,7 @@ _TRIALS = 9
 def map_files(store: Store, call: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """Threads that never wait only fight for the interpreter, so the first calls show whether a folder is a mount."""
     if not store.is_local:
-        return _in_threads(_THREADS, call, items)
+        return in_threads(_THREADS, call, items)
     results = []
     waited = 0
     for item in items[:_TRIALS]:
@@ -31,11 +31,11 @@ def map_files(store: Store, call: Callable[[T], U], items: Sequence[T]) -> list[
         return results + [call(item) for item in rest]
     step = max(1, -(-len(rest) // _ON_A_MOUNT))
     parts = [rest[first : first + step] for first in range(0, len(rest), step)]
-    done = _in_threads(_ON_A_MOUNT, lambda some: list(map(call, some)), parts)
+    done = in_threads(_ON_A_MOUNT, lambda some: list(map(call, some)), parts)
     return results + [result for part in done for result in part]
 
 
-def _in_threads(count: int, call: Callable[[T], U], items: Sequence[T]) -> list[U]:
+def in_threads(count: int, call: Callable[[T], U], items: Sequence[T]) -> list[U]:
     from concurrent.futures import ThreadPoolExecutor  # workers, and most local builds, need none
 
     with ThreadPoolExecutor(count) as threads:

@@ -10,11 +10,11 @@ import stat
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from featcache.errors import StorageError
+from featcache.format.many_files import in_threads
 from featcache.inputs import left_out
 from featcache.storage import FileInfo, is_remote, open_store
 from featcache.storage.secrets import public_url
@@ -179,9 +179,7 @@ class FileTree:
                 waits.append(time.perf_counter() - started)
                 yield stamp
             if len(batch) > _TIMED and sorted(waits)[_TIMED // 2] > _SLOW_STAT:
-                with ThreadPoolExecutor(16) as threads:
-                    stamps = list(threads.map(self.stamp, batch[_TIMED:]))
-                yield from stamps
+                yield from in_threads(16, self.stamp, batch[_TIMED:])
             else:
                 yield from map(self.stamp, batch[_TIMED:])
 
@@ -215,9 +213,8 @@ class FileTree:
                 folders[parent(path)].append(path)
         if folders:
             crowded = [f for f, some in folders.items() if len(some) >= _WORTH_A_LISTING and not is_web(f)]
-            with ThreadPoolExecutor(16) as threads:
-                list(threads.map(self._list_if_allowed, crowded))
-                list(threads.map(self.stamp, [p for some in folders.values() for p in some if p not in self._stamps]))
+            in_threads(16, self._list_if_allowed, crowded)
+            in_threads(16, self.stamp, [p for some in folders.values() for p in some if p not in self._stamps])
 
     def _list_if_allowed(self, folder: str) -> None:
         try:

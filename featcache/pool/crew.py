@@ -14,8 +14,7 @@ from featcache.pool.memory.policy import Use
 from featcache.pool.process import Process
 from featcache.pool.tally import Portions, UnderWay, Unit
 from featcache.progress import say
-from featcache.worker.mode import REPORTED
-from featcache.worker.protocol import Failed, Slot, Work
+from featcache.worker.protocol import REPORTED, Failed, Slot, Work
 
 _TOLD_FAULTS = 5  # failures and deaths that are printed as they happen
 _QUIET_SECONDS = 5.0  # between two lines on one topic

@@ -25,7 +25,6 @@ from featcache.job.stages import Stages
 from featcache.pool import hazards, parcel
 from featcache.worker.channel import Channel, WorkerChannel
 from featcache.worker.protocol import Fatal
-from featcache.worker.worker import serve
 
 REPORT = struct.Struct("<qqq")  # a worker's serial number, its process id, and its exit status or RUNNING
 RUNNING = 1 << 32
@@ -159,6 +158,8 @@ def _start(stages: Stages | UsageError, channel: WorkerChannel, generators: list
     if isinstance(stages, UsageError):
         channel.send(Fatal(stages))
         os._exit(1)
+    from featcache.worker.worker import serve  # preloaded, as one of WORKERS_MODULES
+
     serve(stages, channel, generators)
 
 

@@ -37,8 +37,8 @@ _SLOW_IMPORT = 60.0  # seconds
 # The current folder leaves the path, where a user's `signal.py` would hide the real one; the job's loading restores it.
 _BOOT = """import sys
 sys.path[:] = [*filter(None, sys.path), sys.argv[1]]
-from featcache.environment import preload
-preload("numcodecs", "featcache.pool.forkserver")
+from featcache.environment import WORKERS_MODULES, preload
+preload(*WORKERS_MODULES, "featcache.pool.forkserver")
 from featcache.pool.forkserver import main
 main(*sys.argv[2:])"""
 

@@ -12,10 +12,8 @@ from featcache.format.receipt import LISTING
 from featcache.inputs.download import fetched
 from featcache.job.stages import Stages
 from featcache.worker.channel import WorkerChannel
-from featcache.worker.protocol import WRITE, Failed, Greeting, Slot, Stage, Work
+from featcache.worker.protocol import REPORTED, WRITE, Failed, Greeting, Slot, Stage, Work
 from featcache.worker.randomness import Randomness
-
-REPORTED = 300  # failures that a worker tells of at once; all are in its receipts
 
 
 class InputFailed(Exception):

@@ -19,6 +19,8 @@ from featcache.storage import Store
 
 Bounds = list[int]  # a set of positions, as its sorted bounds: start, end, start, end...
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", 0)  # on which a worker writes its Python stack,
+REPORTED = 300  # failures that a worker tells of at once; all are in its receipts
+MAX_ROWS = 32_768  # of a shard. It bounds a worker's keys in memory, and the index that a reader checks on first use.
 STACK_FILE = "stack"  # into this file of its scratch folder
 WHOLE = 1 << 30
 _NO_END = 1 << 62

@@ -23,7 +23,6 @@ from featcache.worker.commit.outbox import Outbox
 from featcache.worker.commit.salvage import salvage
 from featcache.worker.commit.traffic import watch_traffic
 from featcache.worker.computing import Computer
-from featcache.worker.list_only import Lister
 from featcache.worker.mode import Mode, Surroundings
 from featcache.worker.parts import Todo
 from featcache.worker.probing import Returner
@@ -67,6 +66,8 @@ def _mode(around: Surroundings, todo: Todo) -> Mode:
         return Computer(around, Outbox(around, purpose), todo)
     if isinstance(purpose, Probing):
         return Computer(around, Returner(around, purpose), todo)
+    from featcache.worker.list_only import Lister  # few builds list alone
+
     return Lister(around)
 
 

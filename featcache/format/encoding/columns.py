@@ -16,7 +16,7 @@ _EMPTY_LIST = ("list", ())
 _NO_ARRAY = np.zeros(0, np.uint8)
 
 
-class Column(NamedTuple):
+class FlatColumn(NamedTuple):
     """One feature of each sample, as `flatten` gives it. Each is one array, of the same dtype, or has none."""
 
     structures: list[Structure]
@@ -28,7 +28,7 @@ class Column(NamedTuple):
 
 
 class Columns(NamedTuple):
-    features: dict[str, Column]
+    features: dict[str, FlatColumn]
     size: int  # bytes of all arrays
 
     def sample(self, row: int) -> dict[str, Flat]:
@@ -37,7 +37,7 @@ class Columns(NamedTuple):
     def starting_at(self, row: int) -> Columns:
         """Its `size` stays that of all."""
         rest = {
-            name: Column(structures[row:], shapes[row:], arrays[row:])
+            name: FlatColumn(structures[row:], shapes[row:], arrays[row:])
             for name, (structures, shapes, arrays) in self.features.items()
         }
         return Columns(rest, self.size)
@@ -58,7 +58,7 @@ def columns_of(results: Sequence[Any]) -> Columns | None:
     return Columns(features, size) if 0 < len(features) <= MAX_NODES else None
 
 
-def _column(values: Sequence[Any], room: int) -> tuple[Column, int] | None:
+def _column(values: Sequence[Any], room: int) -> tuple[FlatColumn, int] | None:
     """With its bytes, which are at most `room`."""
     kinds = set(map(type, values))
     if kinds == {list}:
@@ -66,13 +66,13 @@ def _column(values: Sequence[Any], room: int) -> tuple[Column, int] | None:
     if kinds in ({int}, {float}, {bool}) and (numbers := numbers_of(list(values))) is not None:
         structure = (kinds.pop().__name__, numbers.dtype.name, 0)
         scalars = [numbers[row, ...] for row in range(len(values))]
-        return Column([structure] * len(values), [()] * len(values), scalars), numbers.nbytes
+        return FlatColumn([structure] * len(values), [()] * len(values), scalars), numbers.nbytes
     if all(issubclass(kind, (np.ndarray, np.generic, str, bytes, int, float, type(None))) for kind in kinds):
         return _one_by_one(values, room)
     return None
 
 
-def _lists(lists: Sequence[list[object]], room: int) -> tuple[Column, int] | None:
+def _lists(lists: Sequence[list[object]], room: int) -> tuple[FlatColumn, int] | None:
     lengths = list(map(len, lists))
     if 8 * sum(lengths) > room:
         return None
@@ -84,7 +84,7 @@ def _lists(lists: Sequence[list[object]], room: int) -> tuple[Column, int] | Non
         return None
     structure = ("numbers", numbers.dtype.name, 1)
     ends = list(accumulate(lengths))
-    column = Column(
+    column = FlatColumn(
         [structure if length else _EMPTY_LIST for length in lengths],
         [(length,) if length else None for length in lengths],
         [numbers[start:end] for start, end in zip([0, *ends], ends)],
@@ -92,8 +92,8 @@ def _lists(lists: Sequence[list[object]], room: int) -> tuple[Column, int] | Non
     return column, numbers.nbytes
 
 
-def _one_by_one(values: Sequence[object], room: int) -> tuple[Column, int] | None:
-    column = Column([], [], [])
+def _one_by_one(values: Sequence[object], room: int) -> tuple[FlatColumn, int] | None:
+    column = FlatColumn([], [], [])
     size = 0
     for value in values:
         try:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from featcache.format.chunks import record
 from featcache.format.chunks.values import DTYPES, Flat, Structure
-from featcache.format.encoding.columns import Column
+from featcache.format.encoding.columns import FlatColumn
 from featcache.format.schema import Survey
 
 _KEPT_BYTES = 1 << 18  # of heads
@@ -62,7 +62,7 @@ class RecordEncoder:
             parts.append(arrays[place])
         return b"".join(parts)
 
-    def encode_columns(self, columns: Mapping[str, Column]) -> list[bytes]:
+    def encode_columns(self, columns: Mapping[str, FlatColumn]) -> list[bytes]:
         """What `encode` gives for each row."""
         if self._size > _KEPT_BYTES:
             self.survey()
@@ -94,6 +94,6 @@ class RecordEncoder:
         return self._survey
 
 
-def _item_size(column: Column) -> int:
+def _item_size(column: FlatColumn) -> int:
     filled = (structure for structure, shape in zip(column.structures, column.shapes) if shape is not None)
     return next((DTYPES[dtype].itemsize for _, dtype, _ in filled), 0)

@@ -13,8 +13,7 @@ from featcache.pool.process import Process
 from featcache.pool.processes import Pool
 from featcache.pool.tally import Unit
 from featcache.worker.commit.journal import MAX_BYTES, Saved, find_saved
-from featcache.worker.commit.outbox import MAX_ROWS
-from featcache.worker.protocol import WorkerConfig, Writing
+from featcache.worker.protocol import MAX_ROWS, WorkerConfig, Writing
 
 _CALM_COMMITS = 8  # for each worker, without a death, after which the next death may cost one commit's samples again
 

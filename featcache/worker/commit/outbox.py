@@ -21,9 +21,8 @@ from featcache.storage.local import explain, writing
 from featcache.worker.commit.journal import MAX_BYTES, Journal, Step
 from featcache.worker.listing import ListedSample, public_tags
 from featcache.worker.mode import Surroundings
-from featcache.worker.protocol import Committed, Work, Writing
+from featcache.worker.protocol import MAX_ROWS, Committed, Work, Writing
 
-MAX_ROWS = 32_768  # of a shard. It bounds a worker's keys in memory, and the index that a reader checks on first use.
 _MAX_CAUSES = 1000  # in one receipt
 _ONE_PRODUCER = (0,)
 _HEAD_BYTES = 128  # about what a record takes for each of its features, beside the array
