@@ -1,4 +1,4 @@
-"""What one finished piece of a copy holds. It is written after its shards are durable, and only `copy` reads it."""
+"""What one finished piece of a copy holds. It is written after its shards are in place, and only `copy` reads it."""
 
 from __future__ import annotations
 

@@ -156,21 +156,21 @@ class LocalStore(Store):
             os.mkdir(staged)
         return staged
 
-    def publish(self, staged: str, path: str) -> None:
+    def publish(self, staged: str, path: str, *, durable: bool = True) -> None:
         target = self.where(path)
         with writing(target):
             files = [file.relative_to(staged).as_posix() for file in Path(staged).rglob("*") if file.is_file()]
             if os.path.basename(staged).startswith(TEMPORARY):
-                self._move(staged, files, path)
+                self._move(staged, files, path, durable)
             else:
                 self._upload(staged, files, path)
         shutil.rmtree(staged, ignore_errors=True)
 
-    def _move(self, staged: str, files: list[str], path: str) -> None:
+    def _move(self, staged: str, files: list[str], path: str, durable: bool) -> None:
         """The whole folder at once, or else file by file. Nothing reads a shard before its receipt is written."""
         target = self.where(path)
         folders = {os.path.dirname(file) for file in files} | {""}
-        for name in [*files, *sorted(folders, reverse=True)]:
+        for name in [*files, *sorted(folders, reverse=True)] if durable else ():
             _sync(os.path.join(staged, name))
         if not os.path.exists(target):
             with suppress(OSError):  # another process has just made it, or the mount renames no folders
@@ -179,7 +179,8 @@ class LocalStore(Store):
             for file in files:
                 self._make_folder(os.path.dirname(f"{path}/{file}"))
                 self._install(os.path.join(staged, file), f"{path}/{file}")
-        _sync(os.path.dirname(target))
+        if durable:
+            _sync(os.path.dirname(target))
 
     def _upload(self, staged: str, files: list[str], path: str) -> None:
         from concurrent.futures import ThreadPoolExecutor

@@ -90,7 +90,7 @@ class RemoteStore(Store):
         except OSError as error:
             raise StorageError(f"Cannot use {scratch} for uploads: {error.strerror}. Set TMPDIR.") from None
 
-    def publish(self, staged: str, path: str) -> None:
+    def publish(self, staged: str, path: str, *, durable: bool = True) -> None:
         async def upload(backend: Backend, file: Path) -> None:
             name = self._name(backend, f"{path}/{file.relative_to(staged).as_posix()}".lstrip("/"))
             await backend.retry(partial(backend.upload, name, str(file)))

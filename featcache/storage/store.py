@@ -67,8 +67,11 @@ class Store(ABC):
         """A new local folder to fill, which `publish` then makes the folder `path`. It may lie below `scratch`."""
 
     @abstractmethod
-    def publish(self, staged: str, path: str) -> None:
-        """Make the files of a staged folder durable below `path`, replacing any of the same names."""
+    def publish(self, staged: str, path: str, *, durable: bool = True) -> None:
+        """Put the files of a staged folder below `path`, replacing any of the same names.
+
+        Unless they are to be `durable`, a disk may take its time, and a crash of the machine then cuts them off.
+        """
 
     @abstractmethod
     def copy(self, source: str, path: str) -> None:

@@ -120,11 +120,11 @@ KILLED = """
 import os, signal, sys, featcache as fc
 from featcache.storage import LocalStore
 publish, calls = LocalStore.publish, []
-def dying(*arguments):
+def dying(*arguments, **options):
     calls.append(1)
     if len(calls) == 3:
         os.kill(os.getpid(), signal.SIGKILL)
-    publish(*arguments)
+    publish(*arguments, **options)
 LocalStore.publish = dying
 fc.copy(fc.open(sys.argv[1]), sys.argv[2], workers=1)
 """
@@ -149,6 +149,9 @@ def test_a_killed_copy_goes_on(large, tmp_path, cli):
     before = files(out)
     assert fc.copy(fc.open(large), out).digest == fc.copy(fc.open(large), tmp_path / "elsewhere").digest
     assert files(out) == before
+    os.truncate(min(out.glob("shards/*/n/c.0")), 100)
+    fc.copy(fc.open(large), out)
+    assert "Intact" in cli("verify", out).stdout
 
 
 def test_several_callers_make_one_copy(cache, tmp_path):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,9 @@ from featcache.format.chunks.chunk_file import CHECKSUM, RESIDUE, Buffer, ChunkF
 
 _MANY = 64  # chunks of one file, from which one read pays
 _SPARSEST = 4  # that read may pass over this many rows for each that is wanted
-_SMALL = 512  # bytes of a chunk, below which the call for its checksum costs more than the checksum
+_LONGEST = 16_384  # bytes of a chunk that is checked together with others
+_SMALL = 4096  # bytes of a chunk, below which the call for its checksum costs more than the checksum
+_kept = threading.local()  # zeros, since new memory costs more than checking it
 
 
 class Chunks(NamedTuple):
@@ -36,7 +39,7 @@ class ChunkReader:
 
     def read(self, lots: Sequence[Lot], number: int, count: int) -> Chunks:
         """Of `count` samples that these lots hold between them, the chunks in each one's array of that `number`."""
-        buffers: list[Buffer] = [b""] * count
+        buffers: dict[int, Buffer] = {}  # by the place of the first chunk in each
         lengths = np.zeros(count, np.int64)
         for lot in lots:
             is_left = np.ones(len(lot.places), bool)
@@ -44,16 +47,14 @@ class ChunkReader:
                 near = lot.at(own)
                 if found := self._read_near(near, number):
                     lengths[near.places] = found.lengths
-                    for place, buffer in zip(near.places[: len(found.buffers)].tolist(), found.buffers):
-                        buffers[place] = buffer
+                    buffers.update(zip(near.places[: len(found.buffers)].tolist(), found.buffers))
                     is_left[own] = False
             if is_left.any():
                 left = lot.at(is_left)
                 chunks = self._read_each(left, number)
                 lengths[left.places] = list(map(len, chunks))
-                for place, chunk in zip(left.places.tolist(), chunks):
-                    buffers[place] = chunk
-        return Chunks(list(filter(len, buffers)), lengths)
+                buffers.update(zip(left.places.tolist(), chunks))
+        return Chunks([buffers[place] for place in sorted(buffers)], lengths)
 
     def _read_near(self, lot: Lot, number: int) -> Chunks | None:
         """From one shard. None if they lie far apart, or if anything is amiss: `_read_each` then says what."""
@@ -62,13 +63,13 @@ class ChunkReader:
         source = lot.reader.source
         file = self._file(source, lot.shards.item(0), lot.arrays[number].name)
         with suppress(Damage, FileNotFoundError):
-            starts, lengths = self._index(source, file)[lot.shard_rows].T
+            starts, lengths = self._index(source, file).take(lot.shard_rows, axis=0).T.copy()
             first, end = int(starts.min()), int((starts + lengths).max())
             data = memoryview(source.store.read(file.path, first, end))
             if len(data) < end - first:
                 return None
             is_one_stretch = (np.diff(starts) == lengths[:-1]).all() and (np.diff(lot.places) == 1).all()
-            if is_one_stretch and len(data) < _SMALL * len(lengths):
+            if is_one_stretch and len(data) < _SMALL * len(lengths) and lengths.max() <= _LONGEST:
                 return Chunks([data], lengths) if _are_intact(data, lengths) else None
             chunks = [data[at : at + length] for at, length in zip((starts - first).tolist(), lengths.tolist())]
             if set(map(crc32c, chunks)) == {RESIDUE}:
@@ -90,11 +91,11 @@ class ChunkReader:
 
 def _crowded(shards: NDArray[np.uint32]) -> list[Ints | slice]:
     """For each shard that occurs often, where it does."""
-    if (shards == shards[0]).all():
-        return [slice(None)] if len(shards) >= _MANY else []
+    if (shards[1:] >= shards[:-1]).all():
+        bounds = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
+        return [slice(start, end) for start, end in zip(bounds, bounds[1:]) if end - start >= _MANY]
     order = np.argsort(shards, kind="stable")
-    bounds = np.flatnonzero(np.diff(shards[order].astype(np.int64), prepend=-1, append=-1))
-    return [order[bounds[at] : bounds[at + 1]] for at in np.flatnonzero(np.diff(bounds) >= _MANY)]
+    return [order[own] for own in _crowded(shards[order])]
 
 
 def _file_of(source: Source, shard: int, name: str) -> ChunkFile:
@@ -105,14 +106,23 @@ def _read_index(source: Source, file: ChunkFile) -> Ints:
     return parse_index(file, source.store.read(file.path, file.index_start, file.size))
 
 
+@cache
+def _checksums_of_zeros() -> NDArray[np.uint32]:
+    """By their number."""
+    zeros = memoryview(bytes(_LONGEST))
+    return np.array([crc32c(zeros[:count]) for count in range(_LONGEST)], np.uint32)
+
+
 def _are_intact(data: memoryview, lengths: Ints) -> bool:
     """The checksum of sound chunks end to end follows from their lengths alone, so chunks of zeros have it too."""
     if lengths.min() < CHECKSUM:
         return False
-    model = np.zeros(len(data), np.uint8)
-    present = np.flatnonzero(np.bincount(lengths))
-    checksums = np.zeros(present[-1] + 1, "<u4")
-    checksums[present] = [crc32c(model[: length - CHECKSUM]) for length in present.tolist()]
+    if len(getattr(_kept, "zeros", ())) < len(data):
+        _kept.zeros = np.zeros(2 * len(data), np.uint8)
+    model = _kept.zeros[: len(data)]
     words = np.ndarray(len(model) - CHECKSUM + 1, "<u4", model.data, 0, (1,))  # one begins at each byte
-    words[np.cumsum(lengths) - CHECKSUM] = checksums[lengths]
-    return crc32c(model) == crc32c(data)
+    ends = np.cumsum(lengths) - CHECKSUM
+    words[ends] = _checksums_of_zeros()[lengths - CHECKSUM]
+    expected = crc32c(model)
+    words[ends] = 0
+    return crc32c(data) == expected

@@ -71,7 +71,8 @@ class _PieceWriter:
         try:
             with writing(staged):
                 yield staged
-            self._store.publish(staged, path)
+            # Nothing here was costly to make, and the next copy replaces a file that a crash has cut off.
+            self._store.publish(staged, path, durable=False)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
 
