@@ -31,6 +31,8 @@ from featcache.storage import Store
 if TYPE_CHECKING:
     from featcache.builder.executors import Submitter
 
+_NO_LIMIT = 1 << 60  # so that sums with a limit fit in 64 bits
+
 
 def build(
     job: object,
@@ -56,6 +58,7 @@ def build(
     redo: str | Sequence[str] | Mapping[str, str] | None = None,
     seed: int | None = None,
     elastic: bool = False,
+    limit: int | None = None,
 ) -> Report:
     """Compute this node's share of a cache, as `featcache build` does. A lone or elastic node indexes it too.
 
@@ -82,6 +85,7 @@ def build(
         redo=redo_words(redo),
         seed=seed,
         elastic=elastic,
+        limit=limit,
     )
     if executor is not None:
         from featcache.builder.executors import build_on
@@ -94,6 +98,12 @@ def build_node(job: Job, options: Options, *, concludes: bool = True) -> Report:
     """Unless it `concludes`, the failures and indexing of a fixed share are left to the caller."""
     placement = find_placement(options.node_rank, options.num_nodes, elastic=options.elastic)
     say(_introduction(placement))
+    if options.limit and placement.recorded_nodes != 1:
+        if placement.rank and not placement.is_elastic:
+            say("With --limit, node 0 builds and indexes the first samples alone. This node has nothing to do.")
+            return Report(0, 0, 0, 0, complete=False)
+        say("With --limit, no work is shared: this node builds and indexes the first samples itself.")
+        placement = dataclasses.replace(placement, rank=0, num_nodes=1, is_elastic=False)
     indexes = concludes and placement.num_nodes == 1
     with start_node(job, options, placement) as node:
         store = node.store
@@ -117,6 +127,10 @@ def build_node(job: Job, options: Options, *, concludes: bool = True) -> Report:
             outlook.plan.write(store, earlier.number + 1)
         with Heartbeat(store, Run(node.run, placement.rank, placement.recorded_nodes)) as heart:
             record(node, outlook, provenance)
+            if options.limit:
+                from featcache.builder.limit.first import build_first  # most builds need none of it
+
+                return build_first(min(int(options.limit), _NO_LIMIT), node, outlook, provenance, store, heart)
             if placement.is_elastic:
                 from featcache.builder.elastic.share import build_elastically  # most builds need none of it
 

@@ -53,7 +53,7 @@ def build_on(executor: Submitter, job: Job, options: Options, build_node: Callab
     inputs = list(options.inputs) if isinstance(options.inputs, Iterator) else options.inputs
     ranks = [
         dataclasses.replace(options, inputs=inputs, node_rank=rank, seeded_states=seeded_states())
-        for rank in range(options.num_nodes)
+        for rank in range(1 if options.limit else options.num_nodes)
     ]
     with users_code("The job failed while naming its features."):
         values = pack(reaches_of(Stages(job)).bindings, most=_SENT_BYTES)
@@ -67,7 +67,7 @@ def build_on(executor: Submitter, job: Job, options: Options, build_node: Callab
         raise errors[0]
     for error in errors:
         say(f"A node failed, and the others did its work: {show_text(str(error) or type(error).__name__)}")
-    if options.elastic:
+    if options.elastic or options.limit:
         report = reports[0]
     else:
         assert options.out is not None

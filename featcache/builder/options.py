@@ -37,6 +37,7 @@ class Options:
     redo: Sequence[str] = ()  # each LABEL or FEATURE=LABEL
     seed: Optional[int] = None
     elastic: bool = False
+    limit: Optional[int] = None
     inputs_are_words: bool = False  # as typed after --inputs, and so never items
     owns_process: bool = False  # this process does nothing but the build
     needs_out: bool = True  # a dry run can do without
@@ -53,6 +54,9 @@ class Options:
             raise UsageError("--keep lets old results stand and --rebuild computes them again. Pass one of the two.")
         if self.seed is not None and (isinstance(self.seed, bool) or not isinstance(self.seed, numbers.Integral)):
             raise UsageError(f"--seed is {self.seed!r}. Give a whole number.")
+        is_count = isinstance(self.limit, numbers.Integral) and not isinstance(self.limit, bool)
+        if self.limit is not None and not (is_count and self.limit >= 1):
+            raise UsageError(f"--limit is {self.limit!r}. Give a number of samples, 1 or more, or leave it out.")
         if not isinstance(self.elastic, bool):
             raise UsageError(f"elastic is {self.elastic!r}. Give True or False.")
         for word in self.redo:

@@ -8,6 +8,7 @@ from featcache.builder.node import Node
 from featcache.builder.planning import Outlook
 from featcache.builder.tasks import worker_config, writing_to
 from featcache.errors import BuildError
+from featcache.ledger.front import spare_failures
 from featcache.ledger.heartbeat import Heartbeat
 from featcache.ledger.report import FailureBudget
 from featcache.pool.backlog import WorkSource
@@ -15,7 +16,7 @@ from featcache.pool.supervisor import Supervisor
 from featcache.progress import Progress, Status, say
 from featcache.storage import Store
 from featcache.units import show_count, show_size, show_some
-from featcache.worker.protocol import Drew, DrewOnce
+from featcache.worker.protocol import Drew, DrewOnce, Returned
 
 # Failures without one success, after which a build stops.
 _HOPELESS_OVER_SEVERAL_INPUTS = 16
@@ -30,6 +31,8 @@ def announce(node: Node, outlook: Outlook) -> None:
     text = f"{node.stages.name}: {share}, {own - left:,} done, {left:,} to do"
     if outlook.changed:
         text += f" ({outlook.changed:,} changed)"
+    if node.options.limit:
+        text += f"; stopping after the first {show_count(node.options.limit, 'sample')}"
     if left and node.pool.is_inline:
         text += "; in this process, with no memory cap"
     elif left:
@@ -46,6 +49,7 @@ def compute(
     *,
     splits: bool,
     also: Callable[[Supervisor, Status], Status] | None = None,
+    receive: Callable[[Returned], None] | None = None,
 ) -> bool:
     """`also` watches the supervisor, and may correct its status. Returns whether any input was cut into parts."""
     budget = FailureBudget.parse(node.options.max_failures)
@@ -72,15 +76,12 @@ def compute(
                 )
             )
 
-    config = worker_config(
-        node,
-        outlook.inputs,
-        writing_to(node, store, outlook.present),
-        outlook.plan.producers,
-        _first_stream(node, outlook),
-    )
+    writing = writing_to(node, store, outlook.present)
+    if limit := node.options.limit:
+        writing = writing._replace(spare_failures=spare_failures(budget, int(limit), len(outlook.plan)))
+    config = worker_config(node, outlook.inputs, writing, outlook.plan.producers, _first_stream(node, outlook))
     with Progress("Building", beside_job=node.pool.is_inline) as progress:
-        supervisor = Supervisor(node.pool, config, source, node.limits, watch, splits=splits)
+        supervisor = Supervisor(node.pool, config, source, node.limits, watch, receive, splits=splits)
         try:
             supervisor.run()
         except (KeyboardInterrupt, SystemExit):

@@ -32,6 +32,11 @@ def build(**arguments: Any) -> None:
     done = f"{_counts(report)}; {report.computed:,} computed in {show_duration(time.monotonic() - started)}"
     if report.complete:
         click.echo(f"{out} holds {done}.\n{_next_steps(out, report)}")
+    elif report.partial:
+        click.echo(f"{out} is partial, and holds {done}. The same command without --limit builds the rest.")
+        click.echo(_next_steps(out, report))
+    elif arguments["limit"]:
+        click.echo(f"Done: {done}. This node did not change the manifest.")
     else:
         allowance = f" --max-failures {arguments['max_failures']}" if arguments["max_failures"] != "0" else ""
         click.echo(f"This node's share is done: {done}.")

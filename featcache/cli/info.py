@@ -105,7 +105,9 @@ def _lines(facts: dict[str, Any], causes: list[str], is_served: bool) -> Iterato
     if facts["complete"] and not facts["indexed"]:
         state += ", not indexed as it stands (run `featcache index`)"
     yield f"{facts['path']}: {state}"
-    if is_served and not facts["indexed"]:
+    if facts["partial"]:
+        yield f"fc.open serves a partial manifest, of {show_count(facts['served'], 'sample')}."
+    elif is_served and not facts["indexed"]:
         yield "fc.open serves the manifest of an earlier build."
     yield f"samples   {facts['samples']:,} in {show_count(facts['shards'], 'shard')}, {show_size(facts['bytes'])}"
     if facts["copy"]:

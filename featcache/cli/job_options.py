@@ -47,6 +47,7 @@ _OPTIONS = [
     click.option(
         "--timeout", type=float, metavar="SECONDS", help="Replace a worker that takes longer over one sample."
     ),
+    click.option("--limit", type=int, metavar="N", help="Build only the first N samples. A later build keeps them."),
     max_failures,
     click.option("--keep", is_flag=True, help="Old results stand, though the job or the inputs' times changed."),
     click.option("--rebuild", is_flag=True, help="Compute again what a changed job or changed times outdate."),

@@ -31,6 +31,8 @@ def plan(save: bool, **arguments: Any) -> None:
 
     if save and not arguments["out"]:
         raise UsageError("--save needs --out, the cache that the nodes will build.")
+    if arguments["limit"]:
+        click.echo("This is the plan of the whole build, without --limit.", err=True)
     with dry_run(*read_job(**arguments), save=save) as dry:
         for line in _describe(dry):
             click.echo(line)

@@ -70,8 +70,8 @@ def open(
     if source.footer.unfinished:
         inputs = show_count(source.footer.unfinished, "input")
         warnings.warn(
-            f"{source.store.url} is partial: it was indexed with --allow-partial while {inputs} had failed or not "
-            "finished. Finish the build and index again.",
+            f"{source.store.url} is partial: it was built with --limit or indexed with --allow-partial, and lacks "
+            f"samples of {inputs}. Finish the build, with neither.",
             stacklevel=2,
         )
     reader = Reader(source, _names("features", features), tensors)

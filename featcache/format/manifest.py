@@ -99,7 +99,7 @@ class Footer:
     features: dict[str, str]  # in order, each with its producer
     schema: Schema
     tags: dict[str, str]  # their types
-    unfinished: int  # inputs left out under --allow-partial
+    unfinished: int  # inputs left out, whole or in part, under --limit or --allow-partial
     layouts: list[list[Array]]  # the different sets of arrays that shards have
     shard_ids: NDArray[np.uint8]  # (shards, 12)
     shard_table: NDArray[np.int64]  # for each shard: its rows, its layout, and its files' sizes

@@ -75,6 +75,7 @@ class Stages:
         """Each sample of one input. Before the first, their number is noted if it shows."""
         found = self.job.samples(value)
         if not self._is_many(found):
+            note_size(1)
             yield _named(found, name, None)
             return
         if isinstance(found, Sized):

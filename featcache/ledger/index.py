@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from featcache.format.many_files import map_files
 from featcache.format.plan import highest_plans, newest_digests
 from featcache.format.provenance.reader import read_all_provenance
 from featcache.format.receipt import Receipt, each_receipt
+from featcache.ledger.front import front_of
 from featcache.ledger.heartbeat import read_runs, show_runs
 from featcache.ledger.history import history_of
 from featcache.ledger.ledger import Counts, Ledger, ledger_of
@@ -87,7 +89,14 @@ def index_ledger(store: Store, ledger: Ledger, budget: FailureBudget, *, allow_p
     return _index_afresh(store, ledger, budget, allow_partial).complete
 
 
-def _index_afresh(store: Store, ledger: Ledger | None, budget: FailureBudget, allow_partial: bool) -> Report:
+def index_front(store: Store, ledger: Ledger, budget: FailureBudget, limit: int) -> Report:
+    """Index the first `limit` samples beside those that are served, unless that would serve fewer than now."""
+    return _index_afresh(store, ledger, budget, allow_partial=True, limit=limit)
+
+
+def _index_afresh(
+    store: Store, ledger: Ledger | None, budget: FailureBudget, allow_partial: bool, limit: int | None = None
+) -> Report:
     """Indexers may run at once. Each keeps the rows that are served, and looks again if another has written meanwhile.
 
     So the last to write has either seen all that the others saw, or notices their files afterwards.
@@ -97,20 +106,29 @@ def _index_afresh(store: Store, ledger: Ledger | None, budget: FailureBudget, al
         plans = highest_plans(store)
         ledger = _caught_up(store, ledger)
         write_summary(store, ledger.all_receipts)
-        counts = ledger.counts()
-        allowed = budget.allows(counts, counts.inputs)
+        shown = ledger if limit is None else _front(store, ledger, budget, limit)
+        counts = shown.counts()
+        allowed = budget.allows(counts, counts.inputs) and (shown is ledger or not ledger.counts().failures)
         if counts.unfinished and not allow_partial:
             raise BuildError(_unfinished(store, ledger, counts))
         if not allowed and not allow_partial:
             raise BuildError(too_many_failures(ledger, counts, store))
         _refuse_mixtures(store, ledger)
         _warn_of_other_listings(ledger)
-        report = Report(counts.samples, 0, counts.skipped, counts.failures, allowed and not counts.unfinished)
-        footer = footer_of(store, ledger, counts.unfinished if allowed else int((~ledger.done).sum()))
+        is_complete = allowed and not counts.unfinished
+        report = Report(counts.samples, 0, counts.skipped, counts.failures, is_complete, partial=not is_complete)
+        if limit and ledger.served and ledger.served.footer.rows > counts.samples:
+            say(
+                f"Warning: fc.open still serves the {show_count(ledger.served.footer.rows, 'sample')} of an earlier "
+                "build, as they were then, since --limit never shrinks a manifest. To see this build's, raise the "
+                "limit to that, leave it out, or use another --out."
+            )
+            return replace(report, complete=False, partial=False)
+        footer = footer_of(store, shown, counts.unfinished if allowed else int((~shown.done).sum()))
         _check_files(store, footer)
         if digest_of(ledger.served) == footer.digest and _is_sound(store, footer.digest):
             return report
-        _write(store, ledger, footer)
+        _write(store, shown, footer)
         if digest_of(read_served(store)) != digest_of(ledger.served):
             continue
         store.copy(layout.manifest_path(footer.digest), layout.MANIFEST)
@@ -121,6 +139,15 @@ def _index_afresh(store: Store, ledger: Ledger | None, budget: FailureBudget, al
             store.copy(newer, layout.MANIFEST)
         elif highest_plans(store) == plans and not (rivals and report.complete):
             return report
+
+
+def _front(store: Store, ledger: Ledger, budget: FailureBudget, limit: int) -> Ledger:
+    """The ledger itself, where the limit cuts nothing off a complete cache."""
+    front = front_of(ledger, limit)
+    if not front.is_reached:
+        raise BuildError(f"Another run changed {store.url} meanwhile. Run the build again.")
+    is_whole = front.ledger.tried.all() and budget.allows(ledger.counts(), len(ledger.plan))
+    return ledger if is_whole else front.ledger
 
 
 def _caught_up(store: Store, ledger: Ledger | None) -> Ledger:
@@ -217,6 +244,9 @@ def _unfinished(store: Store, ledger: Ledger, counts: Counts) -> str:
         again = "again, on any number of nodes"
     if live := [run for run in runs if run.is_live]:
         whose += f" Still running: {show_runs(live, limit=40)}."
+    if ledger.served and ledger.served.footer.unfinished:
+        whose += f" fc.open serves a partial manifest, of {show_count(ledger.served.footer.rows, 'sample')}."
+        again += ", with no --limit"
     return (
         f"{store.url} is incomplete: {counts.unfinished:,} of {show_count(counts.inputs, 'input')} are not built: "
         f"{names}.{whose} Run `featcache build` {again}; or pass --wait SECONDS to wait for them, or --allow-partial "

@@ -49,6 +49,7 @@ class Report:
     skipped: int
     failures: int
     complete: bool  # whether the cache is complete, and indexed
+    partial: bool = False  # whether it is indexed, with only some of its samples
 
 
 def _is_indexed(store: Store) -> bool:

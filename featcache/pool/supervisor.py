@@ -54,8 +54,8 @@ _DYING_SECONDS = 30.0  # after which a killed worker counts as gone: on a dead m
 
 
 class Supervisor:
-    """`watch` is called often, and may use all that is public here. `receive` gets the results of workers that
-    commit none. With `splits`, an input is cut into parts when workers are free.
+    """`watch` is called often, and may use all that is public here. `receive` gets what workers return beside
+    their commits. With `splits`, an input is cut into parts when workers are free.
     """
 
     def __init__(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NoReturn, Protocol
 
@@ -176,13 +176,15 @@ class Computer:
             self._outbox.begin(work.restarted())
             self._leave()
 
+    def _samples(self, work: Work, value: object, *, may_leave: bool) -> Iterator[ListedSample]:
+        if self._stages.can_split:
+            return self._cutter.samples(work, value, may_cut=may_leave)
+        return Listing(self._around, work, value, self._glimpses).samples()
+
     def _walk(self, work: Work, value: object, *, may_leave: bool) -> None:
         slot = self._slot
         lacks_all = not (work.held or work.cursor) and work.chosen is None
-        if self._stages.can_split:
-            samples = self._cutter.samples(work, value, may_cut=may_leave)
-        else:
-            samples = Listing(self._around, work, value, self._glimpses).samples()
+        samples = self._samples(work, value, may_leave=may_leave)
         is_plain = not (work.killers or work.suspects or self._stages.batch_size)
         take = self.compute if is_plain else self._take
         sample = None

@@ -24,6 +24,7 @@ MAX_ROWS = 32_768  # of a shard. It bounds a worker's keys in memory, and the in
 STACK_FILE = "stack"  # into this file of its scratch folder
 WHOLE = 1 << 30
 _NO_END = 1 << 62
+NO_QUOTA = 1 << 62
 
 
 class Writing(NamedTuple):
@@ -36,6 +37,7 @@ class Writing(NamedTuple):
     shard_size: int
     is_timed: bool = False  # whether the slot is to say where the time goes, for a forecast
     journals: Sequence[tuple[str, int]] = ()  # of dead workers, as in `Saved`. With any, it only commits those.
+    spare_failures: Optional[int] = None  # under --limit, those that count towards no quota
 
 
 class ListOnly:
@@ -115,6 +117,7 @@ class Work(NamedTuple):
     singly: bool = False  # a batch with one of its samples killed a worker
     suspects: frozenset[int] = frozenset()  # positions that killed a worker once
     killers: Mapping[int, str] = {}  # those that did so again, each with the cause that it is to fail with
+    quota: int = NO_QUOTA  # under --limit, it pauses when its task has given so many samples
 
     @property
     def is_suspect(self) -> bool:
@@ -302,7 +305,16 @@ class ProbedInput(NamedTuple):
     failure: Optional[Cause]
 
 
-Returned = Union[Listings, ProbedInput]  # of a worker that commits nothing
+class Yielded(NamedTuple):
+    """What one input has given under --limit."""
+
+    place: int
+    samples: int
+    failed: int
+    is_last: bool  # the quota is spent
+
+
+Returned = Union[Listings, ProbedInput, Yielded]  # for whoever runs the supervisor
 ToWorker = Union[Greeting, Task, Recall, CountNow, CommitNow, Stop]
 Sharing = Union[GaveBack, Counted, Cut, Unrepeatable]
 FromWorker = Union[Idle, Committed, Sharing, Leaving, Failed, Drew, DrewOnce, SetupFailed, Fatal, Returned]

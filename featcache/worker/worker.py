@@ -23,6 +23,7 @@ from featcache.worker.commit.outbox import Outbox
 from featcache.worker.commit.salvage import salvage
 from featcache.worker.commit.traffic import watch_traffic
 from featcache.worker.computing import Computer
+from featcache.worker.limit.quota import LimitedComputer
 from featcache.worker.mode import Mode, Surroundings
 from featcache.worker.parts import Todo
 from featcache.worker.probing import Returner
@@ -62,6 +63,8 @@ def serve(stages: Stages, channel: WorkerChannel, generators: list[Generator]) -
 
 def _mode(around: Surroundings, todo: Todo) -> Mode:
     purpose = around.greeting.config.purpose
+    if isinstance(purpose, Writing) and purpose.spare_failures is not None:
+        return LimitedComputer(around, Outbox(around, purpose), todo, purpose.spare_failures)
     if isinstance(purpose, Writing):
         return Computer(around, Outbox(around, purpose), todo)
     if isinstance(purpose, Probing):

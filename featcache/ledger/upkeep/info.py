@@ -67,6 +67,8 @@ class Overview:
             "bytes": int(footer.shard_table[:, 2:].sum()),
             "complete": indexed or not (counts.unfinished or counts.failures),  # indexing accepted any failures
             "indexed": indexed,
+            "partial": bool(self.served and self.served.unfinished),
+            "served": self.served.rows if self.served else 0,
             "inputs": counts.inputs if ledger else None,
             "unfinished": counts.unfinished,
             "failures": counts.failures,

@@ -214,6 +214,12 @@ class Outbox:
                 self._note(Step.CLOSED, work, last)
             self._finish(closed=True)
 
+    def pause(self, work: Work, last: ListedSample | None) -> None:
+        """An input of which this run wants no more. A commit must follow before any other step."""
+        with self._lock:
+            self._next.reach(work, last)
+            self._finish(closed=False)
+
     def fail(self, work: Work, cause: Cause) -> None:
         with self._lock:
             if self._next.unfinished is not work:

@@ -1,0 +1,1 @@
+"""`--limit`: a build of the first samples only."""

@@ -1,0 +1,1 @@
+"""A worker under `--limit`."""
