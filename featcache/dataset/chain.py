@@ -29,6 +29,13 @@ Transform = Callable[[Sample], object]
 Ints = NDArray[np.int64]
 
 
+class Restorer:
+    """The base of a transform that changes no value, and only gives a sample the form of its original dataset's item.
+
+    Batches of such items are made as torch would make them. A tuple's or list's members are the features "0", "1"...
+    """
+
+
 class Segment(NamedTuple):
     """One cache, or one join. The keys are those of `reader.source`, and so are the rows' numbers."""
 
@@ -77,6 +84,11 @@ class Chain:
         self.inside = tuple(inside)  # the tags that come inside each sample
         self.bounds = [0, *accumulate(segment.reader.source.footer.rows for segment in segments)]
         self.features = list(dict.fromkeys(name for segment in segments for name in segment.reader.features))
+        if self.inside and any(isinstance(segment.transform, Restorer) for segment in segments):
+            raise UsageError(
+                "Items in their original dataset's form have no place for tags=. Use fc.open(path, tags=[...]), whose "
+                "samples are dicts."
+            )
         for name in self.inside:
             if name in self.features:
                 raise UsageError(

@@ -16,7 +16,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from featcache.dataset import rows as view_rows
-from featcache.dataset.chain import Chain, Segment, Transform
+from featcache.dataset.chain import Chain, Restorer, Segment, Transform
 from featcache.dataset.reader import Column, Reader
 from featcache.dataset.rows import Rows
 from featcache.dataset.shared import Shared, spawning
@@ -40,6 +40,7 @@ class Batch(list[Any]):
 
     schema: Schema
     transformed: bool
+    restored: bool
 
 
 def open(
@@ -169,6 +170,7 @@ class Dataset:
         batch = Batch(self._chain.read_many(self._resolve(indices)))
         batch.schema = self.schema
         batch.transformed = self.transform is not None
+        batch.restored = self._is_restored
         return batch
 
     def __iter__(self) -> Iterator[Any]:
@@ -193,6 +195,11 @@ class Dataset:
     @property
     def transform(self) -> Transform | None:
         return next(iter(self._chain.transforms), None)
+
+    @property
+    def _is_restored(self) -> bool:
+        transforms = self._chain.transforms
+        return bool(transforms) and all(isinstance(transform, Restorer) for transform in transforms)
 
     @cached_property
     def schema(self) -> Schema:

@@ -73,9 +73,16 @@ def collate(
     - `concat`: joined along axis 0, with `x_offsets`, (B + 1,): sample i is `x[x_offsets[i]:x_offsets[i + 1]]`.
     - `keep`: a list with each sample's value.
     """
-    schema = getattr(samples, "schema", {})
-    transformed = getattr(samples, "transformed", False)
-    return Collator(schema, transformed, stack=stack, pad=pad, concat=concat, keep=keep, fill=fill).rows(samples)
+    forms: dict[str, Any] = {"stack": stack, "pad": pad, "concat": concat, "keep": keep, "fill": fill}
+    transformed, restored = getattr(samples, "transformed", False), getattr(samples, "restored", False)
+    return collator_for(getattr(samples, "schema", {}), transformed, restored, np.empty, forms).rows(samples)
+
+
+def collator_for(schema: Schema, transformed: bool, restored: bool, empty: Empty, forms: dict[str, Any]) -> Collator:
+    """`restored` tells that the transform only gives the samples their original dataset's form."""
+    from featcache.torch.restored import RestoredCollator
+
+    return (RestoredCollator if restored else Collator)(schema, transformed and not restored, empty, **forms)
 
 
 class Collator:
@@ -191,9 +198,7 @@ class Collator:
         first = values[0]
         if not all(isinstance(value, tuple) and len(value) == len(first) for value in values):
             raise _misfit(field.name, "lengths", (len(value) if isinstance(value, tuple) else None for value in values))
-        # The schema has one entry for all places of a tuple. If they are unlike, it says nothing about any of them.
-        leaf = self.schema.get((*field.path, None))
-        step = _UNDESCRIBED if _irregular(leaf) or (leaf and leaf.kind == NUMERIC) else None
+        step = self._step_into(field)
         parts = [
             self._collate(list(column), self._inner(field, step, place, field.named))
             for place, column in enumerate(zip(*values))
@@ -204,6 +209,11 @@ class Collator:
             make(part.batch for part in parts),
             {suffix: tuple(part.beside.get(suffix) for part in parts) for suffix in suffixes},
         )
+
+    def _step_into(self, field: _Field) -> Hashable:
+        """The schema has one entry for all places of a tuple. If they are unlike, it says nothing about any of them."""
+        leaf = self.schema.get((*field.path, None))
+        return _UNDESCRIBED if _irregular(leaf) or (leaf and leaf.kind == NUMERIC) else None
 
     def _arrays(self, arrays: list[NDArray[Any]], values: Sequence[object], field: _Field) -> _Collated:
         """`arrays` are the samples' `values`, which may be lists, numbers or tensors too."""

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Callable, Protocol
 from torch.utils.data import DataLoader
 
 from featcache.errors import UsageError
-from featcache.torch.batch import Collator, Names, collate
+from featcache.torch.batch import Collator, Names, collate, collator_for
 from featcache.torch.budget import BudgetSampler
 from featcache.torch.epoch import EpochSampler, whole
 from featcache.torch.memory import SHM, SlabReceiver, Slabs, SlabSender
@@ -112,14 +112,15 @@ class _BatchMaker:
         is_ours = getattr(collate_fn, "func", collate_fn) is collate
         if is_ours and _has_columns(dataset):
             forms = getattr(collate_fn, "keywords", {})
-            self.collator = Collator(dataset.schema, dataset.transform is not None, slabs.empty, **forms)
+            restored = getattr(dataset, "_is_restored", False)
+            self.collator = collator_for(dataset.schema, dataset.transform is not None, restored, slabs.empty, forms)
 
     def __getitem__(self, indices: Indices) -> object:
         return self.slabs.make(partial(self._read, indices))
 
     def _read(self, indices: Indices) -> object:
         dataset = self.dataset
-        if self.collator and not self.collator.transformed and _has_columns(dataset):
+        if self.collator and _has_columns(dataset) and dataset.transform is None:
             return self.collator.columns(dataset.columns(indices, empty=self.slabs.empty))
         samples = dataset.__getitems__(indices) if hasattr(dataset, "__getitems__") else [dataset[i] for i in indices]
         return self.collator.rows(samples) if self.collator else self.collate_fn(samples)

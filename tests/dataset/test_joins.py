@@ -1,6 +1,6 @@
 import pickle
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 import featcache as fc
 from featcache.dataset import stored
+from featcache.format.plan import current_plan
+from featcache.storage import open_store
 from tests.dataset.logs import Logs, model, names, tags_of
 
 KEYS = [row["key"] for row in model(range(20))]
@@ -176,3 +178,24 @@ def test_whereabouts_change_with_the_samples_and_not_with_growth_or_a_move(cache
     joins = [fc.join([ds, fc.open(scores / order)]) for order in ("alike", "reversed")]
     views = [ds, ds[1:], fc.open(cache, features="name"), fc.open(cache, tags="key"), labelled(0), labelled(29), *joins]
     assert len(set(map(of, views))) == len(views)
+
+
+def numbered(path, feature, numbering):
+    fc.build(lambda name: {feature: name}, path, inputs=["rows.csv/0", "rows.csv/1"], workers=1)
+    store = open_store(path)
+    replace(current_plan(store), numbering=numbering).write(store, 2)
+    fc.index(path)
+    return fc.open(path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_row_numbers_join_only_where_they_count_one_source(tmp_path):
+    a, b, c = (numbered(tmp_path / name, name, source) for name, source in zip("abc", ["one", "one", "two"]))
+    part = fc.copy(fc.concat([a[1:], a[:0]]), tmp_path / "part")
+    assert fc.join([part, b[1:]])[0] == {"a": "rows.csv/1", "b": "rows.csv/1"}
+    for first in (a, part, fc.join([a, b])):
+        with pytest.raises(fc.UsageError, match="row numbers, of sources that differ"):
+            fc.join([first, c])
+    assert len(fc.join([a, c], same_rows=True)) == 2
+    with pytest.warns(UserWarning, match="only row numbers"):
+        part.with_tags({"key": ["rows.csv/1"], "label": [1]})

@@ -1,0 +1,79 @@
+"""Batches of items that have their original dataset's form, as torch's default collate would make them."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from featcache.format.chunks.values import fields_of
+from featcache.torch.batch import Collator, Column, _Collated, _Field, _irregular, _misfit
+
+
+class RestoredCollator(Collator):
+    """The items hold the stored values, only in other containers. So the schema describes them."""
+
+    def _collate(self, column: Column, field: _Field) -> _Collated:
+        values = list(column)
+        first = values[0]
+        if field is self.root and not self._is_spread(first):
+            field = field._replace(path=next(iter(self.schema), ())[:1])
+        if field.form.kind == "keep" or _irregular(self.schema.get(field.path)):
+            return super()._collate(values, field)
+        if fields_of(first) is not None:
+            return self._dataclasses(values, field)
+        if isinstance(first, tuple) or (isinstance(first, list) and not self._is_an_array(field)):
+            return self._sequences(values, field)
+        return super()._collate(values, field)
+
+    def _is_spread(self, item: object) -> bool:
+        """Whether its members are the features. Any other item is the one feature."""
+        if isinstance(item, (tuple, list)):
+            return hasattr(item, "_fields") or all(path[0].isdecimal() for path in self.schema)
+        return isinstance(item, Mapping) or fields_of(item) is not None
+
+    def _is_an_array(self, field: _Field) -> bool:
+        """A list of numbers counts as one where torch could not batch it, or where the caller has chosen a form."""
+        leaf = self.schema.get(field.path)
+        return leaf is not None and (leaf.low != leaf.high or field.form.kind is not None)
+
+    def _sequences(self, values: list[Any], field: _Field) -> _Collated:
+        first = values[0]
+        if not all(isinstance(value, (tuple, list)) and len(value) == len(first) for value in values):
+            raise _misfit(field.name, "lengths", (len(v) if isinstance(v, (tuple, list)) else None for v in values))
+        labels = getattr(first, "_fields", range(len(first)))
+        batches = [
+            self._collate(list(column), self._inner(field, self._step(field, place, label), label, named=False)).batch
+            for place, (label, column) in enumerate(zip(labels, zip(*values)))
+        ]
+        return _Collated(getattr(first, "_make", list)(batches), {})
+
+    def _step(self, field: _Field, place: int, label: object) -> Hashable:
+        if not field.path:
+            return str(place) if any(path[0] == str(place) for path in self.schema) else str(label)
+        return self._step_into(field)
+
+    def _dataclasses(self, values: list[Any], field: _Field) -> _Collated:
+        if len(set(map(type, values))) > 1:
+            raise _misfit(field.name, "types", (type(value).__name__ for value in values))
+        batch = copy.copy(values[0])  # its __init__ may check or convert what it is given
+        for name in fields_of(batch) or ():
+            column = [getattr(value, name) for value in values]
+            object.__setattr__(batch, name, self._collate(column, self._inner(field, name, name, named=False)).batch)
+        return _Collated(batch, {})
+
+    def _arrays(self, arrays: list[NDArray[Any]], values: Sequence[object], field: _Field) -> _Collated:
+        if field.named or field.form.kind not in (None, "pad"):
+            return super()._arrays(arrays, values, field)
+        is_asked_for = field.form.kind == "pad" or field.fill or (field.name and field.name in self.fills)
+        if not is_asked_for and len({array.shape for array in arrays}) > 1:
+            warnings.warn(
+                f"The items' shapes differ{f' in {field.name!r}' if field.name else ''}, so they are padded with 0, "
+                f"and only a dict has room for a mask. Give the loader pad=[{field.name!r}] to accept that, or fill= "
+                "for another value; or use fc.open(path), whose batches have masks.",
+                stacklevel=1,
+            )
+        return _Collated(super()._arrays(arrays, values, field._replace(named=True)).batch, {})
