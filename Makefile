@@ -5,7 +5,7 @@ BIN := .venv/bin
 TORCH := $(shell grep '^torch==' requirements-dev.txt)
 PYTEST := -m pytest -q -n 2 --dist worksteal
 CORE_TESTS := $(addprefix tests/builder/test_,build.py chaos.py) tests/inputs tests/job tests/worker tests/dataset tests/ledger \
-	$(addprefix tests/format/test_,pinned.py pinned_v2.py values.py) $(addprefix tests/recipes/nuplan/test_,builders.py native.py) \
+	$(addprefix tests/format/test_,pinned.py pinned_v2.py values.py) $(addprefix tests/recipes/nuplan/test_,builders.py native.py map_reference.py) \
 	tests/released tests/test_surface.py
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # The tests import a small part of what is installed, hundreds of times. So pip compiles nothing, and Python keeps what
@@ -50,6 +50,7 @@ bench: .venv-peers/peers .venv-l5kit/l5kit
 .venv-py39/oldest: pyproject.toml
 	test -x .venv-py39/bin/python || $(OLD_PYTHON) -m venv .venv-py39
 	sed -n '/^dependencies/,/^]/s/ *"\([a-z0-9]*\)>=\([0-9.]*\)",/\1==\2/p' pyproject.toml > .venv-py39/bounds.txt
+	sed -n '/^nuplan = /p' pyproject.toml | grep -o '[a-z]*>=[0-9.]*' | sed 's/>=/==/' >> .venv-py39/bounds.txt
 	.venv-py39/bin/python $(INSTALL) -e . -r .venv-py39/bounds.txt hypothesis pytest pytest-timeout pytest-xdist safetensors
 	touch $@
 

@@ -42,7 +42,7 @@ _UNREADABLE = "unreadable"
 class Contents(dict[str, Optional[str]]):
     """A recipe's setting that stands for some files which its features read: a digest of each, by name.
 
-    None marks one that cannot be read. No result can have come from that, so it is no change when it appears.
+    None marks one that cannot be read. No result comes from that, so it is no change that it goes or first appears.
     """
 
 
@@ -191,6 +191,8 @@ def reconcile(old: Sequence[Identity], stages: Stages, flags: Flags) -> Settled:
     changes = []
     for identity in identities(stages, flags.seed):
         known = before.pop(identity.name, None)
+        if known and _UNREADABLE in identity.settings.values():
+            identity = _with_last_contents(identity, known)
         seen = _labels(known) if known else inherited
         given = flags.redo[identity.name]
         new_labels = [label for label in given if _bare(label) not in map(_bare, seen)]
@@ -229,6 +231,13 @@ def reconcile(old: Sequence[Identity], stages: Stages, flags: Flags) -> Settled:
             f"it holds {gone}, which this job does not compute. Pass {flag} to drop that, or another --out."
         )
     return settled
+
+
+def _with_last_contents(identity: Identity, known: Identity) -> Identity:
+    """A file that cannot be read now keeps the digest that it had, to be compared when it is back."""
+    gone = [name for name, text in identity.settings.items() if text == _UNREADABLE and name in known.settings]
+    settings = identity.settings | {name: known.settings[name] for name in gone}
+    return with_own_id(dataclasses.replace(identity, settings=settings))
 
 
 def _tell_redo(identity: Identity, given: list[str], new: list[str]) -> None:

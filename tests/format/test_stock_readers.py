@@ -81,3 +81,15 @@ def test_zarr_reads_bfloat16_as_its_bits(pinned):
     arrays = [zarr.open_array(path, mode="r") for path in pinned.glob("shards/*/embedding")]
     assert {(array.dtype.name, array.attrs["dtype"]) for array in arrays} == {("uint16", "bfloat16")}
     assert min(array[0].tolist() for array in arrays) == [0x4120, 0xBFC0]  # 10 and -1.5
+
+
+def test_a_record_that_ends_in_a_mask_is_shuffled_and_zarr_reads_it(tmp_path):
+    zarr = pytest.importorskip("zarr", minversion="3.1")
+    pytest.importorskip("numcodecs", minversion="0.16")
+    from safetensors.numpy import load
+
+    line = np.arange(20_000, dtype="i4") * 3  # which lz4 shortens only when it is shuffled
+    build(tmp_path / "cache", [fc.Sample("k", {"lane": {"points": line, "valid": np.ones(7, bool)}})])
+    [array] = [path.parent for path in (tmp_path / "cache").rglob("zarr.json") if "sharding" in path.read_text()]
+    assert sum(path.stat().st_size for path in array.rglob("*")) < line.nbytes / 4
+    assert np.array_equal(load(zarr.open_array(array, mode="r")[:][0])["lane.points"], line)

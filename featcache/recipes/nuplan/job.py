@@ -98,8 +98,9 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
         self._native = self._native_names()
         self._check_settings_are_used()
         self._map_features = {name: self._map_feature(name) for name in self._native if name in MAP_FEATURES}
-        if needing := [*self._map_features, *self._given("ego_route_radius")]:
-            self._open_maps(needing[0])
+        self._needing_maps = [*self._map_features, *self._given("ego_route_radius")]
+        if self._needing_maps:
+            self._open_maps()
         elif self.builders is not None and self.map_root is not None:
             find_index(self.map_root, self.map_version)
 
@@ -122,10 +123,12 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
                         f"Add it there{'' if self.builders is None else ', or set this on your builders'}."
                     )
 
-    def _open_maps(self, needed_by: str) -> None:
+    def _open_maps(self) -> None:
         folder = self.map_root or os.environ.get("NUPLAN_MAPS_ROOT")
         if not folder:
-            raise fc.UsageError(f"{needed_by} needs nuPlan's maps. Add --set map_root=FOLDER, or set NUPLAN_MAPS_ROOT.")
+            raise fc.UsageError(
+                f"{self._needing_maps[0]} needs nuPlan's maps. Add --set map_root=FOLDER, or set NUPLAN_MAPS_ROOT."
+            )
         self._maps = MapRoot(folder, self.map_version)
         self.map_contents = Contents(self._maps.digests)
         for fault in self._maps.faults.values():
@@ -165,6 +168,8 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
         return self._select(table)
 
     def features(self) -> Any:
+        if self._needing_maps and self._maps.is_outdated():  # one job may be given to several builds
+            self._open_maps()
         marked: Any = super().features()  # with those that a subclass adds
         found = {name: self._on_map(name) if name in MAP_FEATURES else marked[name] for name in self._native}
         if self.builders is None:

@@ -88,3 +88,55 @@ def test_where_plantf_raises_the_sample_fails_with_the_cause(shared, expected, c
     said = cli("build", "nuplan", *flags, "--max-failures", len(failing)).stderr
     assert "route is empty" in said and "names the roadblock 999, which the map lacks" in said
     assert set(fc.open(tmp_path).tags["key"].to_pylist()) == expected["plantf"].keys() - set(failing)
+
+
+@pytest.fixture(scope="module")
+def token(expected):
+    return next(token for token, arrays in expected["plantf"].items() if len(arrays.get("agent/category", ())) > 4)
+
+
+def test_vector_maps_scales_are_walks_along_its_edges(reference, expected, token):
+    [plain] = reference("vector_map", [token], vector_map_scales=None)[0]["vector_map"]["multi_scale_connections"]
+    assert list(plain) == [1]
+    following = {}
+    for source, target in plain[1].tolist():
+        following.setdefault(source, []).append(target)
+    reached = expected["vector_map"][token]["multi_scale_connections/0/4"].tolist()
+    further = [(source, target) for source, middle in reached for target in following.get(middle, ())]
+    [found] = reference("vector_map", [token], out="5", vector_map_scales=[5, 4])[0]["vector_map"][
+        "multi_scale_connections"
+    ]
+    assert list(found) == [5, 4] and found[4].tolist() == reached
+    assert list(map(tuple, found[5].tolist())) == list(dict.fromkeys(further))
+
+
+def test_vector_set_maps_lines_are_resampled_as_torch_does(reference, expected, token):
+    torch = pytest.importorskip("torch")
+
+    def lanes(out, **settings):
+        settings.update(vector_set_map_layers=["LANE"], vector_set_map_max_elements={"LANE": 9})
+        found = reference("vector_set_map", [token], out=out, **settings)[0]["vector_set_map"]
+        assert list(found["coords"]) == ["LANE"]
+        return found["coords"]["LANE"][0], found["availabilities"]["LANE"][0]
+
+    whole = lanes("whole", vector_set_map_interpolation=None, vector_set_map_max_points={"LANE": 999})
+    lines = [torch.from_numpy(points[mask].T)[None].double() for points, mask in zip(*whole)]
+    linear = [torch.nn.functional.interpolate(line, 20, mode="linear", align_corners=True)[0].T for line in lines]
+    np.testing.assert_allclose(torch.stack(linear), expected["vector_set_map"][token]["coords/LANE/0"][:9], atol=1e-5)
+    area = [torch.nn.functional.interpolate(line, 20, mode="area")[0].T for line in lines]
+    np.testing.assert_allclose(lanes("area", vector_set_map_interpolation="area")[0], torch.stack(area), atol=1e-5)
+
+
+def test_plantfs_settings_give_a_part_of_the_default(reference, expected, token):
+    settings = {"plantf_radius": 30, "plantf_max_agents": 2, "plantf_future_horizon": 3}
+    found, whole = leaves(reference("plantf", [token], **settings)[0]["plantf"]), expected["plantf"][token]
+    np.testing.assert_allclose(found["agent/position"], whole["agent/position"][:3, :51], atol=1e-5)
+    np.testing.assert_allclose(found["agent/target"], whole["agent/target"][:3, :30], atol=1e-5)
+    centres = found["map/point_position"][:, 0]
+    assert np.array_equal(found["map/valid_mask"], np.abs(centres).max(axis=-1) < 30)
+    # The query's square is aligned with the map, so only what is within the circle is sure to be found.
+    near = [part["map/polygon_type"] < 2 for part in (found, whole)]
+    near = [part["map/point_position"][lanes, 0] for part, lanes in zip((found, whole), near)]
+    near = [lines[np.linalg.norm(lines, axis=-1).min(axis=1) < 25] for lines in near]
+    assert 0 < len(near[0]) <= len(centres) < len(whole["map/valid_mask"])
+    np.testing.assert_allclose(*near, atol=1e-5)

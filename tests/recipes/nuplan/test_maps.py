@@ -186,6 +186,25 @@ def test_an_unreadable_map_fails_its_city_alone_until_it_is_back(maps, damage, m
     assert (report.samples, report.computed) == (3, 1)
 
 
+def test_an_index_must_be_whole_and_name_the_logs_city(maps):
+    index = maps.root / "nuplan-maps-v1.0.json"
+    index.write_text('{"us-ma-boston": {"version": "9.12.1817"}}')
+    with pytest.raises(fc.BuildError, match=f"The log's map is {VEGAS}, which {index} lacks"):
+        maps.build()
+    index.write_text('{"us-ma-boston": {"vers')
+    with pytest.raises(fc.UsageError, match=f"{index} should give each city's version"):
+        maps.build()
+
+
+def test_a_worker_prepares_only_the_maps_that_it_needs_and_each_once(maps, monkeypatch):
+    from featcache.recipes.nuplan.maps.city import City
+
+    prepared, prepare = [], City.__init__
+    monkeypatch.setattr(City, "__init__", lambda city, package: prepared.append(package.path) or prepare(city, package))
+    assert len(maps.build(ALL[:2], [*TOKENS, IN_BOSTON], ego_route_radius=90)) >= 2
+    assert sorted(prepared) == [maps.file(BOSTON), maps.file(VEGAS)]
+
+
 def test_a_changed_map_is_noticed_and_a_copied_one_is_not(maps, tmp_path):
     native = ["trajectory", "plantf"]
     assert maps.build(native)[0]["plantf"]["map"]["polygon_speed_limit"].max() > 1
@@ -202,11 +221,22 @@ def test_a_changed_map_is_noticed_and_a_copied_one_is_not(maps, tmp_path):
     assert maps.build(native, flags={"rebuild": True})[0]["plantf"]["map"]["polygon_speed_limit"].max() == 1
 
 
-def test_a_map_that_changes_during_a_build_is_not_used(maps):
+def test_a_change_is_noticed_after_the_map_was_away_and_by_a_job_that_is_used_again(maps):
     job = NuPlan(**maps.settings())
+    fc.build(job, maps.out, inputs=maps.logs, workers=0)
+    file = maps.file()
+    file.rename(maps.root / "away")
+    assert maps.run(flags={"keep": True}).computed == 0
+    (maps.root / "away").rename(file)
     maps.edit("DELETE FROM crosswalks")
+    with pytest.raises(fc.BuildError, match=f"{VEGAS}(?s:.*)--rebuild"):
+        fc.build(job, maps.out, inputs=maps.logs, workers=0)
+
+
+def test_a_map_that_changes_during_a_build_is_not_used(maps, monkeypatch):
+    monkeypatch.setattr(NuPlan, "setup", lambda job: maps.edit("DELETE FROM crosswalks"))
     with pytest.raises(fc.BuildError, match="has changed since this build began"):
-        fc.build(job, maps.out, inputs=maps.logs, workers=1)
+        maps.build()
 
 
 def test_nothing_is_written_into_the_map_root(maps, cli):
@@ -231,7 +261,7 @@ def test_nothing_is_written_into_the_map_root(maps, cli):
         ({"vector_map_radius": 0}, "vector_map_radius should be a number of metres above 0"),
         ({"vector_map_scales": [0]}, "hops from 1 up"),
         ({"vector_set_map_layers": ["KERB"]}, "takes LANE, .*; got KERB"),
-        ({"vector_set_map_layers": ["LEFT_BOUNDARY"]}, "Add LANE"),
+        ({"vector_set_map_layers": ["LEFT_BOUNDARY"]}, "needs LANE"),
         ({"vector_set_map_max_points": {"LANE": 1}}, "counts from 2 up"),
         ({"vector_set_map_interpolation": "cubic"}, "linear, area or none"),
         ({"plantf_sample_interval": 1}, "planTF needs 21 steps or more"),

@@ -39,10 +39,8 @@ class VectorSetMapSettings:
     def __post_init__(self) -> None:
         check_radius("vector_set_map_radius", self.radius)
         known = ", ".join(MAX_ELEMENTS)
-        if not self.layers or not set(self.layers) <= set(MAX_ELEMENTS):
-            raise fc.UsageError(f"vector_set_map_layers takes {known}; got {', '.join(self.layers) or 'none'}.")
-        if "LANE" not in self.layers and any(name.endswith("_BOUNDARY") for name in self.layers):
-            raise fc.UsageError("The devkit gives boundaries only with their lanes. Add LANE to vector_set_map_layers.")
+        if "LANE" not in self.layers or not set(self.layers) <= set(MAX_ELEMENTS):  # the devkit fails without it, too
+            raise fc.UsageError(f"vector_set_map_layers takes {known}, and needs LANE; got {', '.join(self.layers)}.")
         for name, limits, least in (("max_elements", self.max_elements, 1), ("max_points", self.max_points, 2)):
             if not set(limits) <= set(MAX_ELEMENTS) or min(limits.values()) < least:
                 raise fc.UsageError(f"vector_set_map_{name} takes counts from {least} up for {known}; got {limits}.")
@@ -72,7 +70,7 @@ class VectorSetMapSettings:
             coords[name], available[name] = [pairs(points, np.float32)], [mask]
         return {
             "coords": coords,
-            "traffic_light_data": {"LANE": [_lights(scene, lanes, available["LANE"][0])]} if "LANE" in coords else {},
+            "traffic_light_data": {"LANE": [_lights(scene, lanes, available["LANE"][0])]},
             "availabilities": available,
             "_polyline_coord_dim": 2,
             "_traffic_light_status_dim": 4,

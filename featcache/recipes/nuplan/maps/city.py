@@ -104,7 +104,8 @@ class City:
         """The most square metres that a roadblock connector shares with one of the others."""
         areas = self.block_connectors.areas[np.array([self.connector_rows[link] for link in (connector, *others)])]
         try:
-            shared = shapely.area(shapely.intersection(areas[1:], areas[0]))
+            with np.errstate(invalid="ignore"):  # GEOS 3.11 sets that flag for polygons that lie apart
+                shared = shapely.area(shapely.intersection(areas[1:], areas[0]))
         except shapely.errors.GEOSException as error:
             raise self.lacks(
                 f"valid polygon for the roadblock connector {connector} or one near it ({error})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,6 +35,8 @@ class MapRoot:
                 f"{self._index} should give each city's version as JSON, but cannot be read ({error!r}). Copy it again."
             ) from None
         self._paths = {name: self._index.parent / name / versions[name] / "map.gpkg" for name in sorted(versions)}
+        self._process = os.getpid()
+        self._stamps = self._stamped()
         self._cities: dict[str, City] = {}
         self.faults: dict[str, str] = {}
         self.digests: dict[str, str | None] = dict.fromkeys(self._paths)
@@ -42,6 +45,14 @@ class MapRoot:
                 self.digests[name] = GeoPackage(path).digest()
             except fc.Error as error:
                 self.faults[name] = str(error)
+
+    def is_outdated(self) -> bool:
+        """Whether a file has been touched since this process read them. A worker's copy is never: it checks digests."""
+        return os.getpid() == self._process and self._stamped() != self._stamps
+
+    def _stamped(self) -> list[tuple[Path, int, int]]:
+        paths = [path for path in (self._index, *self._paths.values()) if os.path.exists(path)]
+        return [(path, path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
 
     def city(self, name: str) -> City:
         """Prepared when this process first asks for it."""
