@@ -47,6 +47,8 @@ def cause_of(error: BaseException) -> Cause:
     summary.stack = traceback.StackSummary.from_list(own)
     if isinstance(error, Error):
         return Cause(public_url(str(error))[:_TRACE])
+    if type(error).__name__ == "BdbQuit":
+        return Cause("The job reached a breakpoint, and a worker process has no terminal. Pass --workers 0.")
     line = list(summary.format_exception_only())[-1 if isinstance(error, SyntaxError) else 0].strip()
     trace = "".join(summary.format()).rstrip()
     trace = trace if len(trace) <= _TRACE else f"{trace[: _TRACE // 2]}\n...\n{trace[-_TRACE // 2 :]}"

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import gc
+import operator
 import pickle
 import random
 import sys
+from itertools import chain, compress, repeat, starmap, tee
 from typing import Any
 
 import numpy as np
@@ -128,11 +130,19 @@ def seeded_states() -> dict[str, bytes]:
     return {name: state_of(generator) for name, generator in global_generators().items() if not is_unseeded(generator)}
 
 
+def _objects_but_tuples() -> list[object]:
+    """A thread cannot finish a tuple that another holds. So all happens in the last call, which none can split."""
+    padding = repeat(None, 256)  # `tee` keeps the last few
+    objects, same = tee(chain(chain.from_iterable(starmap(gc.get_objects, [()])), padding))
+    return list(compress(objects, map(operator.is_not, map(type, same), repeat(tuple))))
+
+
 def find_generators() -> list[Generator]:
     """All in this process, inside any object, but for the global ones and what `gc.freeze` has hidden."""
-    objects = gc.get_objects()
+    objects = _objects_but_tuples()
     if "torch" in sys.modules:  # the collector does not track torch's, only what holds them
-        objects += [part for held in objects if type(held) is dict and len(held) < 1000 for part in held.values()]
+        dicts = [held for held in objects if type(held) is dict and len(held) < 1000]
+        objects += chain.from_iterable(map(dict.values, dicts))  # in one call, since other threads may change them
     kinds = {kind for kind, one in dict(zip(map(type, objects), objects)).items() if is_generator(one)}
     found = {id(value): value for value in objects if type(value) in kinds}
     return [generator for generator in found.values() if not global_name(generator)]

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import featcache as fc
-from featcache.job.generators import seeded_states
+from featcache.job.generators import find_generators, seeded_states
 
 RANDOM = """
     import random
@@ -284,3 +284,25 @@ def test_a_lost_cache_stops_the_build_with_an_error(project):
 def test_plan_says_that_it_measures_no_memory(project):
     project.write(RANDOM)
     assert "not measured with --workers 0" in project.run("plan", "job.py:job", "--workers", 0).stdout
+
+
+def test_a_breakpoint_in_a_worker_process_names_the_flag(project):
+    project.write("def job(path):\n    breakpoint()\n    return {}")
+    assert "Pass --workers 0" in project.build("--inputs", "job.py", "--workers", 1, status=1).stderr
+
+
+def test_other_threads_may_build_tuples_while_generators_are_looked_for():
+    done = threading.Event()
+    crowd = [[] for _ in range(300_000)]  # so that a search outlasts a thread's turn
+
+    def build_tuples():
+        while not done.is_set():
+            tuple(n for n in range(100_000))
+
+    with ThreadPoolExecutor(1) as threads:
+        building = threads.submit(build_tuples)
+        own = np.random.default_rng()
+        found = [any(each is own for each in find_generators()) for _ in range(3)]
+        done.set()
+    assert building.exception() is None and all(found)
+    del crowd
