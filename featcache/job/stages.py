@@ -133,6 +133,8 @@ class Stages:
             if (fields := fields_of(result)) is not None:
                 return self.flat(fields)
             hint = "Keys and tags come from `samples`." if isinstance(result, Sample) else 'Return {"name": value}.'
+            if hasattr(result, "_asdict"):
+                hint = "Return `value._asdict()`."
             raise Error(f"{self._source} gave a {type(result).__name__} where a dict of features belongs. {hint}")
         if len(result) > MAX_NODES:
             raise Error(f"A sample has {len(result):,} features, over the limit of {MAX_NODES:,}. Stack them.")

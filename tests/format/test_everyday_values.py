@@ -114,3 +114,25 @@ def test_images_whose_arrays_would_mislead_are_refused():
     Image.new("L", (2, 2)).save(file, "TIFF", save_all=True, append_images=[Image.new("L", (2, 2), 9)])
     for image in (Image.new("P", (2, 2)), Image.new("CMYK", (2, 2)), Image.new("YCbCr", (2, 2)), Image.open(file)):
         check_advice(image)
+
+
+def test_an_image_that_was_closed_unread_says_so(tmp_path):
+    Image = pytest.importorskip("PIL.Image")
+    Image.new("L", (2, 1), 7).save(tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as unread, Image.open(tmp_path / "a.png") as loaded:
+        loaded.load()
+    assert flatten(loaded, "x")[1][0].tolist() == [[7, 7]]
+    with pytest.raises(fc.Error, match="closed unread"):
+        flatten(unread, "x")
+
+
+def test_a_changed_pixel_of_an_image_that_the_job_uses_is_noticed(tmp_path):
+    mask = pytest.importorskip("PIL.Image").new("L", (30, 30))
+
+    def job(_):
+        return {"mask": mask}
+
+    fc.build(job, tmp_path, inputs=[0], workers=0)
+    mask.putpixel((11, 13), 9)
+    with pytest.raises(fc.BuildError, match="mask changed"):
+        fc.build(job, tmp_path, inputs=[0], workers=0)

@@ -83,6 +83,8 @@ def for_object(value: object) -> str:
         advice = _FOR_CLASS.get(f"{package}.{base.__name__}")
         if advice:
             return advice
+    if hasattr(type(value), "__attrs_attrs__"):
+        return "Use `attrs.asdict(value)`."
     if hasattr(type(value), "__array__"):
         return "Use `np.asarray(value)`."
     return _ANY_OBJECT

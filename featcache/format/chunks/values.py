@@ -127,6 +127,8 @@ def _pixels(image: Any) -> NDArray[Any]:
     if getattr(image, "is_animated", False) and image.format != "MPO":
         fix = "Use `np.asarray(value)` for the current one, or return a list with an array for each."
         raise Unstorable(f"an image of {image.n_frames} frames", fix)
+    if getattr(image, "tile", None) and image.fp is None:
+        raise Unstorable("an image whose file was closed unread", "Call `image.load()` inside the `with` block.")
     image.load()
     if image.mode in ("P", "PA"):
         fix = 'Use `value.convert("RGB")` or "RGBA" for its colours, or `np.asarray(value)` for indices, as of a mask.'

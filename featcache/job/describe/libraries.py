@@ -45,6 +45,13 @@ def _polars(value: Any) -> object:
     return value.to_arrow() if hasattr(value, "to_arrow") else str(value)
 
 
+def _image(value: Any) -> object:
+    """No attribute shows its pixels. But one that is not yet decoded has its file, and is left so."""
+    if not hasattr(value, "getpalette") or getattr(value, "tile", None):
+        return None
+    return [value.mode, value.size, value.tobytes(), value.getpalette()]
+
+
 def _omegaconf(value: Any) -> object:
     if not hasattr(value, "_content"):
         return None
@@ -60,6 +67,7 @@ KNOWN: dict[str, Callable[[Any], object]] = {
     "pandas": _pandas,
     "pyarrow": _arrow,
     "polars": _polars,
+    "PIL": _image,
     "omegaconf": _omegaconf,
     "tokenizers": lambda value: json.dumps(json.loads(value.__getstate__()), sort_keys=True),
     "datasets": lambda value: getattr(value, "_fingerprint", None),
