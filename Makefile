@@ -39,7 +39,7 @@ bench: .venv-peers/peers .venv-l5kit/l5kit
 
 .venv/core: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -e . $(TORCH)
+	$(BIN)/python -m pip install -q -e '.[nuplan]' $(TORCH)
 	touch $@
 
 .venv/dev: pyproject.toml requirements-dev.txt

@@ -136,6 +136,7 @@ def test_importing_the_recipe_loads_no_framework():
 
 def test_the_demo_builds_as_two_nodes_and_learns(tmp_path):
     pytest.importorskip("torch")
+    pytest.importorskip("shapely")
     demo = subprocess.run([sys.executable, ROOT / "jobs/demo.py", tmp_path], capture_output=True, text=True)
     assert demo.returncode == 0, demo.stderr
     assert "Node 0 of 2" in demo.stderr and "Node 1 of 2" in demo.stderr
