@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +17,7 @@ import featcache as fc
 from featcache.job.load import import_file, module_name
 
 _FORMS = "a list of feature and target builders, a model that has them, or a function that returns either"
+_PUT_OFF = 500_000  # new objects before a garbage collection: more than one sample makes
 _SOURCES: dict[Path, bytes | None] = {}  # of the files that were run; None if that failed
 
 
@@ -39,11 +43,26 @@ def find_builders(source: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def run_builder(builder: Any, scenario: Any) -> Any:
     """The builder's feature for a scenario, serialised."""
-    feature = (builder.get_targets if _is_target(builder) else builder.get_features_from_scenario)(scenario)
+    with _collections_put_off():
+        feature = (builder.get_targets if _is_target(builder) else builder.get_features_from_scenario)(scenario)
     # Only its truth is tested, as in the devkit: planTF's is a method that raises when called.
     if not feature.is_valid:
         raise fc.Skip(f"{builder.get_feature_unique_name()} is not valid")
     return feature.serialize()
+
+
+@contextmanager
+def _collections_put_off() -> Iterator[None]:
+    """Most of the devkit's many objects are gone when the builder returns, so a collection then is cheap.
+
+    Nothing is frozen, so that collection frees the builder's cycles, and memory stays flat.
+    """
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], _PUT_OFF), *before[1:])  # 0 is off
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def _is_builder(value: Any) -> bool:

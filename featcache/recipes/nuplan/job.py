@@ -16,7 +16,7 @@ from featcache.job.settings import settings_in
 from featcache.progress import say
 from featcache.recipes.common.dataset_files import find
 from featcache.recipes.nuplan.builders import find_builders, run_builder
-from featcache.recipes.nuplan.devkit import ScenarioMaker, import_scenarios
+from featcache.recipes.nuplan.devkit import DevkitRoots, ScenarioMaker, import_scenarios
 from featcache.recipes.nuplan.features.scene import MapScene
 from featcache.recipes.nuplan.features.settings import MAP_FEATURES, MapFeatureSettings
 from featcache.recipes.nuplan.filters.on_route import with_routes_checked
@@ -139,8 +139,11 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
 
     def setup(self) -> None:
         if self.builders is not None:
-            maps = self.map_root or os.environ.get("NUPLAN_MAPS_ROOT") or "map_root-is-not-set"
-            self._maker = ScenarioMaker(os.path.expanduser(maps), self.map_version, self.sensor_root)
+            self._maker = ScenarioMaker(self._devkit_roots())
+
+    def _devkit_roots(self) -> DevkitRoots:
+        maps = self.map_root or os.environ.get("NUPLAN_MAPS_ROOT") or "map_root-is-not-set"
+        return DevkitRoots(os.path.expanduser(maps), self.map_version, self.sensor_root)
 
     def samples(self, path: str) -> Iterator[fc.Sample]:
         if self.log_names is not None and log_name(path) not in self.log_names:
