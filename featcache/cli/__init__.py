@@ -11,6 +11,7 @@ import click
 
 from featcache.cli.build import build, index
 from featcache.cli.check import check
+from featcache.cli.compare import compare
 from featcache.cli.copy import copy
 from featcache.cli.export import export
 from featcache.cli.info import info
@@ -22,7 +23,7 @@ from featcache.errors import Error, UsageError
 
 
 @click.group(
-    commands=[build, plan, check, index, info, show, verify, clean, copy, export],
+    commands=[build, plan, check, compare, index, info, show, verify, clean, copy, export],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="featcache")

@@ -15,16 +15,18 @@ if TYPE_CHECKING:
     from featcache.job.api import Job
 
 _MANY = ("--inputs", "--set")
+inputs_option = click.option(
+    "--inputs",
+    metavar="GLOB|DIR|@LIST ...",
+    multiple=True,
+    help="Files, folders, globs, URLs, lists as @FILE, or - for standard input.",
+)
+set_option = click.option("--set", "settings", metavar="NAME=VALUE ...", multiple=True, help="The job's settings.")
 _OPTIONS = [
     click.argument("job"),
-    click.option(
-        "--inputs",
-        metavar="GLOB|DIR|@LIST ...",
-        multiple=True,
-        help="Files, folders, globs, URLs, lists as @FILE, or - for standard input.",
-    ),
+    inputs_option,
     click.option("--root", metavar="DIR", help="What inputs are named relative to.  [default: their common parent]"),
-    click.option("--set", "settings", metavar="NAME=VALUE ...", multiple=True, help="The job's settings."),
+    set_option,
     click.option(
         "--workers",
         "--threads-per-node",
@@ -130,6 +132,10 @@ def read_job(job: str, inputs: list[str], settings: list[str], **flags: Any) -> 
     options = Options(
         inputs=inputs or None, inputs_are_words=True, owns_process=True, needs_out=flags["out"] is not None, **flags
     )
+    return make_job(job, split_settings(settings)), options
+
+
+def split_settings(settings: list[str]) -> dict[str, str]:
     if loose := [word for word in settings if "=" not in word]:
         raise UsageError(f"--set takes NAME=VALUE, with no spaces round the =; got {loose[0]!r}.")
-    return make_job(job, dict(word.split("=", 1) for word in settings)), options
+    return dict(word.split("=", 1) for word in settings)

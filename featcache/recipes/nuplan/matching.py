@@ -51,6 +51,14 @@ _NATIVE = {
         for name in ("radius", "max_agents", "history_horizon", "future_horizon", "sample_interval")
     },
 }
+STOCK_BUILDERS = {
+    "trajectory": "EgoTrajectoryTargetBuilder",
+    "agents": "AgentsFeatureBuilder",
+    "generic_agents": "GenericAgentsFeatureBuilder",
+    "vector_map": "VectorMapFeatureBuilder",
+    "vector_set_map": "VectorSetMapFeatureBuilder",
+    "plantf": "NuplanFeatureBuilder",
+}
 _UNSET = ("None", "False", "0", "0.0", "[]")
 
 
@@ -227,7 +235,7 @@ def native_settings(name: str, builder: Any) -> dict[str, Any] | None:
     """Those that give what this builder does. None unless it is like the devkit's."""
     if name not in _NATIVE or not all(hasattr(builder, attribute) for attribute in _NATIVE[name].values()):
         return None
-    if name == "plantf" and type(builder).__name__ != "NuplanFeatureBuilder":  # PLUTO's has those attributes too
+    if name == "plantf" and hasattr(builder, "build_reference_line"):  # PLUTO's, which has planTF's attributes too
         return None
     settings = {setting: getattr(builder, attribute) for setting, attribute in _NATIVE[name].items()}
     if "object_type" in settings:
@@ -251,11 +259,23 @@ def _compare_native(settings: Mapping[str, str], name: str, builder: Any) -> Mis
         doubt = f"it holds the native feature, and {type(builder).__name__} is not the devkit's builder of that."
         return Mismatches([], [f"{doubt} Build the cache with `--set builders=`."])
     found = Mismatches([], [])
+    if _is_altered(name, builder):
+        found.doubts.append(
+            f"it holds the native feature, and {type(builder).__name__} may compute something else. "
+            "`featcache compare nuplan --set builders=…` shows whether it does."
+        )
     for setting, value in wanted.items():
         cached = ast.literal_eval(settings[setting])
         if not _agree(cached, value):
             found.differences.append(f"{setting}: {cached!r} in the cache, {value!r} in {type(builder).__name__}")
     return found
+
+
+def _is_altered(name: str, builder: Any) -> bool:
+    """Whether it is a subclass of the builder that the native feature stands for, or only resembles planTF's."""
+    own, *bases = (cls.__name__ for cls in type(builder).__mro__)
+    stock = STOCK_BUILDERS[name]
+    return own != stock and (stock in bases or name == "plantf")
 
 
 def _agree(cached: Any, wanted: Any) -> bool:

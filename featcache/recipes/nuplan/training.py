@@ -14,10 +14,16 @@ import featcache as fc
 from featcache.recipes.nuplan import config
 from featcache.recipes.nuplan.builders import find_builders
 from featcache.recipes.nuplan.devkit import BareScenario, devkit_module
-from featcache.recipes.nuplan.matching import check_builders
+from featcache.recipes.nuplan.matching import cached_name, check_builders
 
 Item = tuple[dict[str, Any], dict[str, Any], list[Any]]
-_NATIVE = {"agents": "Agents", "generic_agents": "GenericAgents", "trajectory": "Trajectory"}
+_DEVKIT_CLASSES = {
+    "trajectory": "Trajectory",
+    "agents": "Agents",
+    "generic_agents": "GenericAgents",
+    "vector_map": "VectorMap",
+    "vector_set_map": "VectorSetMap",
+}
 
 
 class ScenarioDataset:
@@ -28,6 +34,8 @@ class ScenarioDataset:
     `trajectory` as the target. Each of `augmentors` runs on every item, in order, before arrays become tensors.
     Builders whose settings differ from those that the cache was built with are refused.
     """
+
+    _stored: Mapping[str, str] = {}  # the cache's name for each builder's feature; release 1's pickles have none
 
     def __init__(self, dataset: fc.Dataset, builders: Any = None, *, augmentors: Iterable[Any] | None = None) -> None:
         if not isinstance(dataset, fc.Dataset):
@@ -44,13 +52,15 @@ class ScenarioDataset:
             self._features, self._targets = (
                 {name: builder.get_feature_type() for name, builder in some.items()} for some in (features, targets)
             )
-        missing = [name for name in (*self._features, *self._targets) if name not in dataset.features]
-        if missing:
+        given = features | targets
+        self._stored = {name: cached_name(name, builder, dataset.features) for name, builder in given.items()}
+        if missing := [name for name, stored in self._stored.items() if stored not in dataset.features]:
             raise fc.UsageError(
                 f"The builders need {', '.join(missing)}, but the dataset has {', '.join(dataset.features)}. "
-                "Build the cache again with these builders; only the new features are computed."
+                "Build the cache again with these builders, or with their features in `native`; only the new "
+                "features are computed."
             )
-        check_builders(dataset, features | targets)
+        check_builders(dataset, given)
         cached = devkit_module("nuplan.planning.scenario_builder.cache.cached_scenario")
         self._tags = [_codes(dataset, "log"), _codes(dataset, "type")]
         self._scenario = BareScenario if cached is None else cached.CachedScenario
@@ -69,10 +79,10 @@ class ScenarioDataset:
         log, kind = (values[codes[index]] for codes, values in self._tags)
         # An old cache can hold one token under two types; the second's key is token/type.
         scenario = self._scenario(log, self.dataset.key(index).partition("/")[0], kind)
-        features = {name: cls.deserialize(sample[name]) for name, cls in self._features.items()}
+        features = {name: cls.deserialize(sample[self._stored.get(name, name)]) for name, cls in self._features.items()}
         # A feature that is also a target gets arrays of its own, since augmentors write in place.
         source = self.dataset[index] if features.keys() & self._targets.keys() else sample
-        targets = {name: cls.deserialize(source[name]) for name, cls in self._targets.items()}
+        targets = {name: cls.deserialize(source[self._stored.get(name, name)]) for name, cls in self._targets.items()}
         for augmentor in self._augmentors:
             augmentor.validate(features, targets)
             features, targets = augmentor.augment(features, targets, scenario)
@@ -86,15 +96,16 @@ def _tensors(features: Mapping[str, Any]) -> dict[str, Any]:
 def _native_classes(names: Sequence[str]) -> dict[str, Any]:
     classes = {}
     for name in names:
-        if name not in _NATIVE:
-            raise fc.UsageError(f"{name} is no native feature, so its class is unknown. Pass the builders or model.")
+        if name not in _DEVKIT_CLASSES:
+            cause = "has its class in planTF" if name == "plantf" else "is no native feature, so its class is unknown"
+            raise fc.UsageError(f"{name} {cause}. Pass the builders or model.")
         module = devkit_module(f"nuplan.planning.training.preprocessing.features.{name}")
         if module is None:
             raise fc.UsageError(
                 "The native features' classes are the nuPlan devkit's, which is not installed. Install it, or "
                 "train on the plain arrays with featcache.torch.loader."
             )
-        classes[name] = getattr(module, _NATIVE[name])
+        classes[name] = getattr(module, _DEVKIT_CLASSES[name])
     return classes
 
 

@@ -1,5 +1,6 @@
 """Against the real nuPlan devkit, running beside the recipe. All of it skips where the devkit is not installed."""
 
+import copy
 import dataclasses
 import gzip
 import json
@@ -29,6 +30,7 @@ from benchmarks import nuplan_baseline as devkit
 from featcache.recipes.nuplan import NuPlan, ScenarioDataset, split_by_log
 from featcache.torch import loader
 from jobs.make_nuplan_logs import CITIES, write_logs
+from jobs.make_nuplan_map import write_logs_and_maps
 from tests.conftest import ROOT
 from tests.recipes.nuplan.nuplan_logs import Keys, assert_same, build, scenarios
 from tests.recipes.nuplan.nuplan_model import Builder, Feature
@@ -134,10 +136,16 @@ class Everything(Builder):
                 [point and point.x for point in path.waypoints] for car in vehicles for path in car.predictions
             ],
             "lights": [[light.serialize() for light in some] for some in lights],
+            "copies": [
+                [type(box).__name__, sorted(vars(box)), box.box.width, box.velocity.x, box.predictions]
+                for how in (copy.copy, lambda box: pickle.loads(pickle.dumps(box)))
+                for box in map(how, scenario.get_tracked_objects_at_iteration(0).tracked_objects)
+            ],
             "lidar": scenario.get_lidar_to_ego_transform(),
         }
         for box in scenario.initial_tracked_objects.tracked_objects:
-            box.center.x = 0.0  # must not reach the next scenario
+            box.center.x = box.velocity.x = 0.0  # must not reach the next call
+        found["again"] = boxes(scenario.get_tracked_objects_at_iteration(0))
         return Feature(found)
 
 
@@ -252,3 +260,28 @@ def test_a_devkit_model_names_its_builders_map_ones_included():
     past, future = (TrajectorySampling(num_poses=4, time_horizon=seconds) for seconds in (1.5, 8.0))
     job = NuPlan(builders=VectorMapSimpleMLP(12, 8, 20, past, future))
     assert list(job.features()) == ["vector_map", "agents", "trajectory"]
+
+
+@pytest.fixture(scope="module")
+def mapped(tmp_path_factory):
+    return write_logs_and_maps(tmp_path_factory.mktemp("mapped"), logs=2, seconds=40)
+
+
+def test_compare_finds_the_native_features_equal_to_the_devkits(mapped, cli):
+    settings = [f"map_root={mapped[1]}", "native=trajectory,agents,generic_agents,vector_map,vector_set_map"]
+    command = ["compare", "nuplan", "--inputs", mapped[0], "--samples", 3, "--set", *settings, "past_poses=3"]
+    assert cli(*command, "vector_map_radius=30").stdout.count("FeatureBuilder on 3 samples") == 4
+
+
+def test_a_devkit_model_gets_the_same_batch_from_native_features_and_from_its_builders(mapped, tmp_path):
+    past, future = (TrajectorySampling(num_poses=4, time_horizon=seconds) for seconds in (1.5, 8.0))
+    model = VectorMapSimpleMLP(12, 8, 20, past, future)
+    native = {"native": ["vector_map", "agents", "trajectory"], "future_poses": 4}
+    sides = [{"builders": model}, {**native, "vector_map_radius": 20, "vector_map_scales": "none"}]
+    paths = []
+    for number, settings in enumerate(sides):
+        cache = build(tmp_path / str(number), mapped[0], map_root=mapped[1], limit_total_scenarios=4, **settings)
+        features, _, _ = next(iter(loader(ScenarioDataset(cache, model), 4, collate_fn=FeatureCollate())))
+        paths.append(model(features)["trajectory"].data.detach().numpy())
+    np.testing.assert_allclose(*paths, atol=1e-4)
+    assert type(ScenarioDataset(cache)[0][0]["vector_map"]) is type(features["vector_map"])

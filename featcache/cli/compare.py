@@ -1,0 +1,39 @@
+"""`featcache compare`: a recipe's native features beside those of the builders that they stand for."""
+
+from __future__ import annotations
+
+import shlex
+
+import click
+
+from featcache.cli.job_options import JobCommand, inputs_option, set_option, split_settings
+from featcache.errors import Error, UsageError
+from featcache.units import show_count, show_text
+
+
+@click.command(cls=JobCommand)
+@click.argument("job", metavar="nuplan")
+@inputs_option
+@set_option
+@click.option("--samples", type=int, metavar="N", default=16, show_default=True, help="How many to compare.")
+def compare(job: str, inputs: list[str], settings: list[str], samples: int) -> None:
+    """Compute some of nuPlan's native samples with the devkit too. Exits 1 at the first difference, and names it.
+
+    The other side is the devkit's and planTF's builders, or yours with --set builders=FILE.py:NAME.
+    """
+    if job != "nuplan":
+        raise UsageError(f"compare is for the recipe nuplan. `featcache check {job}` compares a job with its cache.")
+    from featcache.recipes.nuplan.compare.run import compare as compare_sides
+
+    found = compare_sides(inputs, split_settings(settings), samples)
+    click.echo(f"Native side: --set {shlex.join(found.settings)}")
+    width = max(map(len, found.agreements))
+    for name, agreement in found.agreements.items():
+        equal = f"equal to {type(agreement.builder).__name__} on {show_count(agreement.equal, 'sample')}"
+        click.echo(f"{name:<{width}}  {equal}: largest difference {agreement.largest:.3g}")
+        for cause, count in agreement.absent.most_common():
+            click.echo(f"{'':<{width}}  neither side gives {show_count(count, 'sample')}: {show_text(cause)}")
+    if found.difference:
+        raise Error(f"The first difference is {found.difference}.")
+    if unproven := [name for name, agreement in found.agreements.items() if not agreement.equal]:
+        raise Error(f"No sample of {', '.join(unproven)} could be compared. Check the filters, or raise --samples.")

@@ -1,0 +1,1 @@
+"""Native features beside those of the builders that they stand for, on the user's own logs and maps."""
