@@ -7,7 +7,7 @@ import operator
 import pickle
 import random
 import sys
-from itertools import chain, compress, repeat, starmap, tee
+from itertools import chain, compress, starmap
 from typing import Any
 
 import numpy as np
@@ -130,16 +130,21 @@ def seeded_states() -> dict[str, bytes]:
     return {name: state_of(generator) for name, generator in global_generators().items() if not is_unseeded(generator)}
 
 
-def _objects_but_tuples() -> list[object]:
-    """A thread cannot finish a tuple that another holds. So all happens in the last call, which none can split."""
-    padding = repeat(None, 256)  # `tee` keeps the last few
-    objects, same = tee(chain(chain.from_iterable(starmap(gc.get_objects, [()])), padding))
-    return list(compress(objects, map(operator.is_not, map(type, same), repeat(tuple))))
+def _objects_but_sequences() -> list[object]:
+    """A thread fails if another holds a tuple that it is still building, as `gc.get_objects` would.
+
+    So the three steps are lazy, and run within one call to C, during which no other thread does.
+    """
+    every: list[object] = []
+    gather = map(every.extend, starmap(gc.get_objects, [()]))
+    choose = compress(every, map(operator.not_, map({tuple, list}.__contains__, map(type, every))))
+    let_go = starmap(every.clear, [()])
+    return list(chain(gather, choose, let_go))
 
 
 def find_generators() -> list[Generator]:
     """All in this process, inside any object, but for the global ones and what `gc.freeze` has hidden."""
-    objects = _objects_but_tuples()
+    objects = _objects_but_sequences()
     if "torch" in sys.modules:  # the collector does not track torch's, only what holds them
         dicts = [held for held in objects if type(held) is dict and len(held) < 1000]
         objects += chain.from_iterable(map(dict.values, dicts))  # in one call, since other threads may change them
