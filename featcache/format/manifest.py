@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from featcache.format import document, forms, schema
 from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage
+from featcache.format.encoding.kernels import shared_pool
 from featcache.format.layout import ID, MANIFEST_FORMAT, SHARDS, check_format
 from featcache.format.schema import Schema
 from featcache.format.shard import ARRAY_FORM, Array
@@ -218,6 +219,7 @@ def write_manifest(file: str, footer: Footer, groups: Iterable[pa.Table]) -> Non
         write_statistics=False,
         write_page_checksum=True,
         store_schema=False,
+        memory_pool=shared_pool(),
     ) as writer:
         for group in groups:
             # In one piece, so that equal keys give equal bytes, which `column_checksums` counts on.

@@ -43,9 +43,6 @@ class Entries(NamedTuple):
         """By input, and within an input by these keys, the first of which weighs most."""
         return self.at(np.lexsort((*reversed(keys), self.place)))
 
-    def last_of_each_input(self) -> Entries:
-        return self.at(np.diff(self.place, append=ABSENT) != 0)
-
     def by_input(self, column: Ints, inputs: int, default: int = 0) -> Ints:
         """One of the columns, with a row for each input of the plan."""
         spread = np.full(inputs, default, np.int64)
@@ -92,7 +89,6 @@ def settle(plan: Plan, entries: Entries, is_newest: Mask) -> tuple[InputStates, 
     revision = newest.by_input(newest.revision, inputs, ABSENT)
     origin = newest.by_input(newest.origin, inputs)
     newest = newest.sorted_by(newest.listed, newest.closed, newest.retags, newest.pairing)
-    furthest = newest.last_of_each_input()
     retags = np.zeros(inputs, np.int64)
     retagged = newest.at(newest.retags > 0)
     np.maximum.at(retags, retagged.place, retagged.retags)
@@ -103,16 +99,20 @@ def settle(plan: Plan, entries: Entries, is_newest: Mask) -> tuple[InputStates, 
     stale = (revision != ABSENT) & (unsteady | ~has_planned_size)
     retags[stale] = 0
 
-    furthest = furthest.at(~stale[furthest.place])
+    is_furthest = (np.diff(newest.place, append=ABSENT) != 0) & ~stale[newest.place]
+
+    def of_furthest(column: Ints) -> Ints:
+        spread = np.zeros(inputs, np.int64)
+        spread[newest.place[is_furthest]] = column[is_furthest]
+        return spread
+
     states = InputStates(
         revision=revision,
         origin=origin,
-        listed=furthest.by_input(furthest.listed, inputs),
-        listing=furthest.by_input(
-            np.where(furthest.retags == retags[furthest.place], furthest.listing, UNKNOWN), inputs
-        ),
-        closed=furthest.by_input(furthest.closed, inputs) > 0,
-        pairing=furthest.by_input(furthest.pairing, inputs),
+        listed=of_furthest(newest.listed),
+        listing=of_furthest(np.where(newest.retags == retags[newest.place], newest.listing, UNKNOWN)),
+        closed=of_furthest(newest.closed) > 0,
+        pairing=of_furthest(newest.pairing),
         retags=retags,
         unsteady=unsteady,
         reordered=unsteady & ~other_keys,

@@ -23,12 +23,16 @@ class Pieces(NamedTuple):
         return Spans.of(self.starts, self.ends)
 
     def at(self, which: Ints | Mask) -> Pieces:
+        if which.dtype == bool and which.all():
+            return self
         return Pieces(*(column[which] for column in self))
 
     def plus(self, other: Pieces) -> Pieces:
         return Pieces(*map(np.concatenate, zip(self, other)))
 
     def within(self, spans: Spans) -> Pieces:
+        if spans.covers(self.starts, self.ends):
+            return self
         source, starts, ends = spans.clip(self.starts, self.ends)
         return Pieces(starts, ends, self.receipts[source], self.rows[source] + starts - self.starts[source])
 
@@ -45,6 +49,8 @@ def rows_of(producer: str, rows: Pieces, receipts: Receipts, all_receipts: Recei
     """The rows that hold one producer's arrays, less those that were given up."""
     rows = rows.at(receipts.having(lambda pattern: pattern.has_arrays_of(producer))[rows.receipts])
     voids = [void for void in all_receipts.voids if void[1] == producer]
+    if not voids:
+        return rows
     shards, is_known = receipts.places_of(as_ids(shard for shard, *_ in voids))
     firsts, ends = np.array([void[2:] for void in voids], np.int64).reshape(-1, 2)[is_known].T
     bounds = receipts.row_bounds
@@ -54,7 +60,7 @@ def rows_of(producer: str, rows: Pieces, receipts: Receipts, all_receipts: Recei
 
 def one_for_each_sample(pieces: Pieces, served: Pieces) -> Pieces:
     """In the line's order. Where two runs computed a sample, the row that is served stays."""
-    return _without_repeats(served.plus(pieces.within(~served.spans)))
+    return _without_repeats(served.plus(pieces.within(~served.spans)) if len(served.starts) else pieces)
 
 
 def _without_repeats(pieces: Pieces) -> Pieces:

@@ -64,6 +64,8 @@ class Spans(NamedTuple):
     @classmethod
     def of(cls, starts: Ints, ends: Ints) -> Spans:
         """The union of any ranges."""
+        if (starts < ends).all() and (starts[1:] > ends[:-1]).all():  # as most often; to sort takes many copies
+            return cls(np.ascontiguousarray(starts, np.int64), np.ascontiguousarray(ends, np.int64))
         order = np.flatnonzero(starts < ends)
         order = order[np.argsort(starts[order], kind="stable")]
         starts, reach = starts[order], np.maximum.accumulate(ends[order])
@@ -91,10 +93,17 @@ class Spans(NamedTuple):
         source, own = np.repeat(np.arange(len(starts)), counts), unrolled(first, counts)
         return source, np.maximum(starts[source], self.starts[own]), np.minimum(ends[source], self.ends[own])
 
+    def covers(self, starts: Ints, ends: Ints) -> bool:
+        """Whether `clip` would give these ranges back as they are."""
+        own = self.starts.searchsorted(starts, "right") - 1
+        return bool((own >= 0).all() and (ends <= self.ends[own]).all() and (starts < ends).all())
+
     def __and__(self, other: Spans) -> Spans:
-        return Spans(*other.clip(*self)[1:])
+        return self if other.covers(*self) else Spans(*other.clip(*self)[1:])
 
     def __or__(self, other: Spans) -> Spans:
+        if not len(other.starts):
+            return self
         return Spans.of(joined([self.starts, other.starts]), joined([self.ends, other.ends]))
 
     def __invert__(self) -> Spans:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -25,16 +25,27 @@ def _compute() -> ModuleType:
         return import_module("pyarrow.compute")
 
 
+def _call(name: str, arguments: list[object], options: object = None) -> Any:
+    return _compute().call_function(name, arguments, options, shared_pool())
+
+
+def shared_pool() -> pa.MemoryPool:
+    """Arrow's default one neither takes the memory that numpy has freed, nor gives its own back."""
+    import pyarrow as pa
+
+    return pa.system_memory_pool()
+
+
 def take(data: Data, places: pa.Array) -> Data:
-    taken: Data = _compute().call_function("take", [data, places])
+    taken: Data = _call("take", [data, places])
     return taken
 
 
 def cast(array: pa.Array, to: pa.DataType, *, safe: bool = True) -> pa.Array:
     options = _compute().CastOptions
-    return _compute().call_function("cast", [array], options.safe(to) if safe else options.unsafe(to))
+    return _call("cast", [array], options.safe(to) if safe else options.unsafe(to))
 
 
 def index_in(values: pa.Array, among: pa.Array) -> pa.Array:
     """The place of each value, or null."""
-    return _compute().call_function("index_in", [values], _compute().SetLookupOptions(among))
+    return _call("index_in", [values], _compute().SetLookupOptions(among))
