@@ -24,6 +24,9 @@ _Form = tuple[Structure, Optional[tuple[int, ...]]]  # a value's structure, and 
 
 TRIAL_SAMPLES, TRIAL_BYTES = 32, 4 << 20
 PACK_ABOVE = 4  # features; each array costs a read, and from a cold disk or an object store that is what counts
+_SMALL = 1024  # bytes of a chunk
+_AROUND_A_CHUNK = CHECKSUM + ENTRY  # bytes
+_MOST_WAITING = 64  # small chunks
 _KEPT_OPEN = 32  # files of a shard. A job may have more features than a process may have open files.
 _TYPED_KINDS = ("array", "scalar", "bool", "int", "float")
 _MAX_TYPED_RANK = 30  # numpy 1 and tensorstore stop at 32 axes, and the samples are one
@@ -110,6 +113,7 @@ class _ArrayWriter:
         self.feature = feature
         self._records = RecordEncoder()
         self._lengths: list[int] = []
+        self._waiting: list[bytes] = []  # small chunks, which are checksummed and written together
         self._folder = folder
         self.form: tuple[Structure, tuple[int, ...]] | None = None
         self.array = Array(name, hints.producer, feature, "record", "", (), Codec())
@@ -122,7 +126,8 @@ class _ArrayWriter:
             element = DTYPES[dtype].itemsize
         self.array = self.array._replace(codec=choose(codec, list(map(self._trial, trials[:8])), element))
         self._compress = None if self.array.codec.name == "none" else self.array.codec.compress
-        self._is_small = self.array.chunk_limit < 1024
+        is_small = self.array.chunk_limit < _SMALL and not self._compress
+        self._small_size = self.array.chunk_limit + _AROUND_A_CHUNK if is_small else 0  # of each chunk, if typed
         os.mkdir(os.path.join(folder, name))
         self._file = _create(os.path.join(folder, self.array.file_name), number)
         self._write: Callable[..., int] = self._file.write
@@ -137,15 +142,26 @@ class _ArrayWriter:
     def add(self, features: Features) -> int:
         """Returns the bytes by which the file grows."""
         chunk: Buffer
-        if self.feature is None:
+        if (name := self.feature) is None:
             chunk = self._records.encode(features)
+        elif self._small_size:
+            self._waiting.append(features[name][1][0].tobytes())
+            if len(self._waiting) >= _MOST_WAITING:
+                self._write_waiting()
+            return self._small_size
         elif self.form:
-            (array,) = features[self.feature][1]
-            chunk = array.tobytes() if self._is_small else array  # a copy costs less than lending its memory twice
+            chunk = features[name][1][0]
         else:
-            chunk = self._records.encode({self.feature: features[self.feature]})
+            chunk = self._records.encode({name: features[name]})
         if self._compress:
             chunk = self._compress(chunk)
+        if type(chunk) is bytes and (length := len(chunk)) < _SMALL:
+            self._waiting.append(chunk)
+            if len(self._waiting) >= _MOST_WAITING:
+                self._write_waiting()
+            return length + _AROUND_A_CHUNK
+        if self._waiting:
+            self._write_waiting()
         length = self._write(chunk) + self._write(_pack_checksum(crc32c(chunk)))
         self._lengths.append(length)
         return length + ENTRY
@@ -160,14 +176,20 @@ class _ArrayWriter:
             chunks = self._records.encode_columns({self.feature: columns.features[self.feature]})
         if self._compress:
             chunks = list(map(self._compress, chunks))
+        self._waiting += chunks
+        self._write_waiting()
+        return sum(map(len, chunks)) + len(chunks) * _AROUND_A_CHUNK
+
+    def _write_waiting(self) -> None:
+        chunks, self._waiting = self._waiting, []
         parts = chunks * 2
         parts[::2] = chunks
         parts[1::2] = map(_pack_checksum, map(crc32c, chunks))
-        size = self._write(b"".join(parts))
+        self._write(b"".join(parts))
         self._lengths += [len(chunk) + CHECKSUM for chunk in chunks]
-        return size + len(chunks) * ENTRY
 
     def close(self) -> Written:
+        self._write_waiting()
         rows = len(self._lengths)
         with self._file:
             self._file.write(make_index(self._lengths))
@@ -190,28 +212,27 @@ class ShardWriter:
         self._hints = hints
         self._codec = codec
         self._held: list[list[Features]] = []
-        self._writers: list[list[_ArrayWriter]] = []  # for each producer
+        self._writers: list[tuple[int, _ArrayWriter]] = []  # each with its producer's place
+        # What a sample must have, of the producers that are not packed: so many features, and these.
+        self._counts: list[tuple[int, int]] = []
+        self._wanted: list[tuple[int, str, Optional[Structure], tuple[int, ...]]] = []  # no structure if ragged
 
     def fits(self, sample: Sequence[Features]) -> bool:
         """Whether the arrays can take this sample. If not, it belongs in the next shard."""
-        for writers, features in zip(self._writers, sample):
-            if writers[0].feature is not None and len(features) != len(writers):
+        for place, count in self._counts:
+            if len(sample[place]) != count:
                 return False
-            for writer in writers:
-                if writer.feature is not None:
-                    flat = features.get(writer.feature)
-                    if not flat:
-                        return False
-                    if (form := writer.form) and (flat[0] != form[0] or flat[1][0].shape != form[1]):
-                        return False
+        for place, name, structure, shape in self._wanted:
+            flat = sample[place].get(name)
+            if flat is None or (structure and (flat[0] != structure or flat[1][0].shape != shape)):
+                return False
         return True
 
     def add(self, sample: Sequence[Features]) -> None:
         """Append a sample that fits: the features of each producer, in order."""
         if self._writers:
-            for writers, features in zip(self._writers, sample):
-                for writer in writers:
-                    self.size += writer.add(features)
+            for place, writer in self._writers:
+                self.size += writer.add(sample[place])
             return
         for hints, features in zip(self._hints, sample):
             hints.learn(features)
@@ -224,23 +245,17 @@ class ShardWriter:
 
     def takes(self, columns: Columns) -> bool:
         """Whether the arrays of a shard of one producer are decided, and all of these samples fit them."""
-        if not self._writers:
+        if not self._writers or any(len(columns.features) != count for _, count in self._counts):
             return False
-        (writers,) = self._writers
-        if writers[0].feature is None:
-            return True
-        if columns.features.keys() != {writer.feature for writer in writers}:
-            return False
-        for writer in writers:
-            if writer.form and writer.feature is not None:
-                column = columns.features[writer.feature]
-                if set(zip(column.structures, column.shapes)) != {writer.form}:
-                    return False
+        for _, name, structure, shape in self._wanted:
+            column = columns.features.get(name)
+            if column is None or (structure and set(zip(column.structures, column.shapes)) != {(structure, shape)}):
+                return False
         return True
 
     def add_columns(self, columns: Columns) -> None:
         """Append samples that it `takes`."""
-        for writer in self._writers[0]:
+        for _, writer in self._writers:
             self.size += writer.add_columns(columns)
 
     def _start(self) -> None:
@@ -248,12 +263,16 @@ class ShardWriter:
         for place, hints in enumerate(self._hints):
             trials = [sample[place] for sample in self._held]
             features: list[Optional[str]] = [None] if hints.pack else list(trials[0])
-            writers = []
+            if not hints.pack:
+                self._counts.append((place, len(features)))
             for feature in features:
                 number = len(taken)
                 name = _folder_name(feature, taken)
-                writers.append(_ArrayWriter(self.folder, name, number, hints, feature, self._codec, trials))
-            self._writers.append(writers)
+                writer = _ArrayWriter(self.folder, name, number, hints, feature, self._codec, trials)
+                self._writers.append((place, writer))
+                if feature is not None:
+                    structure, shape = writer.form or (None, ())
+                    self._wanted.append((place, feature, structure, shape))
         held, self._held = self._held, []
         self.size = 0
         for sample in held:
@@ -264,7 +283,7 @@ class ShardWriter:
             self._start()
         with open(os.path.join(self.folder, "zarr.json"), "wb") as file:
             file.write(GROUP)
-        return [writer.close() for writers in self._writers for writer in writers]
+        return [writer.close() for _, writer in self._writers]
 
 
 def _folder_name(feature: str | None, taken: set[str]) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from hashlib import blake2b
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypedDict, Union
 
 import numpy as np
@@ -90,7 +91,7 @@ def hash_keys(keys: Iterable[str]) -> NDArray[np.uint64]:
 def pack_tags(rows: Sequence[Mapping[str, Tag]]) -> tuple[dict[str, str], dict[str, TagColumn]]:
     """Each tag's type and its column. A tag that is None in every row has neither."""
     types, columns = {}, {}
-    for name in dict.fromkeys(name for row in rows for name in row):
+    for name in dict.fromkeys(chain.from_iterable(rows)):
         values = [row.get(name) for row in rows]
         kinds = {kind.__name__ for kind in set(map(type, values))}
         column: TagColumn = {}

@@ -33,7 +33,9 @@ _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32
 DTYPES = {name: np.dtype(name) for name in _NAMES} | {"bfloat16": np.dtype("uint16")}
 _NAME_OF = {np.dtype(name): name for name in _NAMES}
 _PYTHON = {bool: "bool", int: "int64", float: "float64"}
-_NUMBERS = {kind: ((kind.__name__, name, 0), np.dtype(name)) for kind, name in _PYTHON.items()}
+_NUMBERS = {kind: np.dtype(name) for kind, name in _PYTHON.items()}
+_INT, _FLOAT = ("int", "int64", 0), ("float", "float64", 0)
+_ndarray, _array, _INT64 = np.ndarray, np.array, np.dtype("int64")  # numpy's attributes are slow to look up
 _NONE = ("none",)
 _MAX_RANK = 64
 _MARSHAL_FROM = 64  # numbers in a list
@@ -58,13 +60,14 @@ class Unstorable(Error):
 
 def flatten(value: object, name: str) -> Flat:
     """A value's structure and its C-ordered arrays, which may share memory with it. Errors call it `name`."""
-    if type(value) is np.ndarray and value.flags.c_contiguous and 0 < value.nbytes <= MAX_BYTES:
+    if type(value) is _ndarray:
         dtype = _NAME_OF.get(value.dtype)
-        if dtype:
+        if dtype and value.flags.c_contiguous and 0 < value.nbytes <= MAX_BYTES:
             return ("array", dtype, value.ndim), [value]
-    elif type(value) is float or (type(value) is int and value.bit_length() < 64):
-        structure, number = _NUMBERS[type(value)]
-        return structure, [np.array(value, number)]
+    elif type(value) is float:
+        return _FLOAT, [_array(value)]
+    elif type(value) is int and value.bit_length() < 64:
+        return _INT, [_array(value, _INT64)]
     elif type(value) is list and (numbers := numbers_of(value)) is not None and numbers.nbytes <= MAX_BYTES:
         return ("numbers", _NAME_OF[numbers.dtype], 1), [numbers]
     walk = _Walk()
@@ -85,7 +88,7 @@ def numbers_of(values: list[Any]) -> NDArray[Any] | None:
     if list(map(type, values)).count(kind) < len(values):
         return None
     try:
-        return np.fromiter(values, _NUMBERS[kind][1], len(values))
+        return np.fromiter(values, _NUMBERS[kind], len(values))
     except OverflowError:
         return None
 

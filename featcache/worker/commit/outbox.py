@@ -10,6 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NoReturn, Optional
 
+import numpy as np
+from numpy.typing import NDArray
+
 from featcache.causes import Cause
 from featcache.format import document
 from featcache.format.encoding.columns import Columns
@@ -34,17 +37,19 @@ class _Shard:
     writer: Optional[ShardWriter]  # None for rows that are only tags
     keys: list[str] = field(default_factory=list)
     tags: list[Tags] = field(default_factory=list)
-    entries: list[int] = field(default_factory=list)  # the columns of its receipt's spans
+    entries: list[int] = field(default_factory=list)  # for each of its receipt's spans
     positions: list[int] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
+    first_rows: list[int] = field(default_factory=list)
+    last_entry: int = -1  # what a row must have to go on with the last span
+    next_position: int = 0
 
     def add_row(self, entry: int, sample: ListedSample) -> None:
-        if self.entries and self.entries[-1] == entry and self.positions[-1] + self.counts[-1] == sample.position:
-            self.counts[-1] += 1
-        else:
+        if entry != self.last_entry or sample.position != self.next_position:
             self.entries.append(entry)
             self.positions.append(sample.position)
-            self.counts.append(1)
+            self.first_rows.append(len(self.keys))
+            self.last_entry = entry
+        self.next_position = sample.position + 1
         self.keys.append(sample.key)
         self.tags.append(sample.tags and public_tags(sample.tags))
 
@@ -53,12 +58,16 @@ class _Shard:
         first, *rest = samples
         self.add_row(entry, first)
         if samples[-1].position - first.position == len(rest):
-            self.counts[-1] += len(rest)
+            self.next_position += len(rest)
             self.keys += [sample.key for sample in rest]
             self.tags += [sample.tags and public_tags(sample.tags) for sample in rest]
         else:
             for sample in rest:
                 self.add_row(entry, sample)
+
+    def spans(self) -> NDArray[np.int64]:
+        counts = np.diff(self.first_rows, append=len(self.keys))
+        return np.column_stack([self.entries, self.positions, counts]).astype(np.int64, copy=False)
 
 
 def _entry(work: Work, last: ListedSample | None, closed: bool = False) -> tuple[int, ...]:
@@ -91,10 +100,19 @@ class _Commit:
         self.last = last
         return len(self.entries)
 
-    def make_entry(self, closed: bool = False) -> None:
+    def make_entry(self) -> None:
         assert self.unfinished
-        self.entries.append(_entry(self.unfinished, self.last, closed))
+        self.entries.append(_entry(self.unfinished, self.last))
         self.unfinished = self.last = None
+
+    def finish(self, work: Work, last: ListedSample | None, *, closed: bool) -> int:
+        """Returns the number of entries."""
+        if self.unfinished is not work:
+            self.reach(work, last)
+        self.entries.append(_entry(work, last, closed))
+        self.unfinished = self.last = None
+        self.finished += 1
+        return len(self.entries)
 
     def note(self, entry: int, position: int, producer: int, cause: Cause, *, failed: bool, key: str = "") -> None:
         self.outcomes.append(
@@ -115,6 +133,7 @@ class Outbox:
         self._around = around
         self._target = target
         self._store = target.store
+        self._shard_size = target.shard_size
         self._producers = around.greeting.config.producers
         pack = getattr(around.stages.job, "pack", None)
         self._hints = [LayoutHints(id_, pack if name is None else False) for name, id_ in self._producers.items()]
@@ -127,16 +146,15 @@ class Outbox:
         with self._lock:
             try:
                 shard = self._next.shards.get(producers)
-                if shard is None or shard.writer is None or not shard.writer.fits(features):
-                    shard = self._open(producers)
-                assert shard.writer
-                shard.writer.add(features)
+                if shard is None or (writer := shard.writer) is None or not writer.fits(features):
+                    shard, writer = self._open(producers)
+                writer.add(features)
             except OSError as error:
                 self._abort(error)
             shard.add_row(self._next.reach(work, sample), sample)
             if self._journal.is_kept:
                 self._note(Step.ROW, work, sample, producers, features)
-            is_full = shard.writer.size >= self._target.shard_size or len(shard.keys) >= MAX_ROWS
+            is_full = writer.size >= self._shard_size or len(shard.keys) >= MAX_ROWS
             if is_full or (self._journal.size >= MAX_BYTES and self._around.slot.careful):
                 self.commit()
 
@@ -147,7 +165,7 @@ class Outbox:
             for row, sample in enumerate(samples):
                 shard = None if self._journal.is_kept else self._next.shards.get(_ONE_PRODUCER)
                 writer = shard.writer if shard and len(shard.keys) + len(samples) < MAX_ROWS else None
-                if shard and writer and writer.size + size < self._target.shard_size and writer.takes(columns):
+                if shard and writer and writer.size + size < self._shard_size and writer.takes(columns):
                     try:
                         writer.add_columns(columns.starting_at(row))
                     except OSError as error:
@@ -179,7 +197,7 @@ class Outbox:
             if len(rows.keys) >= MAX_ROWS:
                 self.commit()
 
-    def _open(self, producers: tuple[int, ...]) -> _Shard:
+    def _open(self, producers: tuple[int, ...]) -> tuple[_Shard, ShardWriter]:
         if producers in self._next.shards:
             self.commit()
         self._check_mount()
@@ -189,7 +207,7 @@ class Outbox:
             self._journal.note(Step.STAGED, details=folder)
         writer = ShardWriter(folder, [self._hints[producer] for producer in producers], self._target.codec)
         shard = self._next.shards[producers] = _Shard(name, writer)
-        return shard
+        return shard, writer
 
     def _check_mount(self) -> None:
         """A lost mount leaves an empty folder, in which writing would succeed."""
@@ -209,16 +227,16 @@ class Outbox:
     def close(self, work: Work, last: ListedSample | None) -> None:
         """An input that was listed to its end."""
         with self._lock:
-            self._next.reach(work, last)
             if self._journal.is_kept:
                 self._note(Step.CLOSED, work, last)
-            self._finish(closed=True)
+            if self._next.finish(work, last, closed=True) > MAX_ROWS:
+                self.commit()
 
     def pause(self, work: Work, last: ListedSample | None) -> None:
         """An input of which this run wants no more. A commit must follow before any other step."""
         with self._lock:
-            self._next.reach(work, last)
-            self._finish(closed=False)
+            if self._next.finish(work, last, closed=False) > MAX_ROWS:
+                self.commit()
 
     def fail(self, work: Work, cause: Cause) -> None:
         with self._lock:
@@ -227,13 +245,9 @@ class Outbox:
             self._next.note(len(self._next.entries), LISTING, ALL_PRODUCERS, cause, failed=True)
             if self._journal.is_kept:
                 self._note(Step.FAILED, work, None, cause)
-            self._finish(closed=False)
-
-    def _finish(self, *, closed: bool) -> None:
-        self._next.make_entry(closed)
-        self._next.finished += 1
-        if self._next.is_full:
-            self.commit()
+            self._next.finish(work, self._next.last, closed=False)
+            if self._next.is_full:
+                self.commit()
 
     def seal(self) -> None:
         """Commit for the last time."""
@@ -297,5 +311,5 @@ class Outbox:
             with writing(os.path.dirname(shard.writer.folder)):
                 receipt.arrays = shard.writer.close()
             self._store.publish(shard.writer.folder, f"{SHARDS}/{shard.id}")
-        receipt.spans = table([shard.entries, shard.positions, shard.counts], len(shard.counts)).T
+        receipt.spans = shard.spans()
         receipt.write(self._store, shard.keys, shard.tags)
