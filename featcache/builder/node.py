@@ -107,5 +107,7 @@ def start_node(job: Job, options: Options, placement: Placement) -> Iterator[Nod
             for name in highest_plans(store)[1][:1]:
                 stages.take_up(spares_among(read_plan(store, name).producers, stages, rebuild=options.rebuild))
         reaches = reaches_of(stages)
+        if pool.is_inline:
+            reaches = reaches._replace(producers=[reach.with_own_hash_seed() for reach in reaches.producers])
         pool.load(reaches.sources, reaches.bindings)
         yield Node(stages, options, placement, store, cache_format, pool, run, reaches, states)

@@ -306,3 +306,18 @@ def test_other_threads_may_build_tuples_while_generators_are_looked_for():
         done.set()
     assert building.exception() is None and all(found)
     del crowd
+
+
+@pytest.mark.parametrize(("order", "status"), [("list", 1), ("sorted", 0)])
+def test_a_build_does_not_go_on_with_another_order_of_a_set(project, order, status):
+    project.write(f"""
+        def job(n):
+            return {{"ids": [int(word) for word in {order}(set(map(str, range(20))))]}}
+
+        if __name__ == "__main__":
+            fc.build(job, "cache", inputs=range(4), workers=0, limit=2)
+            fc.build(job, "cache", inputs=range(4), workers=1)
+    """)
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"}
+    ran = subprocess.run([sys.executable, "job.py"], cwd=project.folder, env=env, capture_output=True, text=True)
+    assert ran.returncode == status and "the order of sets" in ran.stderr

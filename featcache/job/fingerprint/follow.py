@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import opcode
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -81,6 +82,7 @@ class Follower:
         receiver = members.receiver_of(function, self._job)
         self.agenda.mention(uses.mentions, level)
         if level is not Level.ASIDE:
+            self.found.makes_sets |= _makes_sets(function.__code__)
             self.found.paths.update({repr(path): path for path in uses.paths})
         local = uses.assigned - {receiver, *function.__code__.co_freevars, *(found.name for found in uses.imports)}
         for chain in uses.chains:
@@ -324,6 +326,12 @@ class Follower:
                 return value.__name__
         module = "numpy" if type(value).__name__ == "ufunc" else getattr(value, "__module__", None)
         return self.found.foreign(value, module, level)
+
+
+def _makes_sets(code: types.CodeType) -> bool:
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    has_literal = opcode.opmap["BUILD_SET"] in code.co_code[::2]
+    return has_literal or bool({"set", "frozenset"} & set(code.co_names)) or any(map(_makes_sets, inner))
 
 
 def _absolute(module: str, scope: Scope) -> str:

@@ -53,6 +53,7 @@ class Found:
         self.paths: dict[str, str] = {}  # by name, the text that may be one
         self.file_lists: dict[str, list[str]] = {}
         self.has_generator = False  # of random numbers
+        self.makes_sets = False
 
     def note_code(self, name: str, digest: str, level: Level) -> None:
         if level is Level.CODE:

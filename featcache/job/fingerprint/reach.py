@@ -26,6 +26,7 @@ from featcache.job.stages import Stages, overrides
 from featcache.progress import say
 
 _BUILDER_METHODS = {"get_features_from_scenario", "get_targets", "get_feature_type"}  # that the nuPlan recipe calls
+_SET_ORDER = "the order of sets (PYTHONHASHSEED)"
 
 
 class Reach(NamedTuple):
@@ -34,6 +35,14 @@ class Reach(NamedTuple):
     file_lists: dict[str, list[str]]  # by name, some of the paths that a value holds
     has_generator: bool
     may_probe: bool
+    makes_sets: bool
+
+    def with_own_hash_seed(self) -> Reach:
+        """For a job that runs in a process which started without one, and so orders sets of text as no other does."""
+        if not (self.makes_sets and sys.flags.hash_randomization):
+            return self
+        values = self.fingerprint.values | {_SET_ORDER: Value(Kind.CLOCK, f"#{hash(_SET_ORDER):x}")}
+        return self._replace(fingerprint=replace(self.fingerprint, values=values))
 
     def with_files(self, stamps: Mapping[str, str | None]) -> Fingerprint:
         names = [*map(file_name, self.paths), *map(files_name, self.file_lists)]
@@ -143,9 +152,8 @@ class _Traversal:
             say(f"Warning: a part of the job could not be followed, so a change to it is not noticed ({fault}).")
         found = self._follower.found
         code = {ROOT: digest(sorted(filter(None, roots)))} | found.code if found.code else {}
-        return Reach(
-            Fingerprint(code, found.values, is_pinned), found.paths, found.file_lists, found.has_generator, may_probe
-        )
+        fingerprint = Fingerprint(code, found.values, is_pinned)
+        return Reach(fingerprint, found.paths, found.file_lists, found.has_generator, may_probe, found.makes_sets)
 
     def _level_in(self, cls: type, level: Level) -> Level:
         """A version speaks for the class that declares it, and not for what a subclass adds."""
