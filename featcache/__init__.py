@@ -12,9 +12,11 @@ from featcache.job.sample_rng import rng
 
 if TYPE_CHECKING:
     from featcache.builder.build import build
+    from featcache.builder.by_rows.cache import cache
     from featcache.dataset.copying.copy import copy
     from featcache.dataset.dataset import Dataset, concat, open
     from featcache.dataset.joins.join import join
+    from featcache.inputs.rows.api import rows
     from featcache.ledger.index import index
 
 __all__ = [
@@ -29,6 +31,7 @@ __all__ = [
     "StorageError",
     "UsageError",
     "build",
+    "cache",
     "concat",
     "copy",
     "feature",
@@ -36,12 +39,15 @@ __all__ = [
     "join",
     "open",
     "rng",
+    "rows",
 ]
 
 # Loaded on first use: training never pays for the builder, and the command line can set the thread
 # variables before numpy reads them.
 _LAZY = {
     "build": "featcache.builder.build",
+    "cache": "featcache.builder.by_rows.cache",
+    "rows": "featcache.inputs.rows.api",
     "index": "featcache.ledger.index",
     "Dataset": "featcache.dataset.dataset",
     "concat": "featcache.dataset.dataset",

@@ -23,3 +23,7 @@ class CorruptError(Error):
 
 class StorageError(Error):
     """The disk or the object store refused a request, or stopped answering."""
+
+
+class GivesMany(UsageError):
+    """A plain function returned several samples for a row. A build takes it up, and starts again on that footing."""

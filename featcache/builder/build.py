@@ -19,8 +19,9 @@ from featcache.builder.running import announce, compute
 from featcache.builder.selection import find_selection
 from featcache.builder.tasks import backlog_of, can_split
 from featcache.environment import collecting_rarely
+from featcache.errors import GivesMany
 from featcache.format import layout
-from featcache.job.api import Job
+from featcache.job.api import FunctionJob, Job
 from featcache.job.load import make_job
 from featcache.ledger.heartbeat import Heartbeat, Run
 from featcache.ledger.report import Report
@@ -59,6 +60,7 @@ def build(
     seed: int | None = None,
     elastic: bool = False,
     limit: int | None = None,
+    batch_size: int | None = None,
 ) -> Report:
     """Compute this node's share of a cache, as `featcache build` does. A lone or elastic node indexes it too.
 
@@ -87,15 +89,26 @@ def build(
         elastic=elastic,
         limit=limit,
     )
+    made = make_job(job, settings, batch_size)
     if executor is not None:
         from featcache.builder.executors import build_on
 
-        return build_on(executor, make_job(job, settings), options, build_node)
-    return build_node(make_job(job, settings), options)
+        return build_on(executor, made, options, build_node)
+    return build_node(made, options)
 
 
 def build_node(job: Job, options: Options, *, concludes: bool = True) -> Report:
     """Unless it `concludes`, the failures and indexing of a fixed share are left to the caller."""
+    try:
+        return _build_node(job, options, concludes=concludes)
+    except GivesMany:  # only a call can show that, and what is built so far stands
+        assert isinstance(job, FunctionJob)
+        job = FunctionJob(job.function, job.settings, gives_many=True)
+    say("The function returns several samples for a row, so the build starts again. `yield from` spares it that.")
+    return _build_node(job, dataclasses.replace(options, owns_process=False), concludes=concludes)
+
+
+def _build_node(job: Job, options: Options, *, concludes: bool) -> Report:
     placement = find_placement(options.node_rank, options.num_nodes, elastic=options.elastic)
     say(_introduction(placement))
     if options.limit and placement.recorded_nodes != 1:
@@ -112,7 +125,7 @@ def build_node(job: Job, options: Options, *, concludes: bool = True) -> Report:
             with collecting_rarely():  # now, while the fork server's interpreter is starting
                 importlib.import_module("featcache.ledger.index")
                 importlib.import_module("numcodecs")
-        inputs = find_node_inputs(node)
+        inputs = find_node_inputs(node, may_write=True)
         earlier = read_earlier(node)
         present = present_of(node, inputs)
         settled = settle_producers(node, inputs, earlier)

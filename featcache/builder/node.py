@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Optional
+from typing import TYPE_CHECKING, Optional
 
 from featcache import machine
 from featcache.builder.options import Options
@@ -16,7 +16,9 @@ from featcache.format import layout
 from featcache.format.plan import highest_plans, read_plan
 from featcache.format.provenance import Provenance, Result
 from featcache.format.provenance.reader import ProvenanceReader
+from featcache.inputs.download import fsspec_defaults
 from featcache.job.api import Job
+from featcache.job.blocks import RowInputs
 from featcache.job.fingerprint.reach import Reaches, reaches_of
 from featcache.job.generators import seeded_states
 from featcache.job.identity import spares_among
@@ -24,8 +26,11 @@ from featcache.job.stages import Stages
 from featcache.pool.crew import Limits
 from featcache.pool.processes import Pool
 from featcache.progress import say
-from featcache.storage import Store, open_store
+from featcache.storage import Store, is_remote, open_store
 from featcache.units import parse_size
+
+if TYPE_CHECKING:
+    from featcache.inputs.rows.source import RowSource
 
 _SAFE_FRACTION = 0.85  # of the memory that is really free; the rest is for the page cache and for other people
 
@@ -39,8 +44,15 @@ class Node:
     cache_format: int  # of the cache that was in the store already; 0 if there was none
     pool: Pool
     run: str  # begins the id of each receipt that it writes
+    given: object  # the inputs, as the caller or the job gave them,
+    rows: Optional[RowSource]  # and their source, if they are rows
     reaches: Reaches
     seeded_states: Mapping[str, bytes]  # of the global generators, as the caller or the job's import left them
+
+    @property
+    def protocols(self) -> list[str]:
+        given = self.given if isinstance(self.given, RowInputs) else self.options.inputs
+        return protocols_among(given, self.options, self.store)
 
     @cached_property
     def _provenance(self) -> ProvenanceReader | None:
@@ -110,4 +122,27 @@ def start_node(job: Job, options: Options, placement: Placement) -> Iterator[Nod
         if pool.is_inline:
             reaches = reaches._replace(producers=[reach.with_own_hash_seed() for reach in reaches.producers])
         pool.load(reaches.sources, reaches.bindings)
-        yield Node(stages, options, placement, store, cache_format, pool, run, reaches, states)
+        given = _given_inputs(job, options, store)
+        rows = None
+        if isinstance(given, RowInputs):
+            from featcache.builder.by_rows.finding import take_rows  # most builds need none of it
+
+            rows, reaches = take_rows(given, options, pool, reaches)
+        yield Node(stages, options, placement, store, cache_format, pool, run, given, rows, reaches, states)
+
+
+def _given_inputs(job: Job, options: Options, store: Store | None) -> object:
+    if options.inputs is not None:
+        return options.inputs
+    protocols = protocols_among(None, options, store)
+    with fsspec_defaults(options.storage_options, protocols), users_code("The job failed while finding its inputs."):
+        return job.inputs()
+
+
+def protocols_among(given: object, options: Options, store: Store | None) -> list[str]:
+    """A URL for each protocol that the build was given, which its storage options are therefore for."""
+    given = given.words if isinstance(given, RowInputs) else given
+    words = list(given[:100]) if isinstance(given, (list, tuple)) else [given]
+    words += [options.root, store.url if store else None]
+    urls = [word.lstrip("@") for word in words if isinstance(word, str)]
+    return [url.partition("://")[0] + "://" for url in urls if is_remote(url)]

@@ -1,11 +1,12 @@
-"""From a job and its inputs to a plan, and to what is left of it. Nothing here writes."""
+"""From a job and its inputs to a plan, and to what is left of it. Nothing here changes what a cache holds."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Optional
+from functools import partial
+from typing import TYPE_CHECKING, Optional
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from featcache.format.receipt import Receipt
 from featcache.inputs.download import fsspec_defaults
 from featcache.inputs.find import Inputs, find_inputs
 from featcache.job import identity
+from featcache.job.api import Job
 from featcache.job.release1.errata import erratum_in
 from featcache.ledger.entries import ABSENT, places_in
 from featcache.ledger.ledger import Ledger, ledger_of
@@ -27,8 +29,10 @@ from featcache.ledger.revisions import Reviser, revise, view_of
 from featcache.ledger.shares import Share
 from featcache.ledger.spans import Mask
 from featcache.progress import say
-from featcache.storage import is_remote
 from featcache.units import show_count, show_some
+
+if TYPE_CHECKING:
+    from featcache.inputs.rows.source import Finding
 
 
 @dataclass(frozen=True)
@@ -70,27 +74,31 @@ def read_earlier(node: Node) -> Earlier:
     return Earlier(number, [read_plan(node.store, name) for name in names])
 
 
-def named_protocols(node: Node) -> list[str]:
-    """A URL for each protocol that the build was given, which its storage options are therefore for."""
-    given = node.options.inputs
-    words = list(given[:100]) if isinstance(given, (list, tuple)) else [given]
-    words += [node.options.root, node.store.url if node.store else None]
-    urls = [word.lstrip("@") for word in words if isinstance(word, str)]
-    return [url.partition("://")[0] + "://" for url in urls if is_remote(url)]
+def find_node_inputs(node: Node, *, may_write: bool = False) -> Inputs:
+    """All that it `may_write` is what it has found in sources of rows, for later builds and other nodes."""
+    options, job = node.options, node.stages.job
+    find = partial(
+        find_inputs,
+        root=options.root,
+        storage_options=options.storage_options,
+        out=node.store.url if node.store else node.pool.scratch,
+    )
 
+    def finding() -> Finding:
+        from featcache.builder.by_rows.finding import finding_of  # most builds need none of it
 
-def find_node_inputs(node: Node) -> Inputs:
-    options = node.options
-    with fsspec_defaults(options.storage_options, named_protocols(node)):  # noqa: SIM117
+        return finding_of(node, read_earlier(node).plans, partial(find, Job(), typed=True), may_write=may_write)
+
+    with fsspec_defaults(options.storage_options, node.protocols):  # noqa: SIM117
         with users_code("The job failed while finding its inputs."):
-            return find_inputs(
-                node.stages.job,
-                options.inputs,
-                options.root,
-                options.storage_options,
-                out=node.store.url if node.store else node.pool.scratch,
-                typed=options.inputs_are_words,
-            )
+            if node.rows:
+                return node.rows.inputs(finding())
+            inputs = find(job, node.given, typed=options.inputs_are_words and options.inputs is not None)
+            if not getattr(job, "_reads_archives", False):
+                return inputs
+            from featcache.inputs.rows.files import with_archives_as_rows
+
+            return with_archives_as_rows(inputs, finding)
 
 
 def settle_producers(node: Node, inputs: Inputs, earlier: Earlier) -> identity.Settled:
@@ -159,7 +167,7 @@ def _refuse_lost_inputs(url: str, earlier: Plan, inputs: Inputs) -> None:
 
 
 def make_plan(node: Node, inputs: Inputs, producers: list[Identity], selection: Selection | None) -> Plan:
-    return Plan(node.stages.name, producers, inputs.texts, inputs.sizes, selection)
+    return Plan(node.stages.name, producers, inputs.texts, inputs.sizes, selection, inputs.numbering)
 
 
 def look_up(

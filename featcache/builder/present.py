@@ -12,13 +12,13 @@ from featcache.format.document import digest
 from featcache.format.fingerprint import Fingerprint, Kind
 from featcache.inputs.find import Inputs
 from featcache.job import identity
+from featcache.job.describe.datasets import LOGS
 from featcache.job.fingerprint.reach import file_name, files_name
 from featcache.job.fingerprint.values import stamp_of, stamp_of_many
 from featcache.job.release1 import identity as release1
 
 # A change to these is no reason to list every input again.
 _NOT_OF_A_LISTING = (Kind.LIBRARY, Kind.IMPORT, Kind.DEVICE, Kind.CLOCK, Kind.ASIDE)
-_LOGS = ("", ".log", ".txt", ".out", ".err", ".jsonl", ".csv", ".tsv")
 
 
 class FileStatus(NamedTuple):
@@ -46,7 +46,7 @@ class Present:
         others: list[str] = []
         for name, (path, before) in self.files.items():
             if (now := _status(path)) != before:
-                is_log = before and now and now.size > before.size and os.path.splitext(path)[1] in _LOGS
+                is_log = before and now and now.size > before.size and os.path.splitext(path)[1] in LOGS
                 (outputs if is_log or not (before and before.size) else others).append(name)
         return outputs, others
 

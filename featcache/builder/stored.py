@@ -12,7 +12,7 @@ from featcache.errors import CorruptError
 from featcache.format.chunks.chunk_file import Damage, intact, parse_index
 from featcache.format.receipt import read_rows
 from featcache.format.tags import KEY_HASH
-from featcache.job.stages import Tags
+from featcache.job.blocks import Tags
 from featcache.ledger.ledger import Ledger
 from featcache.ledger.pieces import Pieces
 from featcache.storage import Store

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from featcache.builder.node import Node
-from featcache.builder.planning import Outlook, named_protocols
+from featcache.builder.planning import Outlook
 from featcache.builder.present import Present
 from featcache.builder.stored import Stored
 from featcache.format.plan import Identity
@@ -42,7 +42,7 @@ def worker_config(
 ) -> WorkerConfig:
     """A worker that writes needs the `producers`, for their ids. Without a `first_stream`, a random one serves."""
     ids = dict.fromkeys(node.stages.producers, "") | {producer.name: producer.id for producer in producers}
-    urls = named_protocols(node)
+    urls = node.protocols
     for place in np.flatnonzero(inputs.remote)[:1]:
         value = inputs.values[place]
         urls.append(value[0] if isinstance(value, tuple) else value)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
+import re
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,7 +16,8 @@ if TYPE_CHECKING:
     from featcache.builder.options import Options
     from featcache.job.api import Job
 
-_MANY = ("--inputs", "--set")
+_MANY = ("--inputs", "--rows", "--set")
+_ONLY_ROWS = re.compile(r"@.+\.(parquet|tar|tgz|tar\.\w+|zip)", re.IGNORECASE)  # given as a list, which it cannot be
 inputs_option = click.option(
     "--inputs",
     metavar="GLOB|DIR|@LIST ...",
@@ -25,8 +28,16 @@ set_option = click.option("--set", "settings", metavar="NAME=VALUE ...", multipl
 _OPTIONS = [
     click.argument("job"),
     inputs_option,
+    click.option(
+        "--rows",
+        metavar="FILE|GLOB|CACHE ...",
+        multiple=True,
+        help="Each row is an input: of JSON Lines, CSV, Parquet, tar or zip, of a cache, or of a dataset FILE.py:NAME.",
+    ),
+    click.option("--key", metavar="COLUMN", help="Where --rows have their keys.  [default: FILE/ROW]"),
     click.option("--root", metavar="DIR", help="What inputs are named relative to.  [default: their common parent]"),
     set_option,
+    click.option("--batch-size", type=int, metavar="N", help="Give a plain function lists of up to N inputs."),
     click.option(
         "--workers",
         "--threads-per-node",
@@ -73,13 +84,13 @@ def job_options(command: Command) -> Command:
 
 
 class JobCommand(click.Command):
-    """Lets `--inputs` and `--set` take many words, as from a glob that the shell expanded, and helps with a job."""
+    """Lets some flags take many words, as from a glob that the shell expanded, and helps with a job."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         valued = {name for param in self.params if not getattr(param, "is_flag", True) for name in param.opts}
         rest: list[str] = []
         loose: list[str] = []
-        many: dict[str, list[str]] = {name: [] for name in _MANY}
+        many: dict[str, list[str]] = {name: [] for name in _MANY if name in valued}
         words, taking = iter(args), None
         for word in words:
             name, equals, value = word.partition("=")
@@ -91,12 +102,14 @@ class JobCommand(click.Command):
             elif word.startswith("-") and word != "-":
                 rest, taking = [*rest, word, *([next(words, "")] if word in valued else [])], None
             else:
-                (many[taking] if taking == "--inputs" or (taking and equals) else loose).append(word)
-        if not loose and len(many["--inputs"]) > 1:  # the job came last
-            loose.append(many["--inputs"].pop())
+                (many[taking] if taking in ("--inputs", "--rows") or (taking and equals) else loose).append(word)
+        given = many["--inputs"] or many.get("--rows", [])
+        if not loose and len(given) > 1:  # the job came last
+            loose.append(given.pop())
         ctx.meta["job"] = loose[0] if loose else None
         left = super().parse_args(ctx, rest + loose)
-        ctx.params.update(inputs=many["--inputs"], settings=many["--set"])  # click is quadratic in the number of words
+        # click is quadratic in the number of words.
+        ctx.params.update({param.name or "": many[param.opts[0]] for param in self.params if param.opts[0] in many})
         return left
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -125,14 +138,41 @@ class JobCommand(click.Command):
                 formatter.write_dl(rows)
 
 
-def read_job(job: str, inputs: list[str], settings: list[str], **flags: Any) -> tuple[Job, Options]:
+def read_job(
+    job: str,
+    inputs: list[str],
+    rows: list[str],
+    key: str | None,
+    settings: list[str],
+    batch_size: int | None,
+    **flags: Any,
+) -> tuple[Job, Options]:
     from featcache.builder.options import Options
     from featcache.job.load import make_job
 
-    options = Options(
-        inputs=inputs or None, inputs_are_words=True, owns_process=True, needs_out=flags["out"] is not None, **flags
-    )
-    return make_job(job, split_settings(settings)), options
+    options = Options(inputs_are_words=True, owns_process=True, needs_out=flags["out"] is not None, **flags)
+    if inputs and rows:
+        raise UsageError("Give --inputs or --rows, and not both.")
+    if inputs and all(_ONLY_ROWS.fullmatch(word) for word in inputs):
+        rows = [word[1:] for word in inputs]
+    if key is not None and not rows:
+        raise UsageError("--key names a column of --rows. Give the table as --rows FILE.")
+    made = make_job(job, split_settings(settings), batch_size)
+    return made, dataclasses.replace(options, inputs=_rows_named(rows, key) if rows else inputs or None)
+
+
+def _rows_named(words: list[str], key: str | None) -> object:
+    from featcache.causes import users_code
+    from featcache.inputs.rows.api import GivenRows, rows
+    from featcache.job.load import find_job
+
+    if len(words) > 1 or not re.fullmatch(r".+\.py:[\w.]+", words[0]):
+        return GivenRows(None, key, words)
+    source = find_job(words[0])
+    if isinstance(source, type) or (callable(source) and not hasattr(source, "__getitem__")):
+        with users_code(f"{words[0]} failed."):
+            source = source()
+    return source if isinstance(source, GivenRows) and key is None else rows(source, key)
 
 
 def split_settings(settings: list[str]) -> dict[str, str]:

@@ -17,6 +17,7 @@ MANIFEST_FORMAT = 1  # what a manifest says of itself: it and the shards are as 
 MARKER, MANIFEST = "cache.json", "manifest.parquet"
 PLANS, SHARDS, RECEIPTS, MANIFESTS, PROGRESS = "plans", "shards", "receipts", "manifests", "progress"
 PROVENANCE = "provenance"
+SCANS = "scans"  # what was found in sources of rows, so that they need not be read again
 SUMMARY = "receipts.summary"
 CLAIMS = "claims"  # of elastic nodes: empty files, which are only hints
 COPY_NOTES = "copied"  # of a copy, which has these in place of plans and receipts

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import re
+import warnings
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -53,6 +54,10 @@ _COMPANION_MASK = (1 << COMPANION_BITS) - 1
 # An item has no content to change. Its token tells 7 from "7", which have one name.
 _TEXT_TOKEN = 1
 _OTHER_TOKEN = 0
+_CACHE_AS_INPUTS = (
+    "With inputs=dataset, each sample is an input that is named by its values: equal samples are left out, and keys "
+    "and tags are lost. Write inputs=fc.rows(dataset), which keeps them all."
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,7 @@ class Inputs:
     sizes: NDArray[np.int64]  # bytes; 0 for an item
     change_tokens: NDArray[np.int64]  # each changes with its input's content, and with its companions'
     remote: NDArray[np.bool_]  # a file or folder at a URL
+    numbering: str = ""  # as a plan has it
 
     @property
     def timeless_token(self) -> int:
@@ -86,8 +92,6 @@ def find_inputs(
     typed: bool,
 ) -> Inputs:
     """`given` is the words of `--inputs` if `typed`, and else one such word or an iterable of paths or items."""
-    if given is None:
-        given, typed = job.inputs(), False
     if given is None:
         raise UsageError("No inputs were given. Pass --inputs (inputs= in Python) a folder, a glob or an @list.")
     if root is not None and not isinstance(root, (str, os.PathLike)):
@@ -130,6 +134,8 @@ def _reads_only_files(job: Job) -> bool:
 
 
 def _entries(given: Any) -> list[Item]:
+    if type(given).__module__ == "featcache.dataset.dataset":
+        warnings.warn(_CACHE_AS_INPUTS, stacklevel=1)
     if hasattr(given, "to_pylist"):  # pyarrow
         return list(given.to_pylist())
     if hasattr(given, "columns") and hasattr(given, "to_dict"):  # a DataFrame iterates over its columns
@@ -140,6 +146,7 @@ def _entries(given: Any) -> list[Item]:
         return sorted(given, key=lambda e: (0, e, "") if isinstance(e, (int, float)) else (1, 0, item_name(e)))
     if isinstance(given, (Mapping, bytes)) or not isinstance(given, Iterable):
         hint = f"range({given})" if isinstance(given, int) else "a list"
+        hint = "fc.rows(dataset)" if hasattr(given, "__len__") and not isinstance(given, (Mapping, bytes)) else hint
         raise UsageError(f"inputs is of type {type(given).__name__}. Give a folder, a glob, an @list, or {hint}.")
     return list(given)
 

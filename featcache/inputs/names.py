@@ -50,7 +50,8 @@ def item_name(item: Item) -> str:
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(
             f"The input {show_text(repr(item)[:80])} cannot be named: {error}. Inputs are paths, text, numbers, or "
-            "lists and dicts of those. Give an id or an index, and load the object in the job."
+            "lists and dicts of those. Give a table or a dataset as fc.rows(...), or give an id and load the "
+            "object in the job."
         ) from None
 
 
@@ -107,5 +108,6 @@ def without_repeats(names: list[str], values: list[Item]) -> list[int] | None:
             )
     if len(first) < len(names):
         example = next(name for row, name in enumerate(names) if first[name] != row)
-        left_out.note("repeat", example, "of an earlier input", len(names) - len(first))
+        remark = "of an earlier input" + " (fc.rows keeps equal rows)" * isinstance(values[0], Mapping)
+        left_out.note("repeat", example, remark, len(names) - len(first))
     return list(first.values())

@@ -138,8 +138,13 @@ class Job:
 class FunctionJob(Job):
     """A job whose `samples` is a function of the input and of its settings."""
 
-    def __init__(self, function: Function, settings: dict[str, object]) -> None:
-        self.function, self.settings = function, settings
+    def __init__(
+        self, function: Function, settings: dict[str, object], batch_size: int = 0, *, gives_many: bool = False
+    ) -> None:
+        self.function = function
+        self.settings = settings
+        self.batch_size = batch_size  # above 0, the function takes a list of inputs
+        self.gives_many = gives_many  # whether it was seen to return several samples, though it is no generator
 
     def samples(self, item: object, /) -> object:
         return self.function(item, **self.settings)

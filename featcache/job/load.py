@@ -9,6 +9,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import numbers
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -56,7 +57,7 @@ def importing() -> Iterator[None]:
         _importing.reset(token)
 
 
-def make_job(source: Any, settings: Mapping[str, object] | None) -> Job:
+def make_job(source: Any, settings: Mapping[str, object] | None, batch_size: int | None = None) -> Job:
     """`source` is a function, a Job, a Job's class, or the name of one of these."""
     if _importing.get():  # each new process would start another
         raise UsageError('fc.build ran while its job was imported. Put the call under `if __name__ == "__main__":`.')
@@ -70,6 +71,9 @@ def make_job(source: Any, settings: Mapping[str, object] | None) -> Job:
         raise UsageError(f"settings is a {type(settings).__name__}. Give a dict from names to values.")
     _check_fields(source if is_class else type(source))
     values = read_settings(name, known, settings or {})
+    if batch_size is not None:
+        _check_batch_size(batch_size, name, takes_it=not (is_class or isinstance(source, Job)) or "batch_size" in known)
+        values |= {"batch_size": batch_size} if is_class or isinstance(source, Job) else {}
     if isinstance(source, Job) and not values:
         return source
     needed = [key for key, setting in known.items() if setting.default is REQUIRED and setting.settable]
@@ -78,7 +82,7 @@ def make_job(source: Any, settings: Mapping[str, object] | None) -> Job:
     if not is_class and not isinstance(source, Job):
         if inspect.iscoroutinefunction(source) or inspect.isasyncgenfunction(source):
             raise UsageError(f"{name} is async. Wrap it in a plain function that calls asyncio.run.")
-        return FunctionJob(source, values)
+        return FunctionJob(source, values, int(batch_size or 0))
     try:
         job: Job = source(**values) if is_class else dataclasses.replace(source, **values)
     except Error:
@@ -86,6 +90,16 @@ def make_job(source: Any, settings: Mapping[str, object] | None) -> Job:
     except Exception as error:
         raise UsageError(f"Cannot make the job {name}.\n{cause_of(error).text}") from None
     return job
+
+
+def _check_batch_size(size: object, name: str, *, takes_it: bool) -> None:
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 1:
+        raise UsageError(f"--batch-size is {size!r}. Give a whole number, 1 or more.")
+    if not takes_it:
+        raise UsageError(
+            f"--batch-size gives lists to a plain function, and {name} is a Job. Give it a `compute_batch` method and "
+            "a field such as `batch_size: int = 32`."
+        )
 
 
 def _check_fields(cls: type) -> None:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 import io
 import math
+import mmap
 import os
 import pickle
 import random
 import sys
-from types import ModuleType
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FunctionType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
@@ -96,6 +99,50 @@ class _Unpickler(pickle.Unpickler):
         return self._sets.setdefault(number, set(members) if is_mutable else frozenset(members))
 
 
+class _DatasetPickler(_Pickler):
+    def __init__(self, file: IO[bytes], undo: ExitStack) -> None:
+        super().__init__(file, copies_maps=True)
+        self._undo = undo
+        self._modules = {"__main__"}
+
+    def reducer_override(self, value: object) -> object:
+        if isinstance(value, (type, FunctionType)) and value.__module__ not in self._modules:
+            self._modules.add(value.__module__)
+            module = sys.modules.get(value.__module__)
+            if str(getattr(module, "__file__", "")).endswith(".py"):
+                self._undo.enter_context(_by_value_unless_importable(module))
+        # A mapped file may be larger than memory, so the workers map it too.
+        if isinstance(value, np.memmap) and value.filename and value.mode != "c" and value.size:
+            whole = value
+            while isinstance(whole.base, np.memmap):
+                whole = whole.base
+            if (
+                isinstance(whole.base, mmap.mmap)
+                and np.may_share_memory(whole, value)
+                and os.path.isfile(value.filename)
+            ):
+                offset = whole.offset + value.ctypes.data - whole.ctypes.data
+                return _mapped, (str(value.filename), value.shape, value.dtype, offset, value.strides)
+        return super().reducer_override(value)
+
+
+def _mapped(path: str, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int, strides: tuple[int, ...]) -> object:
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
+
+
+def dump_dataset(dataset: object, file: IO[bytes]) -> None:
+    try:
+        with ExitStack() as undo:
+            _DatasetPickler(file, undo).dump(dataset)
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise UsageError(
+            f"Cannot send the dataset to the workers: {error}. Give fc.cache a function that makes the dataset, as in "
+            "fc.cache(lambda: MyDataset(...), path), or have the dataset open its files on first use."
+        ) from None
+
+
 def dump(value: object, file: IO[bytes], *, copies_maps: bool) -> None:
     _Pickler(file, copies_maps=copies_maps).dump(value)
 
@@ -123,17 +170,24 @@ def dump_job(job: Job) -> bytes:
     """For a new process, which `load_job` sets up to find the same modules."""
     inner = getattr(job, "function", job)
     module = sys.modules.get(getattr(getattr(inner, "func", inner), "__module__", None) or "__main__")
-    by_value = module is not None and module.__name__ != "__main__" and not is_importable(module)
     try:
-        if by_value:
-            cloudpickle.register_pickle_by_value(module)
-        return pickle.dumps(([os.path.abspath(folder) for folder in sys.path], dumps(job)))
+        with _by_value_unless_importable(module):
+            return pickle.dumps(([os.path.abspath(folder) for folder in sys.path], dumps(job)))
     except Exception as error:
         raise UsageError(
             f"Cannot send the job {name_of(job)} to the workers: {error}. Make what will not pickle inside the job: "
             "in the function itself, or in the setup() of an fc.Job. What a script opens at its top can also move to a "
             "module that it imports."
         ) from None
+
+
+@contextmanager
+def _by_value_unless_importable(module: ModuleType | None) -> Iterator[None]:
+    by_value = module is not None and module.__name__ != "__main__" and not is_importable(module)
+    if by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
     finally:
         if by_value:
             cloudpickle.unregister_pickle_by_value(module)

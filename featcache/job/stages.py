@@ -10,26 +10,27 @@ import linecache
 import os
 import traceback
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
-from dataclasses import is_dataclass
 from types import GeneratorType
-from typing import Any, NamedTuple, Optional
+from typing import Any, Optional, Protocol
 
 from featcache.errors import Error, UsageError
 from featcache.format.chunks.values import MAX_BYTES, MAX_NODES, fields_of, flatten, too_large
 from featcache.format.shard_writer import Features
 from featcache.format.tags import check_key, check_tags, default_key
-from featcache.job.api import Feature, FunctionJob, Job, Sample, Skip
+from featcache.job.api import Feature, Function, FunctionJob, Job, Sample, Skip
+from featcache.job.blocks import NO_TAGS, Deferred, MapStyleDataset, RowBlock, Skipped, Tags, at_hand
 from featcache.job.load import name_of
+from featcache.job.results import Labelled, features_in, holds_samples, one_for_each
 
-Tags = dict[str, Any]
 Named = tuple[str, Tags, object, bool]  # a sample's key, tags and data, and whether the key was made from its number
-_NO_TAGS: Tags = {}
 
 
-class Skipped(NamedTuple):
-    """The data of a sample in whose place `samples` gave a Skip."""
+class ListingNotes(Protocol):
+    def note_size(self, size: int) -> None:
+        """Before an input's first sample, if their number shows."""
 
-    reason: str
+    def note_row(self, key: str) -> None:
+        """Before the job is given a row of a block."""
 
 
 def overrides(job: Job, method: str) -> bool:
@@ -41,7 +42,10 @@ class Stages:
     def __init__(self, job: Job) -> None:
         self.job, self.name = job, name_of(job)
         self.features = _features(job)
-        self.batch_size = _batch_size(job) if overrides(job, "compute_batch") else 0
+        self.dataset: MapStyleDataset | None = None  # whose rows are the inputs
+        self.batch_size = _batch_size(job)
+        # A function's call names its sample and computes it. Where it is known to give one, it stands for `compute`.
+        self.function_computes = isinstance(job, FunctionJob) and self.batch_size > 0
         computes = overrides(job, "compute") or self.batch_size > 0
         if self.batch_size and self.features:
             raise UsageError(f"{self.name} has both compute_batch and separate features. Keep one of the two.")
@@ -52,7 +56,8 @@ class Stages:
         # Each is computed, and is found done, on its own. None stands for `compute`.
         self.producers: list[Optional[str]] = [*([None] if computes or not self.features else []), *self.features]
         self.lists_cheaply = computes or bool(self.features)
-        self.can_split = self.lists_cheaply and overrides(job, "samples")  # an input, between workers
+        self.calls_samples = overrides(job, "samples") and not self.function_computes
+        self.can_split = self.lists_cheaply and self.calls_samples  # an input, between workers
         self.selects = overrides(job, "select")
         # A recipe's features that it computes only for a cache which has them already.
         self.spares: Mapping[str, Feature] = getattr(job, "_spare_features", dict)()
@@ -71,9 +76,43 @@ class Stages:
             raise UsageError(f"features() gave {producers} at first, and {self.producers} in a worker. It must repeat.")
         self.producers = producers
 
-    def listing(self, name: str, value: object, note_size: Callable[[int], None]) -> Iterator[Named]:
-        """Each sample of one input. Before the first, their number is noted if it shows."""
-        found = self.job.samples(value)
+    def take_rows(self, dataset: MapStyleDataset | None) -> None:
+        """The inputs are blocks of rows. Listing a block must not compute it, or no row could be had on its own."""
+        job = self.job
+        self.dataset = dataset
+        if isinstance(job, FunctionJob) and not (job.gives_many or _is_generator(job.function)):
+            self.function_computes = self.lists_cheaply = True
+            self.calls_samples = False
+        self.can_split = self.lists_cheaply
+
+    def listing(self, name: str, value: object, notes: ListingNotes) -> Iterator[Named]:
+        """Each sample of one input."""
+        if not isinstance(value, RowBlock):
+            return self._samples_of(name, value, notes.note_size)
+        return self._samples_of_rows(value, notes) if self.calls_samples else self._rows_as_samples(value, notes)
+
+    def _rows_as_samples(self, block: RowBlock, notes: ListingNotes) -> Iterator[Named]:
+        notes.note_size(block.count)
+        for key, tags, row in block.rows(self.dataset):
+            yield key, tags, row, False
+
+    def _samples_of_rows(self, block: RowBlock, notes: ListingNotes) -> Iterator[Named]:
+        """A row that fails does so as one more sample, so that the block goes on."""
+        for row_key, brought, row in block.rows(self.dataset):
+            if type(row) is Skipped:
+                yield "", NO_TAGS, row, False
+                continue
+            notes.note_row(row_key)
+            try:
+                for key, tags, data, is_default in self._samples_of(row_key, at_hand(row), lambda _: None):
+                    yield key, brought | tags if brought else tags, data, is_default
+            except Skip as skip:
+                yield "", NO_TAGS, Skipped(str(skip)), False
+            except (Exception, SystemExit) as error:
+                yield row_key, NO_TAGS, Deferred.failing(error), False
+
+    def _samples_of(self, name: str, value: object, note_size: Callable[[int], None]) -> Iterator[Named]:
+        found: Any = Sample(data=value) if self.function_computes else self.job.samples(value)
         if not self._is_many(found):
             note_size(1)
             yield _named(found, name, None)
@@ -106,26 +145,49 @@ class Stages:
             )
         if self.lists_cheaply:
             return isinstance(found, Iterable) and not isinstance(found, (Mapping, str, bytes, os.PathLike))
-        if isinstance(found, (list, tuple)):
-            return all(isinstance(sample, (Mapping, Skip)) or is_dataclass(sample) for sample in found[:1])
-        return isinstance(found, Iterator)
+        return holds_samples(found)
 
-    def produce(self, producer: int, data: object) -> Features:
+    def produce(self, producer: int, data: object, sample: Labelled) -> Features:
+        if type(data) is Deferred:
+            data = data.row()
         name = self.producers[producer]
         if name is not None:
             return {name: flatten(self.features[name](data), name)}
-        if not self.batch_size:
-            return self.flat(self.job.compute(data))
-        (result,) = self.compute_batch([data])
-        if isinstance(result, BaseException):  # how a batch fails or skips one of its samples
-            raise result
-        return self.flat(result)
+        if self.batch_size:
+            return self.accept(self.compute_batch([data])[0], sample)
+        if self.function_computes:
+            return self.accept(self.job.samples(data), sample)
+        return self.flat(self.job.compute(data))
 
     def compute_batch(self, items: list[object]) -> list[object]:
+        """A result for each. An exception stands for a sample that has failed, or is skipped."""
+        if Deferred in set(map(type, items)):
+            return self._compute_deferred(items)
+        if self.function_computes:
+            return one_for_each(self.job.samples(items), len(items), self.name)
         results = self.job.compute_batch(items)
         if isinstance(results, dict) or results is None or len(results := list(results)) != len(items):
             raise Error(f"compute_batch must return a list with one dict for each of the {len(items)} items it got.")
         return list(results)
+
+    def _compute_deferred(self, items: list[object]) -> list[object]:
+        rows = []
+        unread = {}
+        for place, item in enumerate(items):
+            try:
+                rows.append(at_hand(item))
+            except Exception as error:
+                unread[place] = error
+        results = iter(self.compute_batch(rows) if rows else ())
+        return [unread[place] if place in unread else next(results) for place in range(len(items))]
+
+    def accept(self, result: object, sample: Labelled) -> Features:
+        """One result of a batch, or of a function that stands for `compute`."""
+        if self.function_computes and type(result) is not dict:
+            result = features_in(result, sample, self.name, may_be_many=not self.batch_size)
+        elif isinstance(result, BaseException):
+            raise result
+        return self.flat(result)
 
     def flat(self, result: object) -> Features:
         """What `compute` gave, checked and ready to write."""
@@ -181,13 +243,13 @@ def _loops_that_yield(file: str) -> list[range]:
 
 def _named(sample: object, name: str, number: int | None) -> Named:
     """An input that is one sample has no `number`."""
-    key, tags, data = None, _NO_TAGS, sample
+    key, tags, data = None, NO_TAGS, sample
     if isinstance(sample, Sample):
         key = None if sample.key is None else check_key(sample.key)
-        tags = _NO_TAGS if sample.tags is None else check_tags(sample.tags)
+        tags = NO_TAGS if sample.tags is None else check_tags(sample.tags)
         data = sample.data
     elif isinstance(sample, Skip):
-        return "", _NO_TAGS, Skipped(str(sample)), False
+        return "", NO_TAGS, Skipped(str(sample)), False
     if key is not None:
         return key, tags, data, False
     return default_key(name, "" if number is None else f"/{number}"), tags, data, number is not None
@@ -208,7 +270,16 @@ def _features(job: Job) -> dict[str, Feature]:
     return features
 
 
+def _is_generator(function: Function) -> bool:
+    is_object = not (inspect.isroutine(function) or isinstance(function, functools.partial))
+    return inspect.isgeneratorfunction(inspect.unwrap(type(function).__call__ if is_object else function))
+
+
 def _batch_size(job: Job) -> int:
+    if isinstance(job, FunctionJob):
+        return job.batch_size
+    if not overrides(job, "compute_batch"):
+        return 0
     size = getattr(job, "batch_size", None)
     if not isinstance(size, int) or size < 1:
         raise UsageError(f"A job with compute_batch needs a field such as `batch_size: int = 32`; it is {size!r}.")

@@ -96,6 +96,8 @@ def _prepared(stages: Stages | None, control: socket.socket, scratch: str) -> St
     hazard = None
     if stages is None:
         job = parcel.take_values(scratch, job)
+    job = parcel.take_rows(scratch, job)
+    if stages is None or stages.dataset is not None:
         hazard = None if hazards.is_forced() else hazards.hazard(ours=control.fileno())
     control.sendall(f"{hazard or ''}\n".encode())
     if hazard:
@@ -174,4 +176,5 @@ def main(scratch: str, role: str, number: str) -> NoReturn:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)  # what the job prints must stay out of the channel
     parcel.take_sources(scratch)
-    _start(parcel.take_values(scratch, parcel.take_job(scratch)), channel, find_generators())
+    job = parcel.take_values(scratch, parcel.take_job(scratch))
+    _start(parcel.take_rows(scratch, job), channel, find_generators())

@@ -1,4 +1,4 @@
-"""What a new process needs to have the job as the caller has it: three files in the pool's scratch folder."""
+"""What a new process needs to have the job as the caller has it: a few files in the pool's scratch folder."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import pickle
 from featcache.causes import cause_of
 from featcache.errors import UsageError
 from featcache.job import callers_values
-from featcache.job.load import freeze_sources
-from featcache.job.ship import load_job
+from featcache.job.load import freeze_sources, importing
+from featcache.job.ship import dump_dataset, load, load_job
 from featcache.job.stages import Stages
 from featcache.progress import say
 from featcache.storage.local import writing
@@ -19,6 +19,7 @@ from featcache.units import show_some
 SOURCES = "sources"  # the text of each of the user's files, as it was fingerprinted
 JOB = "job"
 VALUES = "values"  # that the job reaches in the user's modules
+ROWS = "rows"  # only where the inputs are rows: the further sources that their dataset reaches, and then that dataset
 
 
 def put(scratch: str, name: str, content: object) -> None:
@@ -27,6 +28,27 @@ def put(scratch: str, name: str, content: object) -> None:
         os.makedirs(scratch, exist_ok=True)
         with open(path, "wb") as file:
             pickle.dump(content, file, pickle.HIGHEST_PROTOCOL)
+
+
+def put_rows(scratch: str, sources: dict[str, str], dataset: object) -> None:
+    put(scratch, ROWS, sources)
+    path = os.path.join(scratch, ROWS)
+    with writing(path), open(path, "ab") as file:
+        dump_dataset(dataset, file)
+
+
+def take_rows(scratch: str, stages: Stages | UsageError) -> Stages | UsageError:
+    path = os.path.join(scratch, ROWS)
+    if isinstance(stages, UsageError) or not os.path.exists(path):
+        return stages
+    try:
+        with open(path, "rb") as file, importing():
+            freeze_sources(pickle.load(file))
+            stages.take_rows(load(file))
+    except BaseException as error:
+        advice = "Put its class in a file that a new Python process can import."
+        return UsageError(f"The workers cannot load the dataset. {advice}\n{cause_of(error).text}")
+    return stages
 
 
 def take_sources(scratch: str) -> None:

@@ -60,6 +60,7 @@ class Pool:
         self._lock = threading.Lock()
         self._verdicts: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._bindings: list[callers_values.Binding] = []
+        self._sources_of_rows: dict[str, str] | None = None  # None unless the inputs are rows
         self._is_ready = False
         self._forks = sys.platform == "linux" and os.environ.get("FEATCACHE_START") != "spawn" and not self.is_inline
         self._hazard = hazards.hazard() if self._forks and owns_process and not hazards.is_forced() else None
@@ -78,11 +79,18 @@ class Pool:
             self._pack_job()
         self._nudge_server()
 
+    def load_rows(self, sources: dict[str, str], bindings: list[callers_values.Binding]) -> None:
+        """Likewise, with what the rows' dataset reaches. The dataset is packed only if workers are needed."""
+        self._bindings = bindings
+        self._sources_of_rows = sources
+
     def prepare(self) -> None:
         """Before the first worker. It waits for the job's import, and finds out whether workers may be forked."""
         if self._is_ready:
             return
         self._is_ready = True
+        if self._sources_of_rows is not None:
+            parcel.put_rows(self.scratch, self._sources_of_rows, self.stages.dataset)
         if not self._has_job:
             self._pack_values()
         if self._forks:

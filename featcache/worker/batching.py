@@ -115,9 +115,7 @@ class Batcher:
             return
         for sample, result in zip(waiting.samples, results):
             try:
-                if isinstance(result, BaseException):  # how a batch fails or skips one of its samples
-                    raise result
-                features = self._stages.flat(result)
+                features = self._stages.accept(result, sample)
             except BaseException as error:
                 self._recorder.leave_out(waiting.work, sample, _ONLY_PRODUCER, error)
             else:

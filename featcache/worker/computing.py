@@ -9,12 +9,12 @@ from functools import partial
 from typing import NoReturn, Protocol
 
 from featcache.causes import Cause, cause_of
-from featcache.errors import Error
+from featcache.errors import Error, GivesMany
 from featcache.format.encoding.columns import Columns
 from featcache.format.receipt import ALL_PRODUCERS
 from featcache.format.shard_writer import Features, copied
 from featcache.job.api import Skip
-from featcache.job.stages import Skipped
+from featcache.job.blocks import Skipped
 from featcache.worker.batching import Batcher
 from featcache.worker.glimpse import Glimpses
 from featcache.worker.listing import Enough, ListedSample, Listing, Relisted, Retagged
@@ -252,7 +252,7 @@ class Computer:
             try:
                 if features:  # the next feature may fill the same buffers
                     features[-1] = copied(features[-1])
-                features.append(self._stages.produce(producer, sample.data))
+                features.append(self._stages.produce(producer, sample.data, sample))
             except BaseException as error:
                 self.leave_out(work, sample, producer, error)
                 return
@@ -271,6 +271,8 @@ class Computer:
         self._slot.computed += len(samples)
 
     def leave_out(self, work: Work, sample: ListedSample, producer: int, error: BaseException) -> None:
+        if type(error) is GivesMany:
+            self._around.abort(error)
         failed = not isinstance(error, Skip)
         if failed:
             self._around.caught(error)

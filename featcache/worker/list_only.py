@@ -9,7 +9,7 @@ import numpy as np
 from featcache.format import document
 from featcache.format.plan import UNLISTED
 from featcache.format.tags import pack_tags
-from featcache.job.stages import Skipped, Tags
+from featcache.job.blocks import Skipped, Tags
 from featcache.worker.listing import Listing
 from featcache.worker.mode import InputFailed, Surroundings, Visitor
 from featcache.worker.protocol import WRITE, Committed, Listings, TablePart, Work

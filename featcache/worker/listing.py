@@ -10,7 +10,8 @@ from featcache.causes import cause_of
 from featcache.format.receipt import UNKNOWN
 from featcache.format.tags import is_numbered
 from featcache.job.api import Skip
-from featcache.job.stages import Named, Skipped, Tags
+from featcache.job.blocks import Skipped, Tags
+from featcache.job.stages import Named
 from featcache.worker.glimpse import Glimpses
 from featcache.worker.mode import InputFailed, Surroundings
 from featcache.worker.protocol import LIST, Checkpoint, Work
@@ -63,16 +64,26 @@ class Listing:
         self._glimpses = glimpses
         self._named: Iterator[Named] = _NOTHING
 
-    def _note_size(self, size: int) -> None:
+    def note_size(self, size: int) -> None:
         self.size = size
+
+    def note_row(self, key: str) -> None:
+        """Its random numbers follow from its own key, and not from its place in a block."""
+        slot, randomness = self._around.slot, self._around.randomness
+        slot.step += 1
+        randomness.input = key
+        randomness.first_position = slot.position
+        if randomness.is_seeded:
+            randomness.seed_globals()
 
     def samples(self) -> Iterator[ListedSample]:
         """Where listing is cheap, the digests cover more than keys, since later runs will add to these samples."""
         stages, slot, randomness = self._around.stages, self._around.slot, self._around.randomness
         work, glimpses = self._work, self._glimpses
         randomness.input = work.name
+        randomness.first_position = 0
         known, is_closed, _, _ = work.checkpoint
-        named = self._named = stages.listing(work.name, self._value, self._note_size)
+        named = self._named = stages.listing(work.name, self._value, self)
         is_cheap = stages.lists_cheaply
         position = listing = pairing = 0
         try:

@@ -13,7 +13,7 @@ from featcache.causes import Cause
 from featcache.format.document import Texts
 from featcache.format.receipt import UNKNOWN, Entry
 from featcache.format.shard_writer import Features
-from featcache.job.stages import Tags
+from featcache.job.blocks import Tags
 from featcache.ledger.spans import Ints
 from featcache.storage import Store
 

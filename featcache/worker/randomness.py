@@ -26,7 +26,8 @@ class Randomness:
     """The slot says which stage the job is in, so all that a sample costs here is to note its key."""
 
     def __init__(self, seeding: Seeding, slot: Slot, *, lists_cheaply: bool) -> None:
-        self.input = ""
+        self.input = ""  # or the row of a block,
+        self.first_position = 0  # and the position of its first sample
         self.key = ""
         self.is_seeded = seeding.seed is not None
         self.listing_draws = False  # whether `samples` was seen to seed a global generator, or to draw from one
@@ -93,7 +94,7 @@ class Randomness:
         self._next_watch = time.monotonic() + _WATCHING_PAUSE
 
     def _seed_now(self) -> bytes:
-        stage, position = self._slot.stage, self._slot.position
+        stage, position = self._slot.stage, self._slot.position - self.first_position
         if stage == Stage.LIST:
             name = f"{self.input}/{position}" if position else self.input
             return _bytes_of(self._seeding.seed or 0, name, *["listing"] * self._lists_cheaply)

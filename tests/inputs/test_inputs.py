@@ -181,7 +181,6 @@ def test_items_are_their_own_names():
     for numbers in (range(8, 12), np.arange(8, 12), {11, 10, 9, 8}, pa.array(range(8, 12))):
         assert [(type(value), value) for value in find(numbers).values] == [(int, n) for n in range(8, 12)]
     assert find(pa.table({"id": ["007"]})).values == [{"id": "007"}]
-    assert find(None, job=expanding(None, inputs=lambda self: range(2))).names == ["0", "1"]
 
 
 def test_the_cache_is_never_an_input():

@@ -50,7 +50,7 @@ class Shards:
         self._folder = tempfile.TemporaryDirectory(dir=os.path.dirname(store.url) if store.is_local else None)
         writer = ShardWriter(self._folder.name, [LayoutHints(producer, None)], "lz4")
         for row in range(ROWS):
-            writer.add([stages.produce(0, row)])
+            writer.add([stages.flat(stages.job.compute(row))])
         self._arrays = writer.close()
         self._files = [path for path in Path(self._folder.name).rglob("*") if path.is_file()]
 

@@ -70,9 +70,9 @@ def probe(node: Node, outlook: Outlook, stocks: Sequence[Stock], conditions: Con
     each = max(1, conditions.calls // len(distinct))
     trials = list(dict.fromkeys(trial for own in distinct for trial in own.choose(each)))[: conditions.calls]
     stored = Stored(node.store, ledger)
+    facts = {"has_all_keys": not stages.selects, "is_named_late": stages.function_computes}
     expected = [
-        {trial: known for trial in trials if (known := own.expected(trial, stored, has_all_keys=not stages.selects))}
-        for own in holdings
+        {trial: known for trial in trials if (known := own.expected(trial, stored, **facts))} for own in holdings
     ]
     runner = _Runner(node, outlook, stocks, expected, conditions)
     first = dict(zip(trials, runner.run(trials, singly=True)))
@@ -154,10 +154,13 @@ class _Runner:
             return samples if result.keys is None else samples | {WHOLE: keys_seen(result.keys)}
         if not result.samples or self._is_another_sample(self._expected[number][trial].key, trial, result):
             return "the input lists other samples now"
-        features = result.samples[0].features
-        if features is None:
+        sample = result.samples[0]
+        if sample.features is None:
             return {WHOLE: {SKIPPED: True}}
-        return {WHOLE: {SKIPPED: False}, "sample": _decoded(features[producer])}
+        features = _decoded(sample.features[producer])
+        if self._node.stages.function_computes:
+            features = with_tags(features, sample.tags | {"key": sample.key})
+        return {WHOLE: {SKIPPED: False}, "sample": features}
 
     def _is_another_sample(self, key: str | None, trial: Trial, result: ProbedInput) -> bool:
         """Such an input is computed again whatever the probe says."""

@@ -11,7 +11,8 @@ import numpy as np
 from featcache.builder.change.compare import Samples
 from featcache.builder.stored import Stored, row_at
 from featcache.format.document import digest, utf8
-from featcache.job.stages import Tags
+from featcache.format.tags import VARIES
+from featcache.job.blocks import Tags
 from featcache.ledger.ledger import Ledger
 from featcache.ledger.spans import Ints, Spans
 
@@ -92,8 +93,8 @@ class Holdings:
         sizes = (plan.sizes if plan.sizes.any() else plan.texts["lengths"])[places]
         return places[[sizes.argmax()]] if len(places) and sizes.max() > 1.5 * np.median(sizes) else places[:0]
 
-    def expected(self, trial: Trial, stored: Stored, *, has_all_keys: bool) -> Expected | None:
-        """None if the trial is not of this stock's results."""
+    def expected(self, trial: Trial, stored: Stored, *, has_all_keys: bool, is_named_late: bool) -> Expected | None:
+        """None if the trial is not of this stock's results. With `is_named_late`, a key and tags are results too."""
         start, end = self._ledger.line[trial.place : trial.place + 2]
         if trial.position is not None:
             point = np.array([start + trial.position])
@@ -102,8 +103,11 @@ class Holdings:
             row = row_at(self._pieces, point.item(0))
             if row is None or not self._computed.holds(point)[0]:
                 return None
-            key, _ = stored.key_and_tags(row)
-            return Expected(key, {WHOLE: {SKIPPED: False}, "sample": stored.features(self._producer, row)})
+            key, tags = stored.key_and_tags(row)
+            features = stored.features(self._producer, row)
+            if is_named_late:
+                return Expected(None, {WHOLE: {SKIPPED: False}, "sample": with_tags(features, tags | {"key": key})})
+            return Expected(key, {WHOLE: {SKIPPED: False}, "sample": features})
         if trial.place not in self._inputs:
             return None
         samples: Samples = {}
@@ -134,6 +138,6 @@ def with_tags(features: dict[str, object], tags: Tags) -> dict[str, object]:
                 value = float(value) if not value.lstrip("-").isdecimal() else int(value)
         if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
             value = int(value)
-        if value is not None and value == value:
+        if value is not None and value == value and name != VARIES:
             spelled[name] = as_stored(str(value))
     return features | {TAGS: spelled} if spelled else features

@@ -58,11 +58,11 @@ def read_table(text: str, source: str, usual: str | None) -> list[dict[str, str]
 
     `usual` is the delimiter that the file's suffix stands for, if it has such a suffix.
     """
-    if hint := re.match(r'"?sep=([^\r\n"])"?[^\r\n]*', text):  # Excel's
-        delimiter = usual = hint[1]
-        text = text[hint.end() :]
+    if hint := hinted_delimiter(text):
+        delimiter = usual = hint[0]
+        text = text[hint[1] :]
     else:
-        delimiter = _delimiter(text, usual or ",")
+        delimiter = likely_delimiter(text, usual or ",")
     splitter = splitter_for(text, delimiter, source)
     head = list(islice(_with_cells(splitter.rows(text)), HEAD))
     if not head:
@@ -73,21 +73,31 @@ def read_table(text: str, source: str, usual: str | None) -> list[dict[str, str]
         head = list(islice(_with_cells(splitter.rows(text)), HEAD))
         header = head[0]
     below = [row for row in head if row.line > header.line]
+    if is_values(header, below) and all(len(row.cells) == 1 for row in head):
+        return None
+    check_names(header, below, source)
+    pass_over(splitter.rows(text), header, splitter)
+    _check_header_is_meant(header, below, source, is_promised=usual is not None)
+    return _records(text, header, below, splitter)
+
+
+def hinted_delimiter(text: str) -> tuple[str, int] | None:
+    """That of Excel's first line `sep=;`, and where that line ends."""
+    hint = re.match(r'"?sep=([^\r\n"])"?[^\r\n]*', text)
+    return (hint[1], hint.end()) if hint else None
+
+
+def check_names(header: Row, below: Sequence[Row], source: str) -> None:
     if is_values(header, below):
-        if all(len(row.cells) == 1 for row in head):
-            return None
         raise UsageError(
             f"{source}, line {header.line}: expected the columns' names, but found values ({shown(header)}). "
             "Add a header row."
         )
     if repeated := [name for name, count in Counter(header.cells).items() if name and count > 1]:
         raise UsageError(f"{source}, line {header.line}: two columns are named {repeated[0]!r}. Rename one.")
-    _pass_over_top(text, header, splitter)
-    _check_header_is_meant(header, below, source, is_promised=usual is not None)
-    return _records(text, header, below, splitter)
 
 
-def _delimiter(text: str, usual: str) -> str:
+def likely_delimiter(text: str, usual: str) -> str:
     fits = {delimiter: _fit(text, delimiter) for delimiter in usual + _DELIMITERS}
     best = max(fits, key=lambda delimiter: fits[delimiter])
     return best if any(fits[best]) else usual
@@ -100,8 +110,9 @@ def _fit(text: str, delimiter: str) -> tuple[int, int]:
     return (count, width) if count >= widths[1] - 2 and count > 1 else (0, 0)
 
 
-def _pass_over_top(text: str, header: Row, splitter: Splitter) -> None:
-    for row in takewhile(lambda row: row.line < header.line, splitter.rows(text)):
+def pass_over(rows: Iterator[Row], header: Row, splitter: Splitter) -> None:
+    """Those above the header."""
+    for row in takewhile(lambda row: row.line < header.line, rows):
         if row.is_comment and row.next_line == header.line:
             refuse_commented_names(row, header, splitter)
         if row.cells:
@@ -152,17 +163,7 @@ def _records(text: str, header: Row, below: Sequence[Row], splitter: Splitter) -
                 f"{source}, line {row.line}: {row.width} cell(s), but the header on line {header.line} has "
                 f"{len(names)}. Fix or remove the row, and quote any cell that holds {splitter.delimiter!r}."
             )
-        cells = dict(zip(names, [*map(common.get, row.cells, row.cells), *[""] * (len(names) - len(row.cells))]))
-        for column, written, is_quoted in row.spaced:
-            if is_quoted and column < len(names):
-                cells[names[column]] = written
-            elif column < len(names):
-                example = f"{written[:80]!r} ({source}, line {row.line})"
-                left_out.note("space", example, "round cells without quotes", len(written) - len(cells[names[column]]))
-        if "" in cells:
-            del cells[""]
-            _leave_out_nameless(row, names, splitter)
-        table.append(cells)
+        table.append(cells_by_name(row, names, splitter, common))
         last = row
         if row.text.startswith("# "):
             hashed.append(row.line)
@@ -175,6 +176,21 @@ def _records(text: str, header: Row, below: Sequence[Row], splitter: Splitter) -
         if re.fullmatch(r"(grand )?(total|sum)s?:?", last.cells[0], re.IGNORECASE):
             raise _input_or("totals", last, source)
     return table
+
+
+def cells_by_name(row: Row, names: list[str], splitter: Splitter, common: dict[str, str]) -> dict[str, str]:
+    """A cell that is in `common` is that very object."""
+    cells = dict(zip(names, [*map(common.get, row.cells, row.cells), *[""] * (len(names) - len(row.cells))]))
+    for column, written, is_quoted in row.spaced:
+        if is_quoted and column < len(names):
+            cells[names[column]] = written
+        elif column < len(names):
+            example = f"{written[:80]!r} ({splitter.source}, line {row.line})"
+            left_out.note("space", example, "round cells without quotes", len(written) - len(cells[names[column]]))
+    if "" in cells:
+        del cells[""]
+        _leave_out_nameless(row, names, splitter)
+    return cells
 
 
 def _leave_out_nameless(row: Row, names: list[str], splitter: Splitter) -> None:

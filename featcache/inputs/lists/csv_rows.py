@@ -66,16 +66,34 @@ class Splitter:
                 row = comment if comment and not header else self._row(text, line, number)
             except _Unclosed:
                 if not comment:
-                    raise UsageError(
-                        f"{self.source}, line {number}: a quote is never closed. To keep a quote in a cell, double it "
-                        "and put quotes round the cell."
-                    ) from None
+                    raise self._never_closed(number) from None
                 row = comment
             if comment and header and not len(row.cells) <= len(header.cells) <= row.width:
                 row = comment
             if row.cells or row.text.strip(_BLANK):
                 yield row
             position, number = row.end, row.next_line
+
+    def row_of(self, text: str, number: int) -> Row:
+        """Of text that is one row. One that may be a comment has its cells too."""
+        line = _LINE.match(text)
+        assert line
+        is_remark = self._is_remark(line[1])
+        try:
+            row = self._row(text, line, number)
+        except _Unclosed:
+            if not is_remark:
+                raise self._never_closed(number) from None
+            return Row(number, number + 1, len(text), text, [], 0, True)
+        if row.end < len(text):
+            raise UsageError(f"{self.source}, line {number}: a cell holds a line end. Put quotes round that cell.")
+        return row._replace(is_comment=True) if is_remark else row
+
+    def _never_closed(self, number: int) -> UsageError:
+        return UsageError(
+            f"{self.source}, line {number}: a quote is never closed. To keep a quote in a cell, double it and put "
+            "quotes round the cell."
+        )
 
     def _is_remark(self, line: str) -> bool:
         return "#" in line and bool(self._remark.match(line))

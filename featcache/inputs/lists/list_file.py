@@ -80,7 +80,10 @@ def _read(location: str, source: str, storage_options: Mapping[str, Any] | None)
 def _decode(data: bytes, source: str) -> str:
     for magic, kind in _BINARY.items():
         if data.startswith(magic) and b"\0" in data[:512]:
-            raise UsageError(f"{source} is {kind}, not a list. Save it as CSV, JSON Lines or text.")
+            raise UsageError(
+                f"{source} is {kind}, not a list. Save it as CSV, JSON Lines or text. For the rows of Parquet or "
+                "the members of a zip file, give it as --rows (fc.rows in Python)."
+            )
     encoding = encoding_of(data, may_hold_nul=True)
     try:
         text = data.decode(encoding, "surrogateescape" if encoding == UTF_8 else "strict")

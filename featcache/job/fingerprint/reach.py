@@ -8,7 +8,7 @@ import gc
 import os
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -65,6 +65,14 @@ class Reaches(NamedTuple):
         return {name: path for reach in [*self.producers, self.listing] for name, path in reach.paths.items()}
 
 
+class BehindRows(NamedTuple):
+    """What decides the rows that a job is given, and is not in their stamps. It counts as a part of every producer."""
+
+    values: Mapping[str, object] = {}
+    files: Sequence[str] = ()  # some of those that the rows are read from
+    is_pinned: bool = False  # the job's version speaks for their code too
+
+
 def file_name(name: str) -> str:
     return f"the file {name}"
 
@@ -73,7 +81,7 @@ def files_name(name: str) -> str:
     return f"the files in {name}"
 
 
-def reaches_of(stages: Stages) -> Reaches:
+def reaches_of(stages: Stages, rows: BehindRows = BehindRows()) -> Reaches:  # noqa: B008
     """It calls none of the job's code, but imports those of the user's modules that the job imports."""
     job = stages.job
     source = members.unwrapped(job.function) if isinstance(job, FunctionJob) else job
@@ -82,7 +90,9 @@ def reaches_of(stages: Stages) -> Reaches:
     imported = set(sys.modules)
     # A module that parses the command line as it is imported must not print its usage here.
     with _without_collecting(), importing(), open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        producers = [_Traversal(stages, _at_home(shared, stages, name)).producer(name) for name in stages.producers]
+        producers = [
+            _Traversal(stages, _at_home(shared, stages, name)).producer(name, rows) for name in stages.producers
+        ]
         listing = _Traversal(stages, shared).listing()
         sources = {file: source.text for file, source in shared.sources.items() if source.text}
         shared.sources.clear()
@@ -117,7 +127,7 @@ class _Traversal:
         self._shared = shared
         self._follower = Follower(shared, stages.job, self._member)
 
-    def producer(self, name: str | None) -> Reach:
+    def producer(self, name: str | None, rows: BehindRows) -> Reach:
         job = self._job
         feature = None if name is None else self._stages.features[name]
         version = version_of(job) if feature is None or feature.version is None else feature.version
@@ -138,7 +148,12 @@ class _Traversal:
             self._follower.setting("version", version, Level.CODE)
         is_pinned = version is not None and is_plain(version)
         declined = getattr(job.function if isinstance(job, FunctionJob) else job, "probe", True) is False
-        return self._finish(roots, is_pinned=is_pinned, may_probe=not (is_pinned or declined))
+        for where, value in rows.values.items():
+            self._follower.value(where, value, Level.PINNED if rows.is_pinned else Level.CODE)
+        reach = self._finish(roots, is_pinned=is_pinned, may_probe=not (is_pinned or declined))
+        if rows.files and not any(rows.files[0] in paths[:1] for paths in reach.file_lists.values()):
+            reach.file_lists["the dataset"] = list(rows.files)
+        return reach
 
     def listing(self) -> Reach:
         names = [name for name in ("samples", "select") if overrides(self._job, name)]

@@ -22,6 +22,7 @@ from crc32c import crc32c
 
 from featcache.format.fingerprint import Kind, Value
 from featcache.job.describe.checksums import file_text
+from featcache.job.describe.datasets import holds_datasets, is_dataset
 from featcache.job.describe.describer import Describer
 from featcache.job.describe.objects import SCALARS, attributes_of, is_plumbing, package_of
 from featcache.job.fingerprint.source import SourceFile, short_digest
@@ -168,8 +169,10 @@ def parts_of(value: object, *, is_own: bool) -> dict[Step, object] | None:
             return None
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value))
+    if isinstance(value, (list, tuple)) and holds_datasets(value):
+        return {Key(place): part for place, part in enumerate(value)}
     is_config = isinstance(value, (argparse.Namespace, types.SimpleNamespace)) or dataclasses.is_dataclass(value)
-    if is_config or (is_own and type(value).__new__ is object.__new__):
+    if is_config or is_dataset(value) or (is_own and type(value).__new__ is object.__new__):
         parts = attributes_of(value)
         return {name: parts[name] for name in sorted(parts)} if len(parts) <= 4 * _PARTS else None
     return None

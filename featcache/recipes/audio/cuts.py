@@ -52,9 +52,9 @@ def open_sound(name: str, data: bytes | None = None) -> Iterator[SoundFile]:
         raise fc.Error(f"{name} is cut off, damaged or no sound file: {error.error_string}") from None
 
 
-def file_cut(path: str) -> Cut:
+def file_cut(path: str, data: bytes | None = None) -> Cut:
     """The cut that covers a whole sound file."""
-    with open_sound(path) as sound:
+    with open_sound(path, data) as sound:
         source = {"type": "file", "channels": list(range(sound.channels)), "source": path}
         if sound.frames > 1 << 60:
             raise fc.Error(
@@ -110,6 +110,7 @@ class CutSounds:
 
     folders: list[str]
     run_commands: bool
+    data: bytes | None = None  # of the only source, where that is in memory
 
     def load(self, cut: Cut) -> Floats:
         """(channels, samples) in [-1, 1], at the cut's own rate."""
@@ -192,11 +193,11 @@ class CutSounds:
         return mixed
 
     def _read(self, source: dict[str, Any], start: float, duration: float | None, rate: int) -> Floats:
-        kind, name, data = source["type"], source["source"], None
+        kind, name, data = source["type"], source["source"], self.data
         if kind == "command":
             data = self._run(name)
         elif kind in ("file", "url"):
-            name = self._locate(name)
+            name = self._locate(name) if data is None else name
         else:
             raise fc.Error(f"its source is of the type {kind!r}. Only files, URLs and commands can be read.")
         with open_sound(name, data) as sound:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple, Optional
 
 import numpy as np
 
 import featcache as fc
 from featcache.inputs.reading import is_url
+from featcache.inputs.rows.formats.archives import ArchiveRow
 from featcache.recipes.audio import cuts, manifests
 from featcache.recipes.audio.sound import Filterbank, resample
+from featcache.recipes.common.archives import ARCHIVES, Packed, samples_in, text_in
 from featcache.recipes.common.dataset_files import find
 from featcache.recipes.common.extras import require
 from featcache.recipes.common.parts import Part, Parts
@@ -26,13 +29,14 @@ class Clip(NamedTuple):
     where: str  # for messages
     cut: cuts.Cut
     folder: str  # its manifest's
+    data: Optional[bytes] = None  # of its sound file, where that lies in an archive
 
 
 @dataclass
 class Audio(fc.Job):
     """Log-mel filterbanks, equal to lhotse's Fbank: one sample per sound file, cut or recording.
 
-    Inputs are WAV or FLAC files, folders of them, or lhotse manifests such as `cuts.jsonl.gz`.
+    Inputs are WAV or FLAC files, folders or archives of them, or lhotse manifests such as `cuts.jsonl.gz`.
     `fbank` is (frames, num_filters) in natural logarithms, and the tag `duration` is in seconds.
     """
 
@@ -60,6 +64,7 @@ class Audio(fc.Job):
 
     version = 1
     fetch = False  # a part needs little of its manifest, and sources are found beside the original
+    _reads_archives = True
 
     def __post_init__(self) -> None:
         require("audio", "soundfile")
@@ -71,14 +76,16 @@ class Audio(fc.Job):
             raise fc.UsageError(f"channels is {self.channels!r}. Give first, mean or all.")
 
     def expand(self, path: str) -> Iterator[Part]:
-        for file in find(path, SOUNDS, manifests.SUFFIXES):
+        for file in find(path, SOUNDS, manifests.SUFFIXES, ARCHIVES):
             yield from Parts(manifests.entries, PART).inputs(file) if _is_manifest(file) else [file]
 
     def setup(self) -> None:
         self.parts = Parts(manifests.entries, PART)
         self.filterbanks: dict[int, Filterbank] = {}
 
-    def samples(self, item: Any) -> fc.Sample | Iterator[fc.Sample]:
+    def samples(self, item: Any) -> fc.Sample | Iterable[fc.Sample]:
+        if isinstance(item, ArchiveRow):
+            return samples_in(item, [SOUNDS], partial(self._packed_sample, item))
         if isinstance(item, dict):  # a manifest given as @list, or on standard input
             return self._entry_sample(item, "The listed entry", os.getcwd())
         if not isinstance(item, (str, tuple)):
@@ -87,6 +94,14 @@ class Audio(fc.Job):
         if _is_manifest(path):
             return (self._entry_sample(entry, where, os.path.dirname(path)) for where, entry in self.parts.read(item))
         return self._sample(None, Clip(path, cuts.file_cut(path), ""))
+
+    def _packed_sample(self, row: ArchiveRow, member: Packed) -> fc.Sample:
+        cut = cuts.file_cut(str(member), member.data)
+        if "txt" in row:
+            text = text_in(row["txt"], f"{row.key}.txt in {row.archive}")
+            cut["supervisions"] = [{"start": 0, "duration": cut["duration"], "text": text}]
+        sample = self._sample(None, Clip(str(member), cut, "", member.data))
+        return fc.Sample(None, sample.data, {**(sample.tags or {}), "member": member.name})
 
     def _entry_sample(self, text: manifests.Unparsed, where: str, folder: str) -> fc.Sample:
         key = None
@@ -117,7 +132,7 @@ class Audio(fc.Job):
         root = self.audio_root and os.fspath(self.audio_root)
         folders = [root if is_url(root) else os.path.expanduser(root)] if root else [os.getcwd(), clip.folder]
         with _blame(clip.where):
-            sound = cuts.CutSounds(folders, self.run_commands).load(clip.cut)
+            sound = cuts.CutSounds(folders, self.run_commands, clip.data).load(clip.cut)
             rate = cuts.rate_of(clip.cut)
             supervisions = cuts.supervisions_of(clip.cut)
             times = {name: np.array([s[name] for s in supervisions], np.float64) for name in ("start", "duration")}

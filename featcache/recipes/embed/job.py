@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple, Optional
 
 import numpy as np
 
 import featcache as fc
 from featcache.inputs.reading import is_url, read_bytes
+from featcache.inputs.rows.formats.archives import ArchiveRow
 from featcache.inputs.text import check_text, open_text
+from featcache.recipes.common.archives import ARCHIVES, Packed, samples_in, text_in
 from featcache.recipes.common.dataset_files import find, folder_name, folder_tag_companions
 from featcache.recipes.common.extras import require
 from featcache.recipes.common.parts import Part, Parts
@@ -60,6 +63,7 @@ class Embed(fc.Job):
 
     version = 1
     fetch = False  # the tag needs the original's folder
+    _reads_archives = True
 
     def __post_init__(self) -> None:
         require("embed", "torch", "transformers", "PIL")
@@ -69,12 +73,10 @@ class Embed(fc.Job):
             raise fc.UsageError(f"pooling is {self.pooling!r}. Give auto, mean, cls, pooler or none.")
 
     def expand(self, path: str) -> Iterator[Part]:
-        for file in find(path, IMAGES, TEXTS):
+        for file in find(path, IMAGES, TEXTS, ARCHIVES):
             if file.lower().endswith(TABLES):
-                raise fc.UsageError(
-                    f"{file} is a table. Write the column to embed to a text file, a line for each row."
-                )
-            yield from [file] if _is_image(file) else Parts(_lines, PART).inputs(file)
+                raise fc.UsageError(f"{file} is a table. Give it as --rows, to embed its column `text`.")
+            yield from [file] if file.lower().endswith((*IMAGES, *ARCHIVES)) else Parts(_lines, PART).inputs(file)
 
     def companions(self, path: str) -> list[str]:
         return folder_tag_companions(path)
@@ -85,11 +87,19 @@ class Embed(fc.Job):
         self.parts = Parts(_lines, PART)
         self.encoder = Encoder(self)
 
-    def samples(self, item: Part) -> fc.Sample | Iterator[fc.Sample]:
+    def samples(self, item: Part | dict[str, object]) -> fc.Sample | Iterable[fc.Sample]:
+        encoder = self.encoder
+        if isinstance(item, ArchiveRow):
+            choices = [IMAGES] * encoder.takes_images + [(".txt",)] * encoder.takes_text
+            return samples_in(item, choices, partial(_packed_sample, item))
+        if isinstance(item, dict):
+            if not (encoder.takes_text and isinstance(text := item.get("text"), str)):
+                raise fc.Error("A table's row needs text in a column named `text`, and a model that takes text.")
+            return fc.Sample(data=Line("The row", text))
         path = item[0] if isinstance(item, tuple) else item
         if not isinstance(path, str) or not (os.path.isabs(path) or is_url(path)):
             raise fc.Error(f"{item!r} is no file. Give a file of lines as --inputs lines.txt, without an @.")
-        if not (self.encoder.takes_images if _is_image(path) else self.encoder.takes_text):
+        if not (encoder.takes_images if _is_image(path) else encoder.takes_text):
             given, wanted = ("an image", "text") if _is_image(path) else ("no image", "images")
             raise fc.Error(f"{path} is {given}, but {self.model} takes {wanted}. Narrow --inputs with a glob.")
         tags = {"class": folder_name(path)}
@@ -100,7 +110,7 @@ class Embed(fc.Job):
             for number, text in self.parts.read(item)
         )
 
-    def compute_batch(self, items: list[Line | str]) -> list[dict[str, Tensor | str]]:
+    def compute_batch(self, items: list[Line | Packed | str]) -> list[dict[str, Tensor | str]]:
         """`embedding` is (width,) or, without pooling, (tokens, width). A line's sample has its `text` too."""
         lines = [item for item in items if isinstance(item, Line)]
         for line in lines:
@@ -117,6 +127,12 @@ class Embed(fc.Job):
         ]
 
 
+def _packed_sample(row: ArchiveRow, member: Packed) -> fc.Sample:
+    label = text_in(row["cls"], member) if "cls" in row else os.path.basename(os.path.dirname(member.name))
+    data = member if _is_image(member.name) else Line(str(member), text_in(member.data, member))
+    return fc.Sample(data=data, tags={"class": label, "member": member.name})
+
+
 def _is_image(path: str) -> bool:
     return path.lower().endswith(IMAGES)
 
@@ -129,11 +145,11 @@ def _lines(path: str) -> Generator[tuple[int, str], None, None]:
                 yield number, text
 
 
-def _load_image(path: str) -> Image:
+def _load_image(path: Packed | str) -> Image:
     """RGB, and upright as a viewer shows it."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
-    with io.BytesIO(read_bytes(path)) as file:
+    with io.BytesIO(path.data if isinstance(path, Packed) else read_bytes(path)) as file:
         try:
             image = ImageOps.exif_transpose(Image.open(file))
             if image.mode.startswith("I;16"):  # converting would turn all but the darkest pixels white

@@ -19,7 +19,7 @@ from featcache.format.encoding.columns import Columns
 from featcache.format.layout import MARKER, SHARDS, new_id
 from featcache.format.receipt import ALL_PRODUCERS, LISTING, Entry, Outcome, Receipt, table
 from featcache.format.shard_writer import Features, LayoutHints, ShardWriter
-from featcache.job.stages import Tags
+from featcache.job.blocks import Tags
 from featcache.storage.local import explain, writing
 from featcache.worker.commit.journal import MAX_BYTES, Journal, Step
 from featcache.worker.listing import ListedSample, public_tags

@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+import tarfile
 import tracemalloc
 
 import numpy as np
@@ -318,3 +319,20 @@ def test_a_bad_manifest_is_named(folder, data, message):
 def test_bad_settings_are_refused(options):
     with pytest.raises(fc.UsageError, match=next(iter(options))):
         Audio(**options)
+
+
+def test_sound_in_a_tar_beside_a_loose_file(tmp_path):
+    soundfile.write(tmp_path / "a.flac", SOUND[0], RATE)
+    (tmp_path / "a.txt").write_text("hello\n")
+    (tmp_path / "b.wav").write_bytes(b"no sound")
+    with tarfile.open(tmp_path / "shard.tgz", "w:gz") as archive:
+        for name in ("a.flac", "a.txt", "b.wav"):
+            archive.add(tmp_path / name, f"speaker/{name}")
+    inputs = [tmp_path / "shard.tgz", tmp_path / "a.flac"]
+    with pytest.raises(fc.BuildError, match=r"speaker/b\.wav in .*shard\.tgz is cut off, damaged or no sound"):
+        fc.build("audio", tmp_path / "cache", inputs=inputs, workers=1)
+    fc.index(tmp_path / "cache", max_failures=1)
+    ds = fc.open(tmp_path / "cache")
+    assert sorted(ds.tags["key"].to_pylist()) == ["a.flac", "shard.tgz/0"]
+    assert ds["shard.tgz/0"]["text"] == "hello"
+    assert_fbank(ds["shard.tgz/0"], SOUND[0])

@@ -1,4 +1,5 @@
 import os
+import zipfile
 
 import numpy as np
 import pytest
@@ -168,3 +169,26 @@ def test_models_and_devices_that_cannot_serve_are_refused(convnet, tmp_path):
     transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[2]).save_pretrained(tmp_path)
     with pytest.raises(fc.UsageError, match=r"lacks \d+ weights"):
         Embed(model=str(tmp_path)).setup()
+
+
+def test_archives_and_tables_give_what_loose_files_do(tokens, tmp_path):
+    for seed in range(2):
+        picture(seed).save(tmp_path / f"{seed}.png")
+    with zipfile.ZipFile(tmp_path / "shard.zip", "w") as archive:
+        for seed in range(2):
+            archive.write(tmp_path / f"{seed}.png", f"cats/{seed}.png")
+        archive.writestr("cats/1.cls", "7\n")
+        archive.writestr("README.md", "")
+
+    def built(out, inputs, model):
+        fc.build(Embed(model=model), tmp_path / out, inputs=inputs, workers=0)
+        return fc.open(tmp_path / out)
+
+    ds = built("images", tmp_path / "shard.zip", IMAGE_MODEL)
+    assert ds.tags.select(["key", "class"]).to_pydict() == {
+        "key": ["shard.zip/0", "shard.zip/1"],
+        "class": ["cats", "7"],
+    }
+    np.testing.assert_allclose(ds[1]["embedding"], embedded(IMAGE_MODEL, tmp_path / "1.png")[0], atol=1e-4)
+    ds = built("texts", fc.rows([{"text": LINES[0]}]), TEXT_MODEL)
+    np.testing.assert_allclose(ds[0]["embedding"], tokens[0].mean(0) / tokens[0].mean(0).norm(), atol=1e-5)

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numcodecs
@@ -195,8 +197,8 @@ def test_bad_settings_are_refused(options):
         L5kit(**options)
 
 
-def test_the_example_caches_a_dataset_that_will_not_pickle(tmp_path, cli):
-    cli("build", f"{JOBS}/cache_a_dataset.py:CacheDataset", "--out", tmp_path, "--workers", 2, "--set", "size=5")
+def test_the_example_caches_a_dataset_that_will_not_pickle(tmp_path):
+    subprocess.run([sys.executable, f"{JOBS}/cache_a_dataset.py", tmp_path], check=True)
     ds = fc.open(tmp_path)
     assert [sample["radius"] for sample in ds] == [index / 1200 for index in range(1200)]
     assert [int(ds[key]["image"].sum()) for key in ("0", "300", "700", "1199")] == [0, 1, 5, 9]

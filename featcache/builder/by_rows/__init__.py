@@ -1,0 +1,1 @@
+"""Builds whose inputs are rows, and `fc.cache`, which is one."""

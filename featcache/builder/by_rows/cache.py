@@ -1,0 +1,194 @@
+"""`fc.cache`."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from featcache.builder.build import build
+from featcache.builder.by_rows.item_form import ItemMaker, UnknownClass
+from featcache.builder.by_rows.items import FORM, DatasetMaker, Items
+from featcache.causes import users_code
+from featcache.dataset import dataset as datasets
+from featcache.dataset.dataset import Dataset
+from featcache.errors import BuildError, UsageError
+from featcache.format import document
+from featcache.format.tags import VARIES
+from featcache.inputs.rows.api import GivenRows
+from featcache.inputs.rows.datasets import DatasetRows, check_map_style
+from featcache.job.api import Sample
+from featcache.job.blocks import MapStyleDataset
+from featcache.job.describe.datasets import length_of, order_of
+from featcache.job.fingerprint.reach import BehindRows
+from featcache.job.fingerprint.values import is_plain
+
+_FIRST_INDICES = 16
+_IN_OUR_WORDS = {
+    r"`featcache check`, with the arguments of this build, shows whether the values differ\. ": "",
+    r", or pass --max-failures \d+ to go on without them": "",
+    r"To add inputs, give the old ones too\..*To drop them, pass --prune\.": "The dataset has become shorter. Pass "
+    "rebuild=True to compute what differs again, or keep=True if the other items still stand.",
+    r"with --redo LABEL": "with a new version= and rebuild=True",
+    r"--(rebuild|keep)\b": r"\1=True",
+    r"another --out": "another path",
+    r"--out\b": "The path",
+}
+_SEED_IT = (
+    " If the dataset is a random split or shuffle, give that a seed, so that every rank and every run has the same: "
+    "random_split(..., generator=torch.Generator().manual_seed(0))."
+)
+
+
+def cache(
+    dataset: MapStyleDataset | Callable[[], MapStyleDataset],
+    path: str | os.PathLike[str],
+    *,
+    version: object = None,
+    rebuild: bool = False,
+    keep: bool = False,
+    transform: Callable[[Any], object] | None = None,
+    workers: int | None = None,
+    max_memory: str | int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """The same items as a map-style `dataset`, from a cache at `path`. What the cache lacks is computed first.
+
+    A dataset that will not pickle is given as a function that makes it. Processes that call this together share the
+    work. A `version` stands in for the dataset's code. Where the dataset has changed, `rebuild` computes it again and
+    `keep` lets the stored items stand. `transform` is applied to each item as it is read, as for augmentation.
+    """
+    if not is_plain(version):
+        raise UsageError(f"version is a {type(version).__name__}. Give a number or text.")
+    if transform is not None and not callable(transform):
+        raise UsageError(f"transform must be a function of one item; got {transform!r}.")
+    source = _CachedRows(dataset, is_pinned=version is not None)
+    job: Any = partial(cached_dataset, indices=source.first_indices)
+    job.version = version
+    try:
+        build(
+            job,
+            path,
+            inputs=GivenRows(source, None),
+            workers=workers,
+            max_memory=max_memory,
+            keep=keep,
+            rebuild=rebuild,
+            prune=keep or rebuild,
+            storage_options=storage_options,
+            elastic=True,
+        )
+    except (BuildError, UsageError) as error:
+        raise type(error)(_reworded(str(error))).with_traceback(None) from error.__cause__
+    opener = partial(datasets.open, path, storage_options=storage_options)
+    stored = opener()
+    _warn_if_frozen(stored)
+    return _with_forms(stored, opener, source, transform)
+
+
+def cached_dataset(item: Sample, indices: str = "") -> Sample:
+    """`indices` makes another split another job, whatever its items look like."""
+    return item
+
+
+class _CachedRows(DatasetRows):
+    def __init__(self, given: Any, *, is_pinned: bool) -> None:
+        is_maker = isinstance(given, type) or (callable(given) and not hasattr(given, "__getitem__"))
+        self._maker = DatasetMaker(given) if is_maker else None
+        original = given() if is_maker else given
+        if hasattr(original, "iloc") or type(original).__module__.startswith(("pyarrow", "polars")):
+            raise UsageError("fc.cache takes a dataset. For a table, use fc.build(f, path, inputs=fc.rows(table)).")
+        if isinstance(original, (str, bytes, os.PathLike)):
+            raise UsageError("fc.cache takes the dataset first, and then the path. To read a cache, use fc.open.")
+        check_map_style(original, "fc.cache")
+        super().__init__(original, None)
+        self._is_pinned = is_pinned
+        with users_code("The dataset failed while it was looked at."):
+            self.dataset = Items(self._maker or original, length_of(original))
+            if self._maker:
+                self._maker.order = order_of(original)
+
+    @property
+    def first_indices(self) -> str:
+        found = list(_first_indices(self.original))
+        return "#" + document.digest(found) if found else ""
+
+    def behind(self, out: str) -> BehindRows:
+        values, files, _ = super().behind(out)
+        maker = {"the function that makes the dataset": self._maker.function} if self._maker else {}
+        return BehindRows({**values, **maker}, files, self._is_pinned)
+
+
+def _first_indices(dataset: Any) -> Iterator[list[int]]:
+    """Of each Subset or shuffled Hugging Face dataset that it is, or wraps. Those in their own order tell nothing."""
+    for _ in range(8):
+        state = getattr(dataset, "__dict__", {})
+        indices: Any = state.get("indices")
+        if hasattr(dataset, "_fingerprint") and state.get("_indices") is not None:
+            indices = state["_indices"].column(0)[:_FIRST_INDICES].to_pylist()
+        first = (
+            list(indices[:_FIRST_INDICES])
+            if hasattr(indices, "__getitem__") and not isinstance(indices, Mapping)
+            else []
+        )
+        if all(hasattr(index, "__index__") and not getattr(index, "ndim", 0) for index in first):
+            numbers = list(map(int, first))
+            yield from [numbers] if numbers != list(range(len(numbers))) else []
+        inner = [part for part in state.values() if hasattr(part, "__getitem__") and _has_indices_or_wraps(part)]
+        if not inner:
+            return
+        dataset = inner[0]
+
+
+def _has_indices_or_wraps(value: object) -> bool:
+    return not {"indices", "_indices", "dataset"}.isdisjoint(getattr(value, "__dict__", ()))
+
+
+def _reworded(message: str) -> str:
+    for pattern, words in _IN_OUR_WORDS.items():
+        message = re.sub(pattern, words, message)
+    may_be_random = re.search(r"indices|Another node|different plans|and another", message)
+    return message + _SEED_IT if may_be_random else message
+
+
+def _warn_if_frozen(stored: Dataset) -> None:
+    if VARIES in stored[:1].tags.column_names:
+        warnings.warn(
+            "The dataset gives a different item each time, or draws random numbers. The cache holds one draw of each "
+            "item, so its augmentation is now frozen: every epoch sees the same. Take what is random out of the "
+            "dataset, and give it to fc.cache as transform=.",
+            stacklevel=3,
+        )
+
+
+class _Restorer:
+    """A Dataset's transform. Where items have several forms, each sample brings the name of its own."""
+
+    def __init__(self, makers: dict[str, ItemMaker], then: Callable[[Any], object] | None) -> None:
+        self._makers = makers
+        self._only = next(iter(makers.values())) if len(makers) == 1 else None
+        self._then = then
+
+    def __call__(self, sample: Mapping[str, Any]) -> object:
+        item = (self._only or self._makers[sample[FORM]])(sample)
+        return self._then(item) if self._then else item
+
+
+def _with_forms(
+    stored: Dataset, opener: Callable[..., Dataset], source: _CachedRows, then: Callable[[Any], object] | None
+) -> Dataset:
+    forms = stored.tag(FORM).unique().to_pylist() if len(stored) else []
+    try:
+        makers = {form: ItemMaker(form) for form in forms}
+    except UnknownClass:
+        source.original[0]  # it may import what it needs only now
+        makers = {form: ItemMaker(form) for form in forms}
+    # A loader is quickest where there is no transform.
+    if all(maker.is_idle for maker in makers.values()):
+        return opener(transform=then) if then else stored
+    if all(maker.only_makes_tensors for maker in makers.values()):
+        return opener(transform=then, tensors=True)
+    return opener(transform=_Restorer(makers, then), tags=[FORM] if len(makers) > 1 else None)

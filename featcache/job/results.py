@@ -1,0 +1,61 @@
+"""What a plain function may return for a row, or for a batch, when each of its inputs is known to be one sample."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import is_dataclass
+from typing import Any, Protocol
+
+from featcache.errors import Error, GivesMany
+from featcache.format.tags import check_key, check_tags
+from featcache.job.api import Sample, Skip
+from featcache.job.blocks import Tags
+
+
+class Labelled(Protocol):
+    key: str
+    tags: Tags
+
+
+def holds_samples(result: object) -> bool:
+    """Whether a function's result is several samples, and not one."""
+    if isinstance(result, (list, tuple)):
+        return all(isinstance(sample, (Mapping, Skip)) or is_dataclass(sample) for sample in result[:1])
+    return isinstance(result, Iterator)
+
+
+def features_in(result: object, sample: Labelled, name: str, *, may_be_many: bool) -> object:
+    """An `fc.Sample` gives its key and its tags to the sample. An exception that was returned is raised."""
+    if isinstance(result, BaseException):
+        raise result
+    if result is None:
+        raise Error(f"{name} returned None. Return a dict of features, or raise fc.Skip to leave the sample out.")
+    if may_be_many and holds_samples(result):
+        raise GivesMany(f"{name} returned several samples for one row. Write `yield from` in place of that `return`.")
+    if not isinstance(result, Sample):
+        return result
+    if result.tags is not None:
+        sample.tags = sample.tags | check_tags(result.tags)
+    if result.key is not None:
+        sample.key = check_key(result.key)
+    return result.data
+
+
+def one_for_each(results: Any, count: int, name: str) -> list[object]:
+    """From a list with a result for each input, or from a dict with such a list or array for each feature."""
+    if isinstance(results, Mapping) and results:
+        for feature, column in results.items():
+            is_column = isinstance(column, Sized) and not isinstance(column, (str, bytes, Mapping))
+            if not is_column or getattr(column, "ndim", 1) == 0 or len(column) != count:
+                raise Error(
+                    f"{name} was given {count} inputs, and its {feature!r} is no list or array of {count} values. With "
+                    "batch_size, return one value for each input. For more or fewer samples, yield them without it."
+                )
+        return [dict(zip(results, values)) for values in zip(*results.values())]
+    found = list(results) if isinstance(results, Iterable) and not isinstance(results, Mapping) else None
+    if found is None or len(found) != count:
+        raise Error(
+            f"{name} was given {count} inputs, and returned {'no list' if found is None else len(found)}. With "
+            "batch_size, return a dict of features or an fc.Skip for each input, or one dict of lists or arrays."
+        )
+    return found

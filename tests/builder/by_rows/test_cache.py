@@ -1,0 +1,276 @@
+import collections
+import dataclasses
+import datetime
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+import threading
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import featcache as fc
+
+torch = pytest.importorskip("torch")
+Image = pytest.importorskip("PIL.Image")
+data = torch.utils.data
+
+Pair = collections.namedtuple("Pair", "x y")
+
+
+@dataclasses.dataclass
+class Example:
+    x: object
+
+    def __post_init__(self):
+        self.doubled = self.x * 2
+
+
+class Made(data.Dataset):
+    def __init__(self, make, length=5):
+        self.make = make
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.make(index)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def described(value):
+    """Equal only for values of the same types throughout."""
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+        inside = value.dtype, value.tolist()
+    elif isinstance(value, Image.Image):
+        return value.mode, value.size, value.tobytes(), value.getpalette()
+    elif isinstance(value, (list, tuple)):
+        inside = list(map(described, value))
+    elif isinstance(value, (dict, Example)):
+        inside = [(name, described(part)) for name, part in getattr(value, "__dict__", value).items() or value.items()]
+    else:
+        inside = value
+    return type(value), inside
+
+
+def picture(index, mode):
+    return Image.fromarray(np.arange(index, index + 36, dtype=np.uint8).reshape(3, 4, 3) * 6).convert(mode)
+
+
+ITEMS = {
+    "a tensor and a label": lambda i: (torch.full((2, i), 0.5), i),
+    "a bare tensor": lambda i: torch.tensor(i),
+    "a dict of tensors": lambda i: {"z": torch.ones(i), "a": torch.tensor(True)},
+    "a dict of arrays": lambda i: {"z": np.ones(i), "a": "text"},
+    "both kinds": lambda i: {"t": torch.ones(2, dtype=torch.bfloat16), "n": np.float32(i), 7: [torch.ones(1), None]},
+    "a list": lambda i: list(range(i)),
+    "classes": lambda i: Pair(Example(torch.ones(i)), collections.OrderedDict(b=Path(f"p{i}"), a=(1, torch.ones(1)))),
+    "images": lambda i: (picture(i, ["RGB", "P", "1", "CMYK", "F"][i]), datetime.datetime(2020, 1, 1 + i)),
+    "several forms": lambda i: [(torch.ones(1), 1), (np.ones(1),), {"0": 1}, "text", ()][i],
+}
+
+
+@pytest.mark.parametrize("name", ITEMS)
+def test_items_come_back_in_their_own_form(name):
+    dataset = Made(ITEMS[name])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        ds = fc.cache(dataset, "cache", workers=0)
+    expected = [described(dataset[index]) for index in range(5)]
+    assert list(map(described, ds)) == expected
+    assert list(map(described, pickle.loads(pickle.dumps(ds)).__getitems__(range(5)))) == expected
+
+
+def test_tuples_are_stored_by_place_and_batch_as_they_did():
+    from featcache.torch import loader
+
+    dataset = data.TensorDataset(torch.arange(12.0).reshape(6, 2), torch.arange(6))
+    ds = fc.cache(dataset, "cache", workers=0, transform=lambda item: (item[0] + 1, item[1]))
+    assert fc.open("cache").features == ["0", "1"]
+    expected = [torch.tensor([[1.0, 2], [3, 4]]), torch.tensor([0, 1])]
+    for batches in data.DataLoader(ds, 2), loader(ds, 2, shuffle=False):
+        assert list(map(described, next(iter(batches)))) == list(map(described, expected))
+
+
+def test_a_change_is_refused_until_a_flag_says_what_to_do():
+    def cache(scale, length=8, **flags):
+        return list(fc.cache(Made(lambda i: i * scale, length), "cache", workers=0, **flags))
+
+    assert cache(1) == list(range(8))
+    with pytest.raises(fc.BuildError, match=r"(?s)scale: 1 → 2.*rebuild=True"):
+        cache(2)
+    assert cache(2, rebuild=True) == list(range(0, 16, 2))
+    assert cache(2, 10) == list(range(0, 20, 2))
+    with pytest.raises(fc.BuildError, match="has become shorter"):
+        cache(2, 4)
+    assert cache(3, 4, keep=True) == [0, 2, 4, 6]
+
+
+def test_a_version_stands_in_for_the_code():
+    fc.cache(Made(lambda i: i), "cache", version=1, workers=0)
+    assert fc.cache(Made(lambda i: -i), "cache", version=1, workers=0)[1] == 1
+    with pytest.raises(fc.BuildError, match="version 1 in the cache"):
+        fc.cache(Made(lambda i: -i), "cache", version=2, workers=0)
+    assert fc.cache(Made(lambda i: -i), "cache", version=2, rebuild=True, workers=0)[1] == -1
+
+
+def test_another_split_is_refused_even_where_no_probe_runs():
+    def split(seed):
+        return data.random_split(Made(lambda i: 0, 40), [30, 10], torch.Generator().manual_seed(seed))[0]
+
+    fc.cache(split(0), "cache", version=1, workers=0)
+    with pytest.raises(fc.BuildError, match="give that a seed"):
+        fc.cache(split(1), "cache", version=1, workers=0)
+
+
+class Texts(data.Dataset):
+    def __init__(self, root, style):
+        self.root = root
+        names = sorted(os.listdir(root))
+        self.entries = {
+            "paths": [Path(root, name) for name in names],
+            "names": [{"label": 0, "file": name} for name in names],
+            "nothing": None,
+        }[style]
+
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        return Path(self.root, f"{index}.dat").read_text()
+
+
+@pytest.mark.parametrize("style", ["paths", "names", "nothing"])
+def test_the_files_that_a_dataset_reads_are_stamped(style):
+    Path("texts").mkdir()
+    for index in range(5):
+        Path(f"texts/{index}.dat").write_text("old")
+
+    def cache():
+        return fc.cache(data.Subset(data.ConcatDataset([Texts("texts", style)]), range(5)), "cache", workers=0)
+
+    cache()
+    Path("texts/0.dat").write_text("new")
+    with pytest.raises(fc.BuildError, match="the files in"):
+        cache()
+
+
+@pytest.mark.parametrize(
+    ("make", "is_random"),
+    [
+        (lambda i: np.random.default_rng().random(), True),
+        (lambda i: i if torch.rand(1) < 0.999 else -i, True),
+        (lambda i: (np.random.seed(i), np.random.random())[1], False),
+    ],
+)
+def test_frozen_augmentation_is_said_at_every_run(make, is_random):
+    for _ in range(2):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            fc.cache(Made(make, 20), "cache", workers=0)
+        assert any("frozen" in str(warning.message) for warning in caught) == is_random
+
+
+class Locked:
+    def __init__(self, order):
+        self.lock = threading.Lock()
+        self.order = order
+
+    def __len__(self):
+        return len(self.order)
+
+    def __getitem__(self, index):
+        return {"n": self.order[index]}
+
+
+def test_a_dataset_that_will_not_pickle_is_given_as_a_function():
+    with pytest.raises(fc.UsageError, match="a function that makes the dataset"):
+        fc.cache(Locked([1]), "refused", workers=1)
+    np.random.seed(5)
+    ds = fc.cache(lambda: Locked(np.random.permutation(40).tolist()), "cache", workers=2)
+    assert [item["n"] for item in ds] == np.random.RandomState(5).permutation(40).tolist()
+    with pytest.raises(fc.BuildError, match="made another dataset in a worker"):
+        fc.cache(lambda: Locked(np.random.default_rng().permutation(40).tolist()), "unseeded", workers=0)
+
+
+class Mapped:
+    def __init__(self):
+        self.rows = np.load("rows.npy", mmap_mode="r")[::-2, 1:]
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return np.array(self.rows[index]), "rows.npy" in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_workers_map_a_mapped_file_and_get_no_copy():
+    np.save("rows.npy", np.arange(12).reshape(4, 3))
+    ds = fc.cache(Mapped(), "cache", workers=1)
+    assert [(row.tolist(), is_mapped) for row, is_mapped in ds] == [([10, 11], True), ([4, 5], True)]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "said"),
+    [
+        (data.DataLoader([1]), "loader.dataset"),
+        (data.ChainDataset([]), "read by number"),
+        ("cache", "fc.open"),
+        ([], "has no rows"),
+    ],
+)
+def test_what_is_no_dataset(dataset, said):
+    with pytest.raises(fc.UsageError, match=said):
+        fc.cache(dataset, "cache", workers=0)
+
+
+SCRIPT = """
+    import os, sys, time
+    import featcache as fc
+
+    class Slow:
+        def __len__(self): return 120
+        def __getitem__(self, index):
+            with open("calls", "a") as file:
+                file.write(f"{os.environ['RANK']}\\n")
+            time.sleep(0.04)
+            return index, str(index)
+
+    ds = fc.cache(Slow(), "cache", workers=1)
+    assert list(ds) == [(n, str(n)) for n in range(120)]
+    print(ds.digest)
+"""
+
+
+def test_ranks_share_the_work_and_wait_for_none_that_is_absent():
+    Path("train.py").write_text(textwrap.dedent(SCRIPT))
+
+    def run(*ranks):
+        shared = {"WORLD_SIZE": "3", "LOCAL_WORLD_SIZE": "3", "GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1"}
+        started = [
+            subprocess.Popen(
+                [sys.executable, "train.py"],
+                env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank},
+                stdout=subprocess.PIPE,
+            )
+            for rank in ranks
+        ]
+        digests = {process.communicate()[0] for process in started}
+        assert [process.returncode for process in started] == [0] * len(ranks)
+        return digests
+
+    first = run("0", "1")
+    calls = Path("calls").read_text().split()
+    assert len(first) == 1 and set(calls) == {"0", "1"} and len(calls) < 140
+    assert run("2") == first
+    assert Path("calls").read_text().split() == calls
