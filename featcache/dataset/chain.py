@@ -30,10 +30,12 @@ Ints = NDArray[np.int64]
 
 
 class Restorer:
-    """The base of a transform that changes no value, and only gives a sample the form of its original dataset's item.
+    """The base of a transform that gives a sample the form of its original dataset's item.
 
-    Batches of such items are made as torch would make them. A tuple's or list's members are the features "0", "1"...
+    Batches of such items are made as torch would make them. A tuple's members are the features "0", "1"...
     """
+
+    changes_values = False  # as it does where it also applies a user's function
 
 
 class Segment(NamedTuple):
@@ -84,11 +86,6 @@ class Chain:
         self.inside = tuple(inside)  # the tags that come inside each sample
         self.bounds = [0, *accumulate(segment.reader.source.footer.rows for segment in segments)]
         self.features = list(dict.fromkeys(name for segment in segments for name in segment.reader.features))
-        if self.inside and any(isinstance(segment.transform, Restorer) for segment in segments):
-            raise UsageError(
-                "Items in their original dataset's form have no place for tags=. Use fc.open(path, tags=[...]), whose "
-                "samples are dicts."
-            )
         for name in self.inside:
             if name in self.features:
                 raise UsageError(

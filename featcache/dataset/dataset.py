@@ -168,7 +168,7 @@ class Dataset:
     def __getitems__(self, indices: Sequence[int] | Sequence[str]) -> Batch:
         """The samples of one batch. From an object store, their requests run at once."""
         batch = Batch(self._chain.read_many(self._resolve(indices)))
-        batch.schema = self.schema
+        batch.schema = self._item_schema
         batch.transformed = self.transform is not None
         batch.restored = self._is_restored
         return batch
@@ -200,6 +200,12 @@ class Dataset:
     def _is_restored(self) -> bool:
         transforms = self._chain.transforms
         return bool(transforms) and all(isinstance(transform, Restorer) for transform in transforms)
+
+    @property
+    def _item_schema(self) -> Schema:
+        """What is known of its items. A user's function may have made anything of a restored one."""
+        is_changed = self._is_restored and any(getattr(each, "changes_values", True) for each in self._chain.transforms)
+        return {} if is_changed else self.schema
 
     @cached_property
     def schema(self) -> Schema:

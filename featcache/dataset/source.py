@@ -167,10 +167,13 @@ class Source:
 
     @cached_property
     def is_counted(self) -> bool:
-        """Whether it seems to be built from `inputs=range(n)`: its first key is its input, and a small number."""
+        """Whether it seems to be built from `inputs=range(n)`: its first keys are their inputs, from a small number."""
         key = self.key(0) if self.footer.rows else ""
         is_small = key.isdecimal() and len(key) < 20 and key == str(int(key)) and int(key) <= self.footer.rows
-        return is_small and self._row_groups("input", [0])[0][0].as_py() == key
+        if not is_small:
+            return False
+        keys, inputs = (pa.chunked_array(self._row_groups(name, [0])) for name in ("key", "input"))
+        return bool(keys.equals(inputs))
 
     @cached_property
     def _hashes(self) -> NDArray[np.uint64]:

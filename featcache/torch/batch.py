@@ -79,7 +79,7 @@ def collate(
 
 
 def collator_for(schema: Schema, transformed: bool, restored: bool, empty: Empty, forms: dict[str, Any]) -> Collator:
-    """`restored` tells that the transform only gives the samples their original dataset's form."""
+    """`restored` tells that the items have their original dataset's form, and hold what the schema describes."""
     from featcache.torch.restored import RestoredCollator
 
     return (RestoredCollator if restored else Collator)(schema, transformed and not restored, empty, **forms)

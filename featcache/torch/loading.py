@@ -113,7 +113,8 @@ class _BatchMaker:
         if is_ours and _has_columns(dataset):
             forms = getattr(collate_fn, "keywords", {})
             restored = getattr(dataset, "_is_restored", False)
-            self.collator = collator_for(dataset.schema, dataset.transform is not None, restored, slabs.empty, forms)
+            schema = dataset._item_schema if restored else dataset.schema
+            self.collator = collator_for(schema, dataset.transform is not None, restored, slabs.empty, forms)
 
     def __getitem__(self, indices: Indices) -> object:
         return self.slabs.make(partial(self._read, indices))

@@ -4,57 +4,51 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from featcache.format.chunks.values import fields_of
 from featcache.torch.batch import Collator, Column, _Collated, _Field, _irregular, _misfit
+from featcache.torch.convert import NUMBERS
 
 
 class RestoredCollator(Collator):
-    """The items hold the stored values, only in other containers. So the schema describes them."""
-
     def _collate(self, column: Column, field: _Field) -> _Collated:
         values = list(column)
         first = values[0]
-        if field is self.root and not self._is_spread(first):
-            field = field._replace(path=next(iter(self.schema), ())[:1])
+        has_features = isinstance(first, (tuple, Mapping)) or fields_of(first) is not None
+        if field is self.root and not has_features:  # it is the one feature
+            field = field._replace(path=next(iter(self.schema), (None,))[:1])
         if field.form.kind == "keep" or _irregular(self.schema.get(field.path)):
             return super()._collate(values, field)
         if fields_of(first) is not None:
             return self._dataclasses(values, field)
-        if isinstance(first, tuple) or (isinstance(first, list) and not self._is_an_array(field)):
+        if isinstance(first, tuple) or (isinstance(first, list) and not self._is_an_array(values, field)):
             return self._sequences(values, field)
         return super()._collate(values, field)
 
-    def _is_spread(self, item: object) -> bool:
-        """Whether its members are the features. Any other item is the one feature."""
-        if isinstance(item, (tuple, list)):
-            return hasattr(item, "_fields") or all(path[0].isdecimal() for path in self.schema)
-        return isinstance(item, Mapping) or fields_of(item) is not None
-
-    def _is_an_array(self, field: _Field) -> bool:
+    def _is_an_array(self, values: list[Any], field: _Field) -> bool:
         """A list of numbers counts as one where torch could not batch it, or where the caller has chosen a form."""
         leaf = self.schema.get(field.path)
-        return leaf is not None and (leaf.low != leaf.high or field.form.kind is not None)
+        if field.form.kind is not None:
+            return all(isinstance(each, NUMBERS) for value in values for each in value[:1])
+        return leaf is not None and leaf.low != leaf.high
 
     def _sequences(self, values: list[Any], field: _Field) -> _Collated:
         first = values[0]
         if not all(isinstance(value, (tuple, list)) and len(value) == len(first) for value in values):
-            raise _misfit(field.name, "lengths", (len(v) if isinstance(v, (tuple, list)) else None for v in values))
+            lengths = (len(value) if isinstance(value, (tuple, list)) else None for value in values)
+            are_numbers = isinstance(first, list) and any(isinstance(each, NUMBERS) for each in first[:1])
+            raise _misfit(field.name, "lengths", lengths, "pad" if are_numbers else "keep")
         labels = getattr(first, "_fields", range(len(first)))
+        steps = [self._step_into(field) if field.path else str(place) for place in range(len(first))]
         batches = [
-            self._collate(list(column), self._inner(field, self._step(field, place, label), label, named=False)).batch
-            for place, (label, column) in enumerate(zip(labels, zip(*values)))
+            self._collate(list(column), self._inner(field, step, label, named=False)).batch
+            for step, label, column in zip(steps, labels, zip(*values))
         ]
         return _Collated(getattr(first, "_make", list)(batches), {})
-
-    def _step(self, field: _Field, place: int, label: object) -> Hashable:
-        if not field.path:
-            return str(place) if any(path[0] == str(place) for path in self.schema) else str(label)
-        return self._step_into(field)
 
     def _dataclasses(self, values: list[Any], field: _Field) -> _Collated:
         if len(set(map(type, values))) > 1:

@@ -35,6 +35,7 @@ def stored(n):
         "2": extras,
         "image": image,
         "label": n,
+        "views": [image, -image],
         "ragged": torch.ones(n % 3 + 1),
         "ids": [7] * n,
     }
@@ -67,7 +68,14 @@ def spelled(batch):
 
 @pytest.mark.parametrize(
     ("kind", "features"),
-    [(tuple, "012"), (list, "01"), (Pair, Pair._fields), (dict, Pair._fields), (None, ["image"]), (None, ["label"])],
+    [
+        (tuple, "012"),
+        (Pair, Pair._fields),
+        (dict, Pair._fields),
+        (None, ["image"]),
+        (None, ["label"]),
+        (None, ["views"]),
+    ],
 )
 def test_batches_are_those_of_default_collate(cache, kind, features):
     ds = fc.open(cache, features=list(features), tensors=True, transform=Form(kind))
@@ -101,6 +109,15 @@ def test_a_ragged_member_of_a_tuple(tmp_path):
     assert [len(each) for each in points] == [1, 2]
 
 
-def test_tags_have_no_place_in_such_an_item(cache):
-    with pytest.raises(fc.UsageError, match=r"no place for tags=.*fc\.open"):
-        fc.open(cache, features=["0", "1"], tags="key", transform=Form(tuple))
+class Brighter(Form):
+    changes_values = True
+
+    def __call__(self, sample):
+        image, label = super().__call__(sample)
+        return [torch.ones(2) * image.sum(), torch.zeros(3)], label
+
+
+def test_a_users_function_may_make_anything_of_an_item(tmp_path):
+    build(tmp_path / "cache", [{"0": torch.ones([2] * (n + 1)), "1": n} for n in range(2)])
+    ds = fc.open(tmp_path / "cache", tensors=True, transform=Brighter(tuple))
+    assert spelled(next(iter(loader(ds, 2)))) == spelled(default_collate([ds[0], ds[1]]))
