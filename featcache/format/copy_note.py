@@ -50,7 +50,7 @@ class CopyNote(NamedTuple):
         }
 
     def write(self, store: Store, piece: str) -> None:
-        store.write(note_path(piece), document.dump({"shards": self.shards}, {"runs": self.runs}))
+        store.jot(note_path(piece), document.dump({"shards": self.shards}, {"runs": self.runs}))
 
 
 def shard_name(piece: str, number: int) -> str:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import base64
 import io
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Callable, NamedTuple, Optional
+from typing import BinaryIO, Callable, NamedTuple, Optional
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,7 @@ import pyarrow.parquet as pq
 from crc32c import crc32c
 from numpy.typing import NDArray
 
+from featcache.errors import CorruptError
 from featcache.format import document, forms, schema
 from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage
 from featcache.format.encoding.kernels import shared_pool
@@ -23,7 +25,7 @@ from featcache.format.layout import ID, MANIFEST_FORMAT, SHARDS, check_format
 from featcache.format.schema import Schema
 from featcache.format.shard import ARRAY_FORM, Array
 from featcache.format.tags import KEY_HASH, TYPES, arrow_type
-from featcache.storage import Store
+from featcache.storage import LocalStore, Store
 
 ROW_GROUP = 65_536  # rows; one group of keys is what `ds.key(i)` reads
 _FIRST_READ = 1 << 18
@@ -238,12 +240,7 @@ def write_manifest(file: str, footer: Footer, groups: Iterable[pa.Table]) -> Non
 def _fill_checksums(path: str) -> None:
     with open(path, "r+b") as file:
         metadata = pq.read_metadata(path)
-        checksums = bytearray()
-        for group in range(metadata.num_row_groups):
-            for number in range(metadata.num_columns):
-                start, end = _byte_range(metadata, group, number)
-                file.seek(start)
-                checksums += _hex_checksum(file.read(end - start))
+        checksums = _checksums_in(file, metadata)
         start = file.seek(-8 - metadata.serialized_size, io.SEEK_END)
         tail = bytearray(file.read())
         at = tail.rindex(_MARK) + len(_MARK)
@@ -251,6 +248,17 @@ def _fill_checksums(path: str) -> None:
         tail[at : at + _DIGITS] = _hex_checksum(tail[:at], tail[at + _DIGITS :])
         file.seek(start)
         file.write(tail)
+
+
+def _checksums_in(file: BinaryIO, metadata: pq.FileMetaData) -> bytes:
+    """One for each column of each row group."""
+    checksums = []
+    for group in range(metadata.num_row_groups):
+        for number in range(metadata.num_columns):
+            start, end = _byte_range(metadata, group, number)
+            file.seek(start)
+            checksums.append(_hex_checksum(file.read(end - start)))
+    return b"".join(checksums)
 
 
 def _hex_checksum(*parts: bytes | bytearray) -> bytes:
@@ -362,6 +370,18 @@ def column_checksums(metadata: pq.FileMetaData, names: list[str]) -> bytes:
     """Those of some columns, in all row groups."""
     every = np.frombuffer(metadata.metadata[_CHECKSUMS][len(_MARK) + _DIGITS :], f"S{_DIGITS}")
     return every.reshape(-1, metadata.num_columns)[:, [metadata.schema.names.index(name) for name in names]].tobytes()
+
+
+def check_file(path: str) -> None:
+    """Verify every checksum of a manifest in a local file, and decode no column."""
+    folder, name = os.path.split(path)
+    try:
+        metadata = read_footer(LocalStore(folder), name)[1]
+    except CorruptError:
+        raise Damage("fails its checksum") from None
+    with open(path, "rb") as file:
+        if metadata.metadata[_CHECKSUMS][len(_MARK) + _DIGITS :] != _checksums_in(file, metadata):
+            raise Damage("has a damaged column")
 
 
 def check_manifest(store: Store, path: str) -> Footer:

@@ -136,6 +136,14 @@ class LocalStore(Store):
     def write(self, path: str, data: bytes) -> None:
         self._put(io.BytesIO(data), path)
 
+    def jot(self, path: str, data: bytes) -> None:
+        if self._is_unlike_a_disk:
+            self.write(path, data)
+            return
+        with writing(self.where(path)):
+            self._make_folder(os.path.dirname(path))
+            Path(self.where(path)).write_bytes(data)
+
     def mark(self, path: str) -> None:
         with writing(self.where(path)):
             self._make_folder(os.path.dirname(path))

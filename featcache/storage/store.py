@@ -54,6 +54,10 @@ class Store(ABC):
     def write(self, path: str, data: bytes) -> None:
         """Create or replace a file, atomically and durably."""
 
+    def jot(self, path: str, data: bytes) -> None:
+        """Write a file that has its own checksum, and that a crash may therefore lose or cut off."""
+        self.write(path, data)
+
     def mark(self, path: str) -> None:
         """Create an empty file, which need not outlive the machine."""
         self.write(path, b"")

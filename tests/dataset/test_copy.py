@@ -126,31 +126,34 @@ def dying(*arguments, **options):
         os.kill(os.getpid(), signal.SIGKILL)
     publish(*arguments, **options)
 LocalStore.publish = dying
-fc.copy(fc.open(sys.argv[1]), sys.argv[2], workers=1)
+fc.copy(fc.open(sys.argv[1])[int(sys.argv[3]) :], sys.argv[2], workers=1)
 """
 
 
-def test_a_killed_copy_goes_on(large, tmp_path, cli):
-    out = tmp_path / "copy"
-    assert subprocess.run([sys.executable, "-c", KILLED, large, out]).returncode == -signal.SIGKILL
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_killed_copy_goes_on(large, tmp_path, cli, capsys, first):
+    out, view = tmp_path / "copy", fc.open(large)[first:]
+    assert subprocess.run([sys.executable, "-c", KILLED, large, out, str(first)]).returncode == -signal.SIGKILL
     with pytest.raises(fc.CacheError, match="has not finished"):
         fc.open(out)
     for command in ("info", "verify", "index"):
         assert "Run the same copy again" in cli(command, out, status=1).stderr
     cli("clean", out)
     before = {path: inode for path, inode in files(out).items() if ".tmp" not in str(path)}
-    assert "3 of 5 pieces are left" in cli("copy", large, out).stderr
+    fc.copy(view, out)
+    assert "pieces are left" in capsys.readouterr().err
     assert before.items() <= files(out).items()
     assert not list(out.rglob(".tmp*"))
     copied = fc.open(out)
-    assert copied.columns(range(0, 140_000, 7))["n"].tolist() == list(range(0, 140_000, 7))
-    assert copied.tags == fc.open(large).tags
+    assert copied.columns(range(0, len(view), 7))["n"].tolist() == list(range(first, 140_000, 7))
+    assert copied.tags == view.tags
+    assert (copied.digest == view.digest) == (first == 0)
 
     before = files(out)
-    assert fc.copy(fc.open(large), out).digest == fc.copy(fc.open(large), tmp_path / "elsewhere").digest
+    assert fc.copy(view, out).digest == fc.copy(view, tmp_path / "elsewhere").digest
     assert files(out) == before
     os.truncate(min(out.glob("shards/*/n/c.0")), 100)
-    fc.copy(fc.open(large), out)
+    fc.copy(view, out)
     assert "Intact" in cli("verify", out).stdout
 
 
@@ -172,6 +175,30 @@ def test_a_damaged_sample_is_named_and_can_be_left_out(large, tmp_path, step):
     numbers = [n for n in range(0, 30_000, step) if n != 18_000]
     rest = fc.copy(fc.open(tmp_path / "cache").subset(numbers), tmp_path / "rest")
     assert rest.columns(range(len(rest)))["n"].tolist() == numbers
+
+
+@pytest.mark.parametrize(("files", "message"), [("shards/*/n/c.0", "'k18000'"), ("manifests/*", "damaged column")])
+def test_damage_stops_the_copy_of_a_whole_cache(large, tmp_path, files, message):
+    shutil.copytree(large, tmp_path / "cache")
+    for path in (tmp_path / "cache").glob(files):
+        if path.suffix == ".parquet" or path.read_bytes()[:8] == bytes(8):
+            flip(path, 18_000 * 12 + 1)
+    with pytest.raises(fc.CorruptError, match=message):
+        fc.copy(fc.open(tmp_path / "cache"), tmp_path / "copy")
+    assert not (tmp_path / "copy/manifest.parquet").exists()
+
+
+def test_large_samples_and_rows_that_are_no_longer_served(tmp_path, cli):
+    def job(n):
+        return {"noise": np.random.default_rng(n).bytes(3_000_000 + n)}
+
+    fc.build(job, tmp_path / "cache", inputs=range(7), workers=1)
+    assert [each["noise"] for each in fc.copy(fc.open(tmp_path / "cache"), tmp_path / "all")] == [
+        job(n)["noise"] for n in range(7)
+    ]
+    fc.build(job, tmp_path / "cache", inputs=range(6), workers=1, prune=True)
+    assert fc.copy(fc.open(tmp_path / "cache"), tmp_path / "six")[5] == job(5)
+    assert sum(path.stat().st_size for path in tmp_path.glob("six/shards/*/*/c.0")) < 19_000_000
 
 
 def test_info_verify_and_clean(cache, tmp_path, cli):

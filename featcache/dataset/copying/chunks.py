@@ -17,6 +17,8 @@ from featcache.dataset.local_chunks import LocalFile
 from featcache.dataset.source import Source
 from featcache.format.chunks.chunk_file import CHECKSUM, RESIDUE, Buffer, ChunkFile, Damage, crc32c, parse_index
 
+BLOCK = 4 << 20  # bytes that a thread holds at once
+REMOTE_BLOCK = 16 << 20
 _MANY = 64  # chunks of one file, from which one read pays
 _SPARSEST = 4  # that read may pass over this many rows for each that is wanted
 _LONGEST = 16_384  # bytes of a chunk that is checked together with others
@@ -66,14 +68,11 @@ class ChunkReader:
             starts, lengths = self._index(source, file).take(lot.shard_rows, axis=0).T.copy()
             first, end = int(starts.min()), int((starts + lengths).max())
             data = memoryview(source.store.read(file.path, first, end))
-            if len(data) < end - first:
-                return None
-            is_one_stretch = (np.diff(starts) == lengths[:-1]).all() and (np.diff(lot.places) == 1).all()
-            if is_one_stretch and len(data) < _SMALL * len(lengths) and lengths.max() <= _LONGEST:
-                return Chunks([data], lengths) if _are_intact(data, lengths) else None
+            if (np.diff(starts) == lengths[:-1]).all() and (np.diff(lot.places) == 1).all():
+                return Chunks([data], lengths) if are_intact(data, lengths) else None
             chunks = [data[at : at + length] for at, length in zip((starts - first).tolist(), lengths.tolist())]
-            if set(map(crc32c, chunks)) == {RESIDUE}:
-                return Chunks([data] if is_one_stretch else list(chunks), lengths)
+            if len(data) == end - first and set(map(crc32c, chunks)) == {RESIDUE}:
+                return Chunks(list(chunks), lengths)
         return None
 
     def _read_each(self, lot: Lot, number: int) -> Sequence[bytearray | NDArray[np.uint8]]:
@@ -113,15 +112,19 @@ def _checksums_of_zeros() -> NDArray[np.uint32]:
     return np.array([crc32c(zeros[:count]) for count in range(_LONGEST)], np.uint32)
 
 
-def _are_intact(data: memoryview, lengths: Ints) -> bool:
-    """The checksum of sound chunks end to end follows from their lengths alone, so chunks of zeros have it too."""
-    if lengths.min() < CHECKSUM:
+def are_intact(data: memoryview, lengths: Ints) -> bool:
+    """Whether these are sound chunks of those lengths, end to end."""
+    ends = np.cumsum(lengths)
+    if len(data) != ends[-1] or lengths.min() < CHECKSUM:
         return False
+    if len(data) >= _SMALL * len(lengths) or lengths.max() > _LONGEST:
+        return all(crc32c(data[end - length : end]) == RESIDUE for end, length in zip(ends.tolist(), lengths.tolist()))
+    # The checksum of them all follows from their lengths alone, so sound chunks of zeros have it too.
     if len(getattr(_kept, "zeros", ())) < len(data):
         _kept.zeros = np.zeros(2 * len(data), np.uint8)
     model = _kept.zeros[: len(data)]
     words = np.ndarray(len(model) - CHECKSUM + 1, "<u4", model.data, 0, (1,))  # one begins at each byte
-    ends = np.cumsum(lengths) - CHECKSUM
+    ends -= CHECKSUM
     words[ends] = _checksums_of_zeros()[lengths - CHECKSUM]
     expected = crc32c(model)
     words[ends] = 0

@@ -9,12 +9,11 @@ import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Protocol
 
 from featcache.dataset import stored
-from featcache.dataset.copying.chunks import ChunkReader
-from featcache.dataset.copying.pieces import CopyPlan, Piece, plan_copy
-from featcache.dataset.copying.rows import footer_of, row_groups
-from featcache.dataset.copying.shards import write_piece
+from featcache.dataset.copying.view import ViewCopier
+from featcache.dataset.copying.whole import WholeCopier, whole_reader
 from featcache.dataset.dataset import Dataset
 from featcache.dataset.dataset import open as open_cache
 from featcache.errors import CorruptError, StorageError, UsageError
@@ -26,6 +25,15 @@ from featcache.progress import Progress, Status, say
 from featcache.storage import Store, open_store
 from featcache.storage.local import TEMPORARY, writing
 from featcache.units import show_some
+
+
+class Copier(Protocol):
+    name: str  # of all that the copy is to hold
+    pieces: dict[str, int]  # by name, each with its rows
+
+    def write_piece(self, piece: str, store: Store, scratch: str) -> CopyNote: ...
+    def footer(self, notes: dict[str, CopyNote]) -> Footer: ...
+    def write_manifest(self, file: str, footer: Footer) -> None: ...
 
 
 def copy(
@@ -45,23 +53,24 @@ def copy(
     if workers is not None and (type(workers) is not int or workers < 1):
         raise UsageError(f"workers is a number of threads, 1 or more; got {workers!r}.")
     store = open_store(out, storage_options)
-    plan = plan_copy(view)
+    whole = whole_reader(view)
+    copier: Copier = WholeCopier(whole) if whole else ViewCopier(view)
     if stored.transforms(view):
         warnings.warn(
             "fc.copy writes the stored values, and not what the transform makes of them. Open the copy with that "
             "transform.",
             stacklevel=2,
         )
-    _check_out(store, plan)
+    _check_out(store, copier)
     with (
         _one_at_a_time(store),
         writing(tempfile.gettempdir()),
         tempfile.TemporaryDirectory("", "featcache-") as scratch,
     ):
-        if not _check_out(store, plan):
-            layout.create(store, copy=plan.name)
-        notes = _write_pieces(store, plan, workers or _default_workers(store, view), scratch)
-        _write_manifest(store, plan, footer_of(plan, notes), scratch)
+        if not _check_out(store, copier):
+            layout.create(store, copy=copier.name)
+        notes = _write_pieces(store, copier, len(view), workers or _default_workers(store, view), scratch)
+        _write_manifest(store, copier, copier.footer(notes), scratch)
     return open_cache(out, storage_options=storage_options)
 
 
@@ -71,13 +80,13 @@ def _default_workers(store: Store, view: Dataset) -> int:
     return min(max(4, usable_cores()), 16) if is_local else 8
 
 
-def _check_out(store: Store, plan: CopyPlan) -> bool:
+def _check_out(store: Store, copier: Copier) -> bool:
     """Whether this copy was begun there. If not, the folder must be empty."""
     if store.is_local and os.path.isfile(store.url):
         raise UsageError(f"{store.url} is a file. Copy to a new or empty folder.")
     others = layout.strangers([entry.name for entry in store.entries()])
     begun = layout.copy_in(store)
-    if begun == plan.name or not (others or begun):
+    if begun == copier.name or not (others or begun):
         return bool(begun)
     holds = "a copy of other samples, features or tags" if begun else show_some(others)
     raise UsageError(f"{store.url} holds {holds}. Copy to a new or empty folder, or remove it. Nothing was changed.")
@@ -110,29 +119,29 @@ def _remove_leavings(store: Store) -> None:
     store.remove([f"{folder}/{name}" for folder in folders for name in store.names(folder, TEMPORARY)])
 
 
-def _write_pieces(store: Store, plan: CopyPlan, workers: int, scratch: str) -> dict[str, CopyNote]:
+def _write_pieces(store: Store, copier: Copier, samples: int, workers: int, scratch: str) -> dict[str, CopyNote]:
     """A note for each piece. One counts only while its files are there."""
     notes = read_notes(store)
     sizes = _file_sizes(store) if notes else {}
     notes = {name: note for name, note in notes.items() if note.file_sizes().items() <= sizes.items()}
-    left = [piece for piece in plan.pieces if piece.name not in notes]
+    left = [piece for piece in copier.pieces if piece not in notes]
     if left and notes:
-        say(f"Going on with the copy in {store.url}: {len(left):,} of {len(plan.pieces):,} pieces are left.")
-    chunks = ChunkReader()
+        say(f"Going on with the copy in {store.url}: {len(left):,} of {len(copier.pieces):,} pieces are left.")
 
-    def write(piece: Piece) -> Piece:
-        notes[piece.name] = write_piece(store, piece, chunks, scratch)
-        notes[piece.name].write(store, piece.name)
-        return piece
+    def write(piece: str) -> int:
+        notes[piece] = copier.write_piece(piece, store, scratch)
+        notes[piece].write(store, piece)
+        return copier.pieces[piece]
 
-    total = sum(len(piece.rows) for piece in left)
+    total = sum(copier.pieces[piece] for piece in left)
+    share = samples / max(sum(copier.pieces.values()), 1)  # of a sample, in each row of a piece
     done = 0
     threads = ThreadPoolExecutor(workers)
     try:
         with Progress("Copying") as progress:
             for future in as_completed([threads.submit(write, piece) for piece in left]):
-                done += len(future.result().rows)
-                progress.show(Status(done // len(plan.bundles), 0, 0, done / total, 0, 0))
+                done += future.result()
+                progress.show(Status(round(done * share), 0, 0, done / total, 0, 0))
     finally:
         threads.shutdown(cancel_futures=True)
     return notes
@@ -142,7 +151,7 @@ def _file_sizes(store: Store) -> dict[str, int]:
     return {f"{layout.SHARDS}/{entry.name}": entry.size for entry in store.entries(layout.SHARDS, recursive=True)}
 
 
-def _write_manifest(store: Store, plan: CopyPlan, footer: Footer, scratch: str) -> None:
+def _write_manifest(store: Store, copier: Copier, footer: Footer, scratch: str) -> None:
     sizes = _file_sizes(store)
     if wrong := [store.where(path) for path, size in footer.file_sizes().items() if sizes.get(path) != size]:
         raise StorageError(f"These files did not arrive whole: {show_some(wrong, limit=3)}. Run the same copy again.")
@@ -153,7 +162,7 @@ def _write_manifest(store: Store, plan: CopyPlan, footer: Footer, scratch: str) 
     staged = store.stage(layout.MANIFESTS, scratch)
     try:
         with writing(staged):
-            manifest.write_manifest(os.path.join(staged, os.path.basename(path)), footer, row_groups(plan))
+            copier.write_manifest(os.path.join(staged, os.path.basename(path)), footer)
         store.publish(staged, layout.MANIFESTS)
     finally:
         shutil.rmtree(staged, ignore_errors=True)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 import numpy as np
 
 from featcache.dataset import rows as view_rows
-from featcache.dataset.copying.chunks import ChunkReader
+from featcache.dataset.copying.chunks import BLOCK, REMOTE_BLOCK, ChunkReader
 from featcache.dataset.copying.pieces import Lot, Piece, cut, lots_of
 from featcache.format import layout
 from featcache.format.chunks import record
@@ -23,8 +24,6 @@ from featcache.format.shard_writer import Features, LayoutHints, ShardWriter
 from featcache.storage import Store
 from featcache.storage.local import writing
 
-_BLOCK = 4 << 20  # bytes that a thread holds at once
-_REMOTE_BLOCK = 16 << 20
 _MOST_RUNS = 128  # of a piece. Each is an entry in the footer, which every `open` reads.
 
 
@@ -56,6 +55,28 @@ def _holds_more(lot: Lot) -> bool:
     return any(producer in packed and name not in lot.reader.features for name, producer in features.items())
 
 
+@contextmanager
+def staging(store: Store, shard: str, scratch: str) -> Iterator[str]:
+    """A folder to fill, which then becomes that shard."""
+    path = f"{layout.SHARDS}/{shard}"
+    staged = store.stage(path, scratch)
+    try:
+        with writing(staged):
+            yield staged
+        # Nothing here was costly to make, and the next copy replaces a file that a crash has cut off.
+        store.publish(staged, path, durable=False)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def describe(folder: str, arrays: Sequence[Array], rows: int) -> None:
+    """Write all of a shard but its chunks."""
+    Path(folder, "zarr.json").write_bytes(GROUP)
+    for array in arrays:
+        Path(folder, array.name).mkdir()
+        Path(folder, array.name, "zarr.json").write_bytes(array.metadata(rows))
+
+
 class _PieceWriter:
     def __init__(self, store: Store, piece: Piece, chunks: ChunkReader, scratch: str) -> None:
         self._store = store
@@ -63,18 +84,8 @@ class _PieceWriter:
         self._chunks = chunks
         self._scratch = scratch
 
-    @contextmanager
-    def _staging(self, number: int) -> Iterator[str]:
-        """A folder to fill, which then becomes the piece's shard of that number."""
-        path = f"{layout.SHARDS}/{shard_name(self._piece.name, number)}"
-        staged = self._store.stage(path, self._scratch)
-        try:
-            with writing(staged):
-                yield staged
-            # Nothing here was costly to make, and the next copy replaces a file that a crash has cut off.
-            self._store.publish(staged, path, durable=False)
-        finally:
-            shutil.rmtree(staged, ignore_errors=True)
+    def _staging(self, number: int) -> AbstractContextManager[str]:
+        return staging(self._store, shard_name(self._piece.name, number), self._scratch)
 
     def move(self, number: int, arrays: tuple[Array, ...], lots: list[Lot]) -> CopiedShard:
         """A shard of these lots' chunks."""
@@ -82,8 +93,8 @@ class _PieceWriter:
         blocks = list(_blocks(lots, count))
         sizes = []
         with self._staging(number) as folder:
+            describe(folder, arrays, count)
             for place, array in enumerate(arrays):
-                os.mkdir(os.path.join(folder, array.name))
                 with open(os.path.join(folder, array.file_name), "wb", buffering=1 << 18) as file:
                     lengths = []
                     for own, rows in blocks:
@@ -92,10 +103,6 @@ class _PieceWriter:
                         lengths.append(chunks.lengths)
                     file.write(make_index(np.concatenate(lengths)))
                     sizes.append(file.tell())
-                with open(os.path.join(folder, array.name, "zarr.json"), "wb") as file:
-                    file.write(array.metadata(count))
-            with open(os.path.join(folder, "zarr.json"), "wb") as file:
-                file.write(GROUP)
         return CopiedShard(shard_name(self._piece.name, number), count, list(arrays), sizes)
 
     def encode(self, lots: list[Lot], count: int) -> list[CopiedShard]:
@@ -136,7 +143,7 @@ class _PieceWriter:
 def _blocks(lots: list[Lot], count: int) -> Iterator[tuple[list[Lot], int]]:
     """Consecutive samples, few enough to hold: their lots, with places counted from the first, and their number."""
     is_direct = all(lot.reader.source.is_direct for lot in lots)
-    for start, stop in cut(lots, count, _BLOCK if is_direct else _REMOTE_BLOCK):
+    for start, stop in cut(lots, count, BLOCK if is_direct else REMOTE_BLOCK):
         within = [lot.at(slice(*lot.places.searchsorted([start, stop]))) for lot in lots]
         yield [lot._replace(places=lot.places - start) for lot in within if len(lot.places)], stop - start
 

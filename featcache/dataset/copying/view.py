@@ -1,4 +1,4 @@
-"""A copy's manifest: its footer from the pieces' notes, and its rows from the view."""
+"""Any view: new shards from its pieces, and a new manifest from their notes and its keys and tags."""
 
 from __future__ import annotations
 
@@ -8,15 +8,38 @@ import numpy as np
 import pyarrow as pa
 
 from featcache.dataset import stored
-from featcache.dataset.copying.pieces import CopyPlan
+from featcache.dataset.copying.chunks import ChunkReader
+from featcache.dataset.copying.pieces import CopyPlan, plan_copy
+from featcache.dataset.copying.shards import write_piece
+from featcache.dataset.dataset import Dataset
+from featcache.format import manifest
 from featcache.format.copy_note import CopiedShard, CopyNote
 from featcache.format.manifest import ROW_GROUP, Footer, Runs, arrow_schema
 from featcache.format.shard import Array
+from featcache.storage import Store
 
 _WINDOW = 16 * ROW_GROUP  # rows that are read at once. For each window, a shuffled view reads all of its manifests.
 
 
-def footer_of(plan: CopyPlan, notes: dict[str, CopyNote]) -> Footer:
+class ViewCopier:
+    def __init__(self, view: Dataset) -> None:
+        self._plan = plan_copy(view)
+        self._pieces = {piece.name: piece for piece in self._plan.pieces}
+        self._chunks = ChunkReader()
+        self.name = self._plan.name
+        self.pieces = {name: len(piece.rows) for name, piece in self._pieces.items()}
+
+    def write_piece(self, piece: str, store: Store, scratch: str) -> CopyNote:
+        return write_piece(store, self._pieces[piece], self._chunks, scratch)
+
+    def footer(self, notes: dict[str, CopyNote]) -> Footer:
+        return _footer_of(self._plan, notes)
+
+    def write_manifest(self, file: str, footer: Footer) -> None:
+        manifest.write_manifest(file, footer, _row_groups(self._plan))
+
+
+def _footer_of(plan: CopyPlan, notes: dict[str, CopyNote]) -> Footer:
     shards: list[CopiedShard] = []
     tables = {bundle.producer: [np.zeros((3, 0), np.uint32)] for bundle in plan.bundles}
     for piece in plan.pieces:
@@ -51,7 +74,7 @@ def _tag_types(plan: CopyPlan) -> dict[str, str]:
     return {name: chain.tag_type(name) or "" for name in chain.tag_names}
 
 
-def row_groups(plan: CopyPlan) -> Iterator[pa.Table]:
+def _row_groups(plan: CopyPlan) -> Iterator[pa.Table]:
     columns = arrow_schema(_tag_types(plan))
     for start in range(0, len(plan.view), _WINDOW):
         window = plan.view[start : start + _WINDOW]
