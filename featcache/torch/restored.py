@@ -54,7 +54,7 @@ class RestoredCollator(Collator):
         if len(set(map(type, values))) > 1:
             raise _misfit(field.name, "types", (type(value).__name__ for value in values))
         batch = copy.copy(values[0])  # its __init__ may check or convert what it is given
-        for name in fields_of(batch) or ():
+        for name in {**(fields_of(batch) or {}), **getattr(batch, "__dict__", {})}:
             column = [getattr(value, name) for value in values]
             object.__setattr__(batch, name, self._collate(column, self._inner(field, name, name, named=False)).batch)
         return _Collated(batch, {})

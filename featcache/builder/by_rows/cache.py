@@ -14,6 +14,7 @@ from featcache.builder.by_rows.item_form import ItemMaker, UnknownClass
 from featcache.builder.by_rows.items import FORM, DatasetMaker, Items
 from featcache.causes import users_code
 from featcache.dataset import dataset as datasets
+from featcache.dataset.chain import Restorer
 from featcache.dataset.dataset import Dataset
 from featcache.errors import BuildError, UsageError
 from featcache.format import document
@@ -164,13 +165,14 @@ def _warn_if_frozen(stored: Dataset) -> None:
         )
 
 
-class _Restorer:
+class _Restorer(Restorer):
     """A Dataset's transform. Where items have several forms, each sample brings the name of its own."""
 
     def __init__(self, makers: dict[str, ItemMaker], then: Callable[[Any], object] | None) -> None:
         self._makers = makers
         self._only = next(iter(makers.values())) if len(makers) == 1 else None
         self._then = then
+        self.changes_values = then is not None
 
     def __call__(self, sample: Mapping[str, Any]) -> object:
         item = (self._only or self._makers[sample[FORM]])(sample)
