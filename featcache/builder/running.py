@@ -81,7 +81,7 @@ def compute(
         writing = writing._replace(spare_failures=spare_failures(budget, int(limit), len(outlook.plan)))
     config = worker_config(node, outlook.inputs, writing, outlook.plan.producers, _first_stream(node, outlook))
     with Progress("Building", beside_job=node.pool.is_inline) as progress:
-        supervisor = Supervisor(node.pool, config, source, node.limits, watch, receive, splits=splits)
+        supervisor = Supervisor(node.pool, config, source, node.limits, watch, receive=receive, splits=splits)
         try:
             supervisor.run()
         except (KeyboardInterrupt, SystemExit):
