@@ -83,7 +83,7 @@ class SimulatedNode:
         options, placement = Options(out, inputs, **flags), Placement(rank, num_nodes, "a simulation")
         run = layout.new_id()[: layout.RUN]
         self.node = node = Node(
-            stages, options, placement, store, layout.check_out(store), None, run, reaches_of(stages), {}
+            stages, options, placement, store, layout.check_out(store), None, run, inputs, None, reaches_of(stages), {}
         )
         with contextlib.redirect_stderr(self.said):
             found = find_node_inputs(node)
