@@ -28,6 +28,8 @@ def announce(node: Node, outlook: Outlook) -> None:
     left = int(outlook.left.sum())
     total = len(outlook.plan)
     share = show_count(total, "input") if node.placement.recorded_nodes <= 1 else f"{own:,} of {total:,} inputs"
+    if node.rows and (rows := int(outlook.plan.sizes.sum())) > total:
+        share += f" (blocks of the {rows:,} rows)"
     text = f"{node.stages.name}: {share}, {own - left:,} done, {left:,} to do"
     if outlook.changed:
         text += f" ({outlook.changed:,} changed)"

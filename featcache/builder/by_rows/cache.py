@@ -16,16 +16,20 @@ from featcache.causes import users_code
 from featcache.dataset import dataset as datasets
 from featcache.dataset.chain import Restorer
 from featcache.dataset.dataset import Dataset
+from featcache.dataset.stored import numbering
 from featcache.errors import BuildError, UsageError
 from featcache.format import document
 from featcache.format.tags import VARIES
+from featcache.inputs.find import Inputs
 from featcache.inputs.rows.api import GivenRows
 from featcache.inputs.rows.datasets import DatasetRows, check_map_style
+from featcache.inputs.rows.source import Finding
 from featcache.job.api import Sample
 from featcache.job.blocks import MapStyleDataset
-from featcache.job.describe.datasets import length_of, order_of
+from featcache.job.describe.datasets import length_of
 from featcache.job.fingerprint.reach import BehindRows
 from featcache.job.fingerprint.values import is_plain
+from featcache.storage.secrets import public_url
 
 _FIRST_INDICES = 16
 _IN_OUR_WORDS = {
@@ -66,7 +70,7 @@ def cache(
         raise UsageError(f"version is a {type(version).__name__}. Give a number or text.")
     if transform is not None and not callable(transform):
         raise UsageError(f"transform must be a function of one item; got {transform!r}.")
-    source = _CachedRows(dataset, is_pinned=version is not None)
+    source = _CachedRows(dataset, is_pinned=version is not None, is_decided=keep or rebuild)
     job: Any = partial(cached_dataset, indices=source.first_indices)
     job.version = version
     try:
@@ -86,6 +90,10 @@ def cache(
         raise type(error)(_reworded(str(error))).with_traceback(None) from error.__cause__
     opener = partial(datasets.open, path, storage_options=storage_options)
     stored = opener()
+    if numbering(stored) != source.order:
+        raise BuildError(
+            f"Another process has just built {public_url(os.fspath(path))} from a dataset with other rows.{_SEED_IT}"
+        )
     _warn_if_frozen(stored)
     return _with_forms(stored, opener, source, transform)
 
@@ -96,7 +104,7 @@ def cached_dataset(item: Sample, indices: str = "") -> Sample:
 
 
 class _CachedRows(DatasetRows):
-    def __init__(self, given: Any, *, is_pinned: bool) -> None:
+    def __init__(self, given: Any, *, is_pinned: bool, is_decided: bool) -> None:
         is_maker = isinstance(given, type) or (callable(given) and not hasattr(given, "__getitem__"))
         self._maker = DatasetMaker(given) if is_maker else None
         original = given() if is_maker else given
@@ -107,15 +115,28 @@ class _CachedRows(DatasetRows):
         check_map_style(original, "fc.cache")
         super().__init__(original, None)
         self._is_pinned = is_pinned
+        self._is_decided = is_decided  # what to do about a change
         with users_code("The dataset failed while it was looked at."):
             self.dataset = Items(self._maker or original, length_of(original))
             if self._maker:
-                self._maker.order = order_of(original)
+                self._maker.order = self.order
 
     @property
     def first_indices(self) -> str:
         found = list(_first_indices(self.original))
         return "#" + document.digest(found) if found else ""
+
+    def inputs(self, finding: Finding) -> Inputs:
+        """Under a version no probe runs, so none would see that the same items come in another order."""
+        found = super().inputs(finding)
+        is_as_long = sum(finding.earlier.values()) == found.sizes.sum()
+        is_other = is_as_long and finding.earlier_numbering not in ("", found.numbering)
+        if is_other and self._is_pinned and not self._is_decided:
+            raise BuildError(
+                "The cache was built from a dataset with other rows, or with these in another order. Pass rebuild=True "
+                f"to compute them again, or keep=True if the stored items stand. Nothing was changed.{_SEED_IT}"
+            )
+        return found
 
     def behind(self, out: str) -> BehindRows:
         values, files, _ = super().behind(out)

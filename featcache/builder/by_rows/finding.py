@@ -40,4 +40,7 @@ def finding_of(
     position = placement.rank / placement.num_nodes
     if placement.is_elastic and placement.num_nodes == 1:
         position = random.SystemRandom().random()
-    return Finding(earlier, not node.stages.calls_samples, Memos(node.store, may_write, position), find_files)
+    numbering = plans[0].numbering if plans else ""
+    return Finding(
+        earlier, numbering, not node.stages.calls_samples, Memos(node.store, may_write, position), find_files
+    )

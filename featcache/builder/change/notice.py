@@ -272,6 +272,11 @@ def compare_with_others(node: Node, outlook: Outlook, provenance: Provenance, *,
             return
 
 
+def compare_with_makers(node: Node, outlook: Outlook, provenance: Provenance) -> None:
+    """For a caller who goes on to read the cache in place of its own dataset. Others may have built all of it."""
+    _compare(node, outlook, provenance, reviews_of(node, outlook.ledger, outlook.present, in_full=True))
+
+
 def _unlinked(reviews: Sequence[Review]) -> int:
     """The groups of makers that are yet to be compared with this run, of the producers that have several."""
     mixed = [review for review in reviews if review.history.uncompared()]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from featcache.builder.change.notice import compare_with_others, note_outputs
+from featcache.builder.change.notice import compare_with_makers, compare_with_others, note_outputs
 from featcache.builder.conclusion import index_cache, report_of
 from featcache.builder.elastic.agreement import refuse_another_plan, refuse_other_listings
 from featcache.builder.elastic.coordinator import Coordinator, Ending
@@ -42,6 +42,9 @@ def build_elastically(node: Node, outlook: Outlook, provenance: Provenance, stor
             remainder = _with_the_rest_done(node, remainder, store, heart)
         outlook = remainder.outlook
         note_outputs(node, outlook.present, provenance)
+        if node.stages.dataset is not None:
+            refuse_another_plan(outlook, store)
+            compare_with_makers(node, outlook, provenance)
         if _is_indexed(store, outlook):
             refuse_other_listings(node, outlook, in_full=False)
             return report_of(node, outlook, store, is_indexed=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from featcache.errors import UsageError
@@ -70,6 +70,10 @@ class DatasetRows(RowSource):
         self.dataset = dataset
         self.original = dataset  # the caller's, where the workers are given something else
 
+    @cached_property
+    def order(self) -> str:
+        return order_of(self.original)
+
     def behind(self, out: str) -> BehindRows:
         # In a tuple, a number of six digits is not taken for a clock.
         values = {"dataset": self.original, "len(dataset)": (length_of(self.original),)}
@@ -83,7 +87,7 @@ class DatasetRows(RowSource):
             found.append(ScannedBlock(start, min(cutting.size_at("", start)[0], length - start), 0, 0, 0))
             start += found[-1].size
         blocks = blocks_of(Scan(table_of(found)), self.keying, partial(DatasetBlock, self.keying))
-        return as_inputs(blocks, "The dataset", order_of(self.original) if self.keying.column is None else "")
+        return as_inputs(blocks, "The dataset", self.order if self.keying.column is None else "")
 
 
 class HuggingFaceRows(RowSource):

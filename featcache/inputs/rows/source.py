@@ -27,6 +27,7 @@ class Finding(NamedTuple):
     """What a source needs of the build."""
 
     earlier: Mapping[str, int]  # the sizes of the inputs of the cache's plan, by name
+    earlier_numbering: str
     row_is_sample: bool
     memos: Memos
     find_files: Callable[[object], Inputs]

@@ -71,6 +71,7 @@ KNOWN: dict[str, Callable[[Any], object]] = {
     "omegaconf": _omegaconf,
     "tokenizers": lambda value: json.dumps(json.loads(value.__getstate__()), sort_keys=True),
     "datasets": lambda value: getattr(value, "_fingerprint", None),
+    "litdata": lambda value: value._reader.config._chunks if type(value).__name__ == "Cache" else None,
     "featcache": lambda value: [value.digest, value.features, value.transform] if hasattr(value, "digest") else None,
     "h5py": lambda value: [opened_text(value.file.filename), value.name],
     "tarfile": lambda value: opened_text(value.name) if hasattr(value, "fileobj") else None,

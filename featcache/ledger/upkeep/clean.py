@@ -63,7 +63,7 @@ def find_litter(store: Store, older_than: float) -> Litter:
     # Files first, then runs, then receipts: whoever wrote a listed file is live now, or has written its receipt.
     files_in = {
         folder: store.entries(folder)
-        for folder in ("", SHARDS, RECEIPTS, MANIFESTS, PLANS, PROVENANCE, layout.PROGRESS)
+        for folder in ("", SHARDS, RECEIPTS, MANIFESTS, PLANS, PROVENANCE, layout.PROGRESS, layout.SCANS)
     }
     sizes = {entry.name: entry.size for entry in store.entries(SHARDS, recursive=True)}
     has_claims = any(entry.name == layout.CLAIMS for entry in files_in[""])

@@ -274,3 +274,42 @@ def test_ranks_share_the_work_and_wait_for_none_that_is_absent():
     assert len(first) == 1 and set(calls) == {"0", "1"} and len(calls) < 140
     assert run("2") == first
     assert Path("calls").read_text().split() == calls
+
+
+def test_another_order_is_refused_under_a_version():
+    fc.cache(lambda: Locked([1, 2, 3]), "cache", version=1, workers=0)
+    with pytest.raises(fc.BuildError, match="another order"):
+        fc.cache(lambda: Locked([1, 3, 2]), "cache", version=1, workers=0)
+    assert fc.cache(lambda: Locked([1, 3, 2]), "cache", version=1, rebuild=True, workers=0)[1] == {"n": 3}
+
+
+WAITING = """
+    import os, sys, time
+    import featcache as fc
+
+    class Gated:
+        def __init__(self, value): self.value = value
+        def __len__(self): return 1
+        def __getitem__(self, index):
+            os.makedirs("begun", exist_ok=True)
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+            return self.value
+
+    value = int(sys.argv[1])
+    assert fc.cache(Gated(value), "cache", workers=1)[0] == value
+"""
+
+
+def test_a_rank_that_computed_nothing_still_sees_that_its_dataset_differs(project):
+    Path("train.py").write_text(textwrap.dedent(WAITING))
+    first = subprocess.Popen([sys.executable, "train.py", "1"])
+    try:
+        project.until(Path("begun").exists)
+        second = subprocess.Popen([sys.executable, "train.py", "2"], stderr=subprocess.PIPE, text=True)
+        assert any("to do" in line for line in second.stderr)
+    finally:
+        Path("go").touch()
+    assert "dataset.value: 1 → 2" in second.stderr.read()
+    first.wait()
+    assert second.wait() == 1
