@@ -5,6 +5,7 @@ from __future__ import annotations
 from featcache.dataset.chain import Chain
 from featcache.dataset.source import Source
 from featcache.format import document
+from featcache.format.manifest import UNNUMBERED
 
 _GUESS = "?"  # begins a numbering whose source is not known
 
@@ -25,6 +26,8 @@ def is_guess(numbering: str) -> bool:
 def _numbering_of_cache(source: Source) -> str:
     """A cache of `inputs=range(n)` cannot tell what it counts. It is named by its features, which stay as it grows."""
     footer = source.footer
+    if footer.numbering == UNNUMBERED:
+        return ""
     if footer.numbering or not source.is_counted:
         return footer.numbering
     return _GUESS + document.digest(footer.features)

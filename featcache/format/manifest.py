@@ -28,6 +28,7 @@ from featcache.format.tags import KEY_HASH, TYPES, arrow_type
 from featcache.storage import LocalStore, Store
 
 ROW_GROUP = 65_536  # rows; one group of keys is what `ds.key(i)` reads
+UNNUMBERED = "-"  # in place of a numbering: the keys are no row numbers, though they may look so
 _FIRST_READ = 1 << 18
 _FIRST_SIZE = 2  # the column of `shard_table` where the files' sizes begin
 _FOOTER, _VERSION, _CHECKSUMS = b"featcache", b"featcache.format", b"featcache.checksums"
@@ -155,7 +156,7 @@ class Footer:
         `retagged` tells where the tags come from, if not all are from the shards' own receipts.
         """
         runs = [runs.stored() for runs in self.runs]
-        numbering = [{"numbering": self.numbering}] if self.numbering else []
+        numbering = [{"numbering": self.numbering}] if self.numbering not in ("", UNNUMBERED) else []
         return document.digest(self._facts(), self.shard_ids, self.shard_table, *runs, *retagged, *numbering)
 
     def dump(self) -> bytes:

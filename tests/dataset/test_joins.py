@@ -156,6 +156,13 @@ def test_caches_of_a_range_join_with_a_warning(tmp_path):
         sides[0].with_tags({"key": [1, 2], "label": [5, 6]})
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_ids_that_count_from_zero_are_no_row_numbers(tmp_path):
+    fc.build(lambda row: row, tmp_path / "a", inputs=fc.rows([{"id": n} for n in range(5)], key="id"), workers=1)
+    for ds in (fc.open(tmp_path / "a"), fc.copy(fc.open(tmp_path / "a")[:3], tmp_path / "copy")):
+        assert ds.with_tags({"key": [2], "label": [5]}).filter(label=5)[0] == {"id": 2}
+
+
 @pytest.mark.parametrize("options", [{"missing": "fill"}, {"clash": True}, {"transform": 3}])
 def test_bad_options(cache, options):
     with pytest.raises(fc.UsageError, match=next(iter(options))):

@@ -14,7 +14,7 @@ from featcache.dataset.copying.shards import write_piece
 from featcache.dataset.dataset import Dataset
 from featcache.format import manifest
 from featcache.format.copy_note import CopiedShard, CopyNote
-from featcache.format.manifest import ROW_GROUP, Footer, Runs, arrow_schema
+from featcache.format.manifest import ROW_GROUP, UNNUMBERED, Footer, Runs, arrow_schema
 from featcache.format.shard import Array
 from featcache.storage import Store
 
@@ -63,7 +63,7 @@ def _footer_of(plan: CopyPlan, notes: dict[str, CopyNote]) -> Footer:
         shard_ids=np.frombuffer(bytes.fromhex("".join(shard.name for shard in shards)), np.uint8).reshape(-1, 12),
         shard_table=table,
         runs=[Runs.load([producer], np.hstack(runs)) for producer, runs in tables.items()],
-        numbering=stored.numbering(plan.view),
+        numbering=stored.numbering(plan.view) or UNNUMBERED,
     )
     footer.digest = footer.digest_with([plan.name])
     return footer

@@ -9,7 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from featcache.format import schema
-from featcache.format.manifest import Footer, Runs, TagRows
+from featcache.format.manifest import UNNUMBERED, Footer, Runs, TagRows
+from featcache.format.plan import Plan
 from featcache.format.receipt import read_rows
 from featcache.format.schema import Schema
 from featcache.format.shard import Array
@@ -42,12 +43,18 @@ def footer_of(store: Store, ledger: Ledger, unfinished: int) -> Footer:
         shard_ids=packed_ids(receipts.ids[used]),
         shard_table=table,
         runs=_shared([_runs([name], pieces, numbers) for name, pieces in zip(ids, by_producer)]),
-        numbering=ledger.plan.numbering,
+        numbering=_numbering(ledger.plan),
     )
     if len(retagged):
         footer.tag_rows = TagRows(packed_ids(receipts.ids[tagging]), _runs([], tag_pieces, tag_numbers))
     footer.digest = footer.digest_with([name.decode() for name in retagged.tolist()])
     return footer
+
+
+def _numbering(plan: Plan) -> str:
+    """A file or a block of rows may be named by a number, as the items of a range are. Only those have no size."""
+    looks_counted = len(plan) and plan.sizes[0] and plan.name(0).isdecimal()
+    return plan.numbering or (UNNUMBERED if looks_counted else "")
 
 
 def _numbered(receipts: Ints, count: int) -> tuple[Ints, NDArray[np.uint32]]:
