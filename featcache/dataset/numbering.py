@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
+
 from featcache.dataset.chain import Chain
 from featcache.dataset.source import Source
 from featcache.format import document
 from featcache.format.manifest import UNNUMBERED
 
+_ROW_NUMBER = re.compile(r"(.+\.\w+/)?\d+(/\d+)*")  # as in 17, corpus.jsonl/17, and 17/2 for one of a row's samples
 _GUESS = "?"  # begins a numbering whose source is not known
 
 
@@ -28,6 +31,6 @@ def _numbering_of_cache(source: Source) -> str:
     footer = source.footer
     if footer.numbering == UNNUMBERED:
         return ""
-    if footer.numbering or not source.is_counted:
-        return footer.numbering
-    return _GUESS + document.digest(footer.features)
+    if footer.numbering:  # a job may have given its rows keys of its own
+        return footer.numbering if not footer.rows or _ROW_NUMBER.fullmatch(source.key(0)) else ""
+    return _GUESS + document.digest(footer.features) if source.is_counted else ""

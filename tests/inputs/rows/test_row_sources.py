@@ -268,3 +268,10 @@ def test_row_numbers_join_only_where_they_count_the_same_rows():
     assert fc.join([fc.open("a"), fc.open("b")])[299] == {"a": 299, "b": 299}
     with pytest.raises(fc.UsageError, match="row numbers"):
         fc.join([fc.open("a"), fc.open("c")])
+
+
+def test_keys_that_a_job_gives_its_rows_are_no_row_numbers():
+    rows = numbered(5)
+    build(lambda row: fc.Sample(f"id{row['n']}", {"a": row["n"]}), rows, "a")
+    build(lambda row: fc.Sample(f"id{row['n']}", {"b": row["n"]}), rows[::-1], "b")
+    assert fc.join([fc.open("a"), fc.open("b")])["id1"] == {"a": 1, "b": 1}
