@@ -1,48 +1,89 @@
-"""The nuplan recipe against the devkit's own caching, on synthetic logs of real size with indexes, with one worker.
+"""The nuplan recipe against the devkit's own caching, on a synthetic log and map of real size, with one worker.
 
-The devkit pins Python 3.9 and numpy 1.23, so it lives in an environment of its own, with featcache's dependencies
-beside it. Name that environment's Python with --python or NUPLAN_PYTHON, and both sides run in it. Without the
-devkit, only featcache's own figures are given.
+The log and map come from the scripts in $FEATCACHE_TEST_DATA/nuplan (default ../shared), which need geopandas; without
+those, from jobs/make_nuplan_map.py, whose map is far sparser. The devkit lives in an environment of its own, with
+featcache's dependencies beside it. Name that environment's Python with --python or NUPLAN_PYTHON, and both sides run in
+it. Each other side runs only where it is installed.
 """
 
 from __future__ import annotations
 
 import contextlib
+import gzip
+import json
 import os
+import pickle
 import shutil
+import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 import psutil
 
 import featcache as fc
-from benchmarks.report import ROOT, Target, arguments, folder_bytes, log, number, table, targets, work_folder
-from jobs.make_nuplan_logs import write_logs
+from benchmarks.report import ROOT, Target, arguments, log, number, table, targets, work_folder
+from featcache.recipes.nuplan.compare.difference import field_gaps
+from featcache.recipes.nuplan.log import Log
+from jobs.make_nuplan_map import write_logs_and_maps
 
-FULL_SET = 19_000_000
-LOGS = 2
-THINNED = "timestamp_threshold_s=8"
-BUILDERS = "builders=benchmarks.nuplan_baseline:builders"
+SCRIPTS = (ROOT / os.environ.get("FEATCACHE_TEST_DATA", "../shared") / "nuplan").resolve()
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+PLANTF = ("native=plantf", "plantf_float32=true")
+THINNED = "timestamp_threshold_s=8"
+FEW = 60  # scenarios, where all of them would take many minutes
+
+BUILDERS = {
+    "plantf": "planTF's builder",
+    "pluto": "PLUTO's builder",
+    "vector_model": "the devkit's `vector_map`, `agents` and `trajectory` builders",
+    "vector_set_map": "the devkit's `vector_set_map` builder",
+}
 
 
-class Build(NamedTuple):
-    seconds: float  # of CPU, in all its processes
-    elapsed: float
+class Case(NamedTuple):
+    name: str
+    builders: str  # a function of nuplan_baseline
+    settings: tuple[str, ...] | None  # of the native features; None runs the builders themselves
+    apart: int | None  # frames; with None, the settings choose, start-up counts, and the devkit takes only a few
+    target: float
+    most: int | None = None  # scenarios
+
+
+CASES = [
+    Case("native `plantf`", "plantf", PLANTF, 19, 50),
+    Case("native `plantf`, 160 frames apart", "plantf", PLANTF, 160, 25),
+    Case(
+        "native `vector_map`, `agents`, `trajectory`", "vector_model", ("native=vector_map,agents,trajectory",), 19, 30
+    ),
+    Case("native `vector_set_map`", "vector_set_map", ("native=vector_set_map",), 19, 30),
+    Case("native defaults, every frame", "builders", (), None, 100),
+    Case(f"native defaults, `{THINNED}`", "builders", (THINNED,), None, 10),
+    Case(BUILDERS["plantf"], "plantf", None, 19, 2, FEW),
+    Case(BUILDERS["pluto"], "pluto", None, 19, 1.7, FEW),
+    Case(BUILDERS["vector_model"], "vector_model", None, 19, 1.8, 2 * FEW),
+]
+
+
+class Cost(NamedTuple):
+    """Of one sample, on one side."""
+
+    seconds: float  # of CPU, in all processes
+    size: float  # on disk
+    start: float  # the CPU seconds that are not counted: up to the end of the first sample
+    peak: int = 0  # the greatest resident size of any one process
+
+    def of(self, samples: float) -> tuple[float, float]:
+        """Core-hours, and gigabytes."""
+        return samples * self.seconds / 3600, samples * self.size / 1e9
+
+
+class Result(NamedTuple):
     samples: int
-    size: int
-    peak: int  # the greatest resident size of any one process
-
-    @property
-    def rate(self) -> float:
-        return self.samples / self.seconds
-
-
-def children_seconds() -> float:
-    return os.times().children_user + os.times().children_system
+    ours: Cost
+    devkits: Cost | None
 
 
 def disk_bytes(folder: Path) -> int:
@@ -50,98 +91,164 @@ def disk_bytes(folder: Path) -> int:
     return sum(512 * path.lstat().st_blocks for path in folder.rglob("*"))
 
 
-def build(python: str, logs: Path, out: Path, *settings: str) -> Build:
-    """The whole command, from its start to the written manifest."""
-    log(f"featcache build nuplan {' '.join(settings):.100}")
-    shutil.rmtree(out, ignore_errors=True)
-    command = [python, "-m", "featcache", "build", "nuplan", "--inputs", logs, "--out", out, "--workers", "1"]
-    command += [word for setting in settings for word in ("--set", setting)]
-    start, spent, peak = time.perf_counter(), children_seconds(), 0
-    process = psutil.Popen(command, cwd=ROOT, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            peak = max(peak, *(one.memory_info().rss for one in [process, *process.children(recursive=True)]))
-        time.sleep(0.05)
-    if process.returncode:
-        sys.exit(f"The build ended with status {process.returncode}.")
-    return Build(children_seconds() - spent, time.perf_counter() - start, len(fc.open(out)), disk_bytes(out), peak)
+class Bench:
+    def __init__(self, work: Path, python: str, models: dict[str, str | None], *, quick: bool) -> None:
+        self.work, self.python, self.models, self.quick = work, python, models, quick
+        self.has_devkit = self._imports("nuplan.planning")
+        seconds, agents, streets = (56, 20, 4) if quick else (400, 100, 50)
+        self.maps, self.cache = work / "maps", work / "cache"
+        self.data = f"One synthetic log of {seconds} s with up to {agents} objects a frame, on "
+        if (SCRIPTS / "make_map.py").exists() and self._imports("geopandas, pyogrio"):
+            sizes = ["--logs", 1, "--seconds", seconds, "--agents", agents, "--index"]
+            self._run(SCRIPTS / "make_logs.py", work / "logs", *sizes)
+            self._run(SCRIPTS / "make_map.py", work / "logs", work, "--streets", streets)
+            self.logs = work / "map-logs"
+            self.data += f"a grid of {streets} streets"
+        else:
+            write_logs_and_maps(work, logs=1, seconds=seconds, agents=agents)
+            self.logs = work / "logs"
+            self.data += "a map of its own road alone, which makes the map features smaller and cheaper than real ones"
+
+    def _run(self, *words: object) -> None:
+        subprocess.run([self.python, *map(str, words)], cwd=ROOT, stdout=subprocess.DEVNULL, check=True)
+
+    def _imports(self, modules: str) -> bool:
+        return not subprocess.run([self.python, "-c", f"import {modules}"], cwd=ROOT, capture_output=True).returncode
+
+    def has_other_side(self, case: Case) -> bool:
+        return self.has_devkit and self.models.get(case.builders, "") is not None
+
+    def _environment(self, case: Case) -> dict[str, str]:
+        """planTF and PLUTO are both the package `src`."""
+        path = [self.models.get(case.builders), os.environ.get("PYTHONPATH")]
+        return {**ENVIRONMENT, "PYTHONPATH": os.pathsep.join(filter(None, path)), "PYTHONWARNINGS": "ignore"}
+
+    def tokens(self, case: Case) -> list[str]:
+        """In time order, without those on whose routes planTF's and PLUTO's builders raise."""
+        with contextlib.closing(Log(str(next(self.logs.glob("*.db"))))) as drive:
+            frames = list(drive.scenario_frames())[:: case.apart]
+            if case.builders in self.models:
+                frames = [frame for frame in frames if not {"", 999} & set(drive.route(frame))]
+            return [drive.tokens[frame] for frame in frames][: 6 if self.quick else case.most]
+
+    def build(self, case: Case, tokens: list[str]) -> tuple[float, int]:
+        """The whole command's CPU seconds, from its start to the written manifest, and its largest process."""
+        shutil.rmtree(self.cache, ignore_errors=True)
+        own = [f"builders=benchmarks.nuplan_baseline:{case.builders}"] if case.settings is None else case.settings
+        settings = [*own, f"map_root={self.maps}", *([f"scenario_tokens={','.join(tokens)}"] if tokens else [])]
+        command = [self.python, "-m", "featcache", "build", "nuplan", "--inputs", self.logs, "--out", self.cache]
+        command += ["--workers", "1", *(word for setting in settings for word in ("--set", setting))]
+        before, peak = os.times(), 0
+        process = psutil.Popen(command, cwd=ROOT, env=self._environment(case), stdout=subprocess.DEVNULL)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, *(one.memory_info().rss for one in [process, *process.children(recursive=True)]))
+            time.sleep(0.1)
+        if process.returncode:
+            sys.exit(f"The build ended with status {process.returncode}.")
+        after = os.times()
+        return after.children_user + after.children_system - before.children_user - before.children_system, peak
+
+    def ours(self, case: Case, tokens: list[str]) -> Cost:
+        """Builds of the first scenario and of all take turns. The last stays, to be compared."""
+        starts, wholes, peaks = [], [], []
+        for _ in range(1 if self.quick else 2 if case.settings is None else 5):
+            starts.append(self.build(case, tokens[:1])[0])
+            seconds, peak = self.build(case, tokens)
+            wholes.append(seconds)
+            peaks.append(peak)
+        start = statistics.median(starts)
+        seconds = abs(statistics.median(wholes) - start) + 1e-3  # in a quick run, the difference is noise
+        return Cost(seconds / (len(tokens) - 1), disk_bytes(self.cache) / len(tokens), start, max(peaks))
+
+    def measure(self, case: Case) -> Result:
+        log(case.name)
+        if case.apart is None:
+            seconds, peak = self.build(case, [])
+            tokens = fc.open(self.cache).tags["key"].to_pylist()
+            ours = Cost(seconds / len(tokens), disk_bytes(self.cache) / len(tokens), 0, peak)
+            return Result(len(tokens), *self.beside_the_devkit(case, tokens[: 6 if self.quick else FEW], lambda: ours))
+        tokens = self.tokens(case)
+        return Result(len(tokens), *self.beside_the_devkit(case, tokens, lambda: self.ours(case, tokens)))
+
+    def beside_the_devkit(self, case: Case, tokens: list[str], run: Callable[[], Cost]) -> tuple[Cost, Cost | None]:
+        """The two sides run at once, so that they meet the same load."""
+        if not self.has_other_side(case):
+            return run(), None
+        old = self.work / "devkit-cache"
+        shutil.rmtree(old, ignore_errors=True)
+        command = [self.python, "-m", "benchmarks.nuplan_baseline", self.logs, self.maps, old, case.builders, *tokens]
+        with subprocess.Popen(command, cwd=ROOT, env=self._environment(case), stdout=subprocess.PIPE) as devkit:
+            ours = run()
+            printed = devkit.communicate()[0]
+        if devkit.returncode:
+            sys.exit(f"The devkit ended with status {devkit.returncode}.")
+        first, *others = json.loads(printed.splitlines()[-1])
+        check_values(fc.open(self.cache), old, tokens, is_native=case.settings is not None)
+        return ours, Cost(statistics.mean(others), disk_bytes(old) / len(tokens), first)
 
 
-def devkit_rate(python: str, logs: Path, out: Path, samples: int, *threshold: str) -> float:
-    log(f"the devkit, {samples} samples")
-    shutil.rmtree(out, ignore_errors=True)
-    command = [python, "-m", "benchmarks.nuplan_baseline", logs, out, str(samples), *threshold]
-    return 1 / float(subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, stdout=subprocess.PIPE, check=True).stdout)
+def check_values(cache: fc.Dataset, old: Path, tokens: list[str], *, is_native: bool) -> None:
+    """The builders' own must be the same but for the last bits, in which two runs of the devkit differ too."""
+    for token in tokens:
+        [folder] = old.glob(f"*/*/{token}")
+        for name, value in cache[token].items():
+            file = folder / f"{'feature' if name == 'plantf' else name}.gz"
+            for gap in field_gaps(name, value, pickle.loads(gzip.decompress(file.read_bytes())), rounded=is_native):
+                if gap.difference or (not is_native and gap.size > 1e-9):
+                    sys.exit(f"In {token}, the two sides differ: {gap.difference or f'{name}, by {gap.size}'}")
 
 
-def builders_rates(python: str, logs: Path, out: Path, runs: list[list[str]]) -> list[float]:
-    """For each list of tokens. A build of one sample is taken off, since the devkit's side times no imports either."""
-    idle, *builds = (
-        build(python, logs, out, BUILDERS, f"scenario_tokens={','.join(tokens)}") for tokens in [runs[0][:1], *runs]
+def report(bench: Bench, results: dict[Case, Result]) -> None:
+    print(
+        f"{bench.data}. Scenarios are 19 frames apart, as in a set of a million, unless the row says otherwise. Both "
+        "sides cache the same ones at the same time, and every value is compared. Times are CPU milliseconds a sample "
+        "in all processes, writing included. They leave out each side's start: imports, opening the map, and the first "
+        "sample. `plantf` is float32. For the defaults, which are `trajectory`, `agents` and `generic_agents`, "
+        f"featcache's start counts too, and the devkit follows it on the first {FEW} scenarios.\n"
     )
-    return [(done.samples - 1) / (done.seconds - idle.seconds) for done in builds]
+    rows = [
+        Target(f"{case.name} ({count:,} samples), ms", 1e3 * old.seconds, 1e3 * new.seconds, ratio, case.target)
+        for case, (count, new, old) in results.items()
+        if old and (ratio := old.seconds / new.seconds)
+    ]
+    plantf, defaults = results[CASES[0]].ours, results[CASES[4]].ours
+    for name, limit, value in [
+        ("native `plantf` on disk, KB a sample", 250, plantf.size / 1e3),
+        ("native `plantf`, largest process, MB", 500, plantf.peak / 1e6),
+        ("native defaults, largest process, MB", 300, defaults.peak / 1e6),
+    ]:
+        rows.append(Target(name, limit, value, value / limit, at_most=1))
+    targets(rows)
+    if absent := [case.name for case in CASES if not bench.has_other_side(case)]:
+        print(f"The other side is not installed, and was not run, for: {'; '.join(absent)}.\n")
 
-
-def has_devkit(python: str) -> bool:
-    return not subprocess.run([python, "-c", "import nuplan.planning"], cwd=ROOT, capture_output=True).returncode
+    header = ["at these rates", "1 million: core-hours", "GB", "19 million: core-hours", "GB"]
+    costs = {}
+    for case, (_, new, old) in results.items():
+        if case.apart == 19:
+            costs[case.name if case.settings else f"{BUILDERS[case.builders]}, through featcache"] = new
+            if old:
+                costs.setdefault(f"{BUILDERS[case.builders]}, in the devkit", old)
+    table(header, ([name, *cost.of(1e6), *cost.of(19e6)] for name, cost in costs.items()))
+    print(f"A build of one native `plantf` sample takes {number(plantf.start)} s of CPU, which is its start.\n")
 
 
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--python", default=os.environ.get("NUPLAN_PYTHON"), help="a Python that has the devkit")
+    parser.add_argument("--plantf", default=os.environ.get("PLANTF_ROOT"), help="planTF's folder; or set PLANTF_ROOT")
+    parser.add_argument("--pluto", default=os.environ.get("PLUTO_ROOT"), help="PLUTO's folder; or set PLUTO_ROOT")
     args = parser.parse_args()
-    python = args.python or sys.executable
-    compared = has_devkit(python)
-    if args.python and not compared:
-        parser.error(f"{python} cannot import the devkit, nuplan.planning")
-    seconds, agents, few = (56, 20, 10) if args.quick else (400, 100, 60)
-
+    models = {
+        name: folder and os.path.abspath(folder) for name, folder in (("plantf", args.plantf), ("pluto", args.pluto))
+    }
     with work_folder("nuplan") as work:
-        logs, out = work / "logs", work / "cache"
-        for seed in range(LOGS):
-            write_logs(logs, logs=1, seconds=seconds, agents=agents, index=True, seed=seed)
-        every = build(python, logs, out)
-        print(
-            f"{LOGS} synthetic logs of {seconds} s with up to {agents} objects a frame, "
-            f"{folder_bytes(logs) / LOGS / 1e6:.0f} MB each, with indexes; `trajectory`, `agents` and "
-            "`generic_agents`. Rates are per second of CPU in all processes, listing and writing included. Native "
-            "rates include the command's start-up too; the others leave out importing the devkit. By the clock, one "
-            f"worker built every frame at {number(every.samples / every.elapsed)} samples/s.\n"
-        )
-        run = fc.open(out).tags["key"][: 3 * few].to_pylist()
-        thinned = build(python, logs, out, THINNED)
-        spread = fc.open(out).tags["key"][: 3 * few].to_pylist()
-        rows = [Target("memory of the largest process, MB", 300, every.peak / 1e6, every.peak / 300e6, at_most=1)]
-        estimates = [("featcache, native", every.rate, every.size / every.samples)]
-        if compared:
-            devkit_thinned = devkit_rate(python, logs, out, few, "8")
-            devkit = devkit_rate(python, logs, out, few)
-            size = disk_bytes(out) / len(list(out.glob("*/*/*")))
-            builders, builders_thinned = builders_rates(python, logs, out, [run, spread])
-            rates = [
-                ("native, every frame", devkit, every.rate, 100),
-                (f"native, `{THINNED}`", devkit_thinned, thinned.rate, 10),
-                ("the devkit's builders, every frame", devkit, builders, 1),
-                (f"the devkit's builders, `{THINNED}`", devkit_thinned, builders_thinned, 1),
-            ]
-            rows[:0] = [Target(f"{name}, samples/s", old, new, new / old, least) for name, old, new, least in rates]
-            estimates += [("featcache, the devkit's builders", builders, None), ("the devkit", devkit, size)]
-        else:
-            table(["native", "samples/s"], [("every frame", every.rate), (f"`{THINNED}`", thinned.rate)])
-            print("The devkit is not installed, so its side was not run.\n")
-        targets(rows)
-        table(
-            ["19 million samples at these rates", "core-hours", "on 64 cores, if they scale", "GB on disk"],
-            [
-                (
-                    name,
-                    FULL_SET / rate / 3600,
-                    f"{number(FULL_SET / rate / 64 / 60)} min",
-                    size and size * FULL_SET / 1e9,
-                )
-                for name, rate, size in estimates
-            ],
-        )
+        bench = Bench(work, args.python or sys.executable, models, quick=args.quick)
+        if args.python and not bench.has_devkit:
+            parser.error(f"{args.python} cannot import the devkit, nuplan.planning")
+        cases = [case for case in CASES if case.settings is not None or bench.has_other_side(case)]
+        report(bench, {case: bench.measure(case) for case in cases})
 
 
 if __name__ == "__main__":

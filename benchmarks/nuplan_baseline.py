@@ -1,11 +1,12 @@
 """The nuPlan devkit's own scenario listing and caching, on one thread. Runs where the devkit is installed.
 
-    python -m benchmarks.nuplan_baseline LOGS OUT SAMPLES [THRESHOLD]
+    python -m benchmarks.nuplan_baseline LOGS MAPS OUT BUILDERS TOKEN...
 
-Caches SAMPLES scenarios, spread over those that timestamp_threshold_s=THRESHOLD chooses, and prints the CPU seconds
-a sample: caching, plus its share of the listing. Imports are not timed.
+Caches those scenarios in that order with the builders that a function of this module gives. Prints the CPU seconds of
+each as JSON. Neither the imports nor the listing are timed.
 """
 
+import json
 import sys
 import time
 
@@ -15,6 +16,10 @@ from nuplan.planning.simulation.trajectory.trajectory_sampling import Trajectory
 from nuplan.planning.training.preprocessing.feature_builders.agents_feature_builder import AgentsFeatureBuilder
 from nuplan.planning.training.preprocessing.feature_builders.generic_agents_feature_builder import (
     GenericAgentsFeatureBuilder,
+)
+from nuplan.planning.training.preprocessing.feature_builders.vector_map_feature_builder import VectorMapFeatureBuilder
+from nuplan.planning.training.preprocessing.feature_builders.vector_set_map_feature_builder import (
+    VectorSetMapFeatureBuilder,
 )
 from nuplan.planning.training.preprocessing.feature_preprocessor import FeaturePreprocessor
 from nuplan.planning.training.preprocessing.target_builders.ego_trajectory_target_builder import (
@@ -39,6 +44,31 @@ def builders(past_poses=4):
     return [AgentsFeatureBuilder(past), GenericAgentsFeatureBuilder(TYPES, past), EgoTrajectoryTargetBuilder(future)]
 
 
+def vector_model():
+    """The three of the devkit's LaneGCN."""
+    agents, _, trajectory = builders()
+    return [VectorMapFeatureBuilder(50, [1, 2, 3, 4]), agents, trajectory]
+
+
+def vector_set_map():
+    """That of the devkit's Urban Driver."""
+    lines = ["LANE", "LEFT_BOUNDARY", "RIGHT_BOUNDARY"]
+    elements = {**dict.fromkeys(lines, 30), "STOP_LINE": 20, "CROSSWALK": 20, "ROUTE_LANES": 30}
+    return [VectorSetMapFeatureBuilder(list(elements), elements, dict.fromkeys(elements, 20), 35, "linear")]
+
+
+def plantf():
+    from src.feature_builders.nuplan_feature_builder import NuplanFeatureBuilder
+
+    return [NuplanFeatureBuilder(max_agents=32)]
+
+
+def pluto():
+    from src.feature_builders.pluto_feature_builder import PlutoFeatureBuilder
+
+    return [PlutoFeatureBuilder(radius=120, max_agents=48, build_reference_line=True)]
+
+
 def list_scenarios(logs, *, maps="", mapping=None, **options):
     source = NuPlanScenarioBuilder(
         str(logs), str(maps), "", None, "nuplan-maps-v1.0", verbose=False, scenario_mapping=mapping
@@ -47,20 +77,20 @@ def list_scenarios(logs, *, maps="", mapping=None, **options):
 
 
 def preprocessor(out, builders):
-    return FeaturePreprocessor(str(out), False, builders[:-1], builders[-1:])
+    """The last of several builders is the target's."""
+    features = max(len(builders) - 1, 1)
+    return FeaturePreprocessor(str(out), False, builders[:features], builders[features:])
 
 
-def main(logs, out, samples, threshold=None):
-    cache = preprocessor(out, builders()).compute_features
-    start = time.process_time()
-    scenarios = list_scenarios(logs, timestamp_threshold_s=threshold and float(threshold))
-    listing = (time.process_time() - start) / len(scenarios)
-    cache(scenarios.pop())  # to warm up
-    scenarios = scenarios[: int(samples)]  # they are sorted by token, so from all over the logs
-    start = time.process_time()
-    for scenario in scenarios:
+def main(logs, maps, out, function, *tokens):
+    cache = preprocessor(out, globals()[function]()).compute_features
+    scenarios = list_scenarios(logs, maps=maps, scenario_tokens=list(tokens))
+    seconds = []
+    for scenario in sorted(scenarios, key=lambda scenario: tokens.index(scenario.token)):
+        start = time.process_time()
         cache(scenario)
-    print(listing + (time.process_time() - start) / len(scenarios))
+        seconds.append(time.process_time() - start)
+    print(json.dumps(seconds))
 
 
 if __name__ == "__main__":
