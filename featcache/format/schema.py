@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Any, NamedTuple, Optional
 
 import numpy as np
@@ -129,6 +130,12 @@ def _number_lists(structure: Structure, steps: Path = ()) -> Iterator[tuple[Path
         yield from _number_lists(child, (*steps, structure[1][place] if structure[0] == "dict" else (place,)))
 
 
+def _place_and_form(found: tuple[Path, Structure]) -> tuple[Path, Path, Structure]:
+    """The steps to a node's parent; its own step, if any, with None for a place in a list; and the node."""
+    steps, node = found
+    return steps[:-1], (None,) if steps and isinstance(steps[-1], tuple) else steps[-1:], node
+
+
 class Survey:
     """Gathers the schema of the values written to one array, and each feature's uncompressed bytes."""
 
@@ -140,25 +147,27 @@ class Survey:
         """Take in values of one structure, a dict of features: their arrays' shapes end to end, each so many times."""
         axes = np.array(shapes, np.int64).reshape(len(shapes), len(shapes[0]))
         weights = np.array(counts, np.int64)
-        low, high = axes.min(0).tolist(), axes.max(0).tolist()
         at = 0
         lists = dict(_number_lists(structure))
-        for steps, node in walk(structure):
-            if not steps:
+        # A list of like arrays is taken in at once, since each of its lengths is another structure.
+        for (parent, last, node), alike in groupby(walk(structure), _place_and_form):
+            if not (parent or last):
                 continue
-            path: Path = tuple(None if isinstance(step, tuple) else step for step in steps)
+            path: Path = (*(None if isinstance(step, tuple) else step for step in parent), *last)
             if node[0] in ("dict", "list", "tuple", "none"):
                 leaf = {"none": Leaf("none", "", (), ()), "list": _EMPTY_LIST}.get(node[0])
                 merge(self.schema, [(path, leaf or Leaf("mixed", "", None, None))])
                 continue
             kind: str = node[0]
             dtype, rank = node[1:]
-            own = slice(at, at + rank)
-            at += rank
-            if steps[:-1] in lists:
-                merge(self.schema, [(path[:-1], lists[steps[:-1]])])
+            count = len(list(alike))
+            own = axes[:, at : at + count * rank].reshape(len(axes), count, rank)
+            at += count * rank
+            if parent in lists:
+                merge(self.schema, [(path[:-1], lists[parent])])
             else:
-                merge(self.schema, [(path, Leaf(_KINDS.get(kind, kind), dtype, tuple(low[own]), tuple(high[own])))])
-            size = int(axes[:, own].prod(1) @ weights) * DTYPES[dtype].itemsize
+                low, high = tuple(own.min((0, 1)).tolist()), tuple(own.max((0, 1)).tolist())
+                merge(self.schema, [(path, Leaf(_KINDS.get(kind, kind), dtype, low, high))])
+            size = int(own.prod(2).sum(1) @ weights) * DTYPES[dtype].itemsize
             feature = path[0]
             self.sizes[feature] = self.sizes.get(feature, 0) + size
