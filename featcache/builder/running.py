@@ -56,6 +56,8 @@ def compute(
     """`also` watches the supervisor, and may correct its status. Returns whether any input was cut into parts."""
     budget = FailureBudget.parse(node.options.max_failures)
     inputs = int(outlook.left.sum())
+    selection = outlook.plan.selection
+    expected = max(len(outlook.plan), 0 if selection is None else len(selection.positions))  # samples, at the least
     is_untested = any(not len(pieces.starts) for pieces in outlook.ledger.pieces)
 
     def watch(supervisor: Supervisor) -> None:
@@ -69,12 +71,12 @@ def compute(
         supervisor.memory.stop_if_nothing_fits(status, failures, len(outlook.plan), budget)
         is_spread = len(failures.inputs) >= min(4, inputs)
         hopeless = _HOPELESS_OVER_SEVERAL_INPUTS if is_spread else _HOPELESS_IN_ONE_INPUT
-        if status.failed >= hopeless and not budget.covers(status.failed, max(len(outlook.plan), status.failed)):
+        if status.failed >= hopeless and not budget.covers(status.failed, max(expected, status.failed)):
             supervisor.stop(
                 BuildError(
                     f"Stopped: the first {status.failed:,} attempts all failed, on "
                     f"{show_some(sorted(failures.inputs), limit=3)}.\n{failures.first.text}\n"
-                    "Fix the job or its inputs. If only the first inputs are bad, leave them out."
+                    "Fix the job or its inputs. If only the first are bad, leave them out or raise --max-failures."
                 )
             )
 

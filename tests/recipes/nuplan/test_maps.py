@@ -12,7 +12,7 @@ import pytest
 
 import featcache as fc
 from featcache.recipes.nuplan import NuPlan, ScenarioDataset
-from tests.recipes.nuplan.nuplan_logs import assert_same, build, sql
+from tests.recipes.nuplan.nuplan_logs import assert_same, build, copy_of, sql
 from tests.recipes.nuplan.nuplan_model import Goal, Scene
 
 shapely = pytest.importorskip("shapely")
@@ -345,3 +345,10 @@ def test_ego_route_radius_keeps_the_scenarios_whose_vector_map_has_a_lane_on_the
     chosen = maps.build(["trajectory"], None, ego_route_radius=radius, **common)
     assert 10 < len(chosen) < len(every)
     assert chosen.tags["key"].to_pylist() == every.tags["key"].filter(on_route).to_pylist()
+
+
+def test_a_build_that_begins_with_an_empty_route_goes_on_within_its_share_of_failures(maps, tmp_path):
+    maps.logs = copy_of(min(maps.logs.iterdir()), tmp_path / "logs")
+    sql(maps.logs, "UPDATE scene SET roadblock_ids = NULL WHERE name = 'scene-0003'")
+    report = maps.run(["plantf"], None, map_names=[VEGAS], plantf_radius=9, flags={"max_failures": "60%"})
+    assert report.complete and report.failures == report.samples == 280
