@@ -174,7 +174,8 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
         if self._needing_maps and self._maps.is_outdated():  # one job may be given to several builds
             self._open_maps()
         marked: Any = super().features()  # with those that a subclass adds
-        found = {name: self._on_map(name) if name in MAP_FEATURES else marked[name] for name in self._native}
+        offered = marked | {name: self._on_map(name) for name in self._map_features}
+        found = {name: offered[name] for name in self._native if name in offered}  # a subclass may hide one
         if self.builders is None:
             return found | {name: feature for name, feature in marked.items() if name not in _DEFAULT_FEATURES}
         import_scenarios()  # before the workers fork, so that they share it
