@@ -26,7 +26,7 @@ TRIAL_SAMPLES, TRIAL_BYTES = 32, 4 << 20
 PACK_ABOVE = 4  # features; each array costs a read, and from a cold disk or an object store that is what counts
 _SMALL = 1024  # bytes of a chunk
 _AROUND_A_CHUNK = CHECKSUM + ENTRY  # bytes
-_MOST_WAITING = 64  # small chunks
+_MOST_WAITING = 64  # samples, whose small chunks are written together
 _KEPT_OPEN = 32  # files of a shard. A job may have more features than a process may have open files.
 _TYPED_KINDS = ("array", "scalar", "bool", "int", "float")
 _MAX_TYPED_RANK = 30  # numpy 1 and tensorstore stop at 32 axes, and the samples are one
@@ -113,7 +113,7 @@ class _ArrayWriter:
         self.feature = feature
         self._records = RecordEncoder()
         self._lengths: list[int] = []
-        self._waiting: list[bytes] = []  # small chunks, which are checksummed and written together
+        self.waiting: list[bytes] = []  # small chunks, which are checksummed and written together
         self._folder = folder
         self.form: tuple[Structure, tuple[int, ...]] | None = None
         self.array = Array(name, hints.producer, feature, "record", "", (), Codec())
@@ -126,8 +126,7 @@ class _ArrayWriter:
             element = DTYPES[dtype].itemsize
         self.array = self.array._replace(codec=choose(codec, list(map(self._trial, trials[:8])), element))
         self._compress = None if self.array.codec.name == "none" else self.array.codec.compress
-        is_small = self.array.chunk_limit < _SMALL and not self._compress
-        self._small_size = self.array.chunk_limit + _AROUND_A_CHUNK if is_small else 0  # of each chunk, if typed
+        self.is_plain = self.array.chunk_limit < _SMALL and not self._compress  # a chunk is its array's few bytes
         os.mkdir(os.path.join(folder, name))
         self._file = _create(os.path.join(folder, self.array.file_name), number)
         self._write: Callable[..., int] = self._file.write
@@ -144,11 +143,6 @@ class _ArrayWriter:
         chunk: Buffer
         if (name := self.feature) is None:
             chunk = self._records.encode(features)
-        elif self._small_size:
-            self._waiting.append(features[name][1][0].tobytes())
-            if len(self._waiting) >= _MOST_WAITING:
-                self._write_waiting()
-            return self._small_size
         elif self.form:
             chunk = features[name][1][0]
         else:
@@ -156,12 +150,10 @@ class _ArrayWriter:
         if self._compress:
             chunk = self._compress(chunk)
         if type(chunk) is bytes and (length := len(chunk)) < _SMALL:
-            self._waiting.append(chunk)
-            if len(self._waiting) >= _MOST_WAITING:
-                self._write_waiting()
+            self.waiting.append(chunk)
             return length + _AROUND_A_CHUNK
-        if self._waiting:
-            self._write_waiting()
+        if self.waiting:
+            self.write_waiting()
         length = self._write(chunk) + self._write(_pack_checksum(crc32c(chunk)))
         self._lengths.append(length)
         return length + ENTRY
@@ -176,20 +168,21 @@ class _ArrayWriter:
             chunks = self._records.encode_columns({self.feature: columns.features[self.feature]})
         if self._compress:
             chunks = list(map(self._compress, chunks))
-        self._waiting += chunks
-        self._write_waiting()
+        self.waiting += chunks
+        self.write_waiting()
         return sum(map(len, chunks)) + len(chunks) * _AROUND_A_CHUNK
 
-    def _write_waiting(self) -> None:
-        chunks, self._waiting = self._waiting, []
+    def write_waiting(self) -> None:
+        chunks = self.waiting
         parts = chunks * 2
         parts[::2] = chunks
         parts[1::2] = map(_pack_checksum, map(crc32c, chunks))
         self._write(b"".join(parts))
         self._lengths += [len(chunk) + CHECKSUM for chunk in chunks]
+        chunks.clear()
 
     def close(self) -> Written:
-        self._write_waiting()
+        self.write_waiting()
         rows = len(self._lengths)
         with self._file:
             self._file.write(make_index(self._lengths))
@@ -213,6 +206,10 @@ class ShardWriter:
         self._codec = codec
         self._held: list[list[Features]] = []
         self._writers: list[tuple[int, _ArrayWriter]] = []  # each with its producer's place
+        self._plain: list[tuple[int, str, list[bytes]]] = []  # of those, the plain ones, which are spared a call
+        self._plain_size = 0
+        self._others: list[tuple[int, _ArrayWriter]] = []
+        self._unwritten = 0  # samples
         # What a sample must have, of the producers that are not packed: so many features, and these.
         self._counts: list[tuple[int, int]] = []
         self._wanted: list[tuple[int, str, Optional[Structure], tuple[int, ...]]] = []  # no structure if ragged
@@ -231,8 +228,17 @@ class ShardWriter:
     def add(self, sample: Sequence[Features]) -> None:
         """Append a sample that fits: the features of each producer, in order."""
         if self._writers:
-            for place, writer in self._writers:
-                self.size += writer.add(sample[place])
+            size = self._plain_size
+            for place, name, waiting in self._plain:
+                waiting.append(sample[place][name][1][0].tobytes())
+            for place, writer in self._others:
+                size += writer.add(sample[place])
+            self.size += size
+            self._unwritten += 1
+            if self._unwritten == _MOST_WAITING:
+                self._unwritten = 0
+                for _, writer in self._writers:
+                    writer.write_waiting()
             return
         for hints, features in zip(self._hints, sample):
             hints.learn(features)
@@ -268,15 +274,22 @@ class ShardWriter:
             for feature in features:
                 number = len(taken)
                 name = _folder_name(feature, taken)
-                writer = _ArrayWriter(self.folder, name, number, hints, feature, self._codec, trials)
-                self._writers.append((place, writer))
-                if feature is not None:
-                    structure, shape = writer.form or (None, ())
-                    self._wanted.append((place, feature, structure, shape))
+                self._take_on(place, _ArrayWriter(self.folder, name, number, hints, feature, self._codec, trials))
         held, self._held = self._held, []
         self.size = 0
         for sample in held:
             self.add(sample)
+
+    def _take_on(self, place: int, writer: _ArrayWriter) -> None:
+        self._writers.append((place, writer))
+        if writer.feature is not None:
+            structure, shape = writer.form or (None, ())
+            self._wanted.append((place, writer.feature, structure, shape))
+        if writer.feature is not None and writer.is_plain:
+            self._plain.append((place, writer.feature, writer.waiting))
+            self._plain_size += writer.array.chunk_limit + _AROUND_A_CHUNK
+        else:
+            self._others.append((place, writer))
 
     def close(self) -> list[Written]:
         if not self._writers:

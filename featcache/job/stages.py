@@ -16,13 +16,14 @@ from typing import Any, Optional, Protocol
 from featcache.errors import Error, UsageError
 from featcache.format.chunks.values import MAX_BYTES, MAX_NODES, fields_of, flatten, too_large
 from featcache.format.shard_writer import Features
-from featcache.format.tags import check_key, check_tags, default_key
+from featcache.format.tags import MAX_KEY, check_key, check_tags, default_key
 from featcache.job.api import Feature, Function, FunctionJob, Job, Sample, Skip
 from featcache.job.blocks import NO_TAGS, Deferred, MapStyleDataset, RowBlock, Skipped, Tags, at_hand
 from featcache.job.load import name_of
 from featcache.job.results import Labelled, features_in, holds_samples, one_for_each
 
 Named = tuple[str, Tags, object, bool]  # a sample's key, tags and data, and whether the key was made from its number
+_SPECIAL = (Sample, Skip)
 
 
 class ListingNotes(Protocol):
@@ -121,9 +122,13 @@ class Stages:
             with contextlib.suppress(Exception):  # a wrapper, such as a progress bar, may have no length to give
                 note_size(len(found))
         number = -1
+        is_short = len(name) < MAX_KEY // 2
         try:
             for number, sample in enumerate(found):
-                yield _named(sample, name, number)
+                if is_short and not isinstance(sample, _SPECIAL):  # as `_named` would have it, but sooner
+                    yield f"{name}/{number}", NO_TAGS, sample, True
+                else:
+                    yield _named(sample, name, number)
         except Skip as skip:
             if number < 0 and not _is_from_a_loop(skip, found):
                 raise
@@ -245,7 +250,9 @@ def _named(sample: object, name: str, number: int | None) -> Named:
     """An input that is one sample has no `number`."""
     key, tags, data = None, NO_TAGS, sample
     if isinstance(sample, Sample):
-        key = None if sample.key is None else check_key(sample.key)
+        key = sample.key
+        if not (key is None or (type(key) is str and len(key) <= MAX_KEY)):
+            check_key(key)
         tags = NO_TAGS if sample.tags is None else check_tags(sample.tags)
         data = sample.data
     elif isinstance(sample, Skip):

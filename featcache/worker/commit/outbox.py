@@ -8,6 +8,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NoReturn, Optional
 
 import numpy as np
@@ -51,7 +52,7 @@ class _Shard:
             self.last_entry = entry
         self.next_position = sample.position + 1
         self.keys.append(sample.key)
-        self.tags.append(sample.tags and public_tags(sample.tags))
+        self.tags.append(sample.tags)
 
     def add_rows(self, entry: int, samples: Sequence[ListedSample]) -> None:
         """Of one input, in the order of their positions."""
@@ -60,10 +61,14 @@ class _Shard:
         if samples[-1].position - first.position == len(rest):
             self.next_position += len(rest)
             self.keys += [sample.key for sample in rest]
-            self.tags += [sample.tags and public_tags(sample.tags) for sample in rest]
+            self.tags += [sample.tags for sample in rest]
         else:
             for sample in rest:
                 self.add_row(entry, sample)
+
+    def public_tags(self) -> list[Tags]:
+        names = dict.fromkeys(chain.from_iterable(self.tags))
+        return self.tags if public_tags(names) is names else list(map(public_tags, self.tags))
 
     def spans(self) -> NDArray[np.int64]:
         counts = np.diff(self.first_rows, append=len(self.keys))
@@ -312,4 +317,4 @@ class Outbox:
                 receipt.arrays = shard.writer.close()
             self._store.publish(shard.writer.folder, f"{SHARDS}/{shard.id}")
         receipt.spans = shard.spans()
-        receipt.write(self._store, shard.keys, shard.tags)
+        receipt.write(self._store, shard.keys, shard.public_tags())
