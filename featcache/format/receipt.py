@@ -19,10 +19,10 @@ from featcache.format import document, forms, schema
 from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage
 from featcache.format.document import TEXTS, Texts
 from featcache.format.encoding import kernels
+from featcache.format.encoding.array_writer import Written
 from featcache.format.layout import ID, RECEIPTS
 from featcache.format.many_files import map_files
 from featcache.format.shard import ARRAY_FORM, Array
-from featcache.format.shard_writer import Written
 from featcache.format.tags import KEY_HASH, TYPES, Tag, arrow_numbers, arrow_tags, hash_keys, pack_tags
 from featcache.storage import Store
 

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 
 from featcache.format import document
 from featcache.format.chunks.codec import Codec
+from featcache.format.encoding.array_writer import Written
 from featcache.format.plan import UNLISTED, Identity, Plan, Selection
 from featcache.format.receipt import LISTING, UNKNOWN, Entry, Outcome, Receipt, table
 from featcache.format.shard import Array
-from featcache.format.shard_writer import Written
 from featcache.ledger.served import Stretches
 
 NAMES = ["a", "b", "c", "d"]

@@ -1,1 +1,1 @@
-"""Values by the column: many small samples into chunks, and the calls of Arrow that a build makes."""
+"""How a shard's arrays are written, also for many small samples at once, and the calls of Arrow that a build makes."""

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from featcache.format import forms
+from featcache.format.encoding.array_writer import Written
 from featcache.format.receipt import FACTS, Receipt, arrays_from_json, arrays_to_json
-from featcache.format.shard_writer import Written
 from featcache.ledger.spans import Ints
 
 _FORM = (FACTS["producers"], FACTS["context"], FACTS["tags"], FACTS["arrays"])
