@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from featcache.format.chunks import record
 from featcache.format.chunks.values import DTYPES, Flat, Structure
 from featcache.format.encoding.columns import FlatColumn
-from featcache.format.schema import Survey
+from featcache.format.encoding.survey import Survey
 
 _KEPT_BYTES = 1 << 18  # of heads
 
