@@ -23,6 +23,7 @@ NAMES = (
     "memory",
     "scale",
     "many_shards",
+    "views",
     "object_store",
     "nuplan",
     "driving",
