@@ -15,11 +15,12 @@ import numpy as np
 
 import featcache as fc
 from featcache.recipes.nuplan.log import Log
-from featcache.recipes.nuplan.map_rows import speed_up_map_rows
+from featcache.recipes.nuplan.map_rows import speed_up_map_rows, speed_up_proximity
 from featcache.recipes.nuplan.tracked import StencilMaker
 
 _SCENARIO = "nuplan.planning.scenario_builder.nuplan_db.nuplan_scenario"
 _QUERIES = "nuplan.database.nuplan_db.nuplan_scenario_queries"
+_MAPS = "nuplan.common.maps.nuplan_map"
 _INDEXES = [("lidar_box", "lidar_pc_token"), ("traffic_light_status", "lidar_pc_token"), ("lidar_pc", "timestamp")]
 _KEPT_ROWS = 50_000  # about 70 MB: ten seconds of a log with 250 objects a frame
 
@@ -103,7 +104,8 @@ class ScenarioMaker:
             self._stencils = StencilMaker(self._queries)
             utils = devkit_module(f"{_SCENARIO}_utils")
             self._wrap(utils, "get_tracked_objects_for_lidarpc_token_from_db", self._tracked_objects, path_at=0)
-            speed_up_map_rows(devkit_module("nuplan.common.maps.nuplan_map.utils"))
+            speed_up_map_rows(devkit_module(f"{_MAPS}.utils"))
+            speed_up_proximity(importlib.import_module(f"{_MAPS}.nuplan_map").NuPlanMap)
 
     def make(self, log: Log, frame: int, kind: str, window: Sequence[float] | None) -> Any:
         if self._devkit is not None and log is not self._log:

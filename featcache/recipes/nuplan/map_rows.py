@@ -29,6 +29,21 @@ def speed_up_map_rows(utils: Any) -> None:
                     setattr(module, name, lookup)
 
 
+def speed_up_proximity(map_class: Any) -> None:
+    """The devkit tests every row of a layer, and copies those that are near. A fork's own way of it is left alone."""
+    code = getattr(getattr(map_class, "_get_proximity_map_object", None), "__code__", None)
+    if code is not None and set(code.co_names) - {"get_map_object"} == {"_get_vector_map_layer", "intersects"}:
+        map_class._get_proximity_map_object = _objects_in
+
+
+def _objects_in(self: Any, patch: Any, layer: Any) -> list[Any]:
+    table = self._get_vector_map_layer(layer)
+    shapes = table["geometry"].values
+    near = np.sort(shapes.sindex.query(patch))  # by their bounds
+    ids = table["fid"].take(near[shapes[near].intersects(patch)])
+    return [self.get_map_object(one, layer) for one in ids]
+
+
 def _places(table: Any, column: str, value: str) -> Any:
     return np.flatnonzero(table[column].to_numpy().astype(int) == int(value))
 
