@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import featcache as fc
-from benchmarks.driving import DATA
+from benchmarks.driving import DATA, repeat_frames
 from benchmarks.report import ROOT, arguments, log, table, work_folder
 from tests.recipes.l5kit import l5kit_stores
 
@@ -35,8 +35,8 @@ class Cost(NamedTuple):
     megabytes: float
 
 
-def command_line(job: str, inputs: object, samples: int | None = None) -> Case:
-    return Case(["-m", "featcache", "build", job, "--inputs", inputs, "--out", OUT, "--workers", 1], samples)
+def command_line(job: str, inputs: object, *flags: str, samples: int | None = None) -> Case:
+    return Case(["-m", "featcache", "build", job, "--inputs", inputs, "--out", OUT, "--workers", 1, *flags], samples)
 
 
 def call(job: str, inputs: int, per_input: int = 1000) -> Case:
@@ -45,7 +45,7 @@ def call(job: str, inputs: int, per_input: int = 1000) -> Case:
 
 def cases(folder: Path, scale: int) -> dict[str, Case]:
     found = {
-        "one input, command line": command_line(f"{JOBS}:single", JOBS, 1),
+        "one input, command line": command_line(f"{JOBS}:single", JOBS, samples=1),
         "one input, `fc.build`": call("single", 1, 1),
         "many inputs": call("single", 50_000 * scale, 1),
         "numbered samples": call("Numbered", 20 * scale),
@@ -59,6 +59,8 @@ def cases(folder: Path, scale: int) -> dict[str, Case]:
         scenes = [l5kit_stores.read_scene(DATA / "l5kit/single_scene.zarr")] * 2 * scale
         store = l5kit_stores.write_store(folder / "scenes.zarr", scenes, chunks=(10_000, 10_000, 20_000))
         found["`l5kit` recipe"] = command_line("l5kit", store)
+        repeat_frames(DATA / "kitti/training", folder / "frames", 50 * scale)
+        found["`kitti` recipe, objects"] = command_line("kitti", folder / "frames", "--set", "objects=true")
         (folder / "speech").mkdir()
         for number in range(40 * scale):
             shutil.copy(DATA / "audio/libri-1088-134315-0000.wav", folder / f"speech/{number}.wav")
@@ -106,7 +108,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("tree", type=Path, help="a checkout of the other version")
     parser.add_argument("words", nargs="*", metavar="WORD", help="only the cases whose names hold one of these")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="of each case; the table has the medians")
     args = parser.parse_args()
     other = args.tree.resolve()
     if other == ROOT or not (other / "featcache").is_dir():
