@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from featcache.dataset.copying.chunks import BLOCK, REMOTE_BLOCK, are_intact
+from featcache.dataset.copying.chunks import REMOTE_BLOCK, are_intact
 from featcache.dataset.copying.shards import describe, staging
 from featcache.dataset.dataset import Dataset
 from featcache.dataset.reader import Reader
@@ -21,6 +21,7 @@ from featcache.storage import Store
 # Shards that are smaller on average, by both measures, are worth merging.
 _ENOUGH_ROWS = 4096
 _ENOUGH_BYTES = 16 << 20
+_LOCAL_BLOCK = 512 << 10  # bytes that stay in the processor's cache from their reading to their writing
 
 
 def whole_reader(view: Dataset) -> Reader | None:
@@ -44,7 +45,7 @@ class WholeCopier:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._source = reader.source
-        self._block = BLOCK if self._source.store.is_local else REMOTE_BLOCK
+        self._block = _LOCAL_BLOCK if self._source.store.is_local else REMOTE_BLOCK
         footer = self._source.footer
         self.name = document.digest(footer.digest)
         self._shards: dict[str, list[int]] = defaultdict(list)  # several only where the source is a copy
