@@ -7,6 +7,9 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from featcache.units import show_count, show_duration, show_size
@@ -18,6 +21,7 @@ _FIRST_PAUSE = 2.0  # seconds between lines in a log
 _LONGEST_PAUSE = 60.0
 _WINDOW = 30.0  # seconds over which the rate is taken
 _bars: list[tqdm[NoReturn]] = []
+_reword: ContextVar[Callable[[str], str]] = ContextVar("reword", default=str)
 
 
 class Status(NamedTuple):
@@ -33,7 +37,18 @@ class Status(NamedTuple):
         return self.computed + self.skipped + self.failed
 
 
+@contextmanager
+def reworded(reword: Callable[[str], str]) -> Iterator[None]:
+    """For all that this thread says meanwhile."""
+    token = _reword.set(reword)
+    try:
+        yield
+    finally:
+        _reword.reset(token)
+
+
 def say(text: str) -> None:
+    text = _reword.get()(text)
     try:
         if _bars:
             _bars[-1].write(text, file=sys.stderr)

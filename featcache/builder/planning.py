@@ -167,7 +167,7 @@ def _refuse_lost_inputs(url: str, earlier: Plan, inputs: Inputs) -> None:
 
 
 def make_plan(node: Node, inputs: Inputs, producers: list[Identity], selection: Selection | None) -> Plan:
-    return Plan(node.stages.name, producers, inputs.texts, inputs.sizes, selection, inputs.numbering)
+    return Plan(node.stages.name, producers, inputs.texts, inputs.sizes, selection, inputs.numbering, inputs.parents)
 
 
 def look_up(

@@ -12,7 +12,7 @@ from featcache.format.document import digest
 from featcache.format.fingerprint import Fingerprint, Kind
 from featcache.inputs.find import Inputs
 from featcache.job import identity
-from featcache.job.describe.datasets import LOGS
+from featcache.job.describe.dataset_files import LOGS
 from featcache.job.fingerprint.reach import file_name, files_name
 from featcache.job.fingerprint.values import stamp_of, stamp_of_many
 from featcache.job.release1 import identity as release1

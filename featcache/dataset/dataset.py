@@ -181,6 +181,10 @@ class Dataset:
             for start in range(0, len(self), _READ_AHEAD):
                 yield from self.__getitems__(range(start, min(start + _READ_AHEAD, len(self))))
 
+    def __add__(self, other: Dataset) -> Dataset:
+        """As torch's datasets add up."""
+        return concat([self, other]) if isinstance(other, Dataset) else NotImplemented
+
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and self._search([key])[0] >= 0
 

@@ -33,6 +33,7 @@ _FIRST_READ = 1 << 18
 _FIRST_SIZE = 2  # the column of `shard_table` where the files' sizes begin
 _FOOTER, _VERSION, _CHECKSUMS = b"featcache", b"featcache.format", b"featcache.checksums"
 _TAG_ROWS = b"featcache.tags"
+_PARENTS = b"featcache.parents"
 _NUMBERING = b"featcache.numbering"
 # Parquet's own checksums leave out its footer and its page headers, where a flipped bit can change values or crash
 # the reader. So after this mark come ours, in hex: one for the whole footer, then one for each column of each group.
@@ -111,6 +112,7 @@ class Footer:
     digest: str = ""
     tag_rows: Optional[TagRows] = None
     numbering: str = ""  # as in the plan
+    parents: str = ""  # likewise
 
     @property
     def shard_rows(self) -> NDArray[np.int64]:
@@ -157,7 +159,8 @@ class Footer:
         """
         runs = [runs.stored() for runs in self.runs]
         numbering = [{"numbering": self.numbering}] if self.numbering not in ("", UNNUMBERED) else []
-        return document.digest(self._facts(), self.shard_ids, self.shard_table, *runs, *retagged, *numbering)
+        notes = [*numbering, *filter(None, [self.parents])]
+        return document.digest(self._facts(), self.shard_ids, self.shard_table, *runs, *retagged, *notes)
 
     def dump(self) -> bytes:
         runs = [runs.stored() for runs in self.runs]
@@ -234,6 +237,8 @@ def write_manifest(file: str, footer: Footer, groups: Iterable[pa.Table]) -> Non
             notes[_TAG_ROWS] = base64.b64encode(footer.tag_rows.dump())
         if footer.numbering:
             notes[_NUMBERING] = footer.numbering.encode()
+        if footer.parents:
+            notes[_PARENTS] = footer.parents.encode()
         writer.add_key_value_metadata(notes)
     _fill_checksums(file)
 
@@ -304,6 +309,7 @@ def read_footer(store: Store, path: str) -> tuple[Footer, pq.FileMetaData]:
         check_format(store, int(notes[_VERSION]), MANIFEST_FORMAT)
         footer = Footer.load(base64.b64decode(notes[_FOOTER]))
         footer.numbering = notes.get(_NUMBERING, b"").decode()
+        footer.parents = notes.get(_PARENTS, b"").decode()
         if _TAG_ROWS in notes:
             footer.tag_rows = TagRows.load(base64.b64decode(notes[_TAG_ROWS]), footer.rows)
         if (

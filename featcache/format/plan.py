@@ -31,7 +31,7 @@ IDENTITY_FORM: forms.Form = {
     "id": str,
     "kept": bool,
 }
-_FACTS = forms.with_optional({"job": str, "producers": [IDENTITY_FORM]}, {"numbering": str})
+_FACTS = forms.with_optional({"job": str, "producers": [IDENTITY_FORM]}, {"numbering": str, "parents": str})
 _SELECTION = {"counts": forms.column("int64"), "positions": forms.column("uint32"), "listings": forms.column("int64")}
 _COLUMNS = {"names": TEXTS, "sizes": forms.column("int64"), "selection": forms.maybe(_SELECTION)}
 
@@ -81,6 +81,7 @@ class Plan:
     sizes: NDArray[np.int64]
     selection: Optional[Selection]
     numbering: str = ""  # where the keys are row numbers, a digest of the source whose rows they count
+    parents: str = ""  # where the inputs are other caches' samples, JSON: each one's features, by its manifest's digest
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -96,15 +97,19 @@ class Plan:
         """The first few of these inputs' names, and how many more there are."""
         return show_some([self.name(place) for place in places[:5]], len(places))
 
+    @property
+    def _notes(self) -> dict[str, str]:
+        return {name: text for name, text in (("numbering", self.numbering), ("parents", self.parents)) if text}
+
     @cached_property
     def digest(self) -> str:
         producers = [asdict(producer) for producer in self.producers]
-        optional = [*(self.selection or ()), *filter(None, [self.numbering])]
+        optional = [*(self.selection or ()), *self._notes.items()]
         return document.digest(self.job, producers, *self.texts.values(), self.sizes, *optional)
 
     def write(self, store: Store, number: int) -> None:
         facts = {"job": self.job, "producers": [asdict(producer) for producer in self.producers]}
-        facts |= {"numbering": self.numbering} if self.numbering else {}
+        facts |= self._notes
         columns = {"names": self.texts, "sizes": self.sizes, "selection": self.selection and self.selection._asdict()}
         store.write(f"{PLANS}/{number:06}-{self.digest}.plan", document.dump(facts, columns))
 
@@ -117,7 +122,8 @@ def read_plan(store: Store, name: str) -> Plan:
         document.check_texts(columns["names"], len(sizes))
         selection = columns["selection"] and Selection.checked(columns["selection"], len(sizes))
         producers = [Identity(**row) for row in facts["producers"]]
-        plan = Plan(facts["job"], producers, columns["names"], sizes, selection, facts.get("numbering", ""))
+        notes = facts.get("numbering", ""), facts.get("parents", "")
+        plan = Plan(facts["job"], producers, columns["names"], sizes, selection, *notes)
         if plan.digest not in name:
             raise Damage("is not the plan that its name stands for")
         return plan

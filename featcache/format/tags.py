@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 MAX_KEY = 16_384  # characters
 MAX_TAG = 1 << 20  # characters
 KEY_HASH = "__key_hash"
-VARIES = "item_varies"  # a tag of fc.cache. It says what happened when an item was read, so no probe compares it.
+# The tags of fc.cache: what an item was, and whether it came out otherwise when it was read again.
+FORM = "item_form"
+VARIES = "item_varies"
 TYPES = ("bool", "int", "float", "str")  # each can hold the ones before it, but see `exact_type`
 _DTYPES = {"bool": np.bool_, "int": np.int64, "float": np.float64}
 _EXACT = 1 << 53  # up to here, a float64 holds every integer

@@ -70,6 +70,7 @@ class Inputs:
     change_tokens: NDArray[np.int64]  # each changes with its input's content, and with its companions'
     remote: NDArray[np.bool_]  # a file or folder at a URL
     numbering: str = ""  # as a plan has it
+    parents: str = ""  # likewise
 
     @property
     def timeless_token(self) -> int:

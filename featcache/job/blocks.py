@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, Protocol
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
 
 Tags = dict[str, Any]
 KeyedRow = tuple[str, Tags, object]  # a row's key, the tags that it brings, and the row or what stands for it
 NO_TAGS: Tags = {}
+_IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
+# What is deeper or larger is more likely shared by many rows than a part of one.
+_DEEPEST = 6
+_MOST_PARTS = 1 << 16
+_MOST_BYTES = 16 << 20
 
 
 class MapStyleDataset(Protocol):
@@ -25,20 +32,20 @@ class Skipped(NamedTuple):
 class Deferred:
     """A row that is read only when it is computed. So listing it costs nothing, and what goes wrong is its own."""
 
-    __slots__ = ("_read", "_row")
+    __slots__ = ("_read", "_row", "error")
 
-    def __init__(self, read: Callable[[], object]) -> None:
-        self._read: Callable[[], object] | None = read
+    def __init__(self, read: Callable[[], object] | None, error: BaseException | None = None) -> None:
+        self._read = read
         self._row: object = None
+        self.error = error
 
     @classmethod
     def failing(cls, error: BaseException) -> Deferred:
-        def fail() -> NoReturn:
-            raise error
-
-        return cls(fail)
+        return cls(None, error)
 
     def row(self) -> object:
+        if self.error is not None:
+            raise self.error
         if self._read:
             self._row = self._read()
             self._read = None
@@ -47,6 +54,45 @@ class Deferred:
 
 def at_hand(data: object) -> object:
     return data.row() if type(data) is Deferred else data
+
+
+def all_at_hand(items: list[object]) -> list[object]:
+    """One that cannot be read stays a Deferred, which fails."""
+    if Deferred not in set(map(type, items)):
+        return items
+    rows = []
+    for item in items:
+        try:
+            rows.append(at_hand(item))
+        except Exception as error:
+            rows.append(Deferred.failing(error))
+    return rows
+
+
+def fresh_copies(rows: list[Any]) -> list[Any]:
+    """That a job's changes to the rows do not reach: of their containers and arrays, and not of other objects."""
+    kinds = set(map(type, rows))
+    if kinds <= _IMMUTABLE:
+        return rows.copy()
+    if kinds == {dict} and _IMMUTABLE.issuperset(map(type, chain.from_iterable(map(dict.values, rows)))):
+        return list(map(dict.copy, rows))
+    return [_fresh(row, 0) for row in rows]
+
+
+def _fresh(value: Any, depth: int) -> object:
+    if type(value) in _IMMUTABLE or depth > _DEEPEST:
+        return value
+    if isinstance(value, (dict, list, tuple)) and len(value) <= _MOST_PARTS:
+        parts = list(value.values() if isinstance(value, dict) else value)
+        if not _IMMUTABLE.issuperset(map(type, parts)):
+            parts = [_fresh(part, depth + 1) for part in parts]
+        if isinstance(value, dict):
+            made = copy.copy(value)
+            dict.update(made, zip(value, parts))
+            return made
+        return type(value)(parts) if type(value) in (list, tuple) else getattr(value, "_make", lambda _: value)(parts)
+    is_array = type(value).__module__ in ("numpy", "torch") and 0 < getattr(value, "nbytes", 0) <= _MOST_BYTES
+    return getattr(value, "clone", getattr(value, "copy", lambda: value))() if is_array else value
 
 
 class RowBlock(ABC):

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import inspect
 import linecache
+import operator
 import os
 import traceback
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
@@ -24,6 +25,10 @@ from featcache.job.results import Labelled, features_in, holds_samples, one_for_
 
 Named = tuple[str, Tags, object, bool]  # a sample's key, tags and data, and whether the key was made from its number
 _SPECIAL = (Sample, Skip)
+
+
+class Reordered(Exception):
+    """The job has sorted the list that it was given, so its results may be in either order."""
 
 
 class ListingNotes(Protocol):
@@ -165,26 +170,22 @@ class Stages:
         return self.flat(self.job.compute(data))
 
     def compute_batch(self, items: list[object]) -> list[object]:
-        """A result for each. An exception stands for a sample that has failed, or is skipped."""
-        if Deferred in set(map(type, items)):
-            return self._compute_deferred(items)
+        """A result for each, of `all_at_hand`. An exception stands for a sample that has failed, or is skipped."""
+        given = [item for item in items if type(item) is not Deferred]
+        if len(given) < len(items):
+            results = iter(self.compute_batch(given) if given else ())
+            return [item.error if type(item) is Deferred else next(results) for item in items]
         if self.function_computes:
-            return one_for_each(self.job.samples(items), len(items), self.name)
-        results = self.job.compute_batch(items)
-        if isinstance(results, dict) or results is None or len(results := list(results)) != len(items):
-            raise Error(f"compute_batch must return a list with one dict for each of the {len(items)} items it got.")
-        return list(results)
-
-    def _compute_deferred(self, items: list[object]) -> list[object]:
-        rows = []
-        unread = {}
-        for place, item in enumerate(items):
-            try:
-                rows.append(at_hand(item))
-            except Exception as error:
-                unread[place] = error
-        results = iter(self.compute_batch(rows) if rows else ())
-        return [unread[place] if place in unread else next(results) for place in range(len(items))]
+            found = one_for_each(self.job.samples(given), len(items), self.name)
+        else:
+            found = self.job.compute_batch(given)  # type: ignore[assignment]
+            if isinstance(found, dict) or found is None or len(found := list(found)) != len(items):
+                raise Error(
+                    f"compute_batch must return a list with one dict for each of the {len(items)} items it got."
+                )
+        if any(map(operator.is_not, given, items)) and sorted(map(id, given)) == sorted(map(id, items)):
+            raise Reordered
+        return found
 
     def accept(self, result: object, sample: Labelled) -> Features:
         """One result of a batch, or of a function that stands for `compute`."""

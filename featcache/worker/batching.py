@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol, Union
 from featcache.causes import Cause
 from featcache.format.encoding.columns import Columns, columns_of
 from featcache.format.shard_writer import Features
+from featcache.job.blocks import all_at_hand, fresh_copies
+from featcache.job.stages import Reordered
 from featcache.progress import say
 from featcache.worker.listing import ListedSample
 from featcache.worker.mode import InputFailed, Surroundings
@@ -39,7 +41,7 @@ class _Waiting(NamedTuple):
 
 class Batcher:
     def __init__(self, around: Surroundings, recorder: Recorder) -> None:
-        self.draws = False  # whether `compute_batch` uses numbers that follow from a key, and so must get one sample
+        self.goes_singly = False  # whether `compute_batch` was seen to need one sample a call
         self._stages = around.stages
         self._slot = around.slot
         self._randomness = around.randomness
@@ -88,19 +90,29 @@ class Batcher:
         before = self._randomness.draws_so_far()
         failure = None
         try:
-            results = iter(self._stages.compute_batch([sample.data for sample in samples]))
+            items = all_at_hand([sample.data for sample in samples])
+            for sample, spare in zip(
+                samples, fresh_copies(items)
+            ):  # for a second try, since a job may change its items
+                sample.data = spare
+            results = iter(self._stages.compute_batch(items))
+        except Reordered:
+            self.goes_singly = True
+            say(
+                "The job changes the order of its batch. So that no result is misplaced, it now gets one sample a call."
+            )
         except BaseException as error:
             self._caught(error)
             failure = error
         if len(samples) > 1 and self._randomness.draws_so_far() != before:
-            self.draws = True
+            self.goes_singly = True
             say("compute_batch draws random numbers. So that they follow from each key, it now gets one sample a call.")
         for step in in_order:
             if not isinstance(step, _Waiting):
                 self.in_turn(step)
                 continue
             slot.unit = step.unit
-            if failure is None and not self.draws:
+            if failure is None and not self.goes_singly:
                 self._record(step, list(islice(results, len(step.samples))))
             elif failure and len(samples) == 1:
                 self._recorder.leave_out(step.work, samples[0], _ONLY_PRODUCER, failure)

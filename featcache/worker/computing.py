@@ -225,7 +225,7 @@ class Computer:
             self._try_suspect(work, sample, producers)
         elif not self._stages.batch_size:
             self.compute(work, sample, producers)
-        elif work.singly or self._batcher.draws:
+        elif work.singly or self._batcher.goes_singly:
             self._batcher.flush()
             self.compute(work, sample, producers)
         else:

@@ -5,42 +5,41 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from featcache.builder.build import build
 from featcache.builder.by_rows.item_form import ItemMaker, UnknownClass
-from featcache.builder.by_rows.items import FORM, DatasetMaker, Items
+from featcache.builder.by_rows.items import DatasetMaker, Items
 from featcache.causes import users_code
 from featcache.dataset import dataset as datasets
 from featcache.dataset.chain import Restorer
 from featcache.dataset.dataset import Dataset
 from featcache.dataset.stored import numbering
 from featcache.errors import BuildError, UsageError
-from featcache.format import document
-from featcache.format.tags import VARIES
+from featcache.format.tags import FORM, VARIES
 from featcache.inputs.find import Inputs
 from featcache.inputs.rows.api import GivenRows
 from featcache.inputs.rows.datasets import DatasetRows, check_map_style
 from featcache.inputs.rows.source import Finding
 from featcache.job.api import Sample
 from featcache.job.blocks import MapStyleDataset
-from featcache.job.describe.datasets import length_of
+from featcache.job.describe.datasets import insides_of, length_of, order_of
 from featcache.job.fingerprint.reach import BehindRows
 from featcache.job.fingerprint.values import is_plain
+from featcache.progress import reworded
 from featcache.storage.secrets import public_url
 
-_FIRST_INDICES = 16
 _IN_OUR_WORDS = {
-    r"`featcache check`, with the arguments of this build, shows whether the values differ\. ": "",
+    r" ?`featcache check`[^.]*\.": "",
     r", or pass --max-failures \d+ to go on without them": "",
-    r"To add inputs, give the old ones too\..*To drop them, pass --prune\.": "The dataset has become shorter. Pass "
-    "rebuild=True to compute what differs again, or keep=True if the other items still stand.",
-    r"with --redo LABEL": "with a new version= and rebuild=True",
+    r"(pass|with) --redo LABEL": r"\1 rebuild=True",
     r"--(rebuild|keep)\b": r"\1=True",
     r"another --out": "another path",
     r"--out\b": "The path",
+    r"\bthe job\b": "the dataset",
+    r"a different job": "a different dataset",
 }
 _SEED_IT = (
     " If the dataset is a random split or shuffle, give that a seed, so that every rank and every run has the same: "
@@ -71,23 +70,24 @@ def cache(
     if transform is not None and not callable(transform):
         raise UsageError(f"transform must be a function of one item; got {transform!r}.")
     source = _CachedRows(dataset, is_pinned=version is not None, is_decided=keep or rebuild)
-    job: Any = partial(cached_dataset, indices=source.first_indices)
+    job: Any = partial(cached_dataset)
     job.version = version
     try:
-        build(
-            job,
-            path,
-            inputs=GivenRows(source, None),
-            workers=workers,
-            max_memory=max_memory,
-            keep=keep,
-            rebuild=rebuild,
-            prune=keep or rebuild,
-            storage_options=storage_options,
-            elastic=True,
-        )
+        with reworded(_in_our_words):
+            build(
+                job,
+                path,
+                inputs=GivenRows(source, None),
+                workers=workers,
+                max_memory=max_memory,
+                keep=keep,
+                rebuild=rebuild,
+                prune=keep or rebuild,
+                storage_options=storage_options,
+                elastic=True,
+            )
     except (BuildError, UsageError) as error:
-        raise type(error)(_reworded(str(error))).with_traceback(None) from error.__cause__
+        raise type(error)(source.advised(_in_our_words(str(error)))).with_traceback(None) from error.__cause__
     opener = partial(datasets.open, path, storage_options=storage_options)
     stored = opener()
     if numbering(stored) != source.order:
@@ -98,9 +98,15 @@ def cache(
     return _with_forms(stored, opener, source, transform)
 
 
-def cached_dataset(item: Sample, indices: str = "") -> Sample:
-    """`indices` makes another split another job, whatever its items look like."""
+def cached_dataset(item: Sample) -> Sample:
     return item
+
+
+def _in_our_words(message: str) -> str:
+    """A script has no flags to pass, and no job."""
+    for pattern, words in _IN_OUR_WORDS.items():
+        message = re.sub(pattern, words, message)
+    return message
 
 
 class _CachedRows(DatasetRows):
@@ -121,59 +127,34 @@ class _CachedRows(DatasetRows):
             if self._maker:
                 self._maker.order = self.order
 
-    @property
-    def first_indices(self) -> str:
-        found = list(_first_indices(self.original))
-        return "#" + document.digest(found) if found else ""
-
     def inputs(self, finding: Finding) -> Inputs:
-        """Under a version no probe runs, so none would see that the same items come in another order."""
-        found = super().inputs(finding)
-        is_as_long = sum(finding.earlier.values()) == found.sizes.sum()
-        is_other = is_as_long and finding.earlier_numbering not in ("", found.numbering)
-        if is_other and self._is_pinned and not self._is_decided:
-            raise BuildError(
-                "The cache was built from a dataset with other rows, or with these in another order. Pass rebuild=True "
-                f"to compute them again, or keep=True if the stored items stand. Nothing was changed.{_SEED_IT}"
+        """Another fold or a few corrected labels would get past a probe, which sees only a few items."""
+        before, now = sum(finding.earlier.values()), length_of(self.original)
+        if finding.earlier_numbering not in ("", self.order) and not self._is_decided:
+            choices = "Pass rebuild=True to compute them again, or keep=True if the stored ones still stand."
+            if now < before:
+                raise BuildError(f"The cache has {before:,} items, and the dataset only {now:,}. {choices}")
+            insides = insides_of(self.original)
+            can_tell = insides.columns and (now == before or not insides.parts)
+            if can_tell and order_of(self.original, before) != finding.earlier_numbering:
+                raise BuildError(
+                    "The dataset has other rows than the cache was built from, or has them in another order: a list, "
+                    f"an array or a table among its attributes differs. {choices} Nothing was changed.{_SEED_IT}"
+                )
+        return super().inputs(finding)
+
+    def advised(self, message: str) -> str:
+        if self._maker and message.startswith("Cannot send the dataset"):
+            return (
+                f"{message.partition('. Give')[0].replace('dataset', 'function', 1)}. Let it use plain values, "
+                "and not `self` or the dataset itself, as in functools.partial(MyDataset, self.root)."
             )
-        return found
+        return message + _SEED_IT if re.search("Another node|different plans|node and another", message) else message
 
     def behind(self, out: str) -> BehindRows:
         values, files, _ = super().behind(out)
         maker = {"the function that makes the dataset": self._maker.function} if self._maker else {}
         return BehindRows({**values, **maker}, files, self._is_pinned)
-
-
-def _first_indices(dataset: Any) -> Iterator[list[int]]:
-    """Of each Subset or shuffled Hugging Face dataset that it is, or wraps. Those in their own order tell nothing."""
-    for _ in range(8):
-        state = getattr(dataset, "__dict__", {})
-        indices: Any = state.get("indices")
-        if hasattr(dataset, "_fingerprint") and state.get("_indices") is not None:
-            indices = state["_indices"].column(0)[:_FIRST_INDICES].to_pylist()
-        first = (
-            list(indices[:_FIRST_INDICES])
-            if hasattr(indices, "__getitem__") and not isinstance(indices, Mapping)
-            else []
-        )
-        if all(hasattr(index, "__index__") and not getattr(index, "ndim", 0) for index in first):
-            numbers = list(map(int, first))
-            yield from [numbers] if numbers != list(range(len(numbers))) else []
-        inner = [part for part in state.values() if hasattr(part, "__getitem__") and _has_indices_or_wraps(part)]
-        if not inner:
-            return
-        dataset = inner[0]
-
-
-def _has_indices_or_wraps(value: object) -> bool:
-    return not {"indices", "_indices", "dataset"}.isdisjoint(getattr(value, "__dict__", ()))
-
-
-def _reworded(message: str) -> str:
-    for pattern, words in _IN_OUR_WORDS.items():
-        message = re.sub(pattern, words, message)
-    may_be_random = re.search(r"indices|Another node|different plans|and another", message)
-    return message + _SEED_IT if may_be_random else message
 
 
 def _warn_if_frozen(stored: Dataset) -> None:

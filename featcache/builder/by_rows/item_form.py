@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
+import enum
+import importlib
 import json
 import pathlib
 import sys
@@ -63,6 +65,11 @@ def _taken_apart(value: Any) -> tuple[object, Form]:
         return pixels, ["image", value.mode, bytes(value.getpalette() or ()).hex(), transparency]
     if isinstance(value, pathlib.Path):
         return str(value), ["path"]
+    if isinstance(value, enum.Enum):
+        part, form = _taken_apart(value.value)
+        return part, ["member", _named(kind), form]
+    if _is_a(value, "pandas", "Timestamp"):
+        return value.isoformat(), ["timestamp"]
     if kind in _AS_TEXT:
         return value.isoformat(), ["time", kind.__name__]
     return value, None
@@ -72,7 +79,7 @@ def _tensor(tensor: Any) -> tuple[object, Form]:
     torch = sys.modules["torch"]
     form = ["tensor", tensor.dtype == torch.bfloat16]
     if type(tensor) in (torch.Tensor, torch.nn.Parameter):
-        return tensor, form
+        return tensor.detach(), form
     if vars(tensor):
         raise Error(
             f"The item holds a {type(tensor).__name__}, whose attributes ({', '.join(vars(tensor))}) a cache would "
@@ -137,7 +144,7 @@ def _class_named(module: str, name: str) -> type:
 def _with_classes(form: Any) -> Any:
     if not isinstance(form, list):
         return form
-    if form[:1] in (["mapping"], ["object"], ["subclass"], ["namedtuple"]) and len(form) == 3:
+    if form[:1] in (["mapping"], ["member"], ["object"], ["subclass"], ["namedtuple"]) and len(form) == 3:
         return [form[0], _class_named(*form[1]), _with_classes(form[2])]
     return list(map(_with_classes, form))
 
@@ -215,6 +222,8 @@ _MAKERS: dict[str, Callable[..., object]] = {
     "namedtuple": lambda parts, cls, form: tuple.__new__(cls, _put_together(parts, form)),
     "dict": _make_dict,
     "mapping": lambda parts, cls, form: cls(_put_together(parts, form)),
+    "member": lambda part, cls, form: cls(_put_together(part, form)),
+    "timestamp": lambda text: importlib.import_module("pandas").Timestamp(text),
     "object": _make_object,
     "image": _make_image,
     "path": pathlib.Path,

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
 
 from featcache.builder.by_rows.item_form import features_of
+from featcache.builder.change.compare import Leeway, compare
+from featcache.builder.change.probe import decoded
 from featcache.errors import Error
 from featcache.format.chunks.values import flatten
-from featcache.format.tags import VARIES
+from featcache.format.tags import FORM, VARIES
 from featcache.job import generators
 from featcache.job.api import Sample
 from featcache.job.blocks import MapStyleDataset, Tags
 from featcache.job.describe.datasets import order_of
 
-FORM = "item_form"  # the tag that has it
 _READ_TWICE = 6  # items. With one flip of a coin each, a generator that is not seen goes unnoticed once in 64 times.
 _PROBED = 4
 _TOLERANCE = 1e-4  # of an array's largest magnitude
@@ -78,28 +80,19 @@ class Items:
         features, form = features_of(dataset[index])
         tags: Tags = {FORM: form}
         if index in self._read_twice:
-            first = _Contents(features)
+            features = copy.deepcopy(features)  # a dataset may fill the same buffers again, or change its own data
             states = _global_states()
-            features, tags[FORM] = features_of(dataset[index])
+            second, _ = features_of(dataset[index])
             # A dataset that seeds itself for each item leaves the same states behind both times.
-            if not first.equal(_Contents(features)) or _global_states() != states:
+            if not _are_alike(features, second) or _global_states() != states:
                 tags[VARIES] = True
         return Sample(None, features, tags)
 
 
-class _Contents:
-    """A copy, since a dataset may fill the same buffers again."""
+def _are_alike(first: dict[str, object], second: dict[str, object]) -> bool:
+    gaps = compare({"": _as_stored(first)}, {"": _as_stored(second)}, Leeway(_TOLERANCE, frozenset(), ()))
+    return not any(gap.matters for gap in gaps.values())
 
-    def __init__(self, features: dict[str, object]) -> None:
-        flat = {name: flatten(value, name) for name, value in features.items()}
-        self._structures = {name: structure for name, (structure, _) in flat.items()}
-        self._arrays = [array.copy() for _, arrays in flat.values() for array in arrays]
 
-    def equal(self, other: _Contents) -> bool:
-        if self._structures != other._structures:
-            return False
-        for one, two in zip(self._arrays, other._arrays):
-            leeway = _TOLERANCE * float(np.abs(one[np.isfinite(one)]).max(initial=0)) if one.dtype.kind == "f" else 0
-            if one.shape != two.shape or not np.allclose(one, two, rtol=0, atol=leeway, equal_nan=True):
-                return False
-        return True
+def _as_stored(features: dict[str, object]) -> dict[str, object]:
+    return decoded({name: flatten(value, name) for name, value in features.items()})

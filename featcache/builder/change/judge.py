@@ -45,8 +45,13 @@ def open_questions(history: ProducerHistory, mine: Fingerprint, *, honours_keep:
     return sorted(questions, key=lambda question: -sum(len(history.makers[maker]) for maker in question.makers))
 
 
-def doubts(history: ProducerHistory, mine: Fingerprint, *, honours_keep: bool) -> dict[str, list[Difference]]:
-    """For each maker, the differences that no probe can clear: in data, or where a probe has told nothing."""
+def doubts(
+    history: ProducerHistory, mine: Fingerprint, *, honours_keep: bool, is_strict: bool = False
+) -> dict[str, list[Difference]]:
+    """For each maker, the differences that no probe can clear: in data, or where a probe has told nothing.
+
+    With `is_strict`, all in values that a person has typed.
+    """
     kept = history.groups([Result.KEPT] if honours_keep else [])
     untested = {name for _, verdict in history.verdicts if verdict.result is Result.UNKNOWN for name in verdict.names}
 
@@ -54,7 +59,7 @@ def doubts(history: ProducerHistory, mine: Fingerprint, *, honours_keep: bool) -
         return [
             found
             for found in differences(history.fingerprints[name], mine, history.outputs)
-            if found.kind in _MAY_TOUCH_FEW_SAMPLES or (found.kind in _TYPED and found.name in untested)
+            if found.kind in _MAY_TOUCH_FEW_SAMPLES or (found.kind in _TYPED and (is_strict or found.name in untested))
         ]
 
     makers = sorted(filter(None, map(history.recorded, history.makers)))

@@ -114,6 +114,7 @@ def _review(
         runs = [run for some in review.history.runs.values() for run in some]
         is_planned = review.identity.id in planned or any(run.plan > earlier.number for run in runs)
         review.rebuilds = node.options.rebuild or not is_planned  # results from further back are only an offer
+        review.is_strict = node.options.rebuild and node.stages.dataset is not None  # fc.cache has no --redo
         is_unconfirmed = review.identity.id in unconfirmed
         ask(review, probes_unrecorded=has_work or review.rebuilds or is_unconfirmed)
         _reject_running_code(node, review)

@@ -147,7 +147,7 @@ class _Runner:
         producer = self._stocks[number].producer
         if trial.position is None:
             samples: Samples = {
-                f"key {as_stored(sample.key)}": with_tags(_decoded(sample.features[producer]), sample.tags)
+                f"key {as_stored(sample.key)}": with_tags(decoded(sample.features[producer]), sample.tags)
                 for sample in result.samples
                 if sample.features
             }
@@ -157,7 +157,7 @@ class _Runner:
         sample = result.samples[0]
         if sample.features is None:
             return {WHOLE: {SKIPPED: True}}
-        features = _decoded(sample.features[producer])
+        features = decoded(sample.features[producer])
         if self._node.stages.function_computes:
             features = with_tags(features, sample.tags | {"key": sample.key})
         return {WHOLE: {SKIPPED: False}, "sample": features}
@@ -237,6 +237,6 @@ class _Runner:
                 (comparison.stale if is_sure else comparison.unsure).add(name)
 
 
-def _decoded(features: Features) -> dict[str, object]:
+def decoded(features: Features) -> dict[str, object]:
     """As they would come back from a shard."""
     return {name: record.decode(bytearray(record.encode(*flat))) for name, flat in features.items()}

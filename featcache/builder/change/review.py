@@ -35,6 +35,7 @@ class Review:
     mine: Fingerprint
     history: ProducerHistory
     rebuilds: bool = False  # whether what is in doubt is to be computed again, whatever `--keep` once said
+    is_strict: bool = False  # whether a rebuild then takes no probe's word for any typed value
     questions: list[Question] = field(default_factory=list)  # for a probe
     verdicts: list[Verdict] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -54,7 +55,7 @@ class Review:
         history = replace(
             self.history, verdicts=verdicts, fingerprints=self.history.fingerprints | {self.mine.digest: self.mine}
         )
-        return doubts(history, self.mine, honours_keep=not self.rebuilds)
+        return doubts(history, self.mine, honours_keep=not self.rebuilds, is_strict=self.rebuilds and self.is_strict)
 
 
 def ask(review: Review, *, probes_unrecorded: bool) -> None:

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Protocol
 
 from featcache.dataset import stored
+from featcache.dataset.chain import Restorer
 from featcache.dataset.copying.view import ViewCopier
 from featcache.dataset.copying.whole import WholeCopier, whole_reader
 from featcache.dataset.dataset import Dataset
@@ -55,11 +56,12 @@ def copy(
     store = open_store(out, storage_options)
     whole = whole_reader(view)
     copier: Copier = WholeCopier(whole) if whole else ViewCopier(view)
-    if stored.transforms(view):
+    if transforms := stored.transforms(view):
+        advice = "Open the copy with that transform."
+        if all(isinstance(each, Restorer) for each in transforms):
+            advice = "The copy gives each of fc.cache's items as a dict of arrays."
         warnings.warn(
-            "fc.copy writes the stored values, and not what the transform makes of them. Open the copy with that "
-            "transform.",
-            stacklevel=2,
+            f"fc.copy writes the stored values, and not what the transform makes of them. {advice}", stacklevel=2
         )
     _check_out(store, copier)
     with (

@@ -11,6 +11,7 @@ import numpy as np
 from featcache.dataset import rows as view_rows
 from featcache.dataset.chain import Chain, Ints, Segment, Transform
 from featcache.dataset.dataset import Dataset, check_transform
+from featcache.dataset.joins.parents import warn_of_outdated
 from featcache.dataset.joins.reader import CLASH_FIX, Clash, Join, Link
 from featcache.dataset.numbering import is_guess, numbering_of
 from featcache.dataset.rows import RowMap
@@ -46,6 +47,8 @@ def join(
         _check_numberings(sides)
     if clash == "refuse":
         _refuse_shared_features(sides)
+
+    warn_of_outdated([reader for side in sides for reader in side._chain.readers])
 
     first, *others = sides
     maps = [_row_map(first, other, may_drop=missing == "drop") for other in others]

@@ -101,6 +101,8 @@ def _converted(name: str, column: str, values: pa.ChunkedArray, kind: str) -> pa
             values = values.cast(values.type.value_type)
         if kind != "str" and "string" in str(values.type):
             values = pc.utf8_trim_whitespace(values.cast(pa.string()))
+            if kind == "int":  # pandas writes 2.0 in a column of integers that has a gap
+                values = pc.replace_substring_regex(values, r"^(-?\d+)\.0*$", r"\1")
         return values.cast(arrow_type(kind))
     except pa.ArrowException as error:
         raise UsageError(

@@ -77,7 +77,7 @@ def read_table(text: str, source: str, usual: str | None) -> list[dict[str, str]
         return None
     check_names(header, below, source)
     pass_over(splitter.rows(text), header, splitter)
-    _check_header_is_meant(header, below, source, is_promised=usual is not None)
+    check_header_is_meant(header, below, source, is_promised=usual is not None)
     return _records(text, header, below, splitter)
 
 
@@ -125,7 +125,7 @@ def _leave_out(noun: str, row: Row, splitter: Splitter, remark: str = "") -> Non
     left_out.note(noun, left_out.line_of(splitter.source, row.line, row.text), remark)
 
 
-def _check_header_is_meant(header: Row, below: Sequence[Row], source: str, *, is_promised: bool) -> None:
+def check_header_is_meant(header: Row, below: Sequence[Row], source: str, *, is_promised: bool) -> None:
     """Only convention says that a row of words above rows of words is a header, and only for a .csv or .tsv file."""
     is_plain = heads_data(header, below)
     words = Counter(column for row in below for column, cell in enumerate(row.cells) if " " in cell)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from crc32c import crc32c
 
 from featcache.dataset import stored
 from featcache.dataset.dataset import Dataset
+from featcache.dataset.joins.parents import parents_of
 from featcache.errors import Error
 from featcache.format import document
 from featcache.format.chunks.values import flatten
@@ -98,7 +100,8 @@ class CacheRows(RowSource):
             BlockInput(name, _SampleBlock(labels, self.keying, found.start, found.size), found.checksum ^ salt)
             for name, found in zip(names, (found for scan in scans for found in scan.blocks))
         )
-        return as_inputs(blocks, "The cache", stored.numbering(view) if self.keying.column is None else "")
+        found = as_inputs(blocks, "The cache", stored.numbering(view) if self.keying.column is None else "")
+        return replace(found, parents=parents_of(view._chain))
 
 
 def _runs(inputs: pa.ChunkedArray) -> tuple[list[str], Any]:

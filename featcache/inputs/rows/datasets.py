@@ -16,7 +16,8 @@ from featcache.inputs.rows.memos import ScanTask
 from featcache.inputs.rows.scan import Scan, ScannedBlock, scan_rows, table_of
 from featcache.inputs.rows.source import Finding, RowSource, as_inputs, blocks_of
 from featcache.job.blocks import Deferred, KeyedRow, MapStyleDataset, RowBlock
-from featcache.job.describe.datasets import files_of, length_of, order_of
+from featcache.job.describe.dataset_files import files_of
+from featcache.job.describe.datasets import length_of, order_of
 from featcache.job.fingerprint.reach import BehindRows
 from featcache.job.fingerprint.values import text_of
 from featcache.units import show_count, show_size
@@ -77,7 +78,7 @@ class DatasetRows(RowSource):
     def behind(self, out: str) -> BehindRows:
         # In a tuple, a number of six digits is not taken for a clock.
         values = {"dataset": self.original, "len(dataset)": (length_of(self.original),)}
-        return BehindRows(values, files_of(self.original, out))
+        return BehindRows(values, partial(files_of, self.original, out))
 
     def inputs(self, finding: Finding) -> Inputs:
         length, cutting = length_of(self.original), finding.cutting()

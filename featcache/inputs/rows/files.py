@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -26,6 +28,7 @@ from featcache.job.blocks import KeyedRow, MapStyleDataset, RowBlock
 from featcache.storage import is_remote
 from featcache.units import show_count, show_size, show_some
 
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _LARGE = 32 << 20  # bytes
 
 
@@ -33,6 +36,7 @@ class RowFile(NamedTuple):
     path: str
     keying: Keying
     header: str
+    partition: dict[str, object]  # the columns that a partitioned table keeps in its folders' names
     content: str  # a worker's open file may be of an earlier build, if it runs in the caller's process
 
 
@@ -45,7 +49,11 @@ class FileBlock(RowBlock):
         self.count = found.size
 
     def rows(self, dataset: MapStyleDataset | None) -> Iterator[KeyedRow]:
-        return self._file.keying.keyed(_OPEN.rows(self._file, self._found), self._found.start)
+        file = self._file
+        rows = _OPEN.rows(file, self._found)
+        if file.partition:
+            rows = ({**file.partition, **row} if type(row) is dict else row for row in rows)
+        return file.keying.keyed(rows, self._found.start)
 
 
 class DamagedBlock(RowBlock):
@@ -185,11 +193,22 @@ def _scan_file(path: str, cutting: Cutting, prefix: str) -> Scan:
         raise StorageError(f"Cannot read {public(path)}: {error.strerror or 'it is gone'}.") from None
 
 
+def _partition_of(name: str) -> dict[str, object]:
+    """As in `lang=en/year=2020/part-0.parquet`."""
+    pairs = (folder.partition("=") for folder in name.split("/")[:-1])
+    texts = {column: unquote(value) for column, is_pair, value in pairs if is_pair and column}
+    return {
+        column: None if text == _NO_PARTITION else int(text) if re.fullmatch(r"0|-?[1-9]\d*", text) else text
+        for column, text in texts.items()
+    }
+
+
 def _blocks(files: Inputs, place: int, scan: Scan, keying: Keying) -> list[BlockInput]:
     path = files.values[place]
     keying = keying._replace(prefix=files.names[place] + "/")
-    keying.check(scan.columns, public(path))
-    blocks = blocks_of(scan, keying, partial(FileBlock, RowFile(path, keying, scan.header, scan.content)))
+    partition = _partition_of(files.names[place])
+    keying.check(scan.columns and [*scan.columns, *partition], public(path))
+    blocks = blocks_of(scan, keying, partial(FileBlock, RowFile(path, keying, scan.header, partition, scan.content)))
     if scan.damage:
         rest = f"Only its first {show_count(scan.rows, 'row')} can be read. " if scan.rows else ""
         damaged = DamagedBlock(f"{public(path)} {scan.damage}. {rest}Copy it again.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from featcache.inputs.rows.formats.tables import TableReader, dicts_of
 from featcache.inputs.rows.keys import KeyColumn, Keying
 from featcache.inputs.rows.scan import ScannedBlock, scan_rows
 from featcache.inputs.rows.source import Finding, RowSource, as_inputs, blocks_of
-from featcache.job.blocks import KeyedRow, MapStyleDataset, RowBlock
+from featcache.job.blocks import KeyedRow, MapStyleDataset, RowBlock, fresh_copies
 from featcache.job.describe.describer import Describer
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ class _HeldBlock(RowBlock):
     def rows(self, dataset: MapStyleDataset | None) -> Iterator[KeyedRow]:
         rows = self._between(self._start, self._start + self.count)
         # A job may change its row, and a list may hold one object many times.
-        return self._keying.keyed(map(copy.copy, rows) if isinstance(rows, list) else dicts_of(rows), self._start)
+        return self._keying.keyed(fresh_copies(rows) if isinstance(rows, list) else dicts_of(rows), self._start)
 
 
 def _all_of(rows: object, start: int, end: int) -> object:

@@ -1,4 +1,4 @@
-"""What a map-style dataset's attributes tell of its rows: their order, and the files that they are read from."""
+"""What a map-style dataset's attributes tell of its rows."""
 
 from __future__ import annotations
 
@@ -8,17 +8,13 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from featcache.job.describe.checksums import hashed
 from featcache.job.describe.objects import SCALARS, attributes_of, is_code, is_plumbing, package_of
 
-LOGS = ("", ".log", ".txt", ".out", ".err", ".jsonl", ".csv", ".tsv")  # the suffixes of files that may be logs
-_SPREAD = 1000  # rows that are looked at
+SPREAD = 1000  # rows that are looked at
 _DEPTH = 6
 _PARTS = 64  # of a container that is looked into, as a list of datasets is
 _ELEMENTS = 16  # of one row's array
-_WALKED = 100_000  # entries of a folder, after which no more are listed
 
 
 def length_of(dataset: Any) -> int:
@@ -41,13 +37,16 @@ def holds_datasets(value: object) -> bool:
     return isinstance(value, (list, tuple)) and 0 < len(value) <= _PARTS and all(map(is_dataset, value))
 
 
-class _Insides(NamedTuple):
+class Insides(NamedTuple):
     columns: list[list[object]]  # of each value that has an entry for every row, some entries, spread evenly
     texts: list[str]  # the other text
+    parts: list[object]  # the datasets that it puts end to end
 
 
-def _insides(dataset: object) -> _Insides:
-    found = _Insides([], [])
+def insides_of(dataset: object, first: int | None = None) -> Insides:
+    """With `first`, as if it had only so many rows."""
+    length = length_of(dataset)
+    found = Insides([], [], [])
     seen: set[int] = set()
 
     def visit(value: Any, lengths: frozenset[int], depth: int) -> None:
@@ -60,8 +59,9 @@ def _insides(dataset: object) -> _Insides:
             if is_code(value) or is_plumbing(value):
                 return
             if _is_column(value) and (not depth or len(value) in lengths) and not holds_datasets(value):
-                found.columns.append(_spread(value))
+                found.columns.append(_spread(value, first if first and len(value) == length else len(value)))
                 return
+            found.parts.extend(value if holds_datasets(value) else ())
             if isinstance(value, (dict, list, tuple)):
                 parts = list(islice(value.values() if isinstance(value, dict) else value, _PARTS))
             else:
@@ -85,20 +85,20 @@ def _is_hugging_faces(value: object) -> bool:
     return package_of(value) == "datasets" and hasattr(value, "_fingerprint")
 
 
-def _spread(column: Any) -> list[object]:
-    step = max(1, -(-len(column) // _SPREAD))
+def _spread(column: Any, end: int) -> list[object]:
+    step = max(1, -(-end // SPREAD))
     if _is_hugging_faces(column):
         # Its rows may be whole images, and it reads a few at a time slowly.
-        return list(column.with_format("arrow")[:: step * _SPREAD // _PARTS].to_pylist())
+        return list(column.with_format("arrow")[: end : -(-end // _PARTS)].to_pylist())
     if package_of(column) == "pandas":
-        return list(getattr(column, "iloc", column)[::step].to_numpy().tolist())
-    some = column[::step]
+        return list(getattr(column, "iloc", column)[:end:step].to_numpy().tolist())
+    some = column[:end:step]
     if hasattr(some, "to_pylist"):
         return list(some.to_pylist())
     return list(some.rows() if hasattr(some, "rows") else some)
 
 
-def _leaves(entry: Any, depth: int = 0) -> Iterator[object]:
+def leaves_of(entry: Any, depth: int = 0) -> Iterator[object]:
     """Of one row's entry. An object that holds no plain values has none."""
     if isinstance(entry, os.PathLike):
         yield os.fspath(entry)
@@ -108,69 +108,23 @@ def _leaves(entry: Any, depth: int = 0) -> Iterator[object]:
         yield entry
     elif hasattr(entry, "reshape") and hasattr(entry, "tolist"):
         flat = entry.reshape(-1)
-        yield from _leaves(flat[:: -(-len(flat) // _ELEMENTS) or 1].tolist(), depth)
+        yield from leaves_of(flat[:: -(-len(flat) // _ELEMENTS) or 1].tolist(), depth)
     elif depth < 3 and isinstance(entry, (list, tuple, Mapping)):
         for part in islice(entry.values() if isinstance(entry, Mapping) else entry, _PARTS):
-            yield from _leaves(part, depth + 1)
+            yield from leaves_of(part, depth + 1)
     elif depth < 3 and hasattr(entry, "__dataclass_fields__"):
-        yield from _leaves(attributes_of(entry), depth)
+        yield from leaves_of(attributes_of(entry), depth)
 
 
-def order_of(dataset: object) -> str:
+def order_of(dataset: object, first: int | None = None) -> str:
     """A name for which rows it has, in which order, whatever it makes of them and wherever its files are mounted."""
     columns = set()
-    for column in _insides(dataset).columns:
+    for column in insides_of(dataset, first).columns:
         if not any(entry is None for entry in column):  # else it may be a memo, which one process has filled
-            leaves = [leaf for entry in column for leaf in _leaves(entry)]
+            leaves = [leaf for entry in column for leaf in leaves_of(entry)]
             columns.add(hashed(ascii([_from_anywhere(leaf) if isinstance(leaf, str) else leaf for leaf in leaves])))
-    return hashed(ascii([length_of(dataset), sorted(columns) or type(dataset).__name__]))
+    return hashed(ascii([first or length_of(dataset), sorted(columns) or type(dataset).__name__]))
 
 
 def _from_anywhere(text: str) -> str:
     return text.rpartition("/")[2] if "/" in text and " " not in text.rpartition("/")[2] else text
-
-
-def files_of(dataset: object, out: str) -> list[str]:
-    """Up to a thousand of the files that its attributes name, spread evenly.
-
-    A name may be relative to a folder that is an attribute too. Where it keeps only a folder, they are that one's.
-    """
-    columns, texts = _insides(dataset)
-    folders = [
-        text for text in dict.fromkeys(map(os.path.expanduser, texts)) if "\0" not in text and os.path.isdir(text)
-    ]
-    files = []
-    for column in columns:
-        names = [[leaf for leaf in _leaves(entry) if _may_name_a_file(leaf)] for entry in column]
-        for place, first in enumerate(names[0] if names else ()):
-            folder = next((each for each in ["", *folders] if os.path.isfile(os.path.join(each, str(first)))), None)
-            if folder is not None:
-                files += [os.path.join(folder, str(own[place])) for own in names if place < len(own)]
-    if not files:
-        elsewhere = [os.path.join(os.path.realpath(path), "") for path in (os.getcwd(), out)]
-        for folder in folders:
-            # What holds the project or the cache holds logs and checkpoints too.
-            if not any(path.startswith(os.path.join(os.path.realpath(folder), "")) for path in elsewhere):
-                below = _below(folder)
-                has_one_each = len(below) >= min(length_of(dataset), _WALKED // 2)
-                files += [file for file in below if has_one_each or os.path.splitext(file)[1] not in LOGS]
-    files = list(dict.fromkeys(files))
-    return [files[at] for at in np.linspace(0, len(files) - 1, min(len(files), _SPREAD)).round().astype(int)]
-
-
-def _may_name_a_file(leaf: object) -> bool:
-    return isinstance(leaf, str) and 0 < len(leaf) < 4096 and "\0" not in leaf and "\n" not in leaf
-
-
-def _below(top: str) -> list[str]:
-    files: list[str] = []
-    folders = [top]
-    listed = 0
-    while folders and listed < _WALKED:
-        with suppress(OSError), os.scandir(folders.pop()) as found:
-            entries = sorted(islice(found, _WALKED - listed), key=lambda entry: entry.name)
-            listed += len(entries)
-            shown = [entry for entry in entries if not entry.name.startswith((".", "__pycache__"))]
-            files += [entry.path for entry in shown if entry.is_file()]
-            folders += [entry.path for entry in reversed(shown) if entry.is_dir()]
-    return files

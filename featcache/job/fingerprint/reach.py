@@ -8,7 +8,7 @@ import gc
 import os
 import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -69,8 +69,8 @@ class BehindRows(NamedTuple):
     """What decides the rows that a job is given, and is not in their stamps. It counts as a part of every producer."""
 
     values: Mapping[str, object] = {}
-    files: Sequence[str] = ()  # some of those that the rows are read from
-    is_pinned: bool = False  # the job's version speaks for their code too
+    files: Callable[[list[str]], list[list[str]]] = lambda _: []  # some of those behind the rows, given some folders
+    is_pinned: bool = False  # the job's version speaks for their code, and for nothing else
 
 
 def file_name(name: str) -> str:
@@ -148,11 +148,16 @@ class _Traversal:
             self._follower.setting("version", version, Level.CODE)
         is_pinned = version is not None and is_plain(version)
         declined = getattr(job.function if isinstance(job, FunctionJob) else job, "probe", True) is False
+        if rows.values:
+            self._follower.agenda.finish()
+        of_the_job = set(self._follower.found.paths)
         for where, value in rows.values.items():
             self._follower.value(where, value, Level.PINNED if rows.is_pinned else Level.CODE)
-        reach = self._finish(roots, is_pinned=is_pinned, may_probe=not (is_pinned or declined))
-        if rows.files and not any(rows.files[0] in paths[:1] for paths in reach.file_lists.values()):
-            reach.file_lists["the dataset"] = list(rows.files)
+        reach = self._finish(roots, is_pinned=is_pinned, may_probe=rows.is_pinned or not (is_pinned or declined))
+        stamped = {paths[0] for paths in reach.file_lists.values()}
+        groups = rows.files([path for name, path in reach.paths.items() if name not in of_the_job])
+        if files := [file for group in groups if group[0] not in stamped for file in group]:
+            reach.file_lists["the dataset"] = files
         return reach
 
     def listing(self) -> Reach:

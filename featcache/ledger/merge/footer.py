@@ -44,6 +44,7 @@ def footer_of(store: Store, ledger: Ledger, unfinished: int) -> Footer:
         shard_table=table,
         runs=_shared([_runs([name], pieces, numbers) for name, pieces in zip(ids, by_producer)]),
         numbering=_numbering(ledger.plan),
+        parents=ledger.plan.parents,
     )
     if len(retagged):
         footer.tag_rows = TagRows(packed_ids(receipts.ids[tagging]), _runs([], tag_pieces, tag_numbers))

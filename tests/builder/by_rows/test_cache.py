@@ -1,6 +1,8 @@
 import collections
 import dataclasses
 import datetime
+import functools
+import http
 import os
 import pickle
 import subprocess
@@ -75,6 +77,7 @@ ITEMS = {
     "a list": lambda i: list(range(i)),
     "classes": lambda i: Pair(Example(torch.ones(i)), collections.OrderedDict(b=Path(f"p{i}"), a=(1, torch.ones(1)))),
     "images": lambda i: (picture(i, ["RGB", "P", "1", "CMYK", "F"][i]), datetime.datetime(2020, 1, 1 + i)),
+    "an enum and a timestamp": lambda i: (http.HTTPStatus(200 + i), pytest.importorskip("pandas").Timestamp(i)),
     "several forms": lambda i: [(torch.ones(1), 1), (np.ones(1),), {"0": 1}, "text", ()][i],
 }
 
@@ -110,7 +113,7 @@ def test_a_change_is_refused_until_a_flag_says_what_to_do():
         cache(2)
     assert cache(2, rebuild=True) == list(range(0, 16, 2))
     assert cache(2, 10) == list(range(0, 20, 2))
-    with pytest.raises(fc.BuildError, match="has become shorter"):
+    with pytest.raises(fc.BuildError, match="the dataset only 4"):
         cache(2, 4)
     assert cache(3, 4, keep=True) == [0, 2, 4, 6]
 
@@ -118,12 +121,14 @@ def test_a_change_is_refused_until_a_flag_says_what_to_do():
 def test_a_version_stands_in_for_the_code():
     fc.cache(Made(lambda i: i), "cache", version=1, workers=0)
     assert fc.cache(Made(lambda i: -i), "cache", version=1, workers=0)[1] == 1
+    with pytest.raises(fc.BuildError, match=r"dataset\.length: 5 → 6"):
+        fc.cache(Made(lambda i: -i, 6), "cache", version=1, workers=0)
     with pytest.raises(fc.BuildError, match="version 1 in the cache"):
         fc.cache(Made(lambda i: -i), "cache", version=2, workers=0)
     assert fc.cache(Made(lambda i: -i), "cache", version=2, rebuild=True, workers=0)[1] == -1
 
 
-def test_another_split_is_refused_even_where_no_probe_runs():
+def test_another_split_is_refused_though_its_items_look_alike():
     def split(seed):
         return data.random_split(Made(lambda i: 0, 40), [30, 10], torch.Generator().manual_seed(seed))[0]
 
@@ -313,3 +318,55 @@ def test_a_rank_that_computed_nothing_still_sees_that_its_dataset_differs(projec
     assert "dataset.value: 1 → 2" in second.stderr.read()
     first.wait()
     assert second.wait() == 1
+
+
+def test_rows_that_are_added_at_the_end_are_no_other_rows():
+    fc.cache(functools.partial(Locked, [1, 2, 3]), "cache", workers=0)
+    assert len(fc.cache(functools.partial(Locked, [1, 2, 3, 4]), "cache", workers=0)) == 4
+    with pytest.raises(fc.BuildError, match="other rows"):
+        fc.cache(functools.partial(Locked, [1, 2, 5, 4, 6]), "cache", workers=0)
+
+
+def test_rebuild_takes_no_probes_word_for_an_attribute():
+    def cache(longest, **flags):
+        return fc.cache(Made(lambda i: min(longest, 99 * (i == 7)), 30), "cache", workers=0, **flags)[7]
+
+    assert (cache(20), cache(10), cache(10, rebuild=True)) == (20, 20, 10)
+
+
+def test_an_item_that_is_read_twice_is_stored_as_it_first_came():
+    values = np.full((20, 1), 8.0)
+    with pytest.warns(UserWarning, match="different item each time"):
+        ds = fc.cache(Made(lambda i: np.divide(values[i], 2, out=values[i]), 20), "cache", workers=0)
+    assert [item.item() for item in ds] == [4] * 20
+
+
+ROOT = "data"
+
+
+class Segments:
+    def __init__(self, names, folder):
+        self.names = names
+        self.folder = folder
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        stem = Path(self.names[index]).stem
+        return Path(self.folder or os.path.join(ROOT, "labels"), f"{stem}.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "folder"), [("{}.jpg", "data/labels"), ("data/images/{}.jpg", None), ("labels/{}", None)]
+)
+def test_files_beside_those_that_a_dataset_lists_are_stamped(pattern, folder):
+    for index in range(3):
+        for path in Path(f"data/images/{index}.jpg"), Path(f"data/labels/{index}.txt"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("old")
+    dataset = Segments([pattern.format(index) for index in range(3)], folder)
+    fc.cache(dataset, "cache", workers=0)
+    Path("data/labels/0.txt").write_text("new")
+    with pytest.raises(fc.BuildError, match="the files in the dataset"):
+        fc.cache(dataset, "cache", workers=0)

@@ -210,7 +210,7 @@ def test_members_that_lie_apart(capfd):
 
 
 def test_cells_are_text_and_lines_that_are_no_rows_are_counted():
-    Path("a.csv").write_text(",id,n\n0,007, 1.50\n# a remark\n,,\n\n,id,n\n1,007,1.50\n")
+    Path("a.csv").write_text(",id,n\n0,007,1.50\n# a remark\n,,\n\n,id,n\n1,007,1.50\n")
     assert build("a.csv").skipped == 3
     assert list(fc.open("cache")) == [{"id": "007", "n": "1.50"}] * 2
 
@@ -332,3 +332,17 @@ def test_a_tables_stamp_follows_its_values_and_not_its_layout(rows, other, colum
     assert lanes(pa.concat_tables(slices)) == plain
     edited = [{**row, column: other[column]} if at == place % len(rows) else row for at, row in enumerate(rows)]
     assert (lanes(pa.Table.from_pylist(edited, NESTED)) == plain) == (edited == rows)
+
+
+@pytest.mark.parametrize(("header", "text"), [("n,code", "    return x "), ("n, code", "return x")])
+def test_spaces_are_part_of_a_cell_unless_the_header_is_padded_too(header, text):
+    Path("a.csv").write_text(f"{header}\n1,    return x \n")
+    build("a.csv")
+    assert list(fc.open("cache")) == [{"n": "1", "code": text}]
+
+
+def test_a_partitioned_table_has_its_folders_columns():
+    rows = [{"year": 2020, "lang": "en/us", "n": 1}, {"year": 2021, "lang": None, "n": 2}]
+    pq.write_to_dataset(pa.Table.from_pylist(rows), "table", partition_cols=["year", "lang"])
+    build("table")
+    assert list(fc.open("cache")) == rows

@@ -275,3 +275,40 @@ def test_keys_that_a_job_gives_its_rows_are_no_row_numbers():
     build(lambda row: fc.Sample(f"id{row['n']}", {"a": row["n"]}), rows, "a")
     build(lambda row: fc.Sample(f"id{row['n']}", {"b": row["n"]}), rows[::-1], "b")
     assert fc.join([fc.open("a"), fc.open("b")])["id1"] == {"a": 1, "b": 1}
+
+
+def test_a_batch_that_is_tried_again_has_its_rows_as_they_were():
+    def job(rows):
+        for row in rows:
+            row["turns"].append("!")
+            row["text"] = "query: " + row["text"]
+        return rows
+
+    rows = [{"text": None if n == 30 else "a", "turns": []} for n in range(40)]
+    build(job, rows, batch_size=16, max_failures=1)
+    assert list(fc.open("cache")) == [{"text": "query: a", "turns": ["!"]}] * 39
+
+
+def test_a_batch_that_the_job_sorts_keeps_its_keys(capfd):
+    def job(rows):
+        rows.sort(key=lambda row: -row["n"])
+        return rows
+
+    build(job, numbered(40), batch_size=16)
+    assert list(fc.open("cache")) == numbered(40)
+    assert "changes the order" in capfd.readouterr().err
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_join_warns_where_the_second_stage_lags_behind():
+    def both():
+        return fc.join([fc.open("first"), fc.open("second")])["k"]
+
+    build(lambda row: {"a": row["n"]}, [{"id": "k", "n": 1}], "first", key="id")
+    build(lambda sample: {"b": sample["a"]}, "first", "second")
+    assert fc.join([fc.copy(fc.open("first"), "copied"), fc.open("second")])["k"] == both() == {"a": 1, "b": 1}
+    build(lambda row: {"a": row["n"]}, [{"id": "k", "n": 2}], "first", key="id")
+    with pytest.warns(UserWarning, match="may be out of date"):
+        both()
+    build(lambda sample: {"b": sample["a"]}, "first", "second")
+    assert both() == {"a": 2, "b": 2}

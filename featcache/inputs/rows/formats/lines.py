@@ -19,6 +19,7 @@ from featcache.inputs.rows.formats.reader import Lane, Mark, RowReader
 from featcache.inputs.rows.formats.streams import start_of
 from featcache.inputs.text import check_text
 from featcache.job.blocks import Deferred, Skipped
+from featcache.progress import say
 
 Records = list[tuple[int, bytes]]  # each row's first line's number, and its text without the line's end
 _LONGEST_CELL = 64 << 20  # bytes, after which a quote counts as never closed
@@ -131,13 +132,13 @@ class _Quoting:
 
 
 class CsvReader(_LineReader):
-    """Its cells, its delimiter and its header are those that a list of inputs would have."""
+    """Its delimiter and its header are those that a list of inputs would have."""
 
     def __init__(self, file: BinaryIO, name: str, usual: str, header: str | None) -> None:
         super().__init__(file, name)
         self._has_stray_quote = False
         self.header = header or self._find_header(usual)
-        delimiter, quoted, self._names, self._repeats_header = json.loads(self.header)
+        delimiter, quoted, self._names, self._repeats_header, self._is_padded = json.loads(self.header)
         self._use(delimiter, quoted=quoted)
         self.columns = [name for name in self._names if name] or None
 
@@ -190,14 +191,17 @@ class CsvReader(_LineReader):
             head = self._head(top, usual)
             rows = [row for row, _ in head if row.cells]
             if not rows:
-                return json.dumps([usual, True, [], False])
+                return json.dumps([usual, True, [], False, False])
             header = rows[0]
         below = [row for row in rows if row.line > header.line]
         csv_file.check_names(header, below, self._name)
         csv_file.pass_over((row for row, _ in head), header, self._splitter)
+        csv_file.check_header_is_meant(header, below, self._name, is_promised=True)
+        if is_padded := any(not cell.is_quoted for cell in header.spaced):
+            say(f"{self._name}: the header has spaces round its names, so spaces round all unquoted cells are dropped.")
         self.seek(next(end for row, end in head if row is header))
         repeats = len(header.cells) > 1 or heads_data(header, below)
-        return json.dumps([self._splitter.delimiter, self._quoting is not None, header.cells, repeats])
+        return json.dumps([self._splitter.delimiter, self._quoting is not None, header.cells, repeats, is_padded])
 
     def _head(self, top: Mark, delimiter: str) -> list[tuple[Row, Mark]]:
         """The first rows that can be read, each with its end."""
@@ -229,13 +233,15 @@ class CsvReader(_LineReader):
         if not len(row.cells) <= len(names) <= row.width:
             if row.is_comment:
                 return Skipped("a comment line")
-            if row.cells:
+            if row.cells or row.spaced:
                 raise Error(
                     f"{self._name}, line {line} has {row.width} cell(s), but the header has {len(names)}. Fix or "
                     f"remove the row, and quote any cell that holds {self._splitter.delimiter!r}."
                 )
-        if not row.cells and len(names) > 1:
+        if not (row.cells or row.spaced) and len(names) > 1:
             return Skipped("an empty row")
         if self._repeats_header and row.cells == names:
             return Skipped("a repeated header")
+        if row.spaced and not self._is_padded:  # they are part of the text, as for pandas, which writes them unquoted
+            row = row._replace(spaced=tuple(cell._replace(is_quoted=True) for cell in row.spaced))
         return csv_file.cells_by_name(row, names, self._splitter, {})

@@ -1,0 +1,88 @@
+"""A guess at the files that a map-style dataset reads, from its attributes and the folders that its code names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+
+import numpy as np
+
+from featcache.job.describe.datasets import SPREAD, insides_of, leaves_of, length_of
+
+LOGS = ("", ".log", ".txt", ".out", ".err", ".jsonl", ".csv", ".tsv")  # the suffixes of files that may be logs
+_WALKED = 20_000  # entries of a folder, after which no more are listed
+# What lies beside a sample's file under the same stem: in its folder, or in a folder of one of these names.
+_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".wav", ".flac", ".npy", ".npz", ".pt", ".txt", ".json", ".xml")
+_NEIGHBOURS = ("labels", "masks", "annotations", "Annotations")
+
+
+def files_of(dataset: object, out: str, paths: Sequence[str]) -> list[list[str]]:
+    """In groups, such as its images and its masks. Each is spread evenly, and together they have up to a thousand.
+
+    `paths` are those that its code names. `out` is the cache.
+    """
+    columns, texts, _ = insides_of(dataset)
+    texts = [os.path.normpath(os.path.expanduser(text)) for text in [*texts, *paths] if _may_be_path(text)]
+    folders = list(filter(os.path.isdir, dict.fromkeys(texts)))
+    groups: dict[str, list[str]] = {}
+    for column in columns:
+        rows = [[str(leaf) for leaf in leaves_of(entry) if _may_be_path(leaf)] for entry in column]
+        for place in range(len(rows[0]) if rows else 0):
+            names = [own[place] for own in rows if place < len(own)]
+            groups |= {group[0]: group for group in _named_by(names, folders)}
+    covered = {os.path.commonpath(list(map(os.path.dirname, map(os.path.abspath, own)))) for own in groups.values()}
+    for folder in folders:
+        # What holds the project or the cache holds logs and checkpoints too.
+        if not any(_lies_in(path, folder) for path in (os.getcwd(), out)):
+            below = _below(folder, covered)
+            has_one_each = len(below) >= min(length_of(dataset), _WALKED // 2)
+            if own := [file for file in below if has_one_each or os.path.splitext(file)[1] not in LOGS]:
+                groups.setdefault(own[0], own)
+    each = max(1, SPREAD // max(1, len(groups)))
+    return [
+        [own[at] for at in np.linspace(0, len(own) - 1, min(len(own), each)).round().astype(int)]
+        for own in groups.values()
+    ]
+
+
+def _may_be_path(leaf: object) -> bool:
+    return isinstance(leaf, str) and 0 < len(leaf) < 4096 and "\0" not in leaf and "\n" not in leaf
+
+
+def _lies_in(path: str, folder: str) -> bool:
+    return os.path.join(os.path.realpath(path), "").startswith(os.path.join(os.path.realpath(folder), ""))
+
+
+def _named_by(names: list[str], folders: list[str]) -> Iterator[list[str]]:
+    """Each way of making paths of the names that finds the first one's file."""
+    for folder in [""] if os.path.isabs(names[0]) else ["", *folders]:
+        first = os.path.join(folder, names[0])
+        swaps = [("", ""), *((f"{name}/", f"{other}/") for name in ("images", "JPEGImages") for other in _NEIGHBOURS)]
+        for old, new in (swap for swap in swaps if swap[0] in first):
+            for suffix in (None, *_SUFFIXES):
+                if os.path.isfile(_varied(first, old, new, suffix)):
+                    yield [_varied(os.path.join(folder, name), old, new, suffix) for name in names]
+
+
+def _varied(path: str, old: str, new: str, suffix: str | None) -> str:
+    path = new.join(path.rsplit(old, 1)) if old else path
+    return path if suffix is None else os.path.splitext(path)[0] + suffix
+
+
+def _below(top: str, covered: set[str]) -> list[str]:
+    files: list[str] = []
+    folders = [top]
+    listed = 0
+    while folders and listed < _WALKED:
+        folder = folders.pop()
+        if os.path.abspath(folder) in covered:
+            continue
+        with suppress(OSError), os.scandir(folder) as found:
+            entries = sorted(islice(found, _WALKED - listed), key=lambda entry: entry.name)
+            listed += len(entries)
+            shown = [entry for entry in entries if not entry.name.startswith((".", "__pycache__"))]
+            files += [entry.path for entry in shown if entry.is_file() and not entry.name.endswith(".py")]
+            folders += [entry.path for entry in reversed(shown) if entry.is_dir()]
+    return files
