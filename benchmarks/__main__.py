@@ -24,6 +24,7 @@ NAMES = (
     "scale",
     "many_shards",
     "views",
+    "rows",
     "object_store",
     "nuplan",
     "driving",

@@ -52,6 +52,11 @@ def _image(value: Any) -> object:
     return [value.mode, value.size, value.tobytes(), value.getpalette()]
 
 
+def _featcache(value: Any) -> object:
+    chain = getattr(value, "_chain", None)
+    return None if chain is None else [value.digest, value.features, *(chain.transforms or [None]), *chain.inside]
+
+
 def _omegaconf(value: Any) -> object:
     if not hasattr(value, "_content"):
         return None
@@ -72,7 +77,7 @@ KNOWN: dict[str, Callable[[Any], object]] = {
     "tokenizers": lambda value: json.dumps(json.loads(value.__getstate__()), sort_keys=True),
     "datasets": lambda value: getattr(value, "_fingerprint", None),
     "litdata": lambda value: value._reader.config._chunks if type(value).__name__ == "Cache" else None,
-    "featcache": lambda value: [value.digest, value.features, value.transform] if hasattr(value, "digest") else None,
+    "featcache": _featcache,
     "h5py": lambda value: [opened_text(value.file.filename), value.name],
     "tarfile": lambda value: opened_text(value.name) if hasattr(value, "fileobj") else None,
     "zipfile": lambda value: opened_text(value.filename) if hasattr(value, "fp") else None,
