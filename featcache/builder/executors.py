@@ -11,13 +11,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Callable, Protocol
 
+from featcache.builder.by_rows.finding import source_of
 from featcache.builder.options import Options
 from featcache.causes import users_code
 from featcache.errors import Error, UsageError
 from featcache.format.layout import new_id
 from featcache.job.api import Job
+from featcache.job.blocks import RowInputs
 from featcache.job.callers_values import PickledValue, pack, unpack
-from featcache.job.fingerprint.reach import reaches_of
+from featcache.job.fingerprint.reach import BehindRows, reaches_of
 from featcache.job.generators import seeded_states
 from featcache.job.ship import dump_job, load_job
 from featcache.job.stages import Stages
@@ -55,8 +57,9 @@ def build_on(executor: Submitter, job: Job, options: Options, build_node: Callab
         dataclasses.replace(options, inputs=inputs, node_rank=rank, seeded_states=seeded_states())
         for rank in range(1 if options.limit else options.num_nodes)
     ]
+    behind = source_of(inputs, options, "")[1] if isinstance(inputs, RowInputs) else BehindRows()
     with users_code("The job failed while naming its features."):
-        values = pack(reaches_of(Stages(job)).bindings, most=_SENT_BYTES)
+        values = pack(reaches_of(Stages(job), behind).bindings, most=_SENT_BYTES)
     # The id is there because Dask would answer from memory a call that it has seen before.
     shared = build_node, dump_job(job), values, os.getcwd(), new_id()
     futures = [executor.submit(_build_rank, rank, *shared) for rank in ranks]

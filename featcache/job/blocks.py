@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 Tags = dict[str, Any]
 KeyedRow = tuple[str, Tags, object]  # a row's key, the tags that it brings, and the row or what stands for it
 NO_TAGS: Tags = {}
+_UNREAD = object()
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
 # What is deeper or larger is more likely shared by many rows than a part of one.
 _DEEPEST = 6
@@ -36,7 +37,7 @@ class Deferred:
 
     def __init__(self, read: Callable[[], object] | None, error: BaseException | None = None) -> None:
         self._read = read
-        self._row: object = None
+        self._row: object = _UNREAD
         self.error = error
 
     @classmethod
@@ -46,10 +47,12 @@ class Deferred:
     def row(self) -> object:
         if self.error is not None:
             raise self.error
-        if self._read:
+        if self._read and self._row is _UNREAD:
             self._row = self._read()
-            self._read = None
         return self._row
+
+    def unread(self) -> Deferred:
+        return Deferred(self._read, self.error)
 
 
 def at_hand(data: object) -> object:

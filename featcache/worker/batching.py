@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, Union
 from featcache.causes import Cause
 from featcache.format.encoding.columns import Columns, columns_of
 from featcache.format.shard_writer import Features
-from featcache.job.blocks import all_at_hand, fresh_copies
+from featcache.job.blocks import Deferred, all_at_hand, fresh_copies
 from featcache.job.stages import Reordered
 from featcache.progress import say
 from featcache.worker.listing import ListedSample
@@ -89,8 +89,9 @@ class Batcher:
             self._randomness.seed_globals()
         before = self._randomness.draws_so_far()
         failure = None
+        listed = [sample.data for sample in samples]
         try:
-            items = all_at_hand([sample.data for sample in samples])
+            items = all_at_hand(listed)
             for sample, spare in zip(
                 samples, fresh_copies(items)
             ):  # for a second try, since a job may change its items
@@ -106,6 +107,8 @@ class Batcher:
             failure = error
         if len(samples) > 1 and self._randomness.draws_so_far() != before:
             self.goes_singly = True
+            for sample, data in zip(samples, listed):  # it may be the dataset that has drawn
+                sample.data = data.unread() if type(data) is Deferred else sample.data
             say("compute_batch draws random numbers. So that they follow from each key, it now gets one sample a call.")
         for step in in_order:
             if not isinstance(step, _Waiting):

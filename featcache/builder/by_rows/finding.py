@@ -15,16 +15,20 @@ from featcache.inputs.rows.api import GivenRows
 from featcache.inputs.rows.memos import Memos
 from featcache.inputs.rows.source import Finding, RowSource
 from featcache.job.blocks import RowInputs
-from featcache.job.fingerprint.reach import Reaches, reaches_of
+from featcache.job.fingerprint.reach import BehindRows, Reaches, reaches_of
 from featcache.pool.processes import Pool
+
+
+def source_of(given: RowInputs, options: Options, scratch: str) -> tuple[RowSource, BehindRows]:
+    assert isinstance(given, GivenRows)
+    with users_code("The dataset failed while it was looked at."):
+        source = given.source(options.storage_options)
+        return source, source.behind(str(options.out or scratch))
 
 
 def take_rows(given: RowInputs, options: Options, pool: Pool, reaches: Reaches) -> tuple[RowSource, Reaches]:
     """Readies the pool for them. A dataset is as much a part of the job as a global is, so the job reaches further."""
-    assert isinstance(given, GivenRows)
-    with users_code("The dataset failed while it was looked at."):
-        source = given.source(options.storage_options)
-        behind = source.behind(str(options.out or pool.scratch))
+    source, behind = source_of(given, options, pool.scratch)
     pool.stages.take_rows(source.dataset)
     if behind.values:
         reaches = reaches_of(pool.stages, behind)

@@ -15,6 +15,7 @@ import numpy as np
 
 from featcache.errors import Error, StorageError, UsageError
 from featcache.format import document
+from featcache.format.layout import new_id
 from featcache.inputs import left_out
 from featcache.inputs.filesystem import absolute, public
 from featcache.inputs.find import Inputs
@@ -37,7 +38,7 @@ class RowFile(NamedTuple):
     keying: Keying
     header: str
     partition: dict[str, object]  # the columns that a partitioned table keeps in its folders' names
-    content: str  # a worker's open file may be of an earlier build, if it runs in the caller's process
+    finding: str  # a new id for each build, since the caller's process may have the file open from an earlier one
 
 
 class FileBlock(RowBlock):
@@ -208,7 +209,7 @@ def _blocks(files: Inputs, place: int, scan: Scan, keying: Keying) -> list[Block
     keying = keying._replace(prefix=files.names[place] + "/")
     partition = _partition_of(files.names[place])
     keying.check(scan.columns and [*scan.columns, *partition], public(path))
-    blocks = blocks_of(scan, keying, partial(FileBlock, RowFile(path, keying, scan.header, partition, scan.content)))
+    blocks = blocks_of(scan, keying, partial(FileBlock, RowFile(path, keying, scan.header, partition, new_id())))
     if scan.damage:
         rest = f"Only its first {show_count(scan.rows, 'row')} can be read. " if scan.rows else ""
         damaged = DamagedBlock(f"{public(path)} {scan.damage}. {rest}Copy it again.")

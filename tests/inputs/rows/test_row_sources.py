@@ -4,6 +4,7 @@ import datetime
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -312,3 +313,18 @@ def test_a_join_warns_where_the_second_stage_lags_behind():
         both()
     build(lambda sample: {"b": sample["a"]}, "first", "second")
     assert both() == {"a": 2, "b": 2}
+
+
+class Noise:
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        return {"noise": np.random.random()}
+
+
+def test_a_seeded_dataset_gives_the_same_in_batches_and_on_an_executor():
+    build(lambda row: row, Noise(), "alone", seed=1)
+    with ThreadPoolExecutor(1) as executor:
+        build(lambda rows: rows, Noise(), "batched", seed=1, batch_size=8, executor=executor, num_nodes=2)
+    assert list(fc.open("batched")) == list(fc.open("alone"))
