@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Optional
 
@@ -115,8 +115,11 @@ def settle_producers(node: Node, inputs: Inputs, earlier: Earlier) -> identity.S
                 f"{url} needs mending. {erratum.wrong} Pass --{erratum.mended_by} to compute its samples again, or "
                 "another --out. Nothing was changed."
             )
+        # Wrong results are like those that --keep let in: --rebuild replaces them, though the job is the same.
+        is_wrong = erratum is not None and erratum.mended_by == "rebuild"
+        producers = [replace(producer, kept=True) for producer in plan.producers] if is_wrong else plan.producers
         try:
-            settled = identity.reconcile(plan.producers, node.stages, flags)
+            settled = identity.reconcile(producers, node.stages, flags)
         except BuildError as error:
             jobs = "" if plan.job == node.stages.name else f" (by {plan.job}, and this is {node.stages.name})"
             raise BuildError(f"{url} holds a different job{jobs}: {error} Nothing was changed.") from None

@@ -175,7 +175,9 @@ class _Finder:
         for word, text in zip(words, texts):
             self.sources.append(public(text))
             is_list = text == "-" or (text.startswith("@") and not os.path.lexists(text))
-            if is_list and isinstance(word, str):
+            if is_list and self._is_jobs_list(text[1:]):
+                text = text[1:]
+            elif is_list and isinstance(word, str):
                 if text == "@":
                     raise UsageError("--inputs has an @ on its own. Write @FILE, with no space between.")
                 location = "-" if text in ("-", "@-") else absolute(text[1:])
@@ -199,6 +201,11 @@ class _Finder:
         # One empty folder beside others may be a disk that is not mounted.
         if self.values and (folders := [public(text) for text in empty if self._is_hollow(text)]):
             log.warning(f"No inputs are in {show_some(folders)}.")
+
+    def _is_jobs_list(self, text: str) -> bool:
+        """Whether it is a dataset's own list, such as of frames' names, which only its recipe can turn into paths."""
+        expands = getattr(self.job, "_expands_list", None)
+        return bool(expands and text and expands(absolute(text)))
 
     def _add_word(self, text: str) -> bool:
         forms = filter(None, (text, text.strip(), *spellings(text)))

@@ -5,19 +5,30 @@ from __future__ import annotations
 import io
 import os
 import pickle
-from collections.abc import Mapping
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 import featcache as fc
+from featcache.format.plan import Plan
+from featcache.inputs.filesystem import public
 from featcache.inputs.reading import read_bytes
+from featcache.job.release1.errata import Erratum
 from featcache.recipes.common.dataset_files import find, folder_name, folder_tag_companions
 from featcache.recipes.common.extras import require
+from featcache.recipes.common.misread import misread_among
 
 SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
 PICKLE_HOLDERS = (b"\x80", b"\x93NUMPY", b"PK")  # how a pickle, a .npy and a zip file start
+ZIP_AFTER_ZIP = re.compile(rb"PK\x05\x06.{18}PK\x03\x04", re.DOTALL)  # one archive's end, then the start of another
+
+
+class PartlyReadError(fc.Error):
+    """A file that holds more than its library loads."""
 
 
 @dataclass
@@ -32,6 +43,8 @@ class Files(fc.Job):
         compare=False,
         metadata={"help": "Load pickled objects too. That runs whatever code the files hold."},
     )
+    # No one sets this. It tells a cache from those of the first release, which kept a part of some files.
+    whole_files: bool = field(default=True, init=False, repr=False)
 
     version = 1
     fetch = False  # the tag needs the original's folder
@@ -50,11 +63,12 @@ class Files(fc.Job):
         if suffix not in SUFFIXES:
             raise fc.Error(f"{path} does not end in one of {', '.join(SUFFIXES)}. Leave it out of --inputs.")
         data = read_bytes(path)
+        file = io.BytesIO(data)
         try:
             if suffix == ".safetensors":
                 value = _load_safetensors(data)
             else:
-                value = (_load_numpy if suffix in (".npz", ".npy") else _load_torch)(data, self.trust)
+                value = (_load_numpy if suffix in (".npz", ".npy") else _load_torch)(file, self.trust)
         except (fc.Error, MemoryError):
             raise
         except Exception as error:  # each library has its own, and several, for a damaged file
@@ -70,22 +84,56 @@ class Files(fc.Job):
             if isinstance(error, (ImportError, AttributeError)):
                 raise fc.Error(f"{path} holds an object whose class cannot be imported here: {error}") from None
             raise fc.Error(f"{path} is cut off, damaged or no {suffix} file: {str(error) or repr(error)}") from None
+        if suffix != ".safetensors" and _holds_more(data, file.tell()):
+            raise PartlyReadError(
+                f"{path} holds more than one save, as after saving twice to an open file, and loading gives only one. "
+                "Save the values together, as one .npz or one dict."
+            )
         value = _plain(value)
-        return {str(name): part for name, part in value.items()} if isinstance(value, dict) else {"data": value}
+        if not isinstance(value, dict):
+            return {"data": value}
+        features = {str(name): part for name, part in value.items()}
+        if len(features) < len(value):
+            raise PartlyReadError(f"{path} has two names that are the same as text, such as 1 and '1'. Rename one.")
+        return features
+
+    def _erratum(self, plan: Plan, inputs: Sequence[object]) -> Erratum | None:
+        def fault_of(path: str) -> str | None:
+            try:
+                Files.compute(self, path)
+            except PartlyReadError:
+                return f"The first release stored only a part of files such as {public(path)}. Those now fail."
+            return None
+
+        def suffix_of(path: str) -> str:
+            return os.path.splitext(path)[1]
+
+        return misread_among(plan, inputs, added_setting="whole_files", fault_of=fault_of, batch_of=suffix_of)
 
 
-def _load_numpy(data: bytes, trust: bool) -> Any:
-    loaded = np.load(io.BytesIO(data), allow_pickle=trust)
+def _holds_more(data: bytes, loaded_to: int) -> bool:
+    """Whether another save, or appended rows, lie in the file beside what was loaded."""
+    if not data.startswith(b"PK"):
+        return bool(data[loaded_to:].strip(b"\0\r\n "))
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:  # the last one in the file
+            return min((member.header_offset for member in archive.infolist()), default=0) > 0
+    except zipfile.BadZipFile:  # torch reads archives that Python does not
+        return ZIP_AFTER_ZIP.search(data) is not None
+
+
+def _load_numpy(file: io.BytesIO, trust: bool) -> Any:
+    loaded = np.load(file, allow_pickle=trust)
     return dict(loaded) if isinstance(loaded, Mapping) else loaded
 
 
-def _load_torch(data: bytes, trust: bool) -> Any:
+def _load_torch(file: io.BytesIO, trust: bool) -> Any:
     require("torch", "torch")
     import torch
 
     if not trust and torch.__version__ < "2.6":
         raise fc.Error("Before 2.6, torch cannot load .pt files safely. Upgrade it, or add --set trust=true.")
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not trust)
+    return torch.load(file, map_location="cpu", weights_only=not trust)
 
 
 def _load_safetensors(data: bytes) -> Any:

@@ -82,6 +82,33 @@ def test_pickles_load_only_when_trusted(tmp_path):
         computed(tmp_path / "b.pt")
 
 
+@pytest.mark.parametrize("form", ["npy", "npz", "pt", "old.pt"])
+def test_a_file_that_was_saved_to_twice_is_refused(tmp_path, form):
+    path = tmp_path / f"a.{form}"
+    save = {"npy": np.save, "npz": np.savez}.get(form)
+    torch = None if save else pytest.importorskip("torch")
+
+    def write(times):
+        with open(path, "wb") as file:
+            for _ in range(times):
+                if save:
+                    save(file, POINTS)
+                else:
+                    torch.save(torch.tensor(POINTS), file, _use_new_zipfile_serialization=form == "pt")
+
+    write(1)
+    np.testing.assert_equal([np.asarray(value) for value in computed(path).values()], [POINTS])
+    write(2)
+    with pytest.raises(fc.Error, match="holds more than one save"):
+        computed(path)
+
+
+def test_names_that_would_become_one_are_refused(tmp_path):
+    np.save(tmp_path / "a.npy", {1: 2, "1": 3})
+    with pytest.raises(fc.Error, match="two names"):
+        computed(tmp_path / "a.npy", trust=True)
+
+
 def saved(suffix):
     file = io.BytesIO()
     if suffix == "safetensors":

@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import featcache as fc
+from featcache.recipes.av2.road import Road, parse_road, places_among
 from featcache.recipes.common.dataset_files import read
 from featcache.recipes.common.geometry import Array
 
 HISTORY, STEPS = 50, 110  # at 10 Hz
 SCORED = 2  # categories: fragment, unscored, scored, focal
-LANE_POINTS = 10
 TYPES = (
     "vehicle",
     "pedestrian",
@@ -30,14 +30,13 @@ TYPES = (
     "riderless_bicycle",
     "unknown",
 )
-LANE_TYPES = ("VEHICLE", "BIKE", "BUS")
 STATE = ("position_x", "position_y", "heading", "velocity_x", "velocity_y")
 COLUMNS = (*STATE, "track_id", "object_type", "object_category", "timestep", "scenario_id", "focal_track_id", "city")
 
 
 @dataclass(frozen=True)
 class Av2Scenario:
-    """T tracks, L lanes and C crossings, each in the order of its file."""
+    """T tracks in the order of their file, and the map."""
 
     id: str
     city: str
@@ -47,10 +46,8 @@ class Av2Scenario:
     categories: Array  # (T,)
     states: Array  # (T, STEPS, 5), as in STATE
     valid: Array  # (T, STEPS)
-    lanes: Array  # (L, LANE_POINTS, 2)
-    lane_types: Array  # (L,), places in LANE_TYPES
-    lane_is_intersection: Array  # (L,)
-    crossings: Array  # (C, 4, 2), the corners in turn
+    last_observed: int  # the step after which the file says that the future begins
+    road: Road
 
 
 def map_path(path: str) -> str:
@@ -58,7 +55,7 @@ def map_path(path: str) -> str:
     return f"{folder}/log_map_archive_{name.removeprefix('scenario_').removesuffix('.parquet')}.json"
 
 
-def read_scenario(path: str) -> Av2Scenario:
+def read_scenario(path: str, lane_points: int, *, with_details: bool) -> Av2Scenario:
     try:
         tracks = _tracks(read(path, "a scenario"))
     except (pa.ArrowException, OSError, ValueError) as error:
@@ -67,11 +64,12 @@ def read_scenario(path: str) -> Av2Scenario:
             "Download it again, or leave it out of --inputs."
         ) from None
     try:
-        shapes = _shapes(json.loads(read(map_path(path), "the scenario's map")))
+        archive = json.loads(read(map_path(path), "the scenario's map"))
+        road = parse_road(archive, lane_points, with_details=with_details)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise fc.Error(f"{map_path(path)} is cut off, or is no Argoverse 2 map: {cause}. Download it again.") from None
-    return Av2Scenario(**tracks, **shapes)
+    return Av2Scenario(**tracks, road=road)
 
 
 def _tracks(data: bytes) -> dict[str, Any]:
@@ -79,8 +77,8 @@ def _tracks(data: bytes) -> dict[str, Any]:
     missing = [name for name in COLUMNS if name not in file.schema_arrow.names]
     if missing:
         raise ValueError(f"it lacks the columns {', '.join(missing)}")
-    table = file.read(list(COLUMNS), use_threads=False)
-    if not len(table) or any(column.null_count for column in table.columns):
+    table = file.read([name for name in (*COLUMNS, "observed") if name in file.schema_arrow.names], use_threads=False)
+    if not len(table) or any(table[name].null_count for name in COLUMNS):
         raise ValueError("it has no rows, or empty cells")
     if len(table["scenario_id"].unique()) > 1:
         raise ValueError("it holds several scenarios")
@@ -104,42 +102,17 @@ def _tracks(data: bytes) -> dict[str, Any]:
         "city": table["city"][0].as_py(),
         "focal": track_ids.index(focal),
         "track_ids": track_ids,
-        "types": _places(first["object_type"].to_pylist(), TYPES, "object_type"),
+        "types": places_among(first["object_type"].to_pylist(), TYPES, "object_type"),
         "categories": np.array(first["object_category"].to_pylist(), np.int64),
         "states": states,
         "valid": valid,
+        "last_observed": _last_observed(table, step),
     }
 
 
-def _shapes(archive: dict[str, Any]) -> dict[str, Any]:
-    lanes = list(archive["lane_segments"].values())
-    # As in the av2 library, a centreline is the mean of the two boundaries, and a map may lack crossings.
-    centres = [(_resample(lane["left_lane_boundary"]) + _resample(lane["right_lane_boundary"])) / 2 for lane in lanes]
-    corners = [
-        [
-            (point["x"], point["y"])
-            for point in (edge["edge1"][0], edge["edge1"][-1], edge["edge2"][-1], edge["edge2"][0])
-        ]
-        for edge in archive.get("pedestrian_crossings", {}).values()
-    ]
-    return {
-        "lanes": np.array(centres, float).reshape(-1, LANE_POINTS, 2),
-        "lane_types": _places([lane["lane_type"] for lane in lanes], LANE_TYPES, "lane_type"),
-        "lane_is_intersection": np.array([lane["is_intersection"] for lane in lanes], bool),
-        "crossings": np.array(corners, float).reshape(-1, 4, 2),
-    }
-
-
-def _resample(points: list[dict[str, float]]) -> Array:
-    """(LANE_POINTS, 2): x and y of points evenly spaced along a line in space."""
-    xyz = np.array([(point["x"], point["y"], point["z"]) for point in points], float)
-    along = np.concatenate([[0], np.linalg.norm(xyz[1:] - xyz[:-1], axis=1).cumsum()])
-    stops = np.arange(LANE_POINTS) * (along[-1] / (LANE_POINTS - 1))
-    return np.array([np.interp(stops, along, xyz[:, 0]), np.interp(stops, along, xyz[:, 1])]).T
-
-
-def _places(values: list[str], names: tuple[str, ...], what: str) -> Array:
-    for value in values:
-        if value not in names:
-            raise ValueError(f"the {what} {value!r} is none of {', '.join(names)}")
-    return np.array([names.index(value) for value in values], np.int64)
+def _last_observed(table: pa.Table, step: Array) -> int:
+    """A file that does not part the past from the future is taken to follow the format."""
+    if "observed" not in table.column_names:
+        return HISTORY - 1
+    observed = step[table["observed"].to_numpy().astype(bool)]
+    return int(observed.max()) if len(observed) and observed.max() < step.max() else HISTORY - 1

@@ -91,6 +91,11 @@ class L5kit(fc.Job):
 
     def _agents(self, frames: Array, table: ZarrTable) -> tuple[Poses, Array]:
         """A scene's agents, and the rows among them that l5kit's `select_agents` makes samples of."""
+        if table.dtype["label_probabilities"].shape < (AGENT_LABELS[-1] + 1,):
+            raise fc.Error(
+                f"{table.path} has fewer labels than Lyft's 17, so it was converted from another dataset, and the "
+                "recipe cannot tell its road users. Write Lyft's labels, or use kind=ego."
+            )
         starts, stops = frames["agent_index_interval"].T
         if (starts[1:] != stops[:-1]).any() or (stops < starts).any():
             raise fc.Error(f"The frames' intervals in {table.path} do not follow one another. Unpack the store again.")

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Optional, TypeVar
+from typing import ClassVar, NamedTuple, Optional, TypeVar
 
 import numpy as np
 
 import featcache as fc
+from featcache.format.plan import Plan
+from featcache.inputs.filesystem import public
+from featcache.job.release1.errata import Erratum
 from featcache.recipes.common.dataset_files import files_below, folder_name, only, read, read_if_there
 from featcache.recipes.common.geometry import Array
+from featcache.recipes.common.misread import misread_among
+from featcache.recipes.lidar.frame import LidarFrame, beside, folder_and_frame, other_width, read_points
+from featcache.recipes.lidar.image_sets import image_set_of, image_set_paths, listed_scans
 from featcache.recipes.lidar.kitti_text import parse_calibration, parse_labels
 from featcache.recipes.lidar.points import in_range, make_pillars, points_in_boxes
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 HELP = {
     "objects": "Build the object database, one sample per box, in place of frames.",
@@ -28,6 +36,7 @@ HELP = {
     "pillar_size": "A pillar's side in metres.",
     "max_points": "Points kept in a pillar.",
     "max_pillars": "Pillars kept in a frame.",
+    "image_sets": "Lists in ImageSets, such as train,val. The tag image_set says which of them names a frame.",
 }
 _CALIBRATIONS: dict[tuple[type, bytes], dict[str, Array]] = {}
 
@@ -35,6 +44,13 @@ _CALIBRATIONS: dict[tuple[type, bytes], dict[str, Array]] = {}
 def setting(name: str, default: T) -> T:
     """A field with its help, so that a dataset can change the default alone."""
     return field(default=default, metadata={"help": HELP[name]})
+
+
+class FrameBoxes(NamedTuple):
+    """A frame's objects, without DontCare."""
+
+    values: Array  # (M, 7), in the points' frame
+    types: list[str]
 
 
 @dataclass
@@ -47,6 +63,7 @@ class LidarJob(fc.Job, ABC):
     pillar_size: float = setting("pillar_size", 0.16)
     max_points: int = setting("max_points", 32)
     max_pillars: int = setting("max_pillars", 40_000)
+    image_sets: tuple[str, ...] = setting("image_sets", ())
 
     fetch = False  # the label and the calibration lie in other folders, so a copy of the scan alone would not do
 
@@ -57,8 +74,20 @@ class LidarJob(fc.Job, ABC):
     PILLAR_RANGE: ClassVar[tuple[float, ...]]
 
     @abstractmethod
-    def centres(self, xyz: Array, heights: Array, calib: dict[str, Array]) -> Array:
-        """The boxes' centres (M, 3) in the points' frame, from the labels' locations."""
+    def _boxes(self, frame: LidarFrame) -> FrameBoxes:
+        """Each dataset has its own way to locate a box."""
+
+    @abstractmethod
+    def _label_fault(self, frame: LidarFrame) -> str | None:
+        """What the first release got wrong in the frame's labels."""
+
+    def _visible_points(self, frame: LidarFrame) -> tuple[Array, dict[str, object]]:
+        """The points that count, with any features that describe the view."""
+        return frame.points, {}
+
+    def _more_features(self, frame: LidarFrame, kept: Array) -> dict[str, object]:
+        """Those of a frame that only one dataset has. `kept` numbers the boxes that the crop has left."""
+        return {}
 
     def split(self, folder: str, frame: str) -> str:
         """A frame's split, from its name or that of the folder that holds `velodyne`."""
@@ -79,6 +108,8 @@ class LidarJob(fc.Job, ABC):
                 raise fc.UsageError(f"{name} must be positive; got {getattr(self, name)}.")
         if len({name.casefold() for name in self.classes}) != len(self.classes):
             raise fc.UsageError(f"classes names a class twice: {', '.join(self.classes)}.")
+        if isinstance(self.image_sets, str) or any("/" in name or name.endswith(".txt") for name in self.image_sets):
+            raise fc.UsageError(f"image_sets is a list of bare names, such as train,val; got {self.image_sets!r}.")
 
     @property
     def pack(self) -> bool:
@@ -86,41 +117,58 @@ class LidarJob(fc.Job, ABC):
         return self.objects
 
     def expand(self, path: str) -> list[str]:
+        if (scans := listed_scans(path)) is not None:
+            return scans
+
         # Other tools leave .bin files in a dataset too (gt_database, velodyne_reduced): take those only if given.
         def is_among_scans(name: str) -> bool:
             return path.rstrip("/") in (name, os.path.dirname(name)) or folder_name(name) == "velodyne"
 
-        files = [name for name in files_below(path) if name.endswith(".bin") or (name != path and is_among_scans(name))]
+        below = files_below(path)
+        self._warn_of_unread_labels(below)
+        files = [name for name in below if name.endswith(".bin") or (name != path and is_among_scans(name))]
         return only(files, lambda name: name.endswith(".bin") and is_among_scans(name))
 
+    def _expands_list(self, path: str) -> bool:
+        """Whether `@path` means the same as `path`: an image set names frames, and not files."""
+        return listed_scans(path) is not None
+
+    def _warn_of_unread_labels(self, files: Sequence[str]) -> None:
+        """Other converters have other names for the folder, and a frame may rightly have no labels."""
+        folders = {os.path.dirname(name) for name in files if name.endswith(".txt")}
+        for folder in sorted(folders):
+            split, name = os.path.split(folder)
+            lacks_labels = f"{split}/calib" in folders and f"{split}/{self.LABEL_FOLDER}" not in folders
+            if lacks_labels and name.startswith("label"):
+                log.warning(
+                    f"{public(folder)} is not read, so the frames beside it get no boxes. If it holds their labels, "
+                    f"rename it to {self.LABEL_FOLDER}, or link it by that name."
+                )
+
     def companions(self, path: str) -> list[str]:
-        folder, frame = _folder_and_frame(path)
-        return [f"{folder}/{self.LABEL_FOLDER}/{frame}.txt", f"{folder}/calib/{frame}.txt"]
+        return [beside(path, self.LABEL_FOLDER), beside(path, "calib"), *image_set_paths(path, self.image_sets)]
 
     def samples(self, path: str) -> Iterator[fc.Sample]:
-        label_path, calib_path = self.companions(path)
-        calib = self._read_calibration(calib_path)
-        text = read_if_there(label_path)
-        types, rows = parse_labels(text or b"", label_path)
-        points = self._read_points(path)
-
-        height, width, length = rows[:, 7:10].T
-        try:
-            centres = self.centres(rows[:, 10:13], height, calib)
-        except np.linalg.LinAlgError:
-            raise fc.Error(f"{calib_path}: the transform to the camera has no inverse. Restore the file.") from None
-        boxes = np.column_stack([centres, length, width, height, -rows[:, 13] - np.pi / 2])
+        frame = self._read(path)
+        if width := other_width(frame.points):
+            raise fc.Error(
+                f"{path} holds points of {width} values, and this recipe reads {self.COLUMNS}. It is another "
+                f"dataset in the same layout: write its scans with {self.COLUMNS} columns, or a job of your own."
+            )
+        boxes, types = self._boxes(frame)
+        points, view = self._visible_points(frame)
         numbers = {name.casefold(): number for number, name in enumerate(self.classes)}
         labels = np.array([numbers.get(name.casefold(), len(numbers)) for name in types], np.int64)
-        difficulty = _difficulty(rows)
+        difficulty = _difficulty(frame.lines.with_boxes.rows)
         limits = self.point_range or (self.PILLAR_RANGE if self.pillars else None)
         kept = np.flatnonzero(in_range(boxes, limits, axes=2)) if limits else np.arange(len(boxes))
         inside = points_in_boxes(points, boxes[kept], self.margin)
         boxes = boxes.astype(np.float32)
 
-        folder, frame = _folder_and_frame(path)
-        split = self.split(os.path.basename(folder), frame)
-        key = f"testing/{frame}" if split == "testing" else frame  # that split's numbers start from 0 again
+        folder, frame_name = folder_and_frame(path)
+        split = self.split(os.path.basename(folder), frame_name)
+        key = f"testing/{frame_name}" if split == "testing" else frame_name  # that split's numbers start from 0 again
+        listed = {"image_set": image_set_of(path, self.image_sets)} if self.image_sets else {}
         tags: dict[str, int | str]
         if self.objects:
             for box, members in zip(kept.tolist(), inside):
@@ -128,7 +176,7 @@ class LidarJob(fc.Job, ABC):
                 name = self.classes[label] if label < len(self.classes) else types[box]
                 tags = {"class": name, "points": len(members), "difficulty": level, "frame": key, "split": split}
                 data = {"points": points.take(members, axis=0), "box": boxes[box], "label": label, "difficulty": level}
-                yield fc.Sample(f"{key}/{box}", data, tags)
+                yield fc.Sample(f"{key}/{box}", data, {**tags, **listed})
             return
 
         if limits:
@@ -139,12 +187,36 @@ class LidarJob(fc.Job, ABC):
             "labels": labels[kept],
             "difficulty": difficulty[kept],
             "box_points": np.array([len(members) for members in inside], np.int64),
-            "calib": calib,
+            "calib": frame.calib,
+            **view,
+            **self._more_features(frame, kept),
         }
         if limits and self.pillars:
             data.update(make_pillars(points, limits, self.pillar_size, self.max_points, self.max_pillars))
-        tags = {"split": split, "points": len(points), "boxes": len(kept), "labelled": text is not None}
-        yield fc.Sample(key, data, tags)
+        tags = {"split": split, "points": len(points), "boxes": len(kept), "labelled": frame.labelled}
+        yield fc.Sample(key, data, {**tags, **listed})
+
+    def _erratum(self, plan: Plan, inputs: Sequence[object]) -> Erratum | None:
+        def fault_of(path: str) -> str | None:
+            frame = self._read(path)
+            if width := other_width(frame.points):
+                return (
+                    f"The first release read {self.COLUMNS} values a point from scans that have {width}, such as "
+                    f"{public(path)}. Those now fail."
+                )
+            return self._label_fault(frame)
+
+        def batch_of(path: str) -> tuple[str, str]:
+            return os.path.dirname(path), folder_and_frame(path)[1].rstrip("0123456789")
+
+        return misread_among(plan, inputs, added_setting="image_sets", fault_of=fault_of, batch_of=batch_of)
+
+    def _read(self, path: str) -> LidarFrame:
+        calib = self._read_calibration(beside(path, "calib"))
+        label_path = beside(path, self.LABEL_FOLDER)
+        text = read_if_there(label_path)
+        lines = parse_labels(text or b"", label_path)
+        return LidarFrame(path, read_points(path, self.COLUMNS), calib, lines, labelled=text is not None)
 
     def _read_calibration(self, path: str) -> dict[str, Array]:
         # All the frames of one day's drives have the same text, and parsing it takes longer than cutting out a box.
@@ -154,27 +226,6 @@ class LidarJob(fc.Job, ABC):
                 _CALIBRATIONS.clear()
             _CALIBRATIONS[type(self), text] = parse_calibration(text, path, self.MATRICES, self.NEEDED)
         return {name: matrix.copy() for name, matrix in _CALIBRATIONS[type(self), text].items()}
-
-    def _read_points(self, path: str) -> Array:
-        data = read(path, "a scan")
-        if not data or len(data) % (4 * self.COLUMNS):
-            raise fc.Error(
-                f"{path} is cut off, or is no scan of this dataset: its {len(data)} bytes are not a whole, positive "
-                f"number of points of {self.COLUMNS} float32 values. Copy it again, or check the recipe."
-            )
-        points = np.frombuffer(data, "<f4").reshape(-1, self.COLUMNS)
-        # The format has no header, but other bytes read as float32 soon give a wild number.
-        start = points[:256, :3]
-        if (np.abs(start[np.isfinite(start)]) > 1e5).any():
-            raise fc.Error(
-                f"{path} does not hold points of {self.COLUMNS} float32 values: read so, it has coordinates beyond "
-                "100 km. Copy it again, or check the recipe."
-            )
-        return points
-
-
-def _folder_and_frame(scan: str) -> tuple[str, str]:
-    return os.path.dirname(os.path.dirname(scan)), os.path.basename(scan).removesuffix(".bin")
 
 
 def _difficulty(rows: Array) -> Array:

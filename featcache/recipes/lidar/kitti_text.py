@@ -1,10 +1,12 @@
-"""Reads KITTI's label and calibration text, however an editor or a spreadsheet has saved it."""
+"""Reads KITTI's labels, calibration, road planes and lists, however an editor or a spreadsheet has saved them."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -18,8 +20,22 @@ NUMBERS = len(LABEL.split()) - 1
 PLAIN = {":": " ", ";": " ", '"': "", "'": "", "\ufeff": "", "\u200b": "", "\x1a": "", "\u2212": "-"}
 
 
-def parse_labels(data: bytes, path: str) -> tuple[list[str], Array]:
-    """The types and the numbers (M, 14) of the objects that have a 3-D box, which DontCare has not."""
+@dataclass(frozen=True)
+class LabelLines:
+    types: list[str]
+    rows: Array  # (lines, 14), the numbers in LABEL
+
+    @cached_property
+    def places_of_boxes(self) -> list[int]:
+        """The lines that have a 3-D box, which DontCare has not."""
+        return [place for place, name in enumerate(self.types) if name.casefold() != "dontcare"]
+
+    @cached_property
+    def with_boxes(self) -> LabelLines:
+        return LabelLines([self.types[place] for place in self.places_of_boxes], self.rows[self.places_of_boxes])
+
+
+def parse_labels(data: bytes, path: str) -> LabelLines:
     types, rows = [], []
     for where, (name, *fields) in _lines(data, path):
         if name.casefold() == "type" and not any(map(_is_number, fields)):
@@ -31,13 +47,11 @@ def parse_labels(data: bytes, path: str) -> tuple[list[str], Array]:
                 f"A label has {NUMBERS + 1}: {LABEL}. Restore the file if it is cut off, or put # before a note."
             )
         numbers = _numbers(fields[: NUMBERS + 1], where)[:NUMBERS]
-        if name.casefold() == "dontcare":
-            continue
-        if min(numbers[7:10]) < 0:
+        if min(numbers[7:10]) < 0 and name.casefold() != "dontcare":
             raise fc.Error(f"{where}: the {name} has a negative size, so no 3-D box. Correct it, or type it DontCare.")
         types.append(name)
         rows.append(numbers)
-    return types, np.array(rows, float).reshape(-1, NUMBERS)
+    return LabelLines(types, np.array(rows, float).reshape(-1, NUMBERS))
 
 
 def parse_calibration(data: bytes, path: str, columns: Mapping[str, int], needed: Sequence[str]) -> dict[str, Array]:
@@ -64,6 +78,20 @@ def parse_calibration(data: bytes, path: str, columns: Mapping[str, int], needed
             "`kitti` reads Tr_velo_to_cam, and `waymo` reads Tr_velo_to_cam_0."
         )
     return {name: found[name] for name in columns if name in found}
+
+
+def parse_plane(data: bytes, path: str) -> Array:
+    """(4,): a, b, c, d of ax + by + cz + d = 0 in the camera's frame, with a unit normal that points up."""
+    rows = [_numbers(fields, where) for where, fields in _lines(data, path) if _is_number(fields[0])]
+    if len(rows) != 1 or len(rows[0]) != 4 or not rows[0][1]:
+        raise fc.Error(f"{path} is no road plane, which is one line of four numbers below a header. Restore the file.")
+    plane = np.array(rows[0])
+    unit: Array = plane / np.linalg.norm(plane[:3])
+    return -unit if unit[1] > 0 else unit  # the camera's y points down
+
+
+def parse_frame_names(data: bytes, path: str) -> list[str]:
+    return [name for _, fields in _lines(data, path) for name in fields]
 
 
 def _lines(data: bytes, path: str) -> Iterator[tuple[str, list[str]]]:

@@ -9,63 +9,10 @@ import pytest
 
 import featcache as fc
 from featcache.recipes.av2 import Av2
+from tests.recipes.av2.av2_files import TRACKS, line, write_scenario
 
 TYPES = "vehicle pedestrian motorcyclist cyclist bus static background construction riderless_bicycle unknown".split()  # noqa: SIM905
 CATEGORIES = ["TRACK_FRAGMENT", "UNSCORED_TRACK", "SCORED_TRACK", "FOCAL_TRACK"]
-# id: type, category, steps, and the position at step 49. All drive north at 10 m/s; the bus drives west.
-TRACKS = {
-    "AV": ("vehicle", 1, range(110), (1000, 1970)),
-    "7": ("bus", 2, range(110), (995, 2000)),
-    "gone": ("cyclist", 0, range(20), (1001, 2000)),
-    "42": ("vehicle", 3, range(110), (1000, 2000)),
-    "blinks": ("pedestrian", 0, [3, 48, 49, 60], (1000, 2010)),
-    "late": ("static", 0, range(70, 110), (1002, 2000)),
-}
-
-
-def line(*points):
-    return [{"x": x, "y": y, "z": 5.0} for x, y in points]
-
-
-def write_scenario(split, name, last_step=109, tracks=TRACKS):
-    rows = []
-    for track, (kind, category, steps, (x, y)) in tracks.items():
-        heading, vx, vy = (math.pi, -10.0, 0.0) if kind == "bus" else (math.pi / 2, 0.0, 10.0)
-        rows += [
-            {
-                "observed": step < 50,
-                "track_id": track,
-                "object_type": kind,
-                "object_category": category,
-                "timestep": step,
-                "position_x": x + vx * (step - 49) / 10,
-                "position_y": y + vy * (step - 49) / 10,
-                "heading": heading,
-                "velocity_x": vx,
-                "velocity_y": vy,
-                "scenario_id": name,
-                "focal_track_id": "42",
-                "city": "palo-alto",
-            }
-            for step in steps
-            if step <= last_step
-        ]
-    lanes = {
-        str(y): {
-            "left_lane_boundary": line((998, y), (998, y + 1), (998, y + 1), (998, y + 18)),
-            "right_lane_boundary": line((1002, y), (1002, y + 18)),
-            "lane_type": kind,
-            "is_intersection": kind == "BIKE",
-        }
-        for y, kind in [(2500, "VEHICLE"), (2020, "BIKE")]
-    }
-    crossings = {"1": {"edge1": line((990, 2030), (1010, 2030)), "edge2": line((990, 2033), (1010, 2033))}}
-    folder = split / name
-    folder.mkdir(parents=True, exist_ok=True)
-    pq.write_table(pa.Table.from_pylist(rows[::-1]), folder / f"scenario_{name}.parquet", row_group_size=100)
-    archive = {"lane_segments": lanes, "pedestrian_crossings": crossings, "drivable_areas": {}}
-    (folder / f"log_map_archive_{name}.json").write_text(json.dumps(archive))
-    return folder / f"scenario_{name}.parquet"
 
 
 def computed(path, **settings):
@@ -130,6 +77,100 @@ def test_a_scored_track_gets_its_own_frame_and_a_small_radius_no_map(tmp_path):
     assert bus["track_ids"][:2] == ["7", "42"]
     np.testing.assert_allclose(bus["history"][1, -1], [-5, 0, -math.pi / 2, 0, -10], atol=1e-5)
     assert (bus["lanes"].shape, bus["crossings"].shape) == ((0, 10, 2), (0, 4, 2))
+
+
+def test_real_scenarios_have_every_agent_of_the_history_and_every_vertex(shared):
+    paths = sorted(shared.glob("data/av2/*/*.parquet"))
+    assert len(paths) == 3
+    for path in paths:
+        (sample,) = computed(path, agents="history", map_details=True, radius=math.inf).values()
+        seen = {row["track_id"] for row in pq.read_table(path).to_pylist() if row["observed"]}
+        assert sorted(sample["track_ids"]) == sorted(seen)
+        lanes = json.loads(next(path.parent.glob("*.json")).read_text())["lane_segments"]
+        ids, (x, y, z) = sample["lane_ids"], sample["lane_vertices"].T.astype(float)
+        city = (x + 1j * y) * np.exp(1j * sample["heading"]) + complex(*sample["origin"])
+        for row, lane in enumerate(lanes.values()):
+            for side, name in enumerate(["left_lane_boundary", "right_lane_boundary", "centerline"]):
+                own = (sample["lane_vertex_lanes"] == row) & (sample["lane_vertex_sides"] == side)
+                wanted = [(point["x"], point["y"], point["z"]) for point in lane[name]]
+                np.testing.assert_allclose(np.column_stack([city.real, city.imag, z])[own], wanted, atol=1e-4)
+            successors = [ids[other] for one, other, kind in sample["lane_links"] if (one, kind) == (row, 1)]
+            assert successors == [other for other in lane["successors"] if str(other) in lanes]
+
+
+def test_agents_of_the_history_include_those_that_have_left(tmp_path):
+    sample = computed(write_scenario(tmp_path, "a"), agents="history")["a"]
+    assert sample["track_ids"] == ["42", "7", "blinks", "AV", "gone"]
+
+
+def lane(number, x, y, **links):
+    """4 m wide and 18 m long, northward from (x, y). Its right side is 3 m higher than its left."""
+    return {
+        "id": number,
+        "left_lane_boundary": line((x - 2, y), (x - 2, y + 1), (x - 2, y + 18)),
+        "right_lane_boundary": line((x + 2, y), (x + 2, y + 18), z=8.0),
+        "centerline": line((x, y), (x, y + 18), z=0.0),
+        "left_lane_mark_type": "DOUBLE_SOLID_YELLOW",
+        "right_lane_mark_type": "NONE",
+        "lane_type": "BUS",
+        "is_intersection": False,
+        "predecessors": [],
+        "successors": [],
+        "left_neighbor_id": None,
+        "right_neighbor_id": None,
+        **links,
+    }
+
+
+@pytest.fixture
+def detailed(tmp_path):
+    path = write_scenario(tmp_path, "a")
+    lanes = [
+        lane(50, 1000, 2500, predecessors=[60]),
+        lane(60, 1000, 2020, successors=[50, 999, 80], left_neighbor_id=70),
+        lane(70, 996, 2020, right_neighbor_id=60),
+        lane(80, 1000, 2038, predecessors=[60]),
+    ]
+    outlines = [
+        [(1500, 2000), (1600, 2000), (1600, 2100)],  # far away
+        [(0, 0), (2000, 0), (2000, 4000), (0, 4000)],  # all round the target
+        [(1100, 0), (1100, 4000), (1900, 2000)],  # one edge passes it
+    ]
+    file = path.with_name("log_map_archive_a.json")
+    archive = json.loads(file.read_text())
+    archive["lane_segments"] = {str(one["id"]): one for one in lanes}
+    archive["drivable_areas"] = {str(n): {"area_boundary": line(*points)} for n, points in enumerate(outlines)}
+    file.write_text(json.dumps(archive))
+    return path
+
+
+def test_map_details_speak_of_the_lanes_that_are_kept(detailed):
+    sample = computed(detailed, map_details=True, lane_points=3)["a"]
+    assert sample["lane_ids"].tolist() == [60, 70, 80]
+    assert sample["lane_links"].tolist() == [[0, 2, 1], [0, 1, 2], [1, 0, 3], [2, 0, 0]]
+    assert sample["lane_marks"].tolist() == [[4, 13]] * 3
+    np.testing.assert_allclose(sample["lane_widths"], 5)
+    np.testing.assert_allclose(sample["lanes"][0], [[20, 0], [29, 0], [38, 0]], atol=1e-5)
+    sides = [[[x, y, z] for x in (20, 29, 38)] for y, z in [(2, 5), (-2, 8)]]
+    np.testing.assert_allclose(sample["lane_boundaries"][0], sides, atol=1e-5)
+    assert sample["lane_vertex_lanes"].tolist() == [0] * 7 + [1] * 7 + [2] * 7
+    assert sample["lane_vertex_sides"].tolist() == [0, 0, 0, 1, 1, 2, 2] * 3
+    np.testing.assert_allclose(sample["lane_vertices"][7:10], [[20, 6, 5], [21, 6, 5], [38, 6, 5]], atol=1e-5)
+    assert sample["crossing_heights"].tolist() == [[5] * 4]
+    assert sample["drivable_vertex_areas"].tolist() == [0] * 4 + [1] * 3
+    np.testing.assert_allclose(sample["drivable_vertices"][-1], [0, -900, 5], atol=1e-4)
+
+
+def test_map_details_of_an_empty_map_batch_with_others(detailed, tmp_path):
+    empty = write_scenario(tmp_path, "b").with_name("log_map_archive_b.json")
+    empty.write_text('{"lane_segments": {}, "drivable_areas": {}}')
+    fc.build(Av2(map_details=True), tmp_path / "cache", inputs=tmp_path, workers=0)
+    pytest.importorskip("torch")
+    from featcache.torch import collate
+
+    batch = collate(fc.open(tmp_path / "cache").__getitems__([0, 1]))
+    assert batch["lane_links_mask"].sum(1).tolist() == [4, 0]
+    assert batch["lane_boundaries"].shape == (2, 3, 2, 10, 3)
 
 
 def test_inputs_at_any_level(tmp_path):
@@ -207,6 +248,7 @@ def test_a_bad_file_is_named(tmp_path, file, damage, message):
         computed(path)
 
 
-def test_a_bad_radius_is_refused():
-    with pytest.raises(fc.UsageError, match="radius"):
-        Av2(radius=-1)
+@pytest.mark.parametrize("options", [{"radius": -1}, {"lane_points": 1}])
+def test_bad_settings_are_refused(options):
+    with pytest.raises(fc.UsageError, match=next(iter(options))):
+        Av2(**options)

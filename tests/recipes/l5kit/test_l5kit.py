@@ -202,3 +202,13 @@ def test_the_example_caches_a_dataset_that_will_not_pickle(tmp_path):
     ds = fc.open(tmp_path)
     assert [sample["radius"] for sample in ds] == [index / 1200 for index in range(1200)]
     assert [int(ds[key]["image"].sum()) for key in ("0", "300", "700", "1199")] == [0, 1, 5, 9]
+
+
+def test_a_store_with_another_datasets_labels_is_refused(tmp_path):
+    frames, agents = random_scene(0)
+    other = np.zeros(len(agents), [*agents.dtype.descr[:-1], ("label_probabilities", "<f4", 5)])
+    write_store(tmp_path / "a.zarr", [(frames, other)])
+    (item,) = L5kit().expand(str(tmp_path))
+    with pytest.raises(fc.Error, match="agents has fewer labels"):
+        list(L5kit().samples(item))
+    assert len(list(L5kit(kind="ego").samples(item))) == len(frames)

@@ -51,6 +51,14 @@ def write_waymo(folder, frame, points, boxes=None, names=()):
         _put(folder / "label_all" / f"{frame}.txt", "".join(lines).encode())
 
 
+def write_mmdetection(folder, frame, points, boxes, names):
+    """Waymo with labels as KITTI has them: the middle of a box's bottom, in the front camera's frame."""
+    write_waymo(folder, frame, points)
+    bottoms = [TO_CAMERA @ [box[0], box[1], box[2] - box[5] / 2, 1] for box in boxes]
+    lines = [f"{name} 0 0 -10 0 0 0 0 {_pose(box, bottom)} 0\n" for name, box, bottom in zip(names, boxes, bottoms)]
+    _put(folder / "label_all" / f"{frame}.txt", "".join(lines).encode())
+
+
 def _pose(box, location):
     return " ".join(f"{value:.9f}" for value in (box[5], box[4], box[3], *location, -box[6] - np.pi / 2))
 

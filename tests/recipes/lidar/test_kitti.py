@@ -251,6 +251,42 @@ def test_a_bad_file_is_named(folder, file, change, message):
         frame(folder)
 
 
+@pytest.mark.parametrize("columns", [3, 5, 6, 7])
+@pytest.mark.parametrize("seed", range(3))
+def test_scans_with_other_columns_are_refused(tmp_path, columns, seed):
+    write_kitti(tmp_path, "000000", random_frame(seed, columns=columns)[0][:2400])
+    with pytest.raises(fc.Error, match=f"000000.bin holds points of {columns} values"):
+        frame(tmp_path)
+
+
+def test_real_scans_are_told_from_wider_ones_at_any_place(shared, tmp_path):
+    points = np.fromfile(shared / "data/kitti/training/velodyne/000001.bin", "<f4").reshape(-1, 4)
+    for start in range(0, len(points) - 840, 3000):
+        some = points[start : start + 840]  # a number of values that every width divides
+        write_kitti(tmp_path, "000000", some)
+        assert len(frame(tmp_path)["points"]) == 840
+        write_kitti(tmp_path, "000000", np.column_stack([some, np.arange(840) % 32]))
+        with pytest.raises(fc.Error, match="points of 5 values"):
+            frame(tmp_path)
+
+
+def test_labels_in_the_lidars_frame_are_refused(folder):
+    write_waymo(folder / "other", "000000", POINTS, BOXES, NAMES)
+    (folder / "other/label_all/000000.txt").replace(folder / "label_2/000000.txt")
+    with pytest.raises(fc.Error, match=r"label_2/000000\.txt seems to locate its boxes in the lidar's frame"):
+        frame(folder)
+
+
+def test_labels_in_a_folder_of_another_name_are_not_passed_over_in_silence(folder, caplog):
+    (folder / "label_3").mkdir()
+    (folder / "label_3/000000.txt").touch()
+    Kitti().expand(str(folder))
+    assert not caplog.text
+    (folder / "label_2").rename(folder / "label_all")
+    Kitti().expand(str(folder))
+    assert "label_all is not read" in caplog.text
+
+
 def test_waymos_files_are_refused(tmp_path):
     write_waymo(tmp_path, "000000", *random_frame(0, columns=6), ["VEHICLE"] * 3)
     with pytest.raises(fc.Error, match="check the recipe"):
@@ -263,6 +299,9 @@ def test_waymos_files_are_refused(tmp_path):
         {"point_range": (0, 0, 1, 1)},
         {"point_range": (0, 70, -40, 40, -3, 1)},
         {"pillars": True, "objects": True},
+        {"annotations": True, "objects": True},
+        {"road_planes": True, "objects": True},
+        {"image_sets": ("train.txt",)},
         {"margin": math.nan},
         {"max_points": 0},
         {"classes": ("Car", "car")},

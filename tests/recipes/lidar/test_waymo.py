@@ -1,10 +1,19 @@
 import numpy as np
 import pyarrow.compute as pc
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import featcache as fc
 from featcache.recipes.waymo import Waymo
-from tests.recipes.lidar.lidar_files import TO_CAMERA, plain_inside, random_frame, write_kitti, write_waymo
+from tests.recipes.lidar.lidar_files import (
+    TO_CAMERA,
+    plain_inside,
+    random_frame,
+    write_kitti,
+    write_mmdetection,
+    write_waymo,
+)
 
 NAMES = ["SIGN", "VEHICLE", "PEDESTRIAN", "VEHICLE"]
 POINTS, BOXES = random_frame(1, boxes=4, columns=6)
@@ -77,6 +86,37 @@ def test_a_label_gives_the_centre_and_the_box_has_no_margin(tmp_path):
     (sample,) = Waymo(objects=True).samples(str(tmp_path / "velodyne/000000.bin"))
     np.testing.assert_allclose(sample.data["box"], [10, 5, 1, 4, 2, 1.5, -np.pi / 2])
     assert sample.data["points"][:, 3].tolist() == [0, 2, 4]
+
+
+@settings(max_examples=40)
+@given(
+    seed=st.integers(0, 10_000),
+    count=st.integers(1, 20),
+    write=st.sampled_from([write_waymo, write_mmdetection]),
+    name=st.sampled_from(["Car", "Pedestrian", "VEHICLE", "truck"]),
+    frame=st.sampled_from(["0000000", "train_000000"]),
+)
+def test_labels_are_read_in_their_own_frame_whatever_the_names(tmp_path_factory, seed, count, write, name, frame):
+    folder, (points, boxes) = tmp_path_factory.mktemp("waymo"), random_frame(seed, count, columns=6)
+    write(folder, frame, points, boxes, [name] * count)
+    (sample,) = Waymo().samples(str(folder / f"velodyne/{frame}.bin"))
+    np.testing.assert_allclose(sample.data["boxes"], boxes, atol=1e-5)
+
+
+def test_mmdetections_cars_are_vehicles_and_need_no_points(tmp_path):
+    write_mmdetection(tmp_path, "0000000", POINTS[:1] * 0, BOXES, ["Sign", "Car", "Pedestrian", "Cyclist"])
+    scan = str(tmp_path / "velodyne/0000000.bin")
+    (sample,) = Waymo().samples(scan)
+    np.testing.assert_allclose(sample.data["boxes"], BOXES, atol=1e-5)
+    assert sample.data["labels"].tolist() == [3, 0, 1, 2]
+    assert [one.tags["class"] for one in Waymo(objects=True, classes=("Car",)).samples(scan)][:2] == ["Sign", "Car"]
+
+
+def test_mmdetections_newer_layout_is_named(tmp_path):
+    write_waymo(tmp_path, "0000000", POINTS)
+    (tmp_path / "calib/0000000.txt").unlink()
+    with pytest.raises(fc.Error, match=r"calib/0000000.txt is missing.*mmdetection3d 1\.4"):
+        list(Waymo().samples(str(tmp_path / "velodyne/0000000.bin")))
 
 
 def test_kittis_files_are_refused(tmp_path):
