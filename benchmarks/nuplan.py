@@ -31,6 +31,7 @@ from jobs.make_nuplan_map import write_logs_and_maps
 
 SCRIPTS = (ROOT / os.environ.get("FEATCACHE_TEST_DATA", "../shared") / "nuplan").resolve()
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+ENVIRONMENT["PYTHONHASHSEED"] = "0"  # as in workers, since the order of PLUTO's static objects follows it
 PLANTF = ("native=plantf", "plantf_float32=true")
 THINNED = "timestamp_threshold_s=8"
 FEW = 60  # scenarios, where all of them would take many minutes
