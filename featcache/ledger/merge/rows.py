@@ -144,6 +144,7 @@ def _refuse_repeats(file: str, rows: Ints) -> None:
                     raise BuildError(
                         f"Two samples have the key {row['key']!r}: one from the input {show_text(seen[row['key']])} "
                         f"and one from {show_text(row['input'])}. A key must be unique in the cache: put the input's "
-                        "name in it, or drop one of the inputs with --prune."
+                        "name in it, or drop one of the inputs with --prune. For rows, which are named by their "
+                        "block's first, take the keys from another column or remove the repeats."
                     )
                 seen[row["key"]] = row["input"]
