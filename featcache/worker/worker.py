@@ -23,10 +23,10 @@ from featcache.worker.commit.outbox import Outbox
 from featcache.worker.commit.salvage import salvage
 from featcache.worker.commit.traffic import watch_traffic
 from featcache.worker.computing import Computer
-from featcache.worker.limit.quota import LimitedComputer
 from featcache.worker.mode import Mode, Surroundings
+from featcache.worker.modes.probing import Returner
+from featcache.worker.modes.quota import LimitedComputer
 from featcache.worker.parts import Todo
-from featcache.worker.probing import Returner
 from featcache.worker.protocol import (
     STACK_FILE,
     STACK_SIGNAL,
@@ -69,7 +69,7 @@ def _mode(around: Surroundings, todo: Todo) -> Mode:
         return Computer(around, Outbox(around, purpose), todo)
     if isinstance(purpose, Probing):
         return Computer(around, Returner(around, purpose), todo)
-    from featcache.worker.list_only import Lister  # few builds list alone
+    from featcache.worker.modes.list_only import Lister  # few builds list alone
 
     return Lister(around)
 

@@ -20,7 +20,7 @@ from featcache.job.fingerprint.found import Agenda, Found, Level, Memo
 from featcache.job.fingerprint.libraries import Origin
 from featcache.job.fingerprint.members import ABSENT
 from featcache.job.fingerprint.source import Parsed, short_digest
-from featcache.job.fingerprint.syntax import Chain, Import, Key, Step, dump
+from featcache.job.fingerprint.syntax import Import, Key, NameChain, Step, dump
 from featcache.job.fingerprint.values import (
     Constant,
     columns_of,
@@ -100,7 +100,7 @@ class Follower:
             elif parameter not in parsed.literal_defaults:
                 self.value(f"{name}.{parameter}", default, level)
 
-    def _chain(self, function: types.FunctionType, chain: Chain, receiver: str | None, level: Level) -> None:
+    def _chain(self, function: types.FunctionType, chain: NameChain, receiver: str | None, level: Level) -> None:
         root, steps = chain
         uses, scope = self._parsed(function).uses, function.__globals__
         cells = members.cells_of(function)

@@ -20,7 +20,7 @@ from typing import NamedTuple, Optional, Union
 import psutil
 
 from featcache.errors import BuildError
-from featcache.job.fingerprint.syntax import Chain, Import, Uses, dump, imports_of, uses_of
+from featcache.job.fingerprint.syntax import Import, NameChain, Uses, dump, imports_of, uses_of
 
 Function = Union[ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda]
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -230,12 +230,12 @@ def _from_bytecode(code: types.CodeType) -> Parsed:
             if op.opname == "IMPORT_NAME" and op.argval:
                 module = f"<{op.argval}>"
                 uses.imports.append(Import(module, op.argval, None))
-                uses.chains.append(Chain(module, ()))
+                uses.chains.append(NameChain(module, ()))
             elif op.opname in ("LOAD_GLOBAL", "LOAD_NAME") or (
                 op.opname == "LOAD_DEREF" and op.argval in code.co_freevars
             ):
-                uses.chains.append(Chain(op.argval, steps))
-    uses.chains.extend(Chain(name, ()) for name in first if name == "self")
+                uses.chains.append(NameChain(op.argval, steps))
+    uses.chains.extend(NameChain(name, ()) for name in first if name == "self")
     return Parsed(short_digest(_bytes(code)), uses, set())
 
 

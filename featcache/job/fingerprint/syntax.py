@@ -30,7 +30,7 @@ class Key(NamedTuple):
 Step = Union[str, Key]
 
 
-class Chain(NamedTuple):
+class NameChain(NamedTuple):
     """A name, and as much of what follows it as is known without running it, as in `cfg.model["size"]`."""
 
     root: str
@@ -44,7 +44,7 @@ class Import(NamedTuple):
 
 
 class Uses(NamedTuple):
-    chains: list[Chain]
+    chains: list[NameChain]
     mentions: set[str]  # every attribute's name, and text that could be one
     assigned: set[str]  # its own variables
     imports: list[Import]
@@ -142,7 +142,7 @@ def _visit(node: Any, uses: Uses) -> list[ast.AST]:
     kind = type(node)
     if kind is ast.Name:
         if type(node.ctx) is ast.Load:
-            uses.chains.append(Chain(node.id, ()))
+            uses.chains.append(NameChain(node.id, ()))
         else:
             uses.assigned.add(node.id)
         return []
@@ -159,7 +159,7 @@ def _visit(node: Any, uses: Uses) -> list[ast.AST]:
     elif kind is ast.arg:
         uses.assigned.add(node.arg)
     elif kind is ast.AugAssign and type(node.target) is ast.Name:
-        uses.chains.append(Chain(node.target.id, ()))
+        uses.chains.append(NameChain(node.target.id, ()))
     elif kind in _DEFINITIONS:
         uses.assigned.add(node.name)
     elif kind in _IMPORTS:
@@ -209,7 +209,7 @@ def _chain(node: ast.expr, uses: Uses) -> list[ast.AST] | None:
     if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super":
         node = node.func
     if isinstance(node, ast.Name):
-        uses.chains.append(Chain(node.id, tuple(reversed(steps))))
+        uses.chains.append(NameChain(node.id, tuple(reversed(steps))))
         return rest
     return None if node is start else [*rest, node]
 
@@ -221,4 +221,4 @@ def _note_call(call: ast.Call, uses: Uses) -> None:
     elif name == "import_module" and call.args and (key := _constant_key(call.args[0])):
         module = str(key.value)
         uses.imports.append(Import(f"<{module}>", module, None))
-        uses.chains.append(Chain(f"<{module}>", ()))
+        uses.chains.append(NameChain(f"<{module}>", ()))
