@@ -23,6 +23,7 @@ OBJECT_TYPES = ("VEHICLE", "PEDESTRIAN", "BICYCLE", "TRAFFIC_CONE", "BARRIER", "
 MOVING_TYPES = 3  # the first ones; the devkit gives the rest no velocity
 _TABLES = {"log", "lidar", "lidar_pc", "ego_pose", "scene", "scenario_tag", "lidar_box", "track", "category"}
 _KEPT_FRAMES = 512  # more than any history, so a pass through the log reads each frame's boxes once
+_DENSE_FRAMES = 40  # between two scenarios, up to which it pays to read whole frames and keep them for the next
 
 Route = tuple[Union[int, str], ...]  # ids of roadblocks; one that is no number stays text, and is on no map
 
@@ -35,6 +36,12 @@ class Boxes(NamedTuple):
     bounds: list[int]  # OBJECT_TYPES[i] has the rows bounds[i]:bounds[i + 1]
 
 
+class TrackBoxes(NamedTuple):
+    tracks: NDArray[np.intp]  # (N,)
+    steps: NDArray[np.intp]  # (N,) places among the frames that were asked for
+    states: NDArray[np.float64]  # (N, 7), as in Boxes
+
+
 class Log:
     def __init__(self, path: str) -> None:
         self.path = path
@@ -42,6 +49,7 @@ class Log:
         self._boxes: OrderedDict[int, Boxes] = OrderedDict()
         self._indexed: set[tuple[str, str]] = set()
         self._private = False
+        self._followed: int | None = None  # the first frame of the last call of `follow`
         self.db = open_read_only(path, os.path.basename(path), "no nuPlan log. Leave it out of --inputs")
         try:
             self._read_frames()
@@ -169,6 +177,34 @@ class Log:
         bounds = kinds[tracks].searchsorted(np.arange(len(OBJECT_TYPES) + 1)).tolist()
         states[bounds[MOVING_TYPES] :, 3:5] = 0
         return Boxes(tracks, states, bounds)
+
+    def follow(self, tracks: NDArray[np.intp], frames: Sequence[int]) -> TrackBoxes:
+        """The boxes of some moving tracks in these frames."""
+        is_sparse = self._followed is None or abs(frames[0] - self._followed) > _DENSE_FRAMES
+        self._followed = frames[0]
+        if is_sparse:
+            return self._read_track_boxes(tracks, frames)
+        boxes = [self.boxes(frame) for frame in frames]
+        is_wanted = np.zeros(self.num_tracks, bool)
+        is_wanted[tracks] = True
+        found = np.concatenate([some.tracks for some in boxes])
+        rows = np.flatnonzero(is_wanted[found])
+        steps = np.arange(len(frames)).repeat([len(some.tracks) for some in boxes])
+        return TrackBoxes(found[rows], steps[rows], np.concatenate([some.states for some in boxes]).take(rows, axis=0))
+
+    def _read_track_boxes(self, tracks: NDArray[np.intp], frames: Sequence[int]) -> TrackBoxes:
+        self.ensure_indexes([("lidar_box", "lidar_pc_token")])
+        rowids = self._tracks[0]
+        steps = ", ".join(f"({step}, x'{self.tokens[frame]}')" for step, frame in enumerate(frames))
+        wanted = ", ".join(map(str, rowids[tracks].astype(np.int64).tolist()))
+        rows = self.query(  # the + keeps SQLite from going by an index of track tokens
+            f"WITH step(number, token) AS (VALUES {steps})"
+            " SELECT track.rowid, number, x, y, yaw, vx, vy, box.length, box.width FROM step"
+            " CROSS JOIN lidar_box AS box ON lidar_pc_token = step.token CROSS JOIN track ON track.token = track_token"
+            f" WHERE +track_token IN (SELECT token FROM track WHERE rowid IN ({wanted})) ORDER BY box.rowid"
+        )
+        table = np.array(rows, np.float64).reshape(-1, 9)
+        return TrackBoxes(rowids.searchsorted(table[:, 0]), table[:, 1].astype(np.intp), table[:, 2:])
 
     def ensure_indexes(self, columns: Sequence[tuple[str, str]]) -> None:
         """Make look-ups by each (table, column) fast. If the log lacks an index, go on with a private copy of it."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import featcache as fc
-from tests.recipes.nuplan.nuplan_logs import build, leaves
+from tests.recipes.nuplan.nuplan_logs import build, frames, leaves
 
 shapely = pytest.importorskip("shapely")
 
@@ -140,3 +140,11 @@ def test_plantfs_settings_give_a_part_of_the_default(reference, expected, token)
     near = [lines[np.linalg.norm(lines, axis=-1).min(axis=1) < 25] for lines in near]
     assert 0 < len(near[0]) <= len(centres) < len(whole["map/valid_mask"])
     np.testing.assert_allclose(*near, atol=1e-5)
+
+
+def test_plantf_is_the_same_among_near_scenarios_as_alone(reference, expected, shared, token):
+    [tokens] = [some for some in map(frames, (shared / "nuplan/map-logs").glob("*.db")) if token in some]
+    at = tokens.index(token)
+    dataset = reference("plantf", tokens[at - 2 : at + 1], flags={"max_failures": 2})
+    assert_equal(without_crosswalks(leaves(dataset[token]["plantf"])), without_crosswalks(expected["plantf"][token]))
+    assert len(dataset) > 1

@@ -110,13 +110,10 @@ def _tracks(
     places = np.zeros(log.num_tracks, np.intp)
     places[present.tracks[nearest]] = np.arange(1, len(categories))
 
-    boxes = [log.boxes(frame) for frame in frames]
-    agents = places[np.concatenate([some.tracks for some in boxes])]
-    wanted = np.flatnonzero(agents)
-    steps = np.arange(len(frames)).repeat([len(some.tracks) for some in boxes])
-    cells = agents[wanted] * len(frames) + steps[wanted]
+    boxes = log.follow(present.tracks[nearest], frames)
+    cells = places[boxes.tracks] * len(frames) + boxes.steps
     states = np.zeros((len(categories), len(frames), 7))
-    states.reshape(-1, 7)[cells] = finite(np.concatenate([some.states for some in boxes]).take(wanted, axis=0), "a box")
+    states.reshape(-1, 7)[cells] = finite(boxes.states, "a box")
     valid = np.zeros(states.shape[:2], bool)
     valid.reshape(-1)[cells] = True
     return states, valid, categories

@@ -31,8 +31,9 @@ class City:
         self._join_lanes(package)
         self._join_blocks(package)
 
-    def _layer(self, package: GeoPackage, name: str) -> Layer:
-        return Layer(package.layers[name]["fid"], Shapes(read_geometries(package, name), self._project))
+    def _layer(self, package: GeoPackage, *names: str) -> Layer:
+        ids = [fid for name in names for fid in package.layers[name]["fid"]]
+        return Layer(ids, Shapes(np.concatenate([read_geometries(package, name) for name in names]), self._project))
 
     def _outlined(self, package: GeoPackage, name: str) -> tuple[Layer, Polylines]:
         """With each polygon's exterior, closing vertex included. A polygon of several parts has none."""
@@ -76,11 +77,12 @@ class City:
             self.block_lanes.setdefault(block, []).append(row)
 
     def _join_blocks(self, package: GeoPackage) -> None:
+        self._blocks = self._layer(package, "lane_groups_polygons", "lane_group_connectors")
         self.roadblocks = self._layer(package, "lane_groups_polygons")
         self.block_connectors = self._layer(package, "lane_group_connectors")
         links = package.layers["lane_group_connectors"]
         self.connector_rows = {link: row for row, link in enumerate(links["fid"])}
-        self.block_ids = {*self.roadblocks.ids.tolist(), *links["fid"]}
+        self.block_ids = set(self._blocks.ids.tolist())
         self.following: dict[int, list[int]] = {}
         self.preceding: dict[int, list[int]] = {}
         for link, before, after in zip(links["fid"], links["from_lane_group_fid"], links["to_lane_group_fid"]):
@@ -90,8 +92,8 @@ class City:
                     self.preceding.setdefault(target, []).append(source)
 
     def blocks_near(self, point: complex, radius: float) -> list[int]:
-        layers = (self.roadblocks, self.block_connectors)
-        return [block for layer in layers for block in layer.ids[layer.near(point, radius)].tolist()]
+        blocks: list[int] = self._blocks.ids[self._blocks.near(point, radius)].tolist()
+        return blocks
 
     def nearest_blocks(self, point: complex) -> list[int]:
         layers = (self.roadblocks, self.block_connectors)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ class Layer:
 
     def near(self, point: complex, radius: float) -> Rows:
         """Those that meet the map-aligned square of that half-width, in order."""
-        square = _square(point, radius)
+        square = _recent_square(point, radius)
         rows: Rows = self._tree.query(square)
         rows.sort()
         meets = np.abs(self._boxes[rows] - (point.real, point.imag) * 2).max(axis=1) < radius  # its box lies inside
@@ -40,7 +41,7 @@ class Layer:
 
     def distances(self, rows: Rows, point: complex) -> NDArray[np.float64]:
         """Zero inside, and NaN where there is no area."""
-        found: NDArray[np.float64] = shapely.distance(shapely.points(point.real, point.imag), self.areas[rows])
+        found: NDArray[np.float64] = shapely.distance(_recent_point(point), self.areas[rows])
         return found
 
     def nearest(self, point: complex) -> Rows:
@@ -57,3 +58,12 @@ class Layer:
 def _square(centre: Any, radius: float) -> Any:
     x, y = centre.real, centre.imag
     return shapely.box(x - radius, y - radius, x + radius, y + radius)
+
+
+# One sample asks several layers about the same place.
+_recent_square = lru_cache(4)(_square)
+
+
+@lru_cache(4)
+def _recent_point(point: complex) -> Any:
+    return shapely.points(point.real, point.imag)
