@@ -114,8 +114,7 @@ def _to_camera(frame: LidarFrame) -> Array:
 
 def _is_in_lidars_frame(frame: LidarFrame, boxes: Array) -> bool:
     """Some labelling tools write KITTI's lines with the lidar's coordinates."""
-    # The first box settles nearly every frame, at a fraction of the cost.
-    if not len(boxes) or frame.occupied(boxes[:1]):
+    if not frame.is_at_traffic_height().any():
         return False
     return frame.occupied(frame.boxes(None)) > 2 * frame.occupied(boxes)
 

@@ -16,7 +16,6 @@ from featcache.recipes.lidar.job import FrameBoxes, LidarJob, setting
 
 CAMERAS = range(5)
 MMDETECTION_TYPES = {"Car", "Pedestrian", "Cyclist", "Sign"}
-ABOVE_TRAFFIC = 3  # metres from the road
 
 
 @dataclass
@@ -90,14 +89,13 @@ def _is_in_cameras_frame(frame: LidarFrame) -> bool:
     own names with the camera's frame. So the points decide.
     """
     types = set(frame.lines.with_boxes.types)
-    as_written = frame.boxes(None)
     has_their_types = bool(types) and types <= MMDETECTION_TYPES
-    # In the camera's frame, z is the distance ahead.
-    if not has_their_types and (np.abs(as_written[:, 2]) < ABOVE_TRAFFIC).all():
+    low = frame.is_at_traffic_height()
+    if not has_their_types and (~low).sum() <= len(low) // 4:  # a few may be signs, or on a hill
         return False
     if not np.linalg.det(_to_camera(frame)[:, :3]):  # a stand-in, where the labels need no calibration
         return False
-    gain = frame.occupied(frame.boxes(_to_camera(frame))) - frame.occupied(as_written)
+    gain = frame.occupied(frame.boxes(_to_camera(frame))) - frame.occupied(frame.boxes(None))
     if gain:
         return gain > 0
     return has_their_types and folder_and_frame(frame.path)[1].isdigit()

@@ -49,7 +49,7 @@ class RoadDetails:
 class Road:
     """L lanes and C crossings, each in the order of the file."""
 
-    boundaries: Array  # (L, 2, points, 3), left and right, evenly resampled
+    boundaries: Array  # (L, 2, points, 2), left and right, evenly resampled; with details, they have heights too
     lane_types: Array  # (L,), places in LANE_TYPES
     lane_is_intersection: Array  # (L,)
     crossings: Array  # (C, 4, 3), the corners in turn
@@ -58,13 +58,14 @@ class Road:
 
 def parse_road(archive: Json, lane_points: int, *, with_details: bool) -> Road:
     lanes = list(archive["lane_segments"].values())
-    boundaries = [[_resample(_xyz(lane[line]), lane_points) for line in LINES[:2]] for lane in lanes]
+    axes = 3 if with_details else 2
+    boundaries = [[_resample(_xyz(lane[line]), lane_points, axes) for line in LINES[:2]] for lane in lanes]
     corners = [
         _xyz([edges["edge1"][0], edges["edge1"][-1], edges["edge2"][-1], edges["edge2"][0]])
         for edges in archive.get("pedestrian_crossings", {}).values()  # as in the av2 library, a map may lack them
     ]
     return Road(
-        boundaries=np.array(boundaries, float).reshape(-1, 2, lane_points, 3),
+        boundaries=np.array(boundaries, float).reshape(-1, 2, lane_points, axes),
         lane_types=places_among([lane["lane_type"] for lane in lanes], LANE_TYPES, "lane_type"),
         lane_is_intersection=np.array([lane["is_intersection"] for lane in lanes], bool),
         crossings=np.array(corners, float).reshape(-1, 4, 3),
@@ -109,8 +110,8 @@ def _xyz(points: list[Json]) -> Array:
     return np.array([(point["x"], point["y"], point["z"]) for point in points], float).reshape(-1, 3)
 
 
-def _resample(xyz: Array, count: int) -> Array:
-    """(count, 3): points evenly spaced along a line in space."""
+def _resample(xyz: Array, count: int, axes: int) -> Array:
+    """(count, axes): points evenly spaced along a line in space."""
     along = np.concatenate([[0], np.linalg.norm(xyz[1:] - xyz[:-1], axis=1).cumsum()])
     stops = np.arange(count) * (along[-1] / (count - 1))
-    return np.array([np.interp(stops, along, values) for values in xyz.T]).T
+    return np.array([np.interp(stops, along, xyz[:, axis]) for axis in range(axes)]).T

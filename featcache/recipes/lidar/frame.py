@@ -15,7 +15,8 @@ from featcache.recipes.lidar.points import points_in_boxes
 
 WIDTHS = range(3, 9)  # the columns that scans of other datasets have
 TELLING_VALUES = 2048  # at a scan's start
-TELLING_BOXES = 16
+TELLING_BOXES = 8
+TRAFFIC_HEIGHT = 3  # metres above or below the sensor or the road, within which nearly all boxes' centres lie
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class LidarFrame:
                 raise fc.Error(f"{calib}: the transform to the camera has no inverse. Restore the file.") from None
             centres[:, 2] += height / 2
         return np.column_stack([centres, length, width, height, -rows[:, 13] - np.pi / 2])
+
+    def is_at_traffic_height(self) -> Array:
+        """For each box, whether its label's z could be a height. In a camera's frame, z is the distance ahead."""
+        low: Array = np.abs(self.lines.with_boxes.rows[:, 12]) < TRAFFIC_HEIGHT
+        return low
 
     def occupied(self, boxes: Array) -> int:
         """How many of the first boxes hold a point. Boxes that are read in the wrong frame seldom do."""
@@ -91,12 +97,10 @@ def other_width(points: Array) -> int | None:
         return None
     values = np.log1p(np.fmin(np.abs(values), 1000))  # columns differ most in scale; fmin also replaces NaN
 
-    def gap(apart: int) -> float:
-        return float(np.abs(values[apart:] - values[:-apart]).mean())
-
+    gaps = {apart: np.abs(values[apart:] - values[:-apart]).mean() for apart in (1, columns, *widths)}
+    best = min(widths, key=gaps.__getitem__)
     # In a merely smooth series, which has no period, neighbours are the most alike.
-    best = min(widths, key=gap)
-    if gap(best) >= min(0.8 * gap(columns), gap(1)):
+    if gaps[best] >= min(0.8 * gaps[columns], gaps[1]):
         return None
     half = best // 2  # points of 3 values repeat after 6 as well
-    return half if best % 2 == 0 and half in widths and gap(half) < 1.1 * gap(best) else best
+    return half if best % 2 == 0 and half in widths and gaps[half] < 1.1 * gaps[best] else best
