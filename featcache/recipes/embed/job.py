@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
-import io
 import os
-from collections.abc import Generator, Iterable, Iterator
+import re
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Literal, NamedTuple, Optional
+from typing import TYPE_CHECKING, Literal, NamedTuple, Optional, Union
 
 import numpy as np
 
 import featcache as fc
-from featcache.inputs.reading import is_url, read_bytes
+from featcache.format.plan import Plan
+from featcache.inputs.reading import is_url
+from featcache.inputs.rows.formats import kind_of_file
 from featcache.inputs.rows.formats.archives import ArchiveRow
 from featcache.inputs.text import check_text, open_text
+from featcache.job.identity import Contents
+from featcache.job.release1.errata import Erratum
 from featcache.recipes.common.archives import ARCHIVES, Packed, samples_in, text_in
 from featcache.recipes.common.dataset_files import find, folder_name, folder_tag_companions
 from featcache.recipes.common.extras import require
 from featcache.recipes.common.parts import Part, Parts
+from featcache.recipes.embed.images import load_image, views_of
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-    from torch import Tensor
 
 IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 TEXTS = (".txt", ".txt.gz")
-TABLES = tuple(kind + packing for kind in (".csv", ".tsv", ".json", ".jsonl", ".parquet") for packing in ("", ".gz"))
+TABLES = ("jsonl", "json", "csv", "tsv", "parquet")
 PART = 4096  # lines to an input
+# A line of a list of images, with or without a label.
+_NAMES_IMAGE = re.compile(rf"(\S+|\S*/.*)({'|'.join(map(re.escape, IMAGES))})([\s,]+\d+)*", re.IGNORECASE)
 
 
 class Line(NamedTuple):
@@ -60,6 +66,11 @@ class Embed(fc.Job):
     device: Optional[str] = field(
         default=None, compare=False, metadata={"help": "A torch device for all workers; by default the GPUs in turn."}
     )
+    views: int = field(
+        default=1, metadata={"help": "Embeddings of each image: the whole, its mirror image, then random crops."}
+    )
+    # A plan that lacks this may hold the first release's faults.
+    corrections: Union[int, Contents] = field(default=1, init=False, repr=False)
 
     version = 1
     fetch = False  # the tag needs the original's folder
@@ -71,10 +82,29 @@ class Embed(fc.Job):
             raise fc.UsageError("batch_size must be 1 or more, and max_length 3 or more.")
         if self.pooling not in ("auto", "mean", "cls", "pooler", "none"):
             raise fc.UsageError(f"pooling is {self.pooling!r}. Give auto, mean, cls, pooler or none.")
+        if not isinstance(self.views, int) or self.views < 1:
+            raise fc.UsageError(f"views is {self.views!r}. Give the number of embeddings of each image, 1 or more.")
+
+    def _erratum(self, plan: Plan, inputs: Sequence[object]) -> Erratum | None:
+        self.corrections = Embed.corrections
+        unchecked = [producer.settings for producer in plan.producers if "corrections" not in producer.settings]
+        if not any("model" in settings for settings in unchecked):
+            return None
+        from featcache.recipes.embed.release1 import faults_with
+
+        try:
+            faults = faults_with(self)
+        except fc.UsageError:
+            # A finished cache needs no model. This leaves no line in the plan, so a build that has one asks again.
+            self.corrections = Contents()
+            return None
+        if not faults:
+            return None
+        return Erratum(f"With {self.model}, the first release {', and '.join(faults)}.", mended_by="rebuild")
 
     def expand(self, path: str) -> Iterator[Part]:
         for file in find(path, IMAGES, TEXTS, ARCHIVES):
-            if file.lower().endswith(TABLES):
+            if kind_of_file(file) in TABLES:
                 raise fc.UsageError(f"{file} is a table. Give it as --rows, to embed its column `text`.")
             yield from [file] if file.lower().endswith((*IMAGES, *ARCHIVES)) else Parts(_lines, PART).inputs(file)
 
@@ -82,10 +112,12 @@ class Embed(fc.Job):
         return folder_tag_companions(path)
 
     def setup(self) -> None:
-        from featcache.recipes.embed.encoder import Encoder
+        from featcache.recipes.embed.encoder import encoder_for
 
         self.parts = Parts(_lines, PART)
-        self.encoder = Encoder(self)
+        self.encoder = encoder_for(self)
+        if self.views > 1 and not self.encoder.takes_images:
+            raise fc.UsageError(f"views is for images, but {self.model} takes text. Leave it at 1.")
 
     def samples(self, item: Part | dict[str, object]) -> fc.Sample | Iterable[fc.Sample]:
         encoder = self.encoder
@@ -105,25 +137,52 @@ class Embed(fc.Job):
         tags = {"class": folder_name(path)}
         if _is_image(path):
             return fc.Sample(data=path, tags=tags)
+        lines = list(self.parts.read(item))
+        if encoder.takes_images and lines and all(_NAMES_IMAGE.fullmatch(text) for _, text in lines):
+            raise fc.Error(
+                f"{path} lists images, whose names would be embedded as text. For the images, give their paths alone, "
+                "as --inputs @FILE. For the names, give a table with the column `text` as --rows."
+            )
         return (
             fc.Sample(data=Line(f"{path}, line {number}", text), tags={**tags, "line": number})
-            for number, text in self.parts.read(item)
+            for number, text in lines
         )
 
-    def compute_batch(self, items: list[Line | Packed | str]) -> list[dict[str, Tensor | str]]:
+    def compute_batch(self, items: list[Line | Packed | str]) -> list[dict[str, object]]:
         """`embedding` is (width,) or, without pooling, (tokens, width). A line's sample has its `text` too."""
+        # A model such as CLIP takes both kinds, so a batch may hold both.
         lines = [item for item in items if isinstance(item, Line)]
+        of_lines = iter(self._of_lines(lines) if lines else [])
+        images = [load_image(item) for item in items if not isinstance(item, Line)]
+        of_images = iter(self._of_images(images) if images else [])
+        return [next(of_lines if isinstance(item, Line) else of_images) for item in items]
+
+    def _of_lines(self, lines: list[Line]) -> list[dict[str, object]]:
+        if self.views > 1:
+            raise fc.Error(f"{lines[0].where} is text, but views is for images. Embed text in a build of its own.")
         for line in lines:
             check_text(line.text, line.where)
-        # A model such as CLIP takes both kinds, so a batch may hold both.
-        of_lines = iter(self.encoder.texts([line.text for line in lines]) if lines else [])
-        images = [_load_image(item) for item in items if not isinstance(item, Line)]
-        of_images = iter(self.encoder.images(images) if images else [])
+        rows = self.encoder.texts([line.text for line in lines])
+        return [{"embedding": row, "text": line.text} for row, line in zip(rows, lines)]
+
+    def _of_images(self, images: list[Image]) -> list[dict[str, object]]:
+        """Several views are `embedding`'s first axis. `boxes` is (views, 4) in pixels, and `mirrored` (views,)."""
+        import torch
+
+        if self.views == 1:
+            return [{"embedding": row} for row in self.encoder.images(images)]
+        views = [views_of(image, self.views) for image in images]
+        passes = [  # one for each view, so that batch_size still bounds the memory
+            self.encoder.images([own[number].of(image) for image, own in zip(images, views)])
+            for number in range(self.views)
+        ]
         return [
-            {"embedding": next(of_lines), "text": item.text}
-            if isinstance(item, Line)
-            else {"embedding": next(of_images)}
-            for item in items
+            {
+                "embedding": torch.stack(rows),
+                "boxes": np.array([view.box for view in own], np.int32),
+                "mirrored": np.array([view.mirrored for view in own]),
+            }
+            for rows, own in zip(zip(*passes), views)
         ]
 
 
@@ -143,21 +202,3 @@ def _lines(path: str) -> Generator[tuple[int, str], None, None]:
         for number, line in enumerate(file, 1):
             if text := line.lstrip("\ufeff").strip():
                 yield number, text
-
-
-def _load_image(path: Packed | str) -> Image:
-    """RGB, and upright as a viewer shows it."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
-    with io.BytesIO(path.data if isinstance(path, Packed) else read_bytes(path)) as file:
-        try:
-            image = ImageOps.exif_transpose(Image.open(file))
-            if image.mode.startswith("I;16"):  # converting would turn all but the darkest pixels white
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            elif image.mode in ("I", "F"):
-                raise fc.Error(f"{path} has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits.")
-            return image.convert("RGB")
-        except UnidentifiedImageError:
-            raise fc.Error(f"{path} is empty, or no image in a format that Pillow reads.") from None
-        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-            raise fc.Error(f"{path} is cut off, damaged or too large: {error}") from None
