@@ -14,7 +14,7 @@ def expected(shared):
     """By token and feature, each array by its path."""
     found = {}
     with np.load(shared / "nuplan/expected/map-features.npz") as arrays:
-        for name in arrays.keys() - {"index"}:
+        for name in sorted(arrays.keys() - {"index"}):
             token, feature, *path = name.split("/")
             found.setdefault(feature, {}).setdefault(token, {})["/".join(path)] = arrays[name]
     return found
@@ -91,8 +91,9 @@ def test_where_plantf_raises_the_sample_fails_with_the_cause(shared, expected, c
 
 
 @pytest.fixture(scope="module")
-def token(expected):
-    return next(token for token, arrays in expected["plantf"].items() if len(arrays.get("agent/category", ())) > 4)
+def token():
+    """Among many lanes and agents, with a route that planTF can use."""
+    return "ebadf8bd6664de12"
 
 
 def test_vector_maps_scales_are_walks_along_its_edges(reference, expected, token):
