@@ -92,13 +92,23 @@ def find_node_inputs(node: Node, *, may_write: bool = False) -> Inputs:
     with fsspec_defaults(options.storage_options, node.protocols):  # noqa: SIM117
         with users_code("The job failed while finding its inputs."):
             if node.rows:
-                return node.rows.inputs(finding())
+                return _with_named_files(job, node.rows.inputs(finding()))
             inputs = find(job, node.given, typed=options.inputs_are_words and options.inputs is not None)
             if not getattr(job, "_reads_archives", False):
                 return inputs
             from featcache.inputs.rows.files import with_archives_as_rows
 
-            return with_archives_as_rows(inputs, finding)
+            return _with_named_files(job, with_archives_as_rows(inputs, finding))
+
+
+def _with_named_files(job: Job, inputs: Inputs) -> Inputs:
+    """For a recipe with `_file_finder`, whose inputs name other files."""
+    make_finder = getattr(job, "_file_finder", None)
+    if make_finder is None:
+        return inputs
+    from featcache.inputs.named_files import with_named_files  # most builds need none of it
+
+    return with_named_files(inputs, make_finder())
 
 
 def settle_producers(node: Node, inputs: Inputs, earlier: Earlier) -> identity.Settled:
@@ -190,7 +200,14 @@ def look_up(
     reviser = Reviser(
         node.run, present.context, placement.rank, placement.recorded_nodes, options.keep, options.rebuild
     )
-    revised = revise(ledger, inputs, share, reviser, node.provenance())
+    findings = None
+    if inputs.named and node.store:
+        from featcache.builder.change.named_files import findings_of  # most builds need none of it
+
+        findings = findings_of(inputs, ledger, node.store)
+        if count := int((findings.unseen & share.own).sum()):
+            say(f"Warning: the files named by {show_count(count, 'input')} are out of reach. Stored samples are kept.")
+    revised = revise(ledger, inputs, share, reviser, node.provenance(), findings)
     earlier = {pattern.context for pattern in ledger.receipts.pattern_list}
     if contexts is None and earlier and earlier.isdisjoint(present.contexts):
         say("A compare=False setting has changed. If it chooses samples, pass --rebuild to list the inputs again.")

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import tee
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 import numpy as np
 
@@ -60,6 +60,14 @@ _CACHE_AS_INPUTS = (
 )
 
 
+class NamedFiles(NamedTuple):
+    """Columns that tell of the files which each input names: see `named_files.py`."""
+
+    own_tokens: NDArray[np.int64]  # the change tokens without them
+    traits: NDArray[np.int64]  # the low half of a token with them; 0 where it names none
+    newest: NDArray[np.int64]  # the latest time at which a local one was modified, in nanoseconds
+
+
 @dataclass(frozen=True)
 class Inputs:
     """Columns with a row per input, in plan order."""
@@ -71,6 +79,7 @@ class Inputs:
     remote: NDArray[np.bool_]  # a file or folder at a URL
     numbering: str = ""  # as a plan has it
     parents: str = ""  # likewise
+    named: Optional[NamedFiles] = None
 
     @property
     def timeless_token(self) -> int:

@@ -56,16 +56,33 @@ class Reviser(NamedTuple):
     rebuild: bool
 
 
+class Findings(NamedTuple):
+    """Of inputs that name other files, what their change tokens alone do not tell."""
+
+    unseen: Mask  # none of the files is there now, which is no change
+    adopted: Mask  # they are stamped for the first time, and seem unchanged
+    resized: Mask  # they differ in size, so they are no copies
+
+
 def view_of(inputs: Stamped) -> str:
     """Nodes with the same view see the very same files."""
     return document.digest(*inputs.texts.values(), inputs.change_tokens)
 
 
-def revise(ledger: Ledger, inputs: Stamped, share: Share, node: Reviser, provenance: Sequence[Provenance]) -> Revised:
+def revise(
+    ledger: Ledger,
+    inputs: Stamped,
+    share: Share,
+    node: Reviser,
+    provenance: Sequence[Provenance],
+    findings: Findings | None = None,
+) -> Revised:
     is_known = ledger.inputs.revision != ABSENT
-    changed = is_known & ~_has_token(ledger, inputs.change_tokens)  # a stale input has none
+    unseen, adopted, resized = findings or [np.zeros_like(is_known)] * 3
+    changed = is_known & ~unseen & ~_has_token(ledger, inputs.change_tokens)  # a stale input has none
     had_no_token = changed & _has_only(ledger, inputs.timeless_token)
-    accepted = had_no_token | _accepted_as_copies(ledger, inputs, share.own, ~had_no_token, node)
+    no_copies = unseen | adopted | resized
+    accepted = had_no_token | adopted | _accepted_as_copies(ledger, inputs, share.own, ~had_no_token, no_copies, node)
     own_changed = (changed | _cut_short(ledger)) & share.own
     # Other nodes' inputs too, or `index` could serve those stale. But a node may have its own copy of the data, with
     # other times, so this one speaks only for those that were built from the very files that it sees.
@@ -129,10 +146,13 @@ def _built_alike(ledger: Ledger, inputs: Stamped, node: Reviser, provenance: Seq
     return mask_of(worked.place[is_alike[numbers[worked.receipt]]], len(ledger.plan))
 
 
-def _accepted_as_copies(ledger: Ledger, inputs: Stamped, own: Mask, among: Mask, node: Reviser) -> Mask:
+def _accepted_as_copies(
+    ledger: Ledger, inputs: Stamped, own: Mask, among: Mask, no_copies: Mask, node: Reviser
+) -> Mask:
     """Where most files have new times and their old sizes, the data was probably copied. A flag must say what to do."""
     files = among & (ledger.inputs.revision != ABSENT) & (inputs.change_tokens >> COMPANION_BITS != 0)
     retimed: Mask = files & ~ledger.inputs.stale & ~_has_token(ledger, inputs.change_tokens, COMPANION_BITS)
+    retimed &= ~no_copies
     most_are_retimed = 2 * retimed.sum() > files.sum() and 2 * (retimed & own).sum() > (files & own).sum()
     if most_are_retimed and node.keep:
         return retimed

@@ -49,6 +49,10 @@ class FileBlock(RowBlock):
         self._found = found
         self.count = found.size
 
+    @property
+    def is_in_archive(self) -> bool:
+        return kind_of_file(self._file.path) in ARCHIVES
+
     def rows(self, dataset: MapStyleDataset | None) -> Iterator[KeyedRow]:
         file = self._file
         rows = _OPEN.rows(file, self._found)

@@ -212,6 +212,8 @@ class CutSounds:
             # Only lossless formats count their samples exactly.
             if samples.shape[1] < count and sound.format == "FLAC":
                 raise fc.Error(f"{name} is cut off after {(first + samples.shape[1]) / rate:.3f} s. Copy it again.")
+            if sound.subtype in ("FLOAT", "DOUBLE") and not np.isfinite(samples).all():
+                raise fc.Error(f"{name} has samples that are not finite. Make the file again.")
             return samples
 
     def _run(self, command: str) -> bytes:
@@ -224,10 +226,9 @@ class CutSounds:
         return done.stdout
 
     def _locate(self, name: str) -> str:
-        name = os.path.expanduser(name)
-        if is_url(name) or os.path.isabs(name):
-            return name
-        places = [f"{folder.rstrip('/')}/{name}" for folder in self.folders]
+        places = places_of(name, self.folders)
+        if places == [os.path.expanduser(name)]:
+            return places[0]
         found = [place for place in places if os.path.exists(place)]
         if len({os.path.realpath(place) for place in found}) > 1:
             raise fc.Error(f"its source could be {' or '.join(found)}. Say which with --set audio_root=FOLDER.")
@@ -238,6 +239,12 @@ class CutSounds:
                 "Say where relative sources start with --set audio_root=FOLDER."
             )
         return found[0]
+
+
+def places_of(source: str, folders: list[str]) -> list[str]:
+    """The paths that a source may stand for."""
+    name = os.path.expanduser(source)
+    return [name] if is_url(name) or os.path.isabs(name) else [f"{folder.rstrip('/')}/{name}" for folder in folders]
 
 
 def _stretch(samples: int, factor: float) -> int:

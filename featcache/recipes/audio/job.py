@@ -12,10 +12,10 @@ from typing import Any, Literal, NamedTuple, Optional
 import numpy as np
 
 import featcache as fc
-from featcache.inputs.reading import is_url
 from featcache.inputs.rows.formats.archives import ArchiveRow
 from featcache.recipes.audio import cuts, manifests
 from featcache.recipes.audio.sound import Filterbank, resample
+from featcache.recipes.audio.sources import SourceFinder, source_folders
 from featcache.recipes.common.archives import ARCHIVES, Packed, samples_in, text_in
 from featcache.recipes.common.dataset_files import find
 from featcache.recipes.common.extras import require
@@ -77,7 +77,10 @@ class Audio(fc.Job):
 
     def expand(self, path: str) -> Iterator[Part]:
         for file in find(path, SOUNDS, manifests.SUFFIXES, ARCHIVES):
-            yield from Parts(manifests.entries, PART).inputs(file) if _is_manifest(file) else [file]
+            yield from Parts(manifests.entries, PART).inputs(file) if manifests.is_manifest(file) else [file]
+
+    def _file_finder(self) -> SourceFinder:
+        return SourceFinder(self.audio_root, PART)
 
     def setup(self) -> None:
         self.parts = Parts(manifests.entries, PART)
@@ -91,7 +94,7 @@ class Audio(fc.Job):
         if not isinstance(item, (str, tuple)):
             raise fc.Error(f"{item!r} is no sound file, manifest or cut. Leave it out of --inputs.")
         path = item if isinstance(item, str) else item[0]
-        if _is_manifest(path):
+        if manifests.is_manifest(path):
             return (self._entry_sample(entry, where, os.path.dirname(path)) for where, entry in self.parts.read(item))
         return self._sample(None, Clip(path, cuts.file_cut(path), ""))
 
@@ -129,8 +132,7 @@ class Audio(fc.Job):
         """`fbank` is (frames, num_filters) float32. A supervision's `start` is in seconds from the cut's."""
         if isinstance(clip, fc.Error):
             raise clip
-        root = self.audio_root and os.fspath(self.audio_root)
-        folders = [root if is_url(root) else os.path.expanduser(root)] if root else [os.getcwd(), clip.folder]
+        folders = source_folders(self.audio_root, clip.folder)
         with _blame(clip.where):
             sound = cuts.CutSounds(folders, self.run_commands, clip.data).load(clip.cut)
             rate = cuts.rate_of(clip.cut)
@@ -155,10 +157,6 @@ class Audio(fc.Job):
                 rate, self.num_filters, self.frame_length, self.frame_shift, self.low_freq, self.high_freq
             )
         return self.filterbanks[rate]
-
-
-def _is_manifest(path: str) -> bool:
-    return path.lower().endswith(manifests.SUFFIXES)
 
 
 def _text(value: object) -> str:

@@ -23,6 +23,10 @@ _GAP = re.compile(r"[\s,\ufeff]*")
 _LONGEST = 64 << 20  # characters of one entry, beyond which a broken file is not searched for the entry's end
 
 
+def is_manifest(path: str) -> bool:
+    return path.lower().endswith(SUFFIXES)
+
+
 def entries(path: str) -> Generator[tuple[str, Unparsed], None, None]:
     """Each entry's place in the file, and the entry for `parse`. A line stays text, so passing over it is cheap."""
     with open_text(path) as file:
