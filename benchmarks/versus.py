@@ -53,7 +53,7 @@ def cases(folder: Path, scale: int) -> dict[str, Case]:
         "48 KB samples": call("Large", 2 * scale),
         "batches of token lists": call("Tokens", 10 * scale),
         "random reads": Case([JOBS, "read", OUT, 20_000 * scale], after=call("Large", 2)),
-        "loader": Case([JOBS, "load", OUT, 10 * scale], after=call("Large", 2)),
+        "loader": Case([JOBS, "load", OUT, 2 * scale], after=call("Large", 2)),
     }
     if DATA.is_dir():
         scenes = [l5kit_stores.read_scene(DATA / "l5kit/single_scene.zarr")] * 2 * scale
@@ -120,8 +120,8 @@ def main() -> None:
     with work_folder("versus") as folder:
         for name, case in cases(folder, 1 if args.quick else 10).items():
             if not args.words or any(word in name for word in args.words):
-                log(name)
                 rows.append([name, *compare(case, other, folder, args.rounds)])
+                log(f"{name}: {rows[-1][3]}")
     table(["case", "other: s", "ours: s", "ratio, and its range", "other: MB", "ours: MB"], rows)
 
 
