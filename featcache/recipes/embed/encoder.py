@@ -8,9 +8,10 @@ import torch
 from tokenizers import normalizers
 
 import featcache as fc
+from featcache.progress import say
 from featcache.recipes.embed import loaded
 from featcache.recipes.embed.loaded import library, load_part
-from featcache.recipes.embed.published import Published, read_published
+from featcache.recipes.embed.published import MODEL_FILE, Published, read_published
 from featcache.recipes.embed.sentence_encoder import SentenceEncoder
 
 if TYPE_CHECKING:
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
 def encoder_for(job: Embed) -> Encoder | SentenceEncoder:
     """The model alone decides which, so that nodes with other libraries installed cannot differ."""
     published = read_published(job)
+    if published.is_partial:
+        say(
+            f"Warning: {MODEL_FILE} of {job.model} cannot be fetched, so any default prompt or truncate_dim in it is "
+            "not applied. Fetch that file where the hub can be reached; if it sets either, build with --redo LABEL."
+        )
     return SentenceEncoder(job, published) if job.pooling == "auto" and published.further else Encoder(job, published)
 
 

@@ -92,12 +92,10 @@ class Embed(fc.Job):
             return None
         from featcache.recipes.embed.release1 import faults_with
 
-        try:
-            faults = faults_with(self)
-        except fc.UsageError:
+        faults = faults_with(self)
+        if faults is None:
             # A finished cache needs no model. This leaves no line in the plan, so a build that has one asks again.
             self.corrections = Contents()
-            return None
         if not faults:
             return None
         return Erratum(f"With {self.model}, the first release {', and '.join(faults)}.", mended_by="rebuild")

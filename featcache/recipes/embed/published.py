@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Optional
 
+from huggingface_hub import try_to_load_from_cache
 from transformers.utils.hub import cached_file
 
 import featcache as fc
@@ -17,6 +18,7 @@ import featcache as fc
 if TYPE_CHECKING:
     from featcache.recipes.embed.job import Embed
 
+MODEL_FILE = "config_sentence_transformers.json"
 _MODES = {"mean_tokens": "mean", "mean": "mean", "cls_token": "cls", "cls": "cls"}
 _KINDS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")  # in a config's name
 _ARGUMENTS = (
@@ -47,6 +49,7 @@ class Published:
     truncate_dim: Optional[int] = None
     own_code: list[str] = field(default_factory=list)  # classes that are not sentence-transformers'
     further: list[str] = field(default_factory=list)  # layers, poolings and options that only that library applies
+    is_partial: bool = False  # the hub is out of reach, and MODEL_FILE was never fetched
 
 
 @contextmanager
@@ -63,8 +66,10 @@ def read_published(job: Embed) -> Published:
     if not listed:
         return Published()
     modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
-    model = read("config_sentence_transformers.json") or {}
+    model = read(MODEL_FILE) or {}
     found = Published(modules, model.get("model_type") or Published.kind)
+    if not model and not os.path.isdir(os.path.expanduser(job.model)):  # offline, any file seems not to exist
+        found.is_partial = try_to_load_from_cache(job.model, MODEL_FILE, revision=job.revision) is None
     found.own_code = [module["type"] for module in listed if not module["type"].startswith("sentence_transformers.")]
     found.further = sorted(set(modules) - {"Transformer", "Pooling", "Normalize"})
     if found.kind == Published.kind:

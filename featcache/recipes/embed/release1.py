@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+import featcache as fc
 from featcache.recipes.embed.loaded import has_channels_last, library, load_part
 from featcache.recipes.embed.published import Published, loading, read_published
 
@@ -14,9 +15,16 @@ if TYPE_CHECKING:
     from featcache.recipes.embed.job import Embed
 
 
-def faults_with(job: Embed) -> list[str]:
-    """What it did with this model and these settings, each as a sentence's predicate."""
-    published = read_published(job)
+def faults_with(job: Embed) -> list[str] | None:
+    """What it did with this model and these settings, each as a sentence's predicate. None if the files cannot tell."""
+    try:
+        published = read_published(job)
+        return _faults(job, published) or (None if published.is_partial else [])
+    except fc.UsageError:
+        return None
+
+
+def _faults(job: Embed, published: Published) -> list[str]:
     has_layers = set(published.modules) - {"Transformer", "Pooling", "Normalize"}
     was_refused = job.pooling == "auto" and "Pooling" in published.modules and (has_layers or not published.pooling)
     if was_refused or published.modules.get("Transformer"):  # so the cache has no sample of it

@@ -1,8 +1,11 @@
 """Sound files that change, go or move behind a manifest that stays as it is."""
 
+import functools
+import http.server
 import json
 import os
 import shutil
+import threading
 import time
 
 import numpy as np
@@ -128,6 +131,19 @@ def test_copied_sounds_need_a_flag_and_keep_spares_only_those_of_the_same_size(f
         build(folder, audio_root=str(folder / "copy"))
     assert build(folder, audio_root=str(folder / "copy"), **{flag: True}) == computed
     assert (build(folder, audio_root=str(folder / "copy")), gains(folder)[7:]) == (0, [1, 2, 2])
+
+
+def test_sounds_on_a_server(folder):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        build_from_server = functools.partial(build, folder, audio_root=f"http://127.0.0.1:{server.server_port}")
+        try:
+            assert (build_from_server(), build_from_server()) == (10, 0)
+            write_sound(folder / "wav/4.wav", gain=2)
+            assert (build_from_server(), gains(folder)[7:]) == (2, [1, 2, 2])
+        finally:
+            server.shutdown()
 
 
 def test_the_working_directory_is_no_change(folder, monkeypatch):

@@ -266,3 +266,19 @@ def test_a_finished_cache_needs_no_model_and_is_checked_once_that_is_back(tmp_pa
     os.rename(tmp_path / "away", model)
     with pytest.raises(fc.BuildError, match="needs mending"):
         fc.build(Embed(model), out, inputs=lines, workers=0)
+
+
+def test_offline_a_file_that_was_never_fetched_is_not_taken_for_absent(tmp_path, lines, monkeypatch, capsys):
+    repository, commit = tmp_path / "hub/models--someone--tiny", "0" * 40
+    sentence_model(snapshot := repository / "snapshots" / commit, PROMPT)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (snapshot / "config_sentence_transformers.json").rename(tmp_path / "unfetched")
+    first_releases_cache(tmp_path / "cache", lines, "someone/tiny", monkeypatch)
+    assert "any default prompt or truncate_dim in it is not applied" in capsys.readouterr().err
+    assert fc.build(Embed("someone/tiny"), tmp_path / "cache", inputs=lines, workers=0).computed == 0
+    (tmp_path / "unfetched").rename(snapshot / "config_sentence_transformers.json")
+    with pytest.raises(fc.BuildError, match="needs mending"):
+        fc.build(Embed("someone/tiny"), tmp_path / "cache", inputs=lines, workers=0)
