@@ -72,7 +72,7 @@ class Held(NamedTuple):
     rows: Ints  # their numbers in that segment
 
 
-class Stored(NamedTuple):
+class StoredRows(NamedTuple):
     """Where some features of some rows are stored."""
 
     reader: Reader  # of just those features
@@ -155,10 +155,10 @@ class Chain:
             before += len(footer.shard_ids)
         return numbers, shards
 
-    def stored(self, rows: Ints) -> Iterator[Stored]:
+    def stored(self, rows: Ints) -> Iterator[StoredRows]:
         for (reader, _, _), places, own in self.by_segment(rows):
             if isinstance(reader, Reader):
-                yield Stored(reader, places, own)
+                yield StoredRows(reader, places, own)
                 continue
             for link in reader.links:
                 yield from (each._replace(places=places[each.places]) for each in link.chain.stored(link.rows[own]))
