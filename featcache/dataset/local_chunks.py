@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from featcache.dataset import cold
 from featcache.format.chunks.chunk_file import CHECKSUM, ENTRY, RESIDUE, Chunk, ChunkFile, Damage, crc32c, parse_index
 from featcache.storage import Store
 from featcache.storage.descriptors import Descriptor, Holder, read_at, read_into
@@ -41,9 +42,7 @@ class LocalFile(Holder):
                 offset = bounds[row]
                 length = bounds[row + 1] - offset
             else:
-                offset, length = _entry(read_at(descriptor.number, ENTRY, self._index_start + row * ENTRY))
-                if not 0 <= length <= self._index_start:
-                    raise Damage("has a damaged chunk index")
+                offset, length = self._from_index(descriptor, row)
             chunk = bytearray(length) if length < _SMALL else np.empty(length, np.uint8)
             if read_into(descriptor.number, (chunk,), offset) != length:
                 raise Damage("is cut off")
@@ -61,6 +60,26 @@ class LocalFile(Holder):
             raise explain(error, self._path) from None
         self.descriptor = None  # the file may be restored before the next read
         raise Damage(problem, self.file, row)
+
+    def _from_index(self, descriptor: Descriptor, row: int) -> tuple[int, int]:
+        offset, length = _entry(read_at(descriptor.number, ENTRY, self._index_start + row * ENTRY))
+        if not 0 <= length <= self._index_start:
+            raise Damage("has a damaged chunk index")
+        return offset, length
+
+    def announce(self, row: int) -> None:
+        """Have the system begin to read a chunk. Whatever is amiss, `read` will say."""
+        try:
+            descriptor = self.descriptor or self.open()
+            if self.stride:
+                offset, length = row * self.stride, self.stride
+            elif bounds := descriptor.bounds:
+                offset, length = bounds[row], bounds[row + 1] - bounds[row]
+            else:
+                offset, length = self._from_index(descriptor, row)
+            cold.announce(descriptor.number, offset, length)
+        except (Damage, OSError, OverflowError, struct.error):
+            self.descriptor = None
 
     def open(self) -> Descriptor:
         descriptor = Descriptor(self._path)

@@ -13,6 +13,7 @@ from typing import Any, Callable, NamedTuple, TypeVar, Union
 import numpy as np
 from numpy.typing import NDArray
 
+from featcache.dataset.cold import Coldness
 from featcache.dataset.local_chunks import LocalFile, read_table
 from featcache.dataset.source import Source
 from featcache.errors import CorruptError, Error, UsageError
@@ -91,6 +92,7 @@ class Reader:
         self.tag_types = footer.tags
         self.column = source.column
         self._arguments = source, features, tensors
+        self._coldness = Coldness()
         self._trim = features is not None or len(footer.runs) > 1
         wanted = {footer.features[name] for name in self.features}
         self._runs = [
@@ -139,7 +141,9 @@ class Reader:
         return {name: sample[name] for name in self.features if name in sample} if self._trim else sample
 
     def read_many(self, rows: NDArray[np.int64]) -> list[Sample]:
-        with suppress(Absent):
+        with suppress(Absent), self._coldness as is_cold:
+            if is_cold and self.source.is_direct:
+                _announce(self._plan_reads(rows))
             return [self.read(row, False) for row in rows.tolist()]
         return self._fetch_samples(rows)
 
@@ -147,7 +151,10 @@ class Reader:
         """Put a batch at `places` in some lists and stacks, one for each feature. Returns those that a sample lacks."""
         planned = self._plan_reads(rows)
         try:
-            filled = self._fill(rows, planned, [None] * len(planned), columns, places)
+            with self._coldness as is_cold:
+                if is_cold and self.source.is_direct:
+                    _announce(planned)
+                filled = self._fill(rows, planned, [None] * len(planned), columns, places)
         except Absent:
             filled = self._fill(rows, planned, self._fetch(rows, planned), columns, places)
         return [name for name in columns if filled[name] < len(rows)]
@@ -267,6 +274,13 @@ class Reader:
             f"Cannot read the sample {name}: {store.where(file.path)} {damage}. Restore that file, or run "
             f"`featcache verify {store.url} --repair` and build again to recompute what was lost."
         )
+
+
+def _announce(planned: list[_Reads]) -> None:
+    for reads in planned:
+        for stored, at in zip(reads.stored, reads.shard_rows):
+            if stored.local:
+                stored.local.announce(at)
 
 
 def _helpers(reads: _Reads) -> int:
