@@ -77,8 +77,8 @@ class _Stamper:
         """Of those that exist, and the latest time of the local ones. There are none if some cannot be asked for."""
         by_server = defaultdict(list)
         for path in paths:
-            server = _SERVER.match(path) if is_remote(path) else None
-            by_server[server[0] if server else _LOCAL].append(path if path.startswith("/") else absolute(path))
+            match = _SERVER.match(path) if is_remote(path) else None
+            by_server[match[0] if match else _LOCAL].append(path if path.startswith("/") else absolute(path))
         if self._failed & by_server.keys():
             return [], 0
         found: dict[str, list[Stamp]] = {}

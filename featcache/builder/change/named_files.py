@@ -22,7 +22,8 @@ def findings_of(inputs: Inputs, ledger: Ledger, store: Store) -> Findings:
     is_own = entries.change_token == named.own_tokens[entries.place]
 
     def has(which: Mask) -> Mask:
-        return names_files & mask_of(entries.place[which], len(names_files))
+        found: Mask = names_files & mask_of(entries.place[which], len(names_files))
+        return found
 
     def has_same(bits: int) -> Mask:
         return has(~is_own & ((entries.change_token ^ named.traits[entries.place]) & (MARK_BITS | bits) == 0))

@@ -36,6 +36,7 @@ class SentenceEncoder:
                 device="cpu",
                 trust_remote_code=False,
                 local_files_only=os.path.isdir(name),
+                truncate_dim=published.truncate_dim,  # version 5.1 does not read it from the model
                 model_kwargs={"dtype": dtype},
             )
         if job.max_length:

@@ -34,7 +34,10 @@ VARIANTS = {
     "shortened to its width": {"model": {"truncate_dim": 16}},
     "older name": {"transformer": {"max_seq_length": 5}, "kind": "roberta"},
     "options": {"transformer": {"config_args": {"hidden_act": "relu"}}},
-    "last token": {"pooling": {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}, "model": PROMPT},
+    "last token": {
+        "pooling": {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True},
+        "model": {**PROMPT, "truncate_dim": 6},
+    },
 }
 
 
