@@ -24,7 +24,7 @@ from featcache.job.describe.objects import member_name
 from featcache.job.fingerprint.values import is_number, is_plain, joined_name, parts_of, salted, text_of
 from featcache.job.release1 import identity as release1
 from featcache.job.release1.text import EarlierPythonDescriber, Release1Describer
-from featcache.job.settings import REQUIRED, TUNING, Setting, settings_in, value_in, version_of
+from featcache.job.settings import REQUIRED, TUNING, Contents, Setting, settings_in, value_in, version_of
 from featcache.job.stages import Stages
 from featcache.progress import say
 from featcache.storage.secrets import is_credential, is_shown, may_be_credential
@@ -37,13 +37,6 @@ SEED = "--seed"  # among them too, if it is given
 _UNION = re.compile(r"\.(None|\w+(\|\w+)+)(?= = \d)")  # the name of several flags, which Python 3.11 added
 _NESTING = 3  # levels of an object that are spelled part by part
 _UNREADABLE = "unreadable"
-
-
-class Contents(dict[str, Optional[str]]):
-    """A recipe's setting that stands for some files which its features read: a digest of each, by name.
-
-    None marks one that cannot be read. No result comes from that, so it is no change that it goes or first appears.
-    """
 
 
 def identities(stages: Stages, seed: int | None = None) -> list[Identity]:
@@ -65,7 +58,8 @@ def identities(stages: Stages, seed: int | None = None) -> list[Identity]:
                 raise UsageError(f"The feature {name!r} names the setting {setting!r}, which {stages.name} lacks.")
             settings |= spelling(setting)
             default = known[setting].default
-            is_same = default is value_in(job, setting)
+            # Contents that only one of two builds knows are no change, just as a setting at its default is none.
+            is_same = default is value_in(job, setting) or isinstance(value_in(job, setting), Contents)
             if default is not REQUIRED and (is_same or spelling(setting) == _spelled(setting, default, known[setting])):
                 defaults += spelling(setting)
         if seed is not None:

@@ -13,7 +13,7 @@ import types
 import typing
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Any, Literal, NamedTuple, Union
+from typing import Any, Literal, NamedTuple, Optional, Union
 
 from featcache.errors import UsageError
 from featcache.job.api import FunctionJob, Job
@@ -33,6 +33,13 @@ class Setting(NamedTuple):
     compared: bool = True
     settable: bool = True
     none: object = None  # what the word "none" gives, where None already means "not given"
+
+
+class Contents(dict[str, Optional[str]]):
+    """A recipe's setting that stands for some files which its features read: a digest of each, by name.
+
+    None marks one that cannot be read. No result comes from that, so it is no change that it goes or first appears.
+    """
 
 
 def settings_of(source: object) -> dict[str, Setting]:

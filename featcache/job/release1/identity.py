@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from featcache.format.document import digest
 from featcache.format.plan import Identity
 from featcache.job.api import Feature, FunctionJob, Job
+from featcache.job.fingerprint.values import is_plain
 from featcache.job.release1.text import Release1Describer
-from featcache.job.settings import CHOOSERS, REQUIRED, TUNING, Setting, settings_in, value_in, version_of
+from featcache.job.settings import CHOOSERS, REQUIRED, TUNING, Contents, Setting, settings_in, value_in, version_of
 from featcache.job.stages import Stages
 from featcache.storage.secrets import public_url
 
@@ -25,6 +26,8 @@ def identities(stages: Stages, kind: type[Release1Describer] = Release1Describer
     for name in stages.producers:
         feature = None if name is None else stages.features[name]
         used = compared if feature is None or feature.settings is None else feature.settings
+        if feature is not None and not is_plain(feature.version):  # a nuPlan builder's, which did not know its maps
+            used = [setting for setting in used if not isinstance(value_in(job, setting), Contents)]
         settings = {setting: values[setting] for setting in sorted(used)}
         defaults = [
             s

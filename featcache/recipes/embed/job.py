@@ -17,8 +17,8 @@ from featcache.inputs.reading import is_url
 from featcache.inputs.rows.formats import kind_of_file
 from featcache.inputs.rows.formats.archives import ArchiveRow
 from featcache.inputs.text import check_text, open_text
-from featcache.job.identity import Contents
 from featcache.job.release1.errata import Erratum
+from featcache.job.settings import Contents
 from featcache.recipes.common.archives import ARCHIVES, Packed, samples_in, text_in
 from featcache.recipes.common.dataset_files import find, folder_name, folder_tag_companions
 from featcache.recipes.common.extras import require

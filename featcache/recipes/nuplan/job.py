@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import featcache as fc
-from featcache.job.identity import Contents
-from featcache.job.settings import settings_in
+from featcache.job.settings import Contents, settings_in
 from featcache.progress import say
 from featcache.recipes.common.dataset_files import find
+from featcache.recipes.common.extras import require
 from featcache.recipes.nuplan.builders import find_builders, run_builder
 from featcache.recipes.nuplan.devkit import DevkitRoots, ScenarioMaker, import_scenarios
 from featcache.recipes.nuplan.features.scene import MapScene
@@ -81,7 +81,7 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
     native: Optional[list[str]] = setting(  # noqa: RUF009
         f"Any of {', '.join(NATIVE_FEATURES)}. If unset, the first three; with builders, if the cache has them."
     )
-    # The maps' contents, not their folder, are what the native features depend on.
+    # The maps' contents, not their folder, are what the features depend on.
     map_contents: Optional[Contents] = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -101,8 +101,11 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
         self._needing_maps = [*self._map_features, *self._given("ego_route_radius")]
         if self._needing_maps:
             self._open_maps()
-        elif self.builders is not None and self.map_root is not None:
-            find_index(self.map_root, self.map_version)
+        elif self.builders is not None:
+            if self.map_root is not None:
+                find_index(self.map_root, self.map_version)
+            with suppress(fc.UsageError):  # any builder may read the maps, but none has to
+                self._open_maps()
 
     def _native_names(self) -> list[str]:
         if self.native is None:
@@ -126,12 +129,13 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
     def _open_maps(self) -> None:
         folder = self.map_root or os.environ.get("NUPLAN_MAPS_ROOT")
         if not folder:
-            raise fc.UsageError(
-                f"{self._needing_maps[0]} needs nuPlan's maps. Add --set map_root=FOLDER, or set NUPLAN_MAPS_ROOT."
-            )
+            need = f"{', '.join(self._needing_maps[:1])} needs nuPlan's maps."
+            raise fc.UsageError(f"{need} Add --set map_root=FOLDER, or set NUPLAN_MAPS_ROOT.")
+        if self._needing_maps:
+            require("nuplan", "shapely", "pyproj")
         self._maps = MapRoot(folder, self.map_version)
         self.map_contents = Contents(self._maps.digests)
-        for fault in self._maps.faults.values():
+        for fault in self._maps.faults.values() if self._needing_maps else ():
             say(f"Warning: {fault}")
 
     def expand(self, path: str) -> list[str]:
@@ -171,7 +175,7 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
         return self._select(table)
 
     def features(self) -> Any:
-        if self._needing_maps and self._maps.is_outdated():  # one job may be given to several builds
+        if self.map_contents is not None and self._maps.is_outdated():  # one job may be given to several builds
             self._open_maps()
         marked: Any = super().features()  # with those that a subclass adds
         offered = marked | {name: self._on_map(name) for name in self._map_features}
@@ -203,7 +207,8 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
         return self._map_features[name].compute(scenario.scene)
 
     def _feature_of(self, builder: Any) -> Any:
-        return fc.feature(self._computes(builder), version=builder, settings=(*_ANCHOR, "map_version"))
+        maps = ["map_version", *["map_contents"] * (self.map_contents is not None)]
+        return fc.feature(self._computes(builder), version=builder, settings=(*_ANCHOR, *maps))
 
     def _computes(self, builder: Any) -> Callable[[ScenarioData], Any]:
         def compute(scenario: ScenarioData) -> Any:

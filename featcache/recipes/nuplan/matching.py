@@ -59,6 +59,13 @@ STOCK_BUILDERS = {
     "vector_set_map": "VectorSetMapFeatureBuilder",
     "plantf": "NuplanFeatureBuilder",
 }
+# What planTF's constructor sets whatever its arguments are, and so the native feature has no setting for.
+_FIXED_IN_PLANTF = {
+    "interested_objects_types": ["EGO", "VEHICLE", "PEDESTRIAN", "BICYCLE"],
+    "polygon_types": ["LANE", "LANE_CONNECTOR", "CROSSWALK"],
+    "width": 2.297,
+    "length": 5.176,
+}
 _UNSET = ("None", "False", "0", "0.0", "[]")
 
 
@@ -268,7 +275,20 @@ def _compare_native(settings: Mapping[str, str], name: str, builder: Any) -> Mis
         cached = ast.literal_eval(settings[setting])
         if not _agree(cached, value):
             found.differences.append(f"{setting}: {cached!r} in the cache, {value!r} in {type(builder).__name__}")
+    found.differences.extend(_unlike_plantf(builder) if name == "plantf" else ())
     return found
+
+
+def _unlike_plantf(builder: Any) -> Iterator[str]:
+    steps = {
+        f"{side}_samples": int(getattr(builder, f"{side}_horizon") / builder.sample_interval)
+        for side in ("history", "future")
+    }
+    for attribute, native in (_FIXED_IN_PLANTF | steps).items():
+        value: Any = getattr(builder, attribute, native)
+        value = [getattr(kind, "name", kind) for kind in value] if isinstance(native, list) else round(value, 6)
+        if value != native:
+            yield f"{attribute}: {native!r} in every native cache, {value!r} here. Build with `--set builders=`."
 
 
 def _is_altered(name: str, builder: Any) -> bool:

@@ -12,6 +12,7 @@ import pytest
 
 import featcache as fc
 from featcache.recipes.nuplan import NuPlan, ScenarioDataset
+from featcache.recipes.nuplan.matching import check_builders
 from tests.recipes.nuplan.nuplan_logs import assert_same, build, copy_of, sql
 from tests.recipes.nuplan.nuplan_model import Goal, Scene
 
@@ -157,7 +158,10 @@ def test_a_polygon_of_several_parts_serves_unless_its_outline_is_needed(maps, pl
         ("UPDATE crosswalks SET geom = substr(geom, 1, 60)", "a geometry in crosswalks cannot be read"),
         ("UPDATE baseline_paths SET geom = NULL", r"no usable centreline for the lane \d+"),
         ("UPDATE lanes_polygons SET left_boundary_fid = NULL", r"no usable line for the LEFT_BOUNDARY element \d+"),
-        ("DELETE FROM gen_lane_connectors_scaled_width_polygons", r"no usable polygon for the lane connector \d+"),
+        (
+            "DELETE FROM gen_lane_connectors_scaled_width_polygons",
+            r"no usable polygon for the lane or lane connector \d+",
+        ),
     ],
 )
 def test_a_damaged_map_is_named_with_its_fault(maps, script, message):
@@ -352,3 +356,21 @@ def test_a_build_that_begins_with_an_empty_route_goes_on_within_its_share_of_fai
     sql(maps.logs, "UPDATE scene SET roadblock_ids = NULL WHERE name = 'scene-0003'")
     report = maps.run(["plantf"], None, map_names=[VEGAS], plantf_radius=9, flags={"max_failures": "60%"})
     assert report.complete and report.failures == report.samples == 280
+
+
+def test_a_builders_feature_depends_on_the_maps_from_when_it_is_given_them(maps):
+    maps.run(None, builders=[Scene()], map_root=None)
+    assert maps.run(None, builders=[Scene()]).computed == 0
+    maps.edit("UPDATE lanes_polygons SET speed_limit_mps = 99")
+    with pytest.raises(fc.BuildError, match=VEGAS):
+        maps.run(None, builders=[Scene()])
+    assert maps.run(None, builders=[Scene()], flags={"rebuild": True}).computed == 2
+
+
+def test_training_refuses_plantfs_builder_with_other_object_types(plain):
+    attributes = {"radius": 100, "max_agents": 32, "history_horizon": 2, "future_horizon": 8, "sample_interval": 0.1}
+    builder = type("NuplanFeatureBuilder", (), attributes | {"width": 1.1485 * 2})()
+    check_builders(plain, {"feature": builder})
+    builder.interested_objects_types = ["EGO", "VEHICLE"]
+    with pytest.raises(fc.UsageError, match="interested_objects_types"):
+        check_builders(plain, {"feature": builder})

@@ -96,7 +96,7 @@ def _by_distance(scene: MapScene, layer: Layer, rows: Rows) -> Rows:
     if not len(rows):
         return rows
     distances = layer.distances(rows, scene.axle)
-    scene.city.require(~np.isnan(distances), layer, rows, "polygon for the lane connector")
+    scene.city.require(~np.isnan(distances), layer, rows, "polygon for the lane or lane connector")
     return rows[distances.argsort(kind="stable")]
 
 

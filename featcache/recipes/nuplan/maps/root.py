@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import featcache as fc
-from featcache.recipes.common.extras import require
 from featcache.recipes.nuplan.maps.geopackage import GeoPackage
 
 if TYPE_CHECKING:
@@ -26,7 +25,6 @@ class MapRoot:
     """The maps as they are when a build begins. One that cannot be read harms only the logs of its city."""
 
     def __init__(self, folder: str, version: str) -> None:
-        require("nuplan", "shapely", "pyproj")
         self._index = find_index(folder, version)
         try:
             versions = {name: str(city["version"]) for name, city in json.loads(self._index.read_bytes()).items()}

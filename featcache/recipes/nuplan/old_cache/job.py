@@ -58,7 +58,10 @@ class NuPlanCache(fc.Job):
         if levels == 0:
             if not _is_log(log):
                 kind = _name(_parent(first))
-                say(f"{_name(log)} is not named like a nuPlan log. It is taken for one, and {kind} for a type in it.")
+                say(
+                    f"{_name(log)} is not named like a nuPlan log. It is taken for one, and {kind} for a type in it. "
+                    f"If this is NAVSIM's cache and {kind} is a log, give its folder the log's own name."
+                )
             return [path]
         folders = [child for child in _children(path) if _name(child) != "metadata" and _is_folder(child)]
         if levels == 2:  # a folder of NAVSIM's caches
