@@ -56,7 +56,7 @@ class Reviser(NamedTuple):
     rebuild: bool
 
 
-class Findings(NamedTuple):
+class NamedChanges(NamedTuple):
     """Of inputs that name other files, what their change tokens alone do not tell."""
 
     unseen: Mask  # none of the files is there now, which is no change
@@ -75,7 +75,7 @@ def revise(
     share: Share,
     node: Reviser,
     provenance: Sequence[Provenance],
-    findings: Findings | None = None,
+    findings: NamedChanges | None = None,
 ) -> Revised:
     is_known = ledger.inputs.revision != ABSENT
     unseen, adopted, resized = findings or [np.zeros_like(is_known)] * 3

@@ -8,14 +8,14 @@ from featcache.format.layout import RECEIPTS
 from featcache.inputs.find import Inputs
 from featcache.inputs.named_files import MARK_BITS, OWN_BITS, SIZE_BITS
 from featcache.ledger.ledger import Ledger
-from featcache.ledger.revisions import Findings
+from featcache.ledger.revisions import NamedChanges
 from featcache.ledger.spans import Ints, Mask, mask_of
 from featcache.storage import Store
 
 _NEVER = np.iinfo(np.int64).max
 
 
-def findings_of(inputs: Inputs, ledger: Ledger, store: Store) -> Findings:
+def findings_of(inputs: Inputs, ledger: Ledger, store: Store) -> NamedChanges:
     named, entries = inputs.named, ledger.entries
     assert named
     names_files = named.traits != 0
@@ -35,7 +35,7 @@ def findings_of(inputs: Inputs, ledger: Ledger, store: Store) -> Findings:
     if adopted.any():
         adopted &= named.newest <= _first_commits(ledger, store)
     resized = was_stamped & ~is_gone & ~has_same(SIZE_BITS)
-    return Findings(unseen=is_gone & has_same(OWN_BITS), adopted=adopted, resized=resized)
+    return NamedChanges(unseen=is_gone & has_same(OWN_BITS), adopted=adopted, resized=resized)
 
 
 def _first_commits(ledger: Ledger, store: Store) -> Ints:
