@@ -25,7 +25,7 @@ from featcache.storage import Store
 if TYPE_CHECKING:
     import pyarrow.parquet as pq
 
-    from featcache.dataset.remote_chunks import RemoteChunks
+    from featcache.dataset.remote.chunks import RemoteChunks
 
 CacheDir = tuple[Optional[str], Optional[int]]  # cache_dir and cache_size
 _SCANS = 8  # key lookups that scan the hashes, before sorting them starts to pay
@@ -104,7 +104,7 @@ class Source:
     @property
     def remote(self) -> RemoteChunks:
         if self._remote is None or self._remote_pid != os.getpid():
-            from featcache.dataset.remote_chunks import RemoteChunks
+            from featcache.dataset.remote.chunks import RemoteChunks
 
             self._remote = RemoteChunks(self.store, *self.disk_cache)
             self._remote_pid = os.getpid()

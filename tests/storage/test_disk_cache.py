@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import featcache as fc
-from featcache.dataset.remote_chunks import RemoteChunks
+from featcache.dataset.remote.chunks import RemoteChunks
 from featcache.format.chunks.chunk_file import ChunkFile, Damage
 from featcache.storage import disk_cache, open_store
 
@@ -121,7 +121,7 @@ def test_without_a_private_folder_indexes_stay_in_bounded_memory(web, own_tempor
     truth = write_chunks(web.folder)
     firsts = list(truth)[::20]
     for room, requests in ((1 << 20, 3), (400, 5)):
-        monkeypatch.setattr("featcache.dataset.remote_chunks.INDEX_MEMORY", room)
+        monkeypatch.setattr("featcache.dataset.remote.chunks.INDEX_MEMORY", room)
         reader = RemoteChunks(open_store(web.url), None, None)
         epoch(reader, truth, batch=60)
         web.proxy.set()

@@ -1,0 +1,1 @@
+"""Reading a cache that lies in an object store or on a slow mount."""
