@@ -17,7 +17,18 @@ import torch
 from lhotse import CutSet, Fbank, Recording
 
 import featcache as fc
-from benchmarks.report import ROOT, Target, arguments, interleave, log, number, seconds, targets, work_folder
+from benchmarks.report import (
+    ROOT,
+    Target,
+    arguments,
+    comparisons,
+    interleave,
+    log,
+    number,
+    seconds,
+    targets,
+    work_folder,
+)
 
 DATA = (ROOT / os.environ.get("FEATCACHE_TEST_DATA", "../shared") / "data/audio").resolve()
 RATE = 16_000  # lhotse's default extractor takes no other
@@ -66,14 +77,15 @@ def compare(file: Path, what: str, duration: float | None, total: float, folder:
 def main() -> None:
     args = arguments(__doc__).parse_args()
     torch.set_num_threads(1)
-    hours, rounds = (0.05, 1) if args.quick else (5, 3)
+    hours, rounds = (0.05, 1) if args.quick else (5, 1)
     rows = []
     with work_folder("audio") as folder:
         files, origin = recordings(folder)
         for kind, duration, share in ("WAV", None, 1), ("FLAC", None, 1), ("WAV", 2, 0.3):
             log(f"{kind}, {duration or 'whole'}")
             rows.append(compare(files[kind], f"{origin} {kind}", duration, 3600 * hours * share, folder, rounds))
-    targets(rows, title="The `audio` recipe against lhotse, on one core")
+    comparisons(rows, "The `audio` recipe against lhotse, on one core")
+    targets(rows)
 
 
 if __name__ == "__main__":

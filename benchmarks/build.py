@@ -15,7 +15,7 @@ import numpy as np
 
 import featcache as fc
 from benchmarks.peers.workloads import Sample, digest, tiny, vector
-from benchmarks.report import Target, arguments, interleave, log, seconds, targets, work_folder
+from benchmarks.report import Target, arguments, comparisons, interleave, log, seconds, targets, work_folder
 
 WORKERS = 2
 PER_INPUT = 100
@@ -94,7 +94,9 @@ def main() -> None:
         log("building")
         builds = [build_speed(kind, folder / "cache", *((10, 1) if quick else (300, 2))) for kind in KINDS]
         log("reading")
-        targets([*builds, read_speed(folder / "cache", folder / "pickles", *((200, 1) if quick else (2000, 7)))])
+        rows = [*builds, read_speed(folder / "cache", folder / "pickles", *((200, 1) if quick else (2000, 7)))]
+    comparisons(rows)
+    targets(rows)
 
 
 if __name__ == "__main__":

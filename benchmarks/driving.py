@@ -18,7 +18,18 @@ from typing import Callable
 import numpy as np
 
 import featcache as fc
-from benchmarks.report import ROOT, Target, arguments, interleave, log, number, seconds, targets, work_folder
+from benchmarks.report import (
+    ROOT,
+    Target,
+    arguments,
+    comparisons,
+    interleave,
+    log,
+    number,
+    seconds,
+    targets,
+    work_folder,
+)
 from featcache.recipes.kitti import Kitti
 from tests.recipes.l5kit import l5kit_stores
 from tests.recipes.lidar import lidar_files
@@ -157,7 +168,8 @@ def main() -> None:
         points, boxes = lidar_files.random_frame(0, boxes=40, background=110_000)
         lidar_files.write_kitti(folder / "street", "000000", points, boxes, ["Car"] * len(boxes))
         rows += object_database(folder / "street", folder / "busy", "made-up frames", 6 if args.quick else 400, rounds)
-    targets(rows, title="Driving recipes, on one core")
+    comparisons(rows, "Driving recipes, on one core")
+    targets(rows)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ A build's time runs until its last node has exited, and so includes start-up, in
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import json
 import os
 import signal
@@ -20,7 +20,7 @@ from typing import NamedTuple
 import featcache as fc
 from benchmarks.bucket import bucket
 from benchmarks.elastic_jobs import SECONDS
-from benchmarks.report import ROOT, arguments, log, table, work_folder
+from benchmarks.report import ROOT, Target, arguments, limit, part, table, targets, work_folder
 from tests.builder.elastic import crowd
 
 WORKERS = 2
@@ -46,6 +46,8 @@ class Scenario(NamedTuple):
 
 LONG = Scenario(120, [Machine(), Machine(), Machine(slowness=10), Machine(joins=0.25), Machine(leaves=0.5)], 1.25)
 SHORT = Scenario(15, [Machine(), Machine(), Machine(slowness=10), Machine(joins=0.25), Machine()], 1.6)
+SCENARIOS = {"long": LONG, "short": SHORT}
+USUAL = [("long", "S3", "generator"), ("short", "disk", "sample"), ("short", "S3", "Listed")]
 
 
 def inputs_of(job: str, samples: int) -> list[object]:
@@ -133,33 +135,28 @@ def report_crowds(counts: list[int], ideal: int) -> None:
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--places", nargs="+", choices=["disk", "S3"], default=["disk", "S3"])
+    parser.add_argument("--all", action="store_true", help="every job, on a disk and on S3, long and short: 16 minutes")
     args = parser.parse_args()
-    rows = []
-    with work_folder("elastic") as folder, contextlib.ExitStack() as stack:
-        if "S3" in args.places:
-            _, proxy = stack.enter_context(bucket(folder))
-            proxy.set(latency=LATENCY)
-        for scenario in [SHORT] if args.quick else [LONG, SHORT]:
-            for place in args.places:
-                for job in args.jobs:
-                    name = f"{job}-{place}-{scenario.ideal}"
-                    out = f"s3://bucket/{name}" if place == "S3" else str(folder / name / "cache")
-                    seconds, repeated = build(folder / name, out, job, scenario)
-                    ratio = seconds / scenario.ideal
-                    is_met = ratio <= scenario.limit and repeated < 0.05
-                    target = f"≤ {scenario.limit:g}×, < 5%", "met" if is_met else "**not met**"
-                    rows.append(
-                        [scenario.ideal, place, JOBS[job], seconds, f"{ratio:.2f}×", f"{repeated:.1%}", *target]
-                    )
-                    log(" ".join(map(str, rows[-1])))
+    cases = list(itertools.product(SCENARIOS, ("disk", "S3"), JOBS)) if args.all else USUAL
+    rows, goals = [], []
+    with work_folder("elastic") as folder, bucket(folder) as (_, proxy):
+        proxy.set(latency=LATENCY)
+        for length, place, job in cases[-1:] if args.quick else cases:
+            name, scenario = f"{length}-{place}-{job}", SCENARIOS[length]
+            out = f"s3://bucket/{name}" if place == "S3" else str(folder / name / "cache")
+            with part(name):
+                seconds, repeated = build(folder / name, out, job, scenario)
+                ratio = seconds / scenario.ideal
+                rows.append([scenario.ideal, place, JOBS[job], seconds, f"{ratio:.2f}×", f"{repeated:.1%}"])
+                goals.append(Target(f"s, {name}", scenario.ideal, seconds, ratio, at_most=scenario.limit))
+                goals.append(limit(f"% computed twice, {name}", 100 * repeated, 5))
+    targets(goals)
     print(__doc__.replace("\n\n", "\0").replace("\n", " ").replace("\0", "\n\n").strip(), end=" ")
     print(
         f"Each node has {WORKERS} workers, and a sample sleeps {SECONDS:g} s. The late node comes after a quarter of "
         f"the ideal time, and the kill after half. S3 is a server on loopback with {LATENCY * 1000:g} ms added.\n"
     )
-    table(["ideal (s)", "cache on", "job", "took (s)", "ratio", "computed twice", "target", "result"], rows)
+    table(["ideal (s)", "cache on", "job", "took (s)", "ratio", "computed twice"], rows)
     report_crowds(*(([8, 16], 30) if args.quick else ([16, 256], 120)))
 
 

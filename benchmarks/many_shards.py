@@ -1,4 +1,4 @@
-"""Planning, `info` and `index` on a cache of 50,000 shards, and the requests of 16 and of 256 nodes on S3.
+"""Planning, `info`, `index` and reads on a cache of 50,000 shards, and the requests of 16 and of 256 nodes on S3.
 
 The nodes that write are simulated, in one process: they plan as real ones do, and commit copies of one real shard.
 """
@@ -7,25 +7,29 @@ from __future__ import annotations
 
 import json
 import os
+import random
 import subprocess
 import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 
 import featcache as fc
 from benchmarks.bucket import bucket
-from benchmarks.report import ROOT, arguments, log, table, work_folder
+from benchmarks.report import ROOT, Target, arguments, interleave, limit, log, number, part, table, targets, work_folder
 from featcache.format import layout
 from featcache.ledger.heartbeat import Heartbeat, Run
 from tests.ledger.simulated import ROWS, Numbers, SimulatedNode, build_at_once
 from tests.storage.proxy import Proxy
 
 NODES = 256
+FEW = 50  # shards
 SHARDS_OF_A_NODE = 4  # on S3
 
 
@@ -42,8 +46,15 @@ def grow(cache: Path, inputs: int) -> None:
     (cache.parent / "inputs.json").write_text(json.dumps(list(range(inputs))))
 
 
-def command(what: str, expected: str, target: float | None, *words: object) -> list[object]:
-    """A row for one run of the command line, from the interpreter's start."""
+class Timed(NamedTuple):
+    what: str
+    seconds: float
+    peak: float  # MB
+    most: float | None  # the seconds that it should stay under
+
+
+def command(what: str, expected: str, most: float | None, *words: object) -> Timed:
+    """One run of the command line, from the interpreter's start."""
     log(what)
     start = time.perf_counter()
     line = [sys.executable, "-m", "featcache", *map(str, words)]
@@ -54,11 +65,10 @@ def command(what: str, expected: str, target: float | None, *words: object) -> l
     took = time.perf_counter() - start
     if status or expected not in said:
         raise AssertionError(f"{what} did not say {expected!r}:\n{said}")
-    result = None if target is None else f"< {target:g} s: " + ("met" if took < target else "**not met**")
-    return [what, took, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, result]
+    return Timed(what, took, usage.ru_maxrss / 1024, most)
 
 
-def commands(cache: Path, shards: int) -> Iterator[list[object]]:
+def commands(cache: Path, shards: int) -> Iterator[Timed]:
     build = ["build", "tests.ledger.simulated:Numbers", "--inputs", f"@{cache.parent}/inputs.json", "--out", cache]
     build += ["--node-rank", 7, "--num-nodes", NODES]
     yield command("a node with nothing to do, before any `index`", " 0 to do", 3, *build)
@@ -73,6 +83,31 @@ def commands(cache: Path, shards: int) -> Iterator[list[object]]:
     dataset = fc.open(cache)
     if (dataset.key(len(dataset) - 1), dataset[-1]["label"]) != (f"{more - 1}-{ROWS - 1}", ROWS - 1):
         raise AssertionError("the last sample is wrong")
+
+
+def reads(cache: Path, few: Path, count: int) -> Target:
+    """Warm random reads in a process that has read as many before, across many shards and across a few."""
+    grow(few, FEW)
+    command("the few shards' `index`", f"{FEW * ROWS:,} samples", None, "index", few)
+
+    def trial(dataset: fc.Dataset) -> float:
+        indices = random.choices(range(len(dataset)), k=count)
+        start = time.perf_counter()
+        labels = [dataset[index]["label"] for index in indices]
+        took = time.perf_counter() - start
+        if labels != [index % ROWS for index in indices]:
+            raise AssertionError("a read gave the wrong sample")
+        return took / count * 1e6
+
+    trials = {path: partial(trial, fc.open(path)) for path in (few, cache)}
+    first = interleave(trials, 1)
+    took = interleave(trials, 5)
+    print(
+        f"A warm random read of both features takes {number(took[cache])} µs across these shards, and "
+        f"{number(took[few])} µs across {FEW}. Each is the median of five rounds of {count:,} reads. In the round "
+        f"before them, which meets most shards for the first time, a read took {number(first[cache])} µs.\n"
+    )
+    return limit(f"µs for a warm random read, where {FEW} shards take {number(took[few])}", took[cache], 30)
 
 
 def requests(proxy: Proxy, nodes: int) -> Iterator[list[object]]:
@@ -100,8 +135,15 @@ def main() -> None:
         log("writing")
         grow(folder / "cache", shards)
         title = f"{shards:,} shards of {ROWS} samples from {NODES} nodes, on the local disk"
-        table(["command", "s", "s of CPU", "peak MB", "target"], list(commands(folder / "cache", shards)), title)
-        on_s3(folder, (2, 8) if quick else (16, NODES))
+        timed = list(commands(folder / "cache", shards))
+        table(["command", "s", "peak MB"], ([one.what, one.seconds, one.peak] for one in timed), title)
+        goals = [limit(f"s for {one.what}", one.seconds, one.most) for one in timed if one.most]
+        with part("reads"):
+            (folder / "few").mkdir()
+            goals.append(reads(folder / "cache", folder / "few/cache", shards))
+        targets(goals)
+        with part("requests on S3"):
+            on_s3(folder, (2, 8) if quick else (16, NODES))
 
 
 if __name__ == "__main__":

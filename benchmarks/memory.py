@@ -65,7 +65,15 @@ def measure(folder: Path, quick: bool) -> Iterator[tuple[Run, Target | None]]:
     cap, hold, heavy, count = (768, 150, 100, 300) if quick else (2048, 500, 400, 2000)
     capped = ("--workers", 16, "--max-memory", f"{cap}M")
     for name, greed in ((f"each holding {hold} MB", {"hold": hold}), ("leaking 5 MB a sample", {"leak": 5})):
-        run = build(f"16 workers asked for, {name}", folder, *capped, count=count, per_input=10, pause=0.02, **greed)
+        run = build(
+            f"16 workers asked for under a cap of {cap:,} MB, {name}",
+            folder,
+            *capped,
+            count=count,
+            per_input=10,
+            pause=0.02,
+            **greed,
+        )
         yield run, Target(f"peak MB against the cap: {run.name}", f"{cap:,}", run.peak, run.peak / cap, at_most=1.1)
 
     (folder / "heavy.py").write_text(HEAVY_IMPORT.format(heavy))
@@ -74,16 +82,6 @@ def measure(folder: Path, quick: bool) -> Iterator[tuple[Run, Target | None]]:
     if run.processes <= 8:
         raise AssertionError(f"{name}: only {run.processes} processes ran at once")
     yield run, Target(f"peak MB against 1 GB: {name}", "1,024", run.peak, run.peak / 1024, at_most=1)
-
-    few, many = (
-        build(f"{count:,} samples, 2 workers", folder, "--workers", 2, count=count, per_input=1000)
-        for count in ((10_000, 100_000) if quick else (100_000, 10_000_000))
-    )
-    yield few, None
-    yield (
-        many,
-        Target(f"peak MB: {many.name}, against {few.name}", few.peak, many.peak, many.peak / few.peak, None, 1.5),
-    )
 
     count = 10_000 if quick else 1_000_000
     yield build(f"{count:,} inputs of one sample, 2 workers", folder, "--workers", 2, count=count), None

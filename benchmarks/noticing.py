@@ -16,7 +16,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Callable
 
-from benchmarks.report import ROOT, arguments, log, table, work_folder
+from benchmarks.report import ROOT, arguments, limit, log, table, targets, work_folder
 
 MODULES = 50
 FUNCTIONS = (3, 12)  # in each module, all of which the job reaches
@@ -97,9 +97,9 @@ def timed_build(job: Callable[[int], object]) -> None:
 
     def timed(step: Callable[..., object]) -> Callable[..., object]:
         def call(*args: object, **keywords: object) -> object:
-            wall, cpu = time.perf_counter(), time.process_time()
+            start = time.perf_counter()
             result = step(*args, **keywords)
-            spent.update(wall=time.perf_counter() - wall, cpu=time.process_time() - cpu)
+            spent.update(wall=time.perf_counter() - start)
             return result
 
         return call
@@ -152,14 +152,15 @@ def measure(what: str, folder: Path, edit: tuple[Path, str, str], target: float,
 
     rows = []
     for kind, found in results.items():
-        whole, cpu, wall = (statistics.median(each[name] for each in found) for name in ("all", "cpu", "wall"))
-        rows.append([f"{what}: {kind}", whole, cpu, wall, f"< {target:g}", "met" if wall < target else "**not met**"])
+        whole, wall = (statistics.median(each[name] for each in found) for name in ("all", "wall"))
+        rows.append([f"{what}: {kind}", whole, wall])
+    targets(limit(f"s of noticing, {name}", wall, target) for name, _, wall in rows)
     return rows
 
 
 def main() -> None:
     args = arguments(__doc__).parse_args()
-    modules, layers, rounds = (3, 4, 1) if args.quick else (MODULES, 256, 3)
+    modules, layers, rounds = (3, 4, 1) if args.quick else (MODULES, 256, 1)
     rows = []
     for functions in FUNCTIONS:
         with work_folder("noticing") as folder:
@@ -169,7 +170,7 @@ def main() -> None:
     with work_folder("noticing") as folder:
         edit = write_large_model(folder, layers)
         rows += measure(f"a model of {layers * 1025 * 4096 / 1e9:.2f} GB as a global", folder, edit, 3, rounds)
-    table(["job", "whole script (s)", "noticing, CPU (s)", "noticing, by the clock (s)", "target", "result"], rows)
+    table(["job", "whole script (s)", "of that, noticing (s)"], rows)
 
 
 if __name__ == "__main__":

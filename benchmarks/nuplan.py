@@ -3,13 +3,14 @@
 The log and map come from the scripts in $FEATCACHE_TEST_DATA/nuplan (default ../shared), which need geopandas; without
 those, from jobs/make_nuplan_map.py, whose map is far sparser. The devkit lives in an environment of its own, with
 featcache's dependencies beside it. Name that environment's Python with --python or NUPLAN_PYTHON, and both sides run in
-it. Each other side runs only where it is installed.
+it. The manual keeps the comparison that it has unless the devkit, planTF and PLUTO are all there.
 """
 
 from __future__ import annotations
 
 import contextlib
 import gzip
+import importlib.util
 import json
 import os
 import pickle
@@ -24,7 +25,7 @@ from typing import Callable, NamedTuple
 import psutil
 
 import featcache as fc
-from benchmarks.report import ROOT, Target, arguments, log, number, table, targets, work_folder
+from benchmarks.report import ROOT, Target, arguments, limit, log, number, skip, table, targets, work_folder
 from featcache.recipes.nuplan.compare.difference import field_gaps
 from featcache.recipes.nuplan.log import Log
 from jobs.make_nuplan_map import write_logs_and_maps
@@ -75,10 +76,6 @@ class Cost(NamedTuple):
     size: float  # on disk
     start: float  # the CPU seconds that are not counted: up to the end of the first sample
     peak: int = 0  # the greatest resident size of any one process
-
-    def of(self, samples: float) -> tuple[float, float]:
-        """Core-hours, and gigabytes."""
-        return samples * self.seconds / 3600, samples * self.size / 1e9
 
 
 class Result(NamedTuple):
@@ -205,34 +202,38 @@ def report(bench: Bench, results: dict[Case, Result]) -> None:
         f"{bench.data}. Scenarios are 19 frames apart, as in a set of a million, unless the row says otherwise. Both "
         "sides cache the same ones at the same time, and every value is compared. Times are CPU milliseconds a sample "
         "in all processes, writing included. They leave out each side's start: imports, opening the map, and the first "
-        "sample. `plantf` is float32. For the defaults, which are `trajectory`, `agents` and `generic_agents`, "
-        f"featcache's start counts too, and the devkit follows it on the first {FEW} scenarios.\n"
+        "sample. `plantf` is float32. The devkit runs once, and its figure is the mean over the scenarios. featcache's "
+        "is the median of five builds, or of two where it runs the builders. The two rows of the defaults, which are "
+        "`trajectory`, `agents` and `generic_agents`, are from one build, with its start; there the devkit caches only "
+        f"the first {FEW} scenarios, and only those are compared.\n"
     )
     rows = [
-        Target(f"{case.name} ({count:,} samples), ms", 1e3 * old.seconds, 1e3 * new.seconds, ratio, case.target)
+        Target(f"{case.name} ({count:,} samples)", 1e3 * old.seconds, 1e3 * new.seconds, ratio, case.target)
         for case, (count, new, old) in results.items()
         if old and (ratio := old.seconds / new.seconds)
     ]
+    figures = ([row.measure, row.baseline, row.featcache, f"{number(row.ratio)}×"] for row in rows)
+    if not rows:
+        figures = ([case.name, None, 1e3 * result.ours.seconds, None] for case, result in results.items())
+    table(["features", "the devkit, ms", "featcache, ms", "ratio"], figures)
     plantf, defaults = results[CASES[0]].ours, results[CASES[4]].ours
-    for name, limit, value in [
-        ("native `plantf` on disk, KB a sample", 250, plantf.size / 1e3),
-        ("native `plantf`, largest process, MB", 500, plantf.peak / 1e6),
-        ("native defaults, largest process, MB", 300, defaults.peak / 1e6),
-    ]:
-        rows.append(Target(name, limit, value, value / limit, at_most=1))
+    rows.append(limit("native `plantf` on disk, KB a sample", plantf.size / 1e3, 250))
+    rows.append(limit("native `plantf`, largest process, MB", plantf.peak / 1e6, 500))
+    rows.append(limit("native defaults, largest process, MB", defaults.peak / 1e6, 300))
     targets(rows)
-    if absent := [case.name for case in CASES if not bench.has_other_side(case)]:
-        print(f"The other side is not installed, and was not run, for: {'; '.join(absent)}.\n")
 
-    header = ["at these rates", "1 million: core-hours", "GB", "19 million: core-hours", "GB"]
     costs = {}
     for case, (_, new, old) in results.items():
         if case.apart == 19:
             costs[case.name if case.settings else f"{BUILDERS[case.builders]}, through featcache"] = new
             if old:
                 costs.setdefault(f"{BUILDERS[case.builders]}, in the devkit", old)
-    table(header, ([name, *cost.of(1e6), *cost.of(19e6)] for name, cost in costs.items()))
-    print(f"A build of one native `plantf` sample takes {number(plantf.start)} s of CPU, which is its start.\n")
+    table(["on disk", "KB a sample"], ([name, cost.size / 1e3] for name, cost in costs.items()))
+    print(
+        f"A build of one native `plantf` sample takes {number(plantf.start)} s of CPU, which is its start. The largest "
+        f"process has {number(plantf.peak / 1e6)} MB with `plantf`, and {number(defaults.peak / 1e6)} MB with the "
+        "defaults.\n"
+    )
 
 
 def main() -> None:
@@ -240,7 +241,10 @@ def main() -> None:
     parser.add_argument("--python", default=os.environ.get("NUPLAN_PYTHON"), help="a Python that has the devkit")
     parser.add_argument("--plantf", default=os.environ.get("PLANTF_ROOT"), help="planTF's folder; or set PLANTF_ROOT")
     parser.add_argument("--pluto", default=os.environ.get("PLUTO_ROOT"), help="PLUTO's folder; or set PLUTO_ROOT")
+    parser.add_argument("--alone", action="store_true", help="without the devkit, time the native features alone")
     args = parser.parse_args()
+    if not (args.python or args.alone or importlib.util.find_spec("nuplan")):
+        skip("the baseline needs the nuPlan devkit. Set NUPLAN_PYTHON to a Python that has it, or pass --alone.")
     models = {
         name: folder and os.path.abspath(folder) for name, folder in (("plantf", args.plantf), ("pluto", args.pluto))
     }
@@ -250,6 +254,8 @@ def main() -> None:
             parser.error(f"{args.python} cannot import the devkit, nuplan.planning")
         cases = [case for case in CASES if case.settings is not None or bench.has_other_side(case)]
         report(bench, {case: bench.measure(case) for case in cases})
+        if absent := [case.name for case in CASES if not bench.has_other_side(case)]:
+            skip(f"the other side is not installed for: {'; '.join(absent)}.")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,18 @@ import featcache as fc
 from benchmarks.bucket import bucket
 from benchmarks.peers import records, workloads
 from benchmarks.peers.workloads import Sample, Workload, digest, vector
-from benchmarks.report import ROOT, Target, arguments, interleave, log, seconds, table, targets, work_folder
+from benchmarks.report import (
+    ROOT,
+    Target,
+    arguments,
+    comparisons,
+    interleave,
+    log,
+    seconds,
+    table,
+    targets,
+    work_folder,
+)
 from tests.storage.proxy import Proxy
 
 LATENCY = 0.02
@@ -218,6 +229,7 @@ def main() -> None:
         f"SeaweedFS on loopback, with {LATENCY * 1e3:.0f} ms added to each request. Samples are the vector workload's "
         "(50 KB in 8 fields), but for the row of tiny ones (136 bytes in 2).\n"
     )
+    comparisons(measured)
     targets(measured)
     header = ["reader", "shuffles", "requests", "MB", "s to the first batch", "samples a second"]
     table(header, rows, f"One shuffled epoch of {len(workload):,} samples in one process, opening included")

@@ -1,4 +1,8 @@
-"""What every benchmark shares: its arguments, its work folder, interleaved timing and Markdown tables."""
+"""What every benchmark shares: its arguments, its work folder, interleaved timing and Markdown tables.
+
+A benchmark has two outputs. What it prints, with `table` and `comparisons`, becomes its section of the manual, and is
+for a user: measured figures and their method. Progress and `targets` go to stderr, for whoever works on the speed.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +12,14 @@ import shutil
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Callable, NamedTuple, TypeVar
+from typing import Callable, NamedTuple, NoReturn, TextIO, TypeVar
 
 ROOT = Path(__file__).resolve().parent.parent
 Name = TypeVar("Name")
+SKIPPED = 77  # the exit status of a benchmark that cannot be run here
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -45,6 +51,25 @@ def log(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def skip(reason: str) -> NoReturn:
+    """End a benchmark that lacks something here. That is no failure, and its section keeps the figures that it has."""
+    log(f"Skipped: {reason}")
+    sys.exit(SKIPPED)
+
+
+@contextlib.contextmanager
+def part(name: str) -> Iterator[None]:
+    """A part of a benchmark that says how long it took and, if it fails or skips, loses only its own figures."""
+    start = time.perf_counter()
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if getattr(error, "code", None) != SKIPPED:
+            log(f"{traceback.format_exc()}FAILED: {name}")
+    else:
+        log(f"{name}: {time.perf_counter() - start:.0f} s")
+
+
 def seconds(action: Callable[[], object]) -> float:
     """The wall time of one call."""
     start = time.perf_counter()
@@ -71,7 +96,7 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "", file: TextIO | None = None) -> None:
     """Print a Markdown table, under a third-level heading if it has a title. None shows as a dash."""
 
     def line(cells: Iterable[object]) -> str:
@@ -79,7 +104,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = 
         return "| " + " | ".join(text.replace("|", "\\|") for text in texts) + " |"
 
     heading = [f"### {title}", ""] if title else []
-    print(*heading, line(header), "|" + "---|" * len(header), *map(line, rows), "", sep="\n", flush=True)
+    print(*heading, line(header), "|" + "---|" * len(header), *map(line, rows), "", sep="\n", file=file, flush=True)
 
 
 class Target(NamedTuple):
@@ -92,15 +117,28 @@ class Target(NamedTuple):
     at_least: float | None = None
     at_most: float | None = None
 
-    def cells(self) -> list[object]:
-        shown = [self.measure, self.baseline, self.featcache, f"{self.ratio:.2f}×"]
+    def figures(self) -> list[object]:
+        return [self.measure, self.baseline, self.featcache, f"{self.ratio:.2f}×"]
+
+    def verdict(self) -> list[object]:
         if self.at_least is not None:
-            return [*shown, f"≥ {self.at_least:g}×", "met" if self.ratio >= self.at_least else "**not met**"]
+            return [f"≥ {self.at_least:g}×", "met" if self.ratio >= self.at_least else "NOT MET"]
         if self.at_most is not None:
-            return [*shown, f"≤ {self.at_most:g}×", "met" if self.ratio <= self.at_most else "**not met**"]
-        return [*shown, None, None]
+            return [f"≤ {self.at_most:g}×", "met" if self.ratio <= self.at_most else "NOT MET"]
+        return [None, None]
+
+
+def limit(measure: str, value: float, most: float) -> Target:
+    """A figure that should stay under a fixed limit."""
+    return Target(f"{measure}, against the limit", most, value, value / most, at_most=1)
+
+
+def comparisons(rows: Iterable[Target], title: str = "") -> None:
+    """Print both sides' figures for the manual, without the targets. Each row's baseline must have been measured."""
+    table(["measure", "baseline", "featcache", "ratio"], (row.figures() for row in rows), title)
 
 
 def targets(rows: Iterable[Target], title: str = "") -> None:
-    """Print the table that says which targets are met."""
-    table(["measure", "baseline", "featcache", "ratio", "target", "result"], (row.cells() for row in rows), title)
+    """Say which targets are met. This never reaches the manual."""
+    header = ["measure", "baseline", "featcache", "ratio", "target", "result"]
+    table(header, (row.figures() + row.verdict() for row in rows), title, sys.stderr)

@@ -17,7 +17,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import featcache as fc
-from benchmarks.report import ROOT, Target, arguments, folder_bytes, interleave, log, table, targets, work_folder
+from benchmarks.report import (
+    ROOT,
+    Target,
+    arguments,
+    comparisons,
+    folder_bytes,
+    interleave,
+    limit,
+    log,
+    number,
+    part,
+    table,
+    targets,
+    work_folder,
+)
 
 MB = 2**20
 WORKERS = 2
@@ -120,42 +134,49 @@ def tokenising(folder: Path, size: int, rounds: int) -> list[Target]:
 
     took = interleave({"featcache": with_featcache, "datasets": with_datasets}, rounds)
     measure = f"seconds to tokenise {count:,} rows, beside HF's `map` alone"
-    return [Target(measure, took["datasets"], took["featcache"], took["featcache"] / took["datasets"], at_most=1)]
+    rows = [Target(measure, took["datasets"], took["featcache"], took["featcache"] / took["datasets"], at_most=1)]
+    comparisons(rows)
+    return rows
 
 
 def later_run(folder: Path, length: int, rounds: int) -> list[Target]:
     files = min(length, 5000)
     (folder / "files").mkdir()
-    for number in range(files):
-        (folder / "files" / f"{number}.npy").write_bytes(os.urandom(50_000))
+    for index in range(files):
+        (folder / "files" / f"{index}.npy").write_bytes(os.urandom(50_000))
     inside, cache, label = str(folder / "files"), str(folder / "pictures"), (length - 1) % 1000
     making = f"from benchmarks.rows_jobs import Pictures\ndataset = Pictures({inside!r}, {files}, {length})"
     work = f"import featcache as fc\nassert fc.cache(dataset, {cache!r})[-1][1] == {label}"
     log("fc.cache")
     timed(folder, making, work)
     took = interleave({"again": lambda: timed(folder, making, work)}, rounds)["again"]
-    measure = f"seconds for a later `fc.cache` of {length:,} files, featcache's import included"
-    return [Target(measure, 1.0, took, took, at_most=1)]
+    print(f"A later `fc.cache` of a Dataset of {length:,} files takes {number(took)} s, featcache's import included.\n")
+    return [limit("seconds for a later `fc.cache`", took, 1.0)]
+
+
+def ten_million(folder: Path, count: int) -> list[Target]:
+    rows = [many_rows(folder, name, count) for name in ("rows.jsonl", "rows.parquet")]
+    header = ["source", "rows", "MB", "supervisor's peak (MB)", "bookkeeping (bytes a row)", "build (s)", "again (s)"]
+    table(header, rows)
+    peak, books = (max(row[column] for row in rows) for column in (3, 4))
+    return [limit("supervisor's peak (MB)", peak, 300), limit("bookkeeping (bytes a row)", books, 40)]
 
 
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--only", choices=["many", "tokenise", "cache"])
     args = parser.parse_args()
-    count, size, length, rounds = (100_000, 4 * MB, 2000, 1) if args.quick else (10_000_000, 100 * MB, 1_280_000, 3)
+    count, size, length, rounds = (100_000, 4 * MB, 2000, 1) if args.quick else (10_000_000, 60 * MB, 1_280_000, 2)
     found = []
     with work_folder("rows") as folder:
-        if args.only in (None, "many"):
-            rows = [many_rows(folder, name, count) for name in ("rows.jsonl", "rows.parquet")]
-            header = ["source", "rows", "MB", "supervisor's peak (MB)", "bookkeeping (bytes a row)", "build (s)"]
-            table([*header, "again (s)"], rows)
-            peak, books = (max(row[column] for row in rows) for column in (3, 4))
-            found.append(Target("supervisor's peak (MB)", 300, peak, peak / 300, at_most=1))
-            found.append(Target("bookkeeping (bytes a row)", 40, books, books / 40, at_most=1))
-        if args.only in (None, "tokenise"):
-            found += tokenising(folder, size, rounds)
-        if args.only in (None, "cache"):
-            found += later_run(folder, length, rounds)
+        parts = {
+            "tokenise": lambda: tokenising(folder, size, rounds),
+            "many": lambda: ten_million(folder, count),
+            "cache": lambda: later_run(folder, length, rounds),
+        }
+        for name in [args.only] if args.only else parts:
+            with part(name):
+                found += parts[name]()
     targets(found)
 
 

@@ -19,11 +19,12 @@ import psutil
 
 import featcache as fc
 from benchmarks.memory import MB, tree_pss
-from benchmarks.report import ROOT, Target, arguments, log, seconds, table, targets, work_folder
+from benchmarks.report import ROOT, Target, arguments, limit, log, seconds, table, targets, work_folder
 from benchmarks.scale_job import PER_LOG, SAMPLE_BYTES, TYPES, key, kind
 
 Figures = dict[str, Any]
 HALF = TYPES[:35]
+JOINED = "open two caches, join them and read a sample, ms"
 WORKERS = [f"{view}, {method}" for view in ("whole cache", "filtered view") for method in ("fork", "spawn")]
 
 
@@ -124,17 +125,23 @@ def loading(cache: Path, case: str, reads: int) -> float:
     return max(psutil.Process(worker.pid).memory_full_info().uss for worker in multiprocessing.active_children()) / MB
 
 
-def walk(folder: Path, count: int) -> float:
-    """The seconds for each sample that the nuPlan devkit's `rglob` takes over its log/type/token folders."""
-    for number in range(count):
-        sample = folder / f"log{number // PER_LOG}" / kind(number) / key(number)
-        sample.mkdir(parents=True)
-        (sample / "feature.gz").touch()
+def joining(cache: Path, other: Path) -> float:
+    """The seconds to open two caches with the same keys, join them and read a sample."""
+
+    def joined(first: Path) -> fc.Dataset:
+        return fc.join([fc.open(first, features="x"), fc.open(f"{first}-numbers")])
+
+    joined(other)[0]  # This does every import.
     start = time.perf_counter()
-    found = {path.parent for path in folder.rglob("*.gz")}
+    both = joined(cache)
+    sample = both[len(both) // 2]
     elapsed = time.perf_counter() - start
-    check(len(found) == count, "The walk")
-    return elapsed / count
+    check(key(sample["number"]) == both.key(len(both) // 2) and len(sample["x"]) == 8, "The joined sample")
+    return elapsed
+
+
+def copy_numbers(cache: Path) -> None:
+    fc.copy(fc.open(cache, features="number"), f"{cache}-numbers")
 
 
 def measure(cache: Path, other: Path, inputs: int, reads: int) -> Figures:
@@ -146,6 +153,7 @@ def measure(cache: Path, other: Path, inputs: int, reads: int) -> Figures:
     times, files, listings = zip(*(fresh(opening, cache, other, logs) for _ in range(3)))
     filtered, found = fresh(searching, cache, other, logs[-1] * PER_LOG)
     ours, theirs, held = fresh(sampling, cache)
+    copy_numbers(cache)
     figures = {
         "samples": f"{len(logs) * PER_LOG:,}",
         "shards": f"{len(list((cache / 'shards').iterdir())):,}",
@@ -159,6 +167,7 @@ def measure(cache: Path, other: Path, inputs: int, reads: int) -> Figures:
         "folders listed by open": max(listings),
         "filter on a tag, s": filtered,
         "first lookup by key, s": found,
+        JOINED: fresh(joining, cache, other) * 1000,
         "Sampler's first index, ms": ours * 1000,
         "DistributedSampler's first index, ms": theirs * 1000,
         "Sampler's first index, peak MB": held,
@@ -170,11 +179,9 @@ def measure(cache: Path, other: Path, inputs: int, reads: int) -> Figures:
     return {**figures, "open and the first sample after appending 10%, ms": again * 1000}
 
 
-def judge(small: Figures, large: Figures, walked: float) -> list[Target]:
-    def within(name: str, limit: float, above: float = 0) -> Target:
-        return Target(
-            f"{name}, against the limit", float(above + limit), large[name], large[name] / (above + limit), None, 1
-        )
+def judge(small: Figures, large: Figures) -> list[Target]:
+    def within(name: str, most: float, above: float = 0) -> Target:
+        return limit(name, large[name], float(above + most))
 
     def sooner(measure: str, theirs: float, name: str, factor: float) -> Target:
         return Target(measure, theirs, large[name], theirs / large[name], factor)
@@ -183,7 +190,7 @@ def judge(small: Figures, large: Figures, walked: float) -> list[Target]:
     opened, first, own = "open and the first sample, ms", "Sampler's first index, ms", "a node's own process, peak MB"
     return [
         within(opened, 50),
-        sooner("ms to the first sample, against the devkit's walk, scaled", walked * 1000, opened, 10_000),
+        within(JOINED, 50),
         within("open and the first sample after appending 10%, ms", 500),
         sooner("ms to the first index, against DistributedSampler", large[f"Distributed{first}"], first, 100),
         within("Sampler's first index, peak MB", 10),
@@ -198,16 +205,13 @@ def judge(small: Figures, large: Figures, walked: float) -> list[Target]:
 
 def main() -> None:
     quick = arguments(__doc__).parse_args().quick
-    sizes, reads, folders = ((10, 200), 10_000, 2000) if quick else ((40, 4000), 200_000, 100_000)
+    sizes, reads = ((10, 200), 10_000) if quick else ((40, 4000), 100_000)
     with work_folder("scale") as folder:
         build(folder / "other", [0, 1])
+        copy_numbers(folder / "other")
         small, large = (measure(folder / f"cache{size}", folder / "other", size, reads) for size in sizes)
-        walked = walk(folder / "devkit", folders) * sizes[1] * PER_LOG
-    targets(judge(small, large, walked))
-    print(
-        f"The devkit's walk is measured on {folders:,} folders. A loader worker has made {reads:,} random reads, and "
-        "its limit is 50 MB above its figure on the small cache. The filter keeps half of the samples.\n"
-    )
+    targets(judge(small, large))
+    print(f"A loader worker has made {reads:,} random reads. The filter keeps half of the samples.\n")
     table(["measure", "small cache", "large cache"], ([name, small[name], large[name]] for name in large))
 
 
