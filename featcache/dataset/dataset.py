@@ -52,22 +52,28 @@ def open(
     tensors: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: str | int | None = None,
+    prefetch: bool | None = None,
     storage_options: Mapping[str, object] | None = None,
 ) -> Dataset:
     """Open an indexed cache, at a path or an fsspec URL. It reads one file's footer and lists nothing.
 
     `features` names the ones to read, and `tags` those tags that are to come inside each sample, "key" among them.
     `transform` is applied to each sample; `tensors` gives torch tensors in place of numpy arrays. `cache_dir` keeps
-    what is read on a local disk, up to `cache_size` (such as "200G").
+    what is read on a local disk, up to `cache_size` (such as "200G"). A loader fetches whole shards into it in the
+    background where that pays; `prefetch=True` begins with all of them now, and `False` fetches none.
     """
     check_transform(transform)
     if tensors and importlib.util.find_spec("torch") is None:
         raise UsageError("tensors=True needs PyTorch. Run: pip install 'featcache[torch]'")
     if cache_dir is None and cache_size is not None:
         raise UsageError("cache_size needs cache_dir, the local folder that it bounds.")
+    if not isinstance(prefetch, (bool, type(None))):
+        raise UsageError(f"prefetch is {prefetch!r}. Give True or False, or leave it out to let a loader decide.")
+    if cache_dir is None and prefetch:
+        raise UsageError("prefetch=True needs cache_dir, the local folder that it fills.")
     folder = None if cache_dir is None else os.path.abspath(os.path.expanduser(cache_dir))
     size = None if cache_size is None else parse_size(cache_size, "cache_size")
-    source = open_newest(open_store(path, storage_options), (folder, size))
+    source = open_newest(open_store(path, storage_options), (folder, size), prefetch)
     if source.footer.unfinished:
         inputs = show_count(source.footer.unfinished, "input")
         warnings.warn(
@@ -76,7 +82,12 @@ def open(
             stacklevel=2,
         )
     reader = Reader(source, _names("features", features), tensors)
-    return Dataset(Chain([Segment(reader, transform)], _names("tags", tags) or ()), range(source.footer.rows))
+    chain = Chain([Segment(reader, transform)], _names("tags", tags) or ())
+    if prefetch:
+        from featcache.dataset.remote.prefetch import fetch_all
+
+        source.fetcher = fetch_all(reader)
+    return Dataset(chain, range(source.footer.rows))
 
 
 def _names(option: str, given: str | Iterable[str] | None) -> list[str] | None:

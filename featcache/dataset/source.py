@@ -26,13 +26,14 @@ if TYPE_CHECKING:
     import pyarrow.parquet as pq
 
     from featcache.dataset.remote.chunks import RemoteChunks
+    from featcache.dataset.remote.fetcher import Fetcher
 
 CacheDir = tuple[Optional[str], Optional[int]]  # cache_dir and cache_size
 _SCANS = 8  # key lookups that scan the hashes, before sorting them starts to pay
 _KEY_GROUPS = 4  # row groups of keys kept in memory
 
 
-def open_newest(store: Store, disk_cache: CacheDir) -> Source:
+def open_newest(store: Store, disk_cache: CacheDir, prefetch: bool | None = None) -> Source:
     try:
         footer, metadata = manifest.read_footer(store, layout.MANIFEST)
     except FileNotFoundError:
@@ -48,7 +49,7 @@ def open_newest(store: Store, disk_cache: CacheDir) -> Source:
         raise
     if store.is_local and _marked_since_index(store):
         layout.is_cache(store)
-    source = Source(store, disk_cache, footer)
+    source = Source(store, disk_cache, footer, prefetch)
     source.metadata = metadata
     return source
 
@@ -61,7 +62,7 @@ def _marked_since_index(store: Store) -> bool:
         return False
 
 
-def _open_pinned(store: Store, disk_cache: CacheDir, digest: str) -> Source:
+def _open_pinned(store: Store, disk_cache: CacheDir, digest: str, prefetch: bool | None = None) -> Source:
     try:
         footer, metadata = manifest.read_footer(store, layout.manifest_path(digest))
     except FileNotFoundError:
@@ -69,16 +70,18 @@ def _open_pinned(store: Store, disk_cache: CacheDir, digest: str) -> Source:
             f"This Dataset was opened on {store.where(layout.manifest_path(digest))}, which is gone: the cache was "
             "moved, rebuilt or cleaned since. Open it again with fc.open."
         ) from None
-    source = Source(store, disk_cache, footer)
+    source = Source(store, disk_cache, footer, prefetch)
     source.metadata = metadata
     return source
 
 
 class Source:
-    def __init__(self, store: Store, disk_cache: CacheDir, footer: Footer) -> None:
+    def __init__(self, store: Store, disk_cache: CacheDir, footer: Footer, prefetch: bool | None = None) -> None:
         self.store = store
         self.disk_cache = disk_cache
         self.footer = footer
+        self.prefetch = prefetch
+        self.fetcher: Fetcher | None = None  # that of `prefetch=True`, which ends with this
         cache_dir, _ = disk_cache
         self.is_direct = store.is_local and cache_dir is None
         self._path = layout.manifest_path(footer.digest)
@@ -89,8 +92,8 @@ class Source:
 
     def __reduce__(self) -> tuple[object, ...]:
         if spawning():
-            return Source, (self.store, self.disk_cache, self._shared_footer)
-        return _open_pinned, (self.store, self.disk_cache, self.footer.digest)
+            return Source, (self.store, self.disk_cache, self._shared_footer, self.prefetch)
+        return _open_pinned, (self.store, self.disk_cache, self.footer.digest, self.prefetch)
 
     @cached_property
     def _shared_footer(self) -> Footer:

@@ -8,17 +8,19 @@ from __future__ import annotations
 import itertools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch.distributed
 from torch.utils.data.distributed import DistributedSampler
 
-from featcache.builder.placement import find_training_rank
 from featcache.errors import UsageError
-from featcache.torch.passes import callers, cursor, watch
+from featcache.torch.passes import ahead, callers, cursor, watch
 from featcache.torch.passes.cursor import Item, Place
+from featcache.torch.passes.ranks import Neighbours, launched_as
 from featcache.torch.shuffle import Ints
+
+if TYPE_CHECKING:
+    from featcache.dataset.remote.needs import Chances, Glimpse
 
 Cursor = Place  # Only for release 1's pickles, which name it here.
 
@@ -29,12 +31,6 @@ def whole(value: object, name: str, least: int) -> int:
     if not isinstance(value, numbers.Integral) or int(value) < least:
         raise UsageError(f"{name} is {value!r}. Give a whole number, {least} or more.")
     return int(value)
-
-
-def _launched_as() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return find_training_rank()
 
 
 class EpochSampler(DistributedSampler[Item]):
@@ -77,6 +73,14 @@ class EpochSampler(DistributedSampler[Item]):
         """What stands at these positions of an epoch's sequence."""
         raise NotImplementedError
 
+    def _chances(self, start: Place, machine: Neighbours) -> Iterable[Chances]:
+        """How likely this machine is to read each sample, from `start` to the end of the epoch."""
+        return [(range(self._size), machine.share * (1 - start.position / self._total(start.ranks)))]
+
+    def _glimpse(self, start: Place, machine: Neighbours) -> Glimpse | None:
+        """When this machine reads what, if it goes through the shards a few at a time."""
+        return None
+
     def _rank_and_size(self) -> tuple[int, int]:
         """The share that this sampler gives. Where accelerate deals out the batches, that is the whole epoch."""
         rank, size = self._rank, self._replicas
@@ -91,7 +95,7 @@ class EpochSampler(DistributedSampler[Item]):
         if size == 1 and rank is None:
             rank = 0
         if rank is None or size is None:
-            found_rank, found_size = _launched_as()
+            found_rank, found_size = launched_as()
             if rank is None and size not in (None, found_size):
                 raise UsageError(
                     f"num_replicas is {size}, but this job has {found_size} processes. Give rank= as well."
@@ -177,7 +181,7 @@ class EpochSampler(DistributedSampler[Item]):
         if watched is None:
             yield from self._cursor.follow(start, items, self.num_replicas)
         else:
-            yield from items
+            yield from ahead.for_stock_loader(self, start, items)
             watched.is_drawn = True
 
     def set_epoch(self, epoch: int) -> None:

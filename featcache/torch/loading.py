@@ -18,7 +18,8 @@ from featcache.torch.batch import Collator, Names, collate, collator_for
 from featcache.torch.budget import BudgetSampler
 from featcache.torch.epoch import EpochSampler, whole
 from featcache.torch.memory import SHM, SlabReceiver, Slabs, SlabSender
-from featcache.torch.passes.cursor import FREE_LOOKS, Advance
+from featcache.torch.passes import ahead
+from featcache.torch.passes.cursor import FREE_LOOKS, Advance, Place
 from featcache.torch.passes.watch import choose_epoch
 from featcache.torch.sampler import Sampler
 
@@ -142,12 +143,14 @@ class BatchLoader(DataLoader):  # type: ignore[type-arg]
     _receiver: SlabReceiver | None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self._load(self.batch_sampler or ())
+        return self._load(() if self.batch_sampler is None else self.batch_sampler)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_engine": None}
 
-    def _load(self, batches: Iterable[Indices]) -> Iterator[object]:
+    def _load(self, batches: Iterable[Indices], start: Place | None = None) -> Iterator[object]:
+        """`start` is where the batches begin in an epoch of our sampler, if they are its."""
+        batches = ahead.for_loader(self, batches, start)
         engine = self._new_engine() if self._engine is None else self._engine
         # Without workers it is the slabs that are worth keeping.
         self._engine = engine if self.persistent_workers or not self.num_workers else None
@@ -203,6 +206,7 @@ class _Turn:
         self.engine = engine
         self.batches = batches
         self.unasked = iter(batches)
+        ahead.end_with(self, batches)  # the workers hold on to their feed
         self.asked: deque[Indices] = deque()  # of the workers, and not yet handed out
         self._take_workers()
 
@@ -281,7 +285,7 @@ class _Pass:
         self.first = self._first_step(steps)
         order = [range(self.first, self.first + 1), range(self.first), range(self.first + 1, steps)]
         parts = [self._cut(part) for part in (order if self.first else [range(steps)])]
-        self.batches = self.loader._load(itertools.chain(*parts)) if steps else iter(())
+        self.batches = self.loader._load(itertools.chain(*parts), start) if steps else iter(())
 
     def _first_step(self, steps: int) -> int:
         """0, but for a run of looks, which go through the epoch's batches. The epoch stays that of the other ranks."""

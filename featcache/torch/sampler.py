@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence, Sized
+import math
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any, Literal, Union
 
 import numpy as np
 from numpy.typing import NDArray
 
+from featcache.dataset.remote.needs import BLOCK, Chances, Glimpse
 from featcache.errors import UsageError
 from featcache.torch.epoch import EpochSampler, whole
 from featcache.torch.groups import Groups, by_cache, by_shard, by_tag
+from featcache.torch.passes.cursor import Place
+from featcache.torch.passes.ranks import Neighbours
 from featcache.torch.shuffle import Ints, key, permute, subkeys
 from featcache.units import show_some
 
 Weights = Union[Literal["balanced"], Mapping[Any, float], Sequence[float]]
+
+_GLIMPSES = 64  # of each shard, to see when it is read
 
 
 class Sampler(EpochSampler[int]):
@@ -27,7 +33,7 @@ class Sampler(EpochSampler[int]):
     - `repeats`: each drawn sample comes this many times, on different ranks. The epoch keeps its length, as in DeiT.
     - `weights`: the share of an epoch for each value of the tag `by`, as a dict; for each cache of a concat, as a
       list; or "balanced", for equal shares. A group's samples repeat only when it has run out.
-    - `window`: each rank reads from this many shards at a time, not from all.
+    - `window`: each rank reads from this many shards at a time, not from all. A `cache_dir` gets the next ones ahead.
     - `num_samples`: the length of an epoch over all ranks, if not `len(dataset)`.
     """
 
@@ -90,6 +96,42 @@ class Sampler(EpochSampler[int]):
                 else:
                     indices[now] = self._by_shard(draws[now], self._window * ranks, (self.seed, epoch, lap))
         return list(indices.tolist())
+
+    def _chances(self, start: Place, machine: Neighbours) -> Iterator[Chances]:
+        if not self.shuffle:
+            yield range(start.position, self._size), machine.share
+            return
+        # A draw reaches this machine if any of its repeats does.
+        reach = min(1, machine.share + (self._repeats - 1) / machine.among)
+        draws = (self._length - start.position) / self._repeats * reach
+        if self._shares is None:
+            yield range(self._size), min(1, draws / self._size)
+            return
+        sizes = self._groups.sizes
+        ends = np.cumsum(sizes)
+        for first in range(0, self._size, BLOCK):
+            lined = np.arange(first, min(first + BLOCK, self._size))
+            groups = np.searchsorted(ends, lined, side="right")
+            members = self._groups.member(groups, lined - (ends - sizes)[groups])
+            yield members, np.minimum(1, draws * self._shares[groups] / sizes[groups])
+
+    def _glimpse(self, start: Place, machine: Neighbours) -> Glimpse | None:
+        if self._window is None:
+            return None
+        shard_size = self._size // np.count_nonzero(self._groups.sizes)
+        stride = max(1, int(shard_size) // _GLIMPSES)
+        while math.gcd(stride, self._window * self._repeats) > 1:  # else it would see only some of the lanes
+            stride += 1
+        turns = np.arange(0, -(-(self._length - start.position) // machine.size), stride)
+        positions = (start.position + turns[:, None] * machine.size + np.array(machine.ranks)).ravel()
+        positions = positions[positions < self._length]
+        _, firsts = np.unique(positions // self._repeats, return_index=True)
+        positions = positions[firsts]
+        indices = np.array(self._items(positions, start.epoch, start.ranks), np.int64)
+        laps = max(1, (self._length - start.position) / self._repeats / self._size)
+        weight = stride * machine.share * machine.size / len(machine.ranks)
+        pace = self._window * self._repeats
+        return Glimpse(indices, (positions - start.position) // machine.size, weight, laps, pace, stride * pace)
 
     def _weighted(self, draws: Ints, shares: NDArray[np.float64], epoch: int) -> Ints:
         """Line the epoch's draws up by group, each with its share of them, and shuffle the line."""

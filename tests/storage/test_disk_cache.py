@@ -19,7 +19,8 @@ from hypothesis import strategies as st
 import featcache as fc
 from featcache.dataset.remote.chunks import RemoteChunks
 from featcache.format.chunks.chunk_file import ChunkFile, Damage
-from featcache.storage import disk_cache, open_store
+from featcache.storage import open_store
+from featcache.storage.copies import disk_cache
 
 fork = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")

@@ -10,10 +10,11 @@ from typing import Callable, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage, intact, parse_index
+from featcache.dataset.remote.kept import KeptFile
+from featcache.format.chunks.chunk_file import ENTRY, Chunk, ChunkFile, Damage, intact, parse_index
 from featcache.storage import Store
+from featcache.storage.copies.disk_cache import CachedFile, DiskCache
 from featcache.storage.descriptors import Absent
-from featcache.storage.disk_cache import CachedFile, DiskCache
 
 PAGE_ROWS = 256  # an index is kept in pages, so finding one chunk reads 4 KB
 LONGEST_REQUEST = 4 << 20  # bytes; beyond it, several connections are faster than one
@@ -39,20 +40,20 @@ class RemoteChunks:
         self._store = store
         self._cache = DiskCache.at(cache_dir, cache_size) if cache_dir is not None else None
         self._index_cache = self._cache or DiskCache.private()
-        self._cached_files: dict[ChunkFile, CachedFile] = {}
+        self._kept_files: dict[ChunkFile, KeptFile] = {}
         self._cached_indexes: dict[ChunkFile, CachedFile] = {}
         self._held_indexes: OrderedDict[ChunkFile, NDArray[np.int64]] = OrderedDict()
 
-    def kept(self, file: ChunkFile) -> Callable[[int], NDArray[np.uint8]]:
+    def kept(self, file: ChunkFile) -> Callable[[int], Chunk]:
         """Reads a row's chunk from the local disk alone, as `read_many` would give it, or raises Absent."""
-        return self._cached_file(file).read if self._cache else _nothing
+        return self.kept_file(file).read if self._cache else _nothing
 
     def read_many(self, wanted: Sequence[Wanted]) -> list[NDArray[np.uint8]]:
         """The chunk of each (file, row): writable, on its own, with its checksum verified and still attached."""
         chunks: list[NDArray[np.uint8]] = []
         absent = []
         for file, row in wanted:
-            chunk = (self._cached_files.get(file) or self._cached_file(file)).get(row) if self._cache else None
+            chunk = self.kept_file(file).get(row) if self._cache else None
             if chunk is None:
                 absent.append(len(chunks))
             chunks.append(chunk)  # type: ignore[arg-type]
@@ -74,11 +75,9 @@ class RemoteChunks:
             self._cache.put({cached: [(0, data)]})
         return data
 
-    def _cached_file(self, file: ChunkFile) -> CachedFile:
-        # A path holds its shard's random id, so a cache rebuilt under the same URL shares no copy with the old one.
+    def kept_file(self, file: ChunkFile) -> KeptFile:
         assert self._cache
-        cached = self._cache.file((self._store.url, *file), file.rows, file.size)
-        return self._cached_files.setdefault(file, cached)
+        return self._kept_files.get(file) or self._kept_files.setdefault(file, KeptFile(self._cache, self._store, file))
 
     def _cached_index(self, file: ChunkFile) -> CachedFile:
         assert self._index_cache
@@ -99,7 +98,7 @@ class RemoteChunks:
                     raise Damage("fails its checksum", part.file, part.row)
                 chunks[part.file, part.row] = again
             if self._cache:
-                pieces[self._cached_files[part.file]].append((part.row, chunks[part.file, part.row]))
+                pieces[self.kept_file(part.file).pieces].append((part.row, chunks[part.file, part.row]))
         if self._cache:
             self._cache.put(pieces)
         return chunks

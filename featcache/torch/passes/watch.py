@@ -24,7 +24,7 @@ class _Batching(NamedTuple):
     skipped: int  # batches, by accelerate's skip_first_batches or a loaded StatefulDataLoader
 
 
-def _batching(iterator: Any, sampler: object) -> _Batching | None:
+def batching_of(iterator: Any, sampler: object) -> _Batching | None:
     """None where the iterator's count of batches does not say how many items lie behind it."""
     if iterator is None:
         return None
@@ -51,7 +51,7 @@ def choose_epoch(cursor: Cursor, sampler: object, counts_epochs: bool) -> None:
     if (epoch := callers.trainer_epoch(sampler)) is not None:
         cursor.set_epoch(epoch)
     elif wrapper := callers.wrapper(sampler):
-        batching = _batching(callers.iterator(sampler), sampler)
+        batching = batching_of(callers.iterator(sampler), sampler)
         if not counts_epochs and batching is None and cursor.looks and wrapper.passes - 1 in cursor.counts:
             cursor.use(cursor.epoch)  # Nothing tells the last pass from a look, and the wrapper has counted it.
         _follow_wrapper(cursor, wrapper, batching)
@@ -136,7 +136,7 @@ def is_new_stateful_pass(sampler: object) -> bool:
 def watch(cursor: Cursor, sampler: object, start: Place, count: int, ranks: int) -> Watch | None:
     """Have the cursor follow the DataLoader that draws `count` items on each of `ranks`, where it can."""
     iterator = callers.iterator(sampler)
-    batching = _batching(iterator, sampler)
+    batching = batching_of(iterator, sampler)
     if batching is None:
         return None
     progress = Watch(cursor, start, count, ranks, batching, iterator, callers.wrapper(sampler))

@@ -7,10 +7,12 @@ cannot move to the table: a chunk ends in its own, so all chunks of one length h
 would pass for another row's chunk.
 
 Writers take turns. They book their bytes in a tally first, and make room by removing the files unused for longest.
+Copies of whole files, which `whole.py` describes, share the tally and the room.
 """
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import logging
 import os
@@ -29,10 +31,11 @@ from crc32c import crc32c
 from numpy.typing import NDArray
 
 from featcache.errors import UsageError
+from featcache.storage.copies.whole import UNFINISHED, WholeCopy, write_at
 from featcache.storage.descriptors import BINARY, Absent, Descriptor, Holder, read_at, read_into
 
 try:
-    from fcntl import LOCK_EX, LOCK_UN, flock
+    from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, flock
 
     HAS_FLOCK = True
 except ImportError:
@@ -44,12 +47,13 @@ PRIVATE_SIZE = 2 << 30  # the chunk indexes of 40 million samples of three array
 CLAIM_SECONDS = 2.0  # how long others wait for the process that said it would fill a file
 _STALE_LOCK_SECONDS = 10.0
 _INDEX_GRACE_SECONDS = 600.0  # a lost index costs a request for every sample of its file, so data goes first
+_GRACE_SECONDS = {"index": _INDEX_GRACE_SECONDS, "data": 0.0, "part": -float("inf")}  # a killed fetcher's goes first
 _BLOCK = 4096  # bytes: the disk's unit
 _NAME = 128  # bytes: a file's share of its folder
 _CHECKSUM = 4  # bytes
 _OVERHEAD = 3 * _BLOCK  # the folders and the tally
 _TALLY = "ledger"  # its file, under the name that other releases on the machine lock too
-_FILE_NAME = re.compile(r"[0-9a-f]{32}\.(data|index)")
+_FILE_NAME = re.compile(r"[0-9a-f]{32}\.(data|index|part)")
 _ENTRY = struct.Struct("<qq")
 _unpack = _ENTRY.unpack
 _RESIDUE = crc32c(bytes(4))  # of any bytes followed by their crc32c, under any seed
@@ -192,10 +196,62 @@ class DiskCache:
                     self._add(tally, cached, [])
         return taken
 
+    def room(self) -> int:
+        """The bytes that it may hold, or fewer where the disk has less."""
+        with self._harmless(), self._tally() as tally:
+            return min(self.size, self._used(tally) + shutil.disk_usage(self.folder).free)
+        return 0
+
+    def begin(self, copy: WholeCopy) -> int | None:
+        """A descriptor to fill, with its room booked. None if another process is filling it, or has. Raises OSError."""
+        with self._tally() as tally:
+            if copy.is_there() or _is_being_filled(copy.unfinished_path):
+                return None
+            self._remove(tally, [copy.path, copy.unfinished_path])
+            cost = cost_of(copy.length)
+            used = self._used(tally)
+            if used + cost > self.size:
+                used = self._evict(min(self.size * 0.9, self.size - cost))
+            if used + cost > self.size:
+                raise OSError(errno.ENOSPC, "cache_size is too small")
+            _record(tally, used + cost)
+            descriptor = os.open(copy.unfinished_path, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                flock(descriptor, LOCK_EX)
+                os.ftruncate(descriptor, copy.length)  # a listing then finds all that was booked
+            except OSError:
+                os.close(descriptor)
+                os.remove(copy.unfinished_path)
+                _record(tally, used)
+                raise
+            return descriptor
+
+    def finish(self, copy: WholeCopy, descriptor: int, pieces: CachedFile) -> None:
+        """Let readers see a filled copy, in place of the pieces that they kept of the same file. Raises OSError."""
+        write_at(descriptor, copy.mark, copy.length - len(copy.mark))
+        with self._tally() as tally:
+            if not os.path.samestat(os.fstat(descriptor), os.stat(copy.unfinished_path)):
+                raise FileNotFoundError(errno.ENOENT, "the folder was emptied")
+            os.rename(copy.unfinished_path, copy.path)
+            self._remove(tally, [pieces.path])
+
+    def discard(self, path: str) -> None:
+        with self._harmless(), self._tally() as tally:
+            self._remove(tally, [path])
+
+    def _remove(self, tally: BinaryIO, paths: Sequence[str]) -> None:
+        used = self._used(tally)
+        for path in paths:
+            with suppress(FileNotFoundError):
+                cost = cost_of(os.path.getsize(path))
+                _free(path)
+                used -= cost
+        _record(tally, used if used >= _OVERHEAD else self._scan()[0])
+
     def _add(self, tally: BinaryIO, cached: CachedFile, pieces: Sequence[tuple[int, bytes]]) -> bool:
         table = cached.slots * _ENTRY.size
         records = sum(len(data) + _CHECKSUM for _, data in pieces)
-        alone = _cost(table + records)
+        alone = cost_of(table + records)
         if alone + _OVERHEAD > self.size:
             return False
 
@@ -204,11 +260,14 @@ class DiskCache:
                 size = os.path.getsize(cached.path)
             except FileNotFoundError:
                 return alone
-            return _cost(max(size, table) + records) - _cost(size)
+            return cost_of(max(size, table) + records) - cost_of(size)
 
         used = self._used(tally)
         if used + growth() > self.size:  # a tenth at a time, since it takes a listing
             used = self._evict(min(self.size * 0.9, self.size - alone))
+        if used + growth() > self.size:  # copies that are being filled hold the room
+            _record(tally, used)
+            return False
         _record(tally, used + growth())
         cached.append(pieces)
         return True
@@ -228,8 +287,8 @@ class DiskCache:
             for entry in listing:
                 if match := _FILE_NAME.fullmatch(entry.name):
                     status = entry.stat()
-                    grace = _INDEX_GRACE_SECONDS if match[1] == "index" else 0
-                    files.append(_OnDisk(status.st_mtime + grace, _cost(status.st_size), entry.path))
+                    last_used = status.st_mtime + _GRACE_SECONDS[match[1]]
+                    files.append(_OnDisk(last_used, cost_of(status.st_size), entry.path))
         return _OVERHEAD + sum(file.cost for file in files), files
 
     def _evict(self, target: float) -> int:
@@ -237,10 +296,9 @@ class DiskCache:
         for _, cost, path in sorted(files):
             if used <= target:
                 break
-            with suppress(PermissionError):
-                os.truncate(path, 0)  # removing alone frees nothing while a reader has the file open
-            os.remove(path)
-            used -= cost
+            if not (path.endswith(UNFINISHED) and _is_being_filled(path)):
+                _free(path)
+                used -= cost
         return used
 
     @contextmanager
@@ -260,8 +318,26 @@ class DiskCache:
             self._warned = True
 
 
-def _cost(size: int) -> int:
+def cost_of(size: int) -> int:
     return -(-size // _BLOCK) * _BLOCK + _NAME
+
+
+def _free(path: str) -> None:
+    with suppress(PermissionError):
+        os.truncate(path, 0)  # removing alone frees nothing while a reader has the file open
+    os.remove(path)
+
+
+def _is_being_filled(path: str) -> bool:
+    try:
+        with open(path, "r+b") as file:
+            flock(file, LOCK_EX | LOCK_NB)
+            flock(file, LOCK_UN)
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True
+    return False
 
 
 def _open(path: str, buffering: int = -1) -> BinaryIO:
