@@ -22,9 +22,10 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.report import ROOT, SKIPPED, arguments, log, table
+from benchmarks.report import DETAILS, ROOT, SKIPPED, arguments, log, table
 
-PAGES = (ROOT / "docs/benchmarks.md",)
+PAGES = (ROOT / "docs/benchmarks.md", ROOT / "docs/measurements.md")
+MINUTES = 44  # for a run that names no benchmark
 PATIENCE = 2  # A benchmark is stopped after so many times its usual minutes.
 
 
@@ -35,19 +36,23 @@ class Section(NamedTuple):
 
 # Those that matter most to a user come first.
 SECTIONS = {
-    "peers": Section("benchmarks.peers", 12),
-    "build": Section("benchmarks.build", 7),
+    "peers": Section("benchmarks.peers", 6.5),
+    "waiting": Section("benchmarks.training.waiting", 4),
+    "build": Section("benchmarks.build", 8),
     "object_store": Section("benchmarks.object_store", 5),
     "rows": Section("benchmarks.rows", 3),
     "views": Section("benchmarks.views", 1),
-    "many_shards": Section("benchmarks.many_shards", 3),
+    "cold": Section("benchmarks.training.cold", 3),
+    "many_shards": Section("benchmarks.many_shards", 2.5),
+    "faults": Section("benchmarks.peers.faults", 1.5),
     "scale": Section("benchmarks.scale", 4),
-    "memory": Section("benchmarks.memory", 1.5),
-    "noticing": Section("benchmarks.noticing", 1.5),
+    "memory": Section("benchmarks.memory", 1.3),
     "audio": Section("benchmarks.audio", 1),
-    "driving": Section("benchmarks.driving", 1.5),
+    "noticing": Section("benchmarks.noticing", 1.2),
+    "driving": Section("benchmarks.driving", 1.2),
     "elastic": Section("benchmarks.elastic", 4),
-    "nuplan": Section("benchmarks.nuplan", 30 if "NUPLAN_PYTHON" in os.environ else 0.5),
+    "requests": Section("benchmarks.node_requests", 2),
+    "nuplan": Section("benchmarks.nuplan", 40 if "NUPLAN_PYTHON" in os.environ else 0.1),
 }
 
 
@@ -122,9 +127,9 @@ def record(name: str, done: Run, quick: bool) -> str:
     if done.status:
         return f"failed with status {done.status}"
     if not quick:
-        replace_section(
-            name, f"{done.figures.strip()}\n\n*Measured on {time.strftime('%Y-%m-%d')} with {processor()}.*"
-        )
+        stamp = f"*Measured on {time.strftime('%Y-%m-%d')} with {processor()}.*"
+        for section, text in zip((name, f"{name} details"), done.figures.split(DETAILS)):
+            replace_section(section, f"{text.strip()}\n\n{stamp}")
         replace_section("machine", machine())
     if any(remark.startswith("FAILED") for remark in done.remarks):
         return "failed in part"
@@ -134,11 +139,11 @@ def record(name: str, done: Run, quick: bool) -> str:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(SECTIONS)}; by default, all")
-    parser.add_argument("--minutes", type=float, default=math.inf, help="leave out what would not end in this time")
+    parser.add_argument("--minutes", type=float, help=f"leave out what would not end by then; with no NAME, {MINUTES}")
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in SECTIONS]:
         parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join(SECTIONS)}")
-    end = time.monotonic() + 60 * args.minutes
+    end = time.monotonic() + 60 * (args.minutes or (math.inf if args.names or args.quick else MINUTES))
     rows, remarks = [], []
     for name in args.names or SECTIONS:
         section, start = SECTIONS[name], time.monotonic()

@@ -1,102 +1,183 @@
-"""What featcache costs a build, against a pool that stores nothing, and what it saves a read, against gzip pickles."""
+"""Long builds beside litData's and HF datasets', the fixed cost of one, and a 1 ms job against a bare pool."""
 
 from __future__ import annotations
 
-import gzip
 import multiprocessing
-import pickle
+import os
 import random
 import shutil
+import statistics
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Callable, NamedTuple
 
 import numpy as np
 
 import featcache as fc
-from benchmarks.peers.workloads import Sample, digest, tiny, vector
-from benchmarks.report import Target, arguments, comparisons, interleave, log, seconds, targets, work_folder
+from benchmarks.peers import fresh, workloads
+from benchmarks.peers.adapters import Adapter, Featcache, HuggingFace, LitData
+from benchmarks.peers.hosts import Library, prepare_environment
+from benchmarks.peers.workloads import Sample, Workload, digest, vector
+from benchmarks.report import (
+    Target,
+    arguments,
+    folder_bytes,
+    limit,
+    log,
+    number,
+    part,
+    seconds,
+    table,
+    targets,
+    work_folder,
+)
 
 WORKERS = 2
+BUILDERS = (Featcache, HuggingFace, LitData)
+LASTS = 20  # seconds, at least, for a timed build
+MOST_BYTES = 36e9  # for the result of one build
 PER_INPUT = 100
-COST = 0.001  # seconds of CPU time for each sample
-KINDS = {"136 bytes": tiny, "50 KB": vector}
+COST = 0.001  # seconds of CPU time for each sample of the costly job
 
 
-def compute(kind: str, index: int) -> Sample:
+class Timed(NamedTuple):
+    samples: int
+    seconds: float
+    size: int  # bytes
+
+    @property
+    def rate(self) -> float:
+        return self.samples / self.seconds
+
+
+def build_once(adapter: Adapter, counts: Callable[[Timed], bool] = lambda timed: True) -> Timed:
+    """A build in a new process. One that counts is read back."""
+    try:
+        took = fresh.run(fresh.build, adapter)
+        timed = Timed(len(adapter.workload), took, folder_bytes(adapter.folder))
+        if counts(timed):
+            fresh.run(fresh.check_build, adapter)
+        return timed
+    finally:
+        shutil.rmtree(adapter.folder, ignore_errors=True)
+        os.sync()
+
+
+def next_length(earlier: Timed, latest: Timed, lasts: float) -> float:
+    """The samples of a build that should last a little longer than asked, or of another trial to find that out."""
+    if not earlier.samples or latest.seconds < 1.5 * earlier.seconds:
+        return latest.samples * max(1.5, lasts / 4 / latest.seconds)
+    rate = (latest.samples - earlier.samples) / (latest.seconds - earlier.seconds)  # without the fixed cost
+    return latest.samples + (1.15 * lasts - latest.seconds) * rate
+
+
+def long_build(library: Library, workload: Workload, folder: Path, lasts: float) -> Timed:
+    """Longer and longer builds, until one lasts so long or the disk has no room for a longer one."""
+    room = min(MOST_BYTES, 0.7 * shutil.disk_usage(folder).free)
+
+    def counts(timed: Timed) -> bool:
+        return timed.seconds >= lasts or timed.size >= 0.9 * room
+
+    earlier = Timed(0, 0, 0)
+    while not counts(latest := build_once(library(workload, folder / "built"), counts)):
+        log(f"  a trial: {latest.samples:,} samples in {latest.seconds:.1f} s")
+        fitting = room / latest.size * latest.samples
+        workload = workload.repeated(int(min(next_length(earlier, latest, lasts), fitting)))
+        earlier = latest
+    return latest
+
+
+def beside_peers(folder: Path, quick: bool) -> list[Target]:
+    found: dict[str, dict[Library, Timed]] = {}
+    for name, (count, block) in workloads.SIZES.items():
+        with part(name):
+            workload = workloads.make(name, folder / name, 4 if quick else count // block, block)
+            found[name] = {}
+            for library in BUILDERS:
+                with part(f"{name}: {library.name}"):
+                    found[name][library] = long_build(library, workload, folder, 0 if quick else LASTS)
+            shutil.rmtree(folder / name)
+    rows = [[one.name, *(own[one].rate if one in own else None for own in found.values())] for one in BUILDERS]
+    table(["samples a second", *found], rows)
+    builds = [timed for own in found.values() for timed in own.values()]
+    lengths = [timed.seconds for timed in builds]
+    print(
+        f"Each figure is from one build, of as many samples as that library needed to go on for {min(lengths):.0f} to "
+        f"{max(lengths):.0f} s. The largest wrote {max(timed.size for timed in builds) / 1e9:.0f} GB.\n"
+    )
+    goals = []
+    for name, own in found.items():
+        for peer, factor in ((HuggingFace, 1), (LitData, 2)):
+            if peer in own and Featcache in own:
+                theirs, ours = own[peer].rate, own[Featcache].rate
+                goals.append(Target(f"{name} samples a second: {peer.name}", theirs, ours, ours / theirs, factor))
+    return goals
+
+
+def fixed_cost(folder: Path, rounds: int) -> list[Target]:
+    adapter = Featcache(workloads.make("tiny", folder / "two", WORKERS, 1), folder / "built")
+    took = statistics.median(build_once(adapter).seconds for _ in range(rounds))
+    print(f"An `fc.build` of two small samples takes {number(took)} s, which is its fixed cost (median of {rounds}).\n")
+    return [limit("s for the first `fc.build` of a process, of two samples", took, 0.3)]
+
+
+def compute(index: int) -> Sample:
     """A sample that is made to take a millisecond of CPU time in all."""
     end = time.thread_time() + COST
-    sample = KINDS[kind](np.random.default_rng(index))
+    sample = vector(np.random.default_rng(index))
     while time.thread_time() < end:
         pass
     return sample
 
 
-def samples(number: int, kind: str):
-    yield from map(partial(compute, kind), range(number * PER_INPUT, (number + 1) * PER_INPUT))
+def samples(number: int) -> Iterator[Sample]:
+    yield from map(compute, range(number * PER_INPUT, (number + 1) * PER_INPUT))
 
 
-def discard(kind: str, number: int) -> int:
-    return sum(1 for _ in samples(number, kind))
+def discard(number: int) -> int:
+    return sum(1 for _ in samples(number))
 
 
-def check(read, count: int, kind: str = "50 KB") -> None:
-    for index in random.Random(0).sample(range(count), 50):
-        if digest(read(index)) != digest(compute(kind, index)):
-            raise AssertionError(f"sample {index} came back different")
-
-
-def build_speed(kind: str, cache: Path, inputs: int, rounds: int) -> Target:
+def beside_a_pool(cache: Path, inputs: int) -> list[Target]:
     count = inputs * PER_INPUT
 
     def pool() -> None:
         with multiprocessing.Pool(WORKERS) as workers:
-            if sum(workers.imap_unordered(partial(discard, kind), range(inputs))) != count:
+            if sum(workers.imap_unordered(discard, range(inputs))) != count:
                 raise AssertionError("the pool lost samples")
 
-    def build() -> float:
-        shutil.rmtree(cache, ignore_errors=True)
-        return seconds(lambda: fc.build(samples, cache, inputs=range(inputs), settings={"kind": kind}, workers=WORKERS))
-
-    took = interleave({"pool": partial(seconds, pool), "featcache": build}, rounds)
-    check(fc.open(cache).__getitem__, count, kind)
-    measure = f"samples a second, {count:,} of 1 ms and {kind}: `multiprocessing.Pool({WORKERS})` that stores nothing"
-    return Target(measure, count / took["pool"], count / took["featcache"], took["pool"] / took["featcache"], 0.9)
-
-
-def read_speed(cache: Path, pickles: Path, count: int, rounds: int) -> Target:
+    bare = count / seconds(pool)
+    ours = count / seconds(partial(fc.build, samples, cache, inputs=range(inputs), workers=WORKERS))
     dataset = fc.open(cache)
-    for index in range(count):
-        (pickles / str(index)).mkdir(parents=True)
-        with gzip.open(pickles / f"{index}/sample.gz", "wb", compresslevel=1) as file:
-            pickle.dump(dataset[index], file, pickle.HIGHEST_PROTOCOL)
-
-    def unpickle(index: int) -> Sample:
-        with gzip.open(f"{pickles}/{index}/sample.gz") as file:
-            return pickle.load(file)
-
-    def trial(read) -> float:
-        indices = random.sample(range(count), count)
-        start = time.perf_counter()
-        for index in indices:
-            read(index)
-        return (time.perf_counter() - start) / count * 1e6
-
-    check(unpickle, count)
-    took = interleave({"gzip": partial(trial, unpickle), "featcache": partial(trial, dataset.__getitem__)}, rounds)
-    measure = "µs for a warm random read of 50 KB in 8 fields: a gzip pickle in its own directory"
-    return Target(measure, took["gzip"], took["featcache"], took["gzip"] / took["featcache"], 5)
+    for index in random.Random(0).sample(range(count), 50):
+        if digest(dataset[index]) != digest(compute(index)):
+            raise AssertionError(f"sample {index} came back different")
+    print(
+        f"A job that computes for 1 ms to make each vector sample is built at {number(ours)} samples a second. That is "
+        f"{ours / bare:.0%} of the {number(bare)} of a `multiprocessing.Pool({WORKERS})` that stores nothing (one run "
+        f"of {count:,} samples each).\n"
+    )
+    return [Target("samples a second, 1 ms and 50 KB: a bare pool", bare, ours, ours / bare, 0.92)]
 
 
 def main() -> None:
-    quick = arguments(__doc__).parse_args().quick
+    parser = arguments(__doc__)
+    parser.add_argument("--only", choices=["peers", "fixed", "pool"])
+    args = parser.parse_args()
+    goals = []
     with work_folder("build") as folder:
-        log("building")
-        builds = [build_speed(kind, folder / "cache", *((10, 1) if quick else (300, 2))) for kind in KINDS]
-        log("reading")
-        rows = [*builds, read_speed(folder / "cache", folder / "pickles", *((200, 1) if quick else (2000, 7)))]
-    comparisons(rows)
-    targets(rows)
+        prepare_environment(folder)
+        parts = {
+            "peers": partial(beside_peers, folder, args.quick),
+            "fixed": partial(fixed_cost, folder, 1 if args.quick else 5),
+            "pool": partial(beside_a_pool, folder / "costly", 10 if args.quick else 420),
+        }
+        for name in [args.only] if args.only else parts:
+            with part(name):
+                goals += parts[name]()
+    targets(goals)
 
 
 if __name__ == "__main__":

@@ -157,7 +157,7 @@ def main() -> None:
     usual = ROOT / ".venv-l5kit/bin/python"
     parser.add_argument("--l5kit-python", default=usual if usual.exists() else None, help="a Python that has l5kit")
     args = parser.parse_args()
-    rounds = 1 if args.quick else 3
+    rounds = 1 if args.quick else 2
     with work_folder("driving") as folder:
         log("l5kit")
         rows = l5kit(folder, args.l5kit_python, args.quick)

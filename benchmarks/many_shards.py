@@ -1,4 +1,4 @@
-"""Planning, `info`, `index` and reads on a cache of 50,000 shards, and the requests of 16 and of 256 nodes on S3.
+"""Planning, `info`, `index` and reads on a cache of 50,000 shards.
 
 The nodes that write are simulated, in one process: they plan as real ones do, and commit copies of one real shard.
 """
@@ -11,7 +11,6 @@ import random
 import subprocess
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -21,16 +20,13 @@ from unittest import mock
 import numpy as np
 
 import featcache as fc
-from benchmarks.bucket import bucket
 from benchmarks.report import ROOT, Target, arguments, interleave, limit, log, number, part, table, targets, work_folder
 from featcache.format import layout
 from featcache.ledger.heartbeat import Heartbeat, Run
-from tests.ledger.simulated import ROWS, Numbers, SimulatedNode, build_at_once
-from tests.storage.proxy import Proxy
+from tests.ledger.simulated import ROWS, Numbers, SimulatedNode
 
 NODES = 256
 FEW = 50  # shards
-SHARDS_OF_A_NODE = 4  # on S3
 
 
 def grow(cache: Path, inputs: int) -> None:
@@ -110,24 +106,6 @@ def reads(cache: Path, few: Path, count: int) -> Target:
     return limit(f"µs for a warm random read, where {FEW} shards take {number(took[few])}", took[cache], 30)
 
 
-def requests(proxy: Proxy, nodes: int) -> Iterator[list[object]]:
-    for what in ("build", "the same again, with nothing to do"):
-        log(f"{nodes} nodes: {what}")
-        proxy.requests()
-        build_at_once(Numbers(), f"s3://bucket/{nodes}", list(range(nodes * SHARDS_OF_A_NODE)), nodes)
-        kinds = Counter("LIST" if "list-type" in request.target else request.method for request in proxy.requests())
-        total = sum(kinds.values())
-        reads = total - kinds["PUT"] - kinds["LIST"]
-        yield [what, nodes, f"{total:,}", *(count / nodes for count in (total, kinds["PUT"], reads, kinds["LIST"]))]
-
-
-def on_s3(folder: Path, counts: tuple[int, int]) -> None:
-    with bucket(folder) as (_, proxy):
-        rows = sorted((row for nodes in counts for row in requests(proxy, nodes)), key=lambda row: str(row[0]))
-    header = ["run", "nodes", "requests", "for each node", "of them writes", "reads", "listings"]
-    table(header, rows, f"Requests on S3, where each node has {SHARDS_OF_A_NODE} shards and all run at once")
-
-
 def main() -> None:
     quick = arguments(__doc__).parse_args().quick
     shards = 1000 if quick else 50_000
@@ -141,9 +119,7 @@ def main() -> None:
         with part("reads"):
             (folder / "few").mkdir()
             goals.append(reads(folder / "cache", folder / "few/cache", shards))
-        targets(goals)
-        with part("requests on S3"):
-            on_s3(folder, (2, 8) if quick else (16, NODES))
+    targets(goals)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ class Case(NamedTuple):
     name: str
     builders: str  # a function of nuplan_baseline
     settings: tuple[str, ...] | None  # of the native features; None runs the builders themselves
-    apart: int | None  # frames; with None, the settings choose, start-up counts, and the devkit takes only a few
+    apart: int | None  # frames; with None, the settings choose, and featcache's start-up counts
     target: float
     most: int | None = None  # scenarios
 
@@ -165,7 +165,9 @@ class Bench:
             seconds, peak = self.build(case, [])
             tokens = fc.open(self.cache).tags["key"].to_pylist()
             ours = Cost(seconds / len(tokens), disk_bytes(self.cache) / len(tokens), 0, peak)
-            return Result(len(tokens), *self.beside_the_devkit(case, tokens[: 6 if self.quick else FEW], lambda: ours))
+            return Result(
+                len(tokens), *self.beside_the_devkit(case, tokens[:6] if self.quick else tokens, lambda: ours)
+            )
         tokens = self.tokens(case)
         return Result(len(tokens), *self.beside_the_devkit(case, tokens, lambda: self.ours(case, tokens)))
 
@@ -198,37 +200,30 @@ def check_values(cache: fc.Dataset, old: Path, tokens: list[str], *, is_native: 
 
 
 def report(bench: Bench, results: dict[Case, Result]) -> None:
+    figures, rows = [], []
+    for case, (count, new, old) in results.items():
+        name = f"{case.name} ({count:,} samples)"
+        if old:
+            rows.append(Target(name, 1e3 * old.seconds, 1e3 * new.seconds, old.seconds / new.seconds, case.target))
+            times = [1e3 * old.seconds, 1e3 * new.seconds, f"{number(old.seconds / new.seconds)}×"]
+            figures.append([name, *times, old.size / 1e3, new.size / 1e3])
+        else:
+            figures.append([name, None, 1e3 * new.seconds, None, None, new.size / 1e3])
+    table(["for each sample", "the devkit, ms", "featcache, ms", "ratio", "the devkit, KB", "featcache, KB"], figures)
     print(
         f"{bench.data}. Scenarios are 19 frames apart, as in a set of a million, unless the row says otherwise. Both "
-        "sides cache the same ones at the same time, and every value is compared. Times are CPU milliseconds a sample "
-        "in all processes, writing included. They leave out each side's start: imports, opening the map, and the first "
-        "sample. `plantf` is float32. The devkit runs once, and its figure is the mean over the scenarios. featcache's "
-        "is the median of five builds, or of two where it runs the builders. The two rows of the defaults, which are "
-        "`trajectory`, `agents` and `generic_agents`, are from one build, with its start; there the devkit caches only "
-        f"the first {FEW} scenarios, and only those are compared.\n"
+        "sides cache the same ones, and every value is compared. Times are CPU time in all processes, writing "
+        "included, without each side's start: imports, opening the map, and the first sample. `plantf` is float32. The "
+        "devkit runs once, and its figure is the mean over the scenarios. featcache runs meanwhile, and its figure is "
+        "the median of five builds, or of two where it runs the builders. For the defaults (`trajectory`, `agents` and "
+        "`generic_agents`) featcache runs first, once, and its start counts.\n"
     )
-    rows = [
-        Target(f"{case.name} ({count:,} samples)", 1e3 * old.seconds, 1e3 * new.seconds, ratio, case.target)
-        for case, (count, new, old) in results.items()
-        if old and (ratio := old.seconds / new.seconds)
-    ]
-    figures = ([row.measure, row.baseline, row.featcache, f"{number(row.ratio)}×"] for row in rows)
-    if not rows:
-        figures = ([case.name, None, 1e3 * result.ours.seconds, None] for case, result in results.items())
-    table(["features", "the devkit, ms", "featcache, ms", "ratio"], figures)
     plantf, defaults = results[CASES[0]].ours, results[CASES[4]].ours
     rows.append(limit("native `plantf` on disk, KB a sample", plantf.size / 1e3, 250))
     rows.append(limit("native `plantf`, largest process, MB", plantf.peak / 1e6, 500))
     rows.append(limit("native defaults, largest process, MB", defaults.peak / 1e6, 300))
     targets(rows)
 
-    costs = {}
-    for case, (_, new, old) in results.items():
-        if case.apart == 19:
-            costs[case.name if case.settings else f"{BUILDERS[case.builders]}, through featcache"] = new
-            if old:
-                costs.setdefault(f"{BUILDERS[case.builders]}, in the devkit", old)
-    table(["on disk", "KB a sample"], ([name, cost.size / 1e3] for name, cost in costs.items()))
     print(
         f"A build of one native `plantf` sample takes {number(plantf.start)} s of CPU, which is its start. The largest "
         f"process has {number(plantf.peak / 1e6)} MB with `plantf`, and {number(defaults.peak / 1e6)} MB with the "

@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import shutil
 import statistics
+import subprocess
 import sys
 import time
 import traceback
@@ -19,6 +20,8 @@ from typing import Callable, NamedTuple, NoReturn, TextIO, TypeVar
 
 ROOT = Path(__file__).resolve().parent.parent
 Name = TypeVar("Name")
+FIRST_RELEASE = ROOT / "benchmarks/work/release1"
+DETAILS = "<!-- details -->"
 SKIPPED = 77  # the exit status of a benchmark that cannot be run here
 
 
@@ -41,6 +44,16 @@ def work_folder(topic: str) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def first_release() -> Iterator[None]:
+    """Release 1's package in FIRST_RELEASE, out of the repository's history. Without that, the folder is empty."""
+    with work_folder(FIRST_RELEASE.name) as folder:
+        with part("unpacking the first release"):
+            archive = subprocess.check_output(["git", "archive", "4f2c474", "featcache"], cwd=ROOT)
+            subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+        yield
+
+
 def folder_bytes(folder: Path) -> int:
     """The sizes of the files below a folder, summed. Links count for nothing."""
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
@@ -49,6 +62,11 @@ def folder_bytes(folder: Path) -> int:
 def log(text: str) -> None:
     """Progress goes to stderr, since stdout becomes the page."""
     print(text, file=sys.stderr, flush=True)
+
+
+def details() -> None:
+    """What is printed from here on goes to the section `NAME details`, on the page of further measurements."""
+    print(DETAILS, flush=True)
 
 
 def skip(reason: str) -> NoReturn:

@@ -1,13 +1,13 @@
-"""One small adapter for each library, in the fastest configuration that we found. Each imports its library late."""
+"""One small adapter for each library, in the fastest configuration that we found. Each imports its library late.
+
+Here are featcache and its closest peers; `stores` has the others.
+"""
 
 from __future__ import annotations
 
-import gzip
 import os
-import pickle
 import sys
 import types
-from array import array
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
@@ -18,8 +18,10 @@ import numpy as np
 
 from benchmarks.peers import records
 from benchmarks.peers.workloads import Sample, Workload
+from benchmarks.report import FIRST_RELEASE, ROOT
 
 BATCH = 64
+ENDLESS = 10**8  # the samples of an epoch that no measurement reaches the end of
 
 
 class Adapter:
@@ -32,6 +34,7 @@ class Adapter:
     module = ""
     package = ""
     random_access = True
+    shuffles_all = True  # whether its own loader draws each batch from all the samples
     start_method = "fork"
 
     def __init__(self, workload: Workload, folder: Path) -> None:
@@ -41,6 +44,10 @@ class Adapter:
     def load(self) -> Any:
         """Import the library."""
         return import_module(self.module)
+
+    def load_builder(self) -> None:
+        """Import what a build needs in the calling process."""
+        self.load()
 
     def write(self) -> None:
         """Store the workload in order."""
@@ -62,21 +69,48 @@ class Adapter:
     def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
 
-    def loader(self, workers: int) -> Any:
-        """Shuffled, padded and masked batches."""
-        return self._loader(self, workers, shuffle=True, worker_init_fn=self._reopen)
+    def loader(self, workers: int, endless: bool) -> Any:
+        """Shuffled, padded and masked batches, as the library's own users would make them."""
+        return self.stock_loader(workers, endless)
+
+    def stock_loader(self, workers: int, endless: bool) -> Any:
+        """Such batches from torch's DataLoader and the benchmark's collate function."""
+        from torch.utils.data import RandomSampler
+
+        sampler = RandomSampler(self, num_samples=ENDLESS if endless else None)
+        return self._data_loader(self, workers, sampler=sampler, worker_init_fn=self._reopen)
+
+    def featcache_loader(self, workers: int, endless: bool) -> Any:
+        """Such batches from featcache's loader and the benchmark's collate function."""
+        from benchmarks.peers.batches import collate
+        from featcache.torch import Sampler, loader
+
+        sampler = Sampler(self, num_samples=ENDLESS if endless else None)
+        options = {"collate_fn": partial(collate, self.workload, shared=False), "worker_init_fn": self._reopen}
+        return loader(self, BATCH, sampler=sampler, **options, **self._workers(workers))
+
+    def bucket_loader(self, url: str, local: Path, workers: int) -> Any:
+        """One shuffled epoch from a copy of the folder on S3, with `local` for what the library keeps."""
+        raise NotImplementedError
 
     def _reopen(self, worker: int) -> None:
         self.open()  # Forked workers would share their files' positions.
 
-    def _loader(self, dataset: Any, workers: int, **options: Any) -> Any:
+    def _workers(self, workers: int) -> dict[str, Any]:
+        return {"num_workers": workers, "multiprocessing_context": self.start_method if workers else None}
+
+    def _data_loader(self, dataset: Any, workers: int, **options: Any) -> Any:
         from torch.utils.data import DataLoader
 
         from benchmarks.peers.batches import collate
 
-        if workers:
-            options |= {"persistent_workers": True, "multiprocessing_context": self.start_method}
-        return DataLoader(dataset, BATCH, num_workers=workers, collate_fn=partial(collate, self.workload), **options)
+        options |= self._workers(workers)
+        return DataLoader(dataset, BATCH, collate_fn=partial(collate, self.workload), **options)
+
+    def _stream_loader(self, stream: Any, workers: int, endless: bool) -> Any:
+        from benchmarks.peers.batches import Repeated
+
+        return self._data_loader(Repeated(stream) if endless else stream, workers)
 
 
 class Featcache(Adapter):
@@ -85,6 +119,9 @@ class Featcache(Adapter):
     name = "featcache"
     module = "featcache"
     options: tuple[tuple[str, Any], ...] = ()
+
+    def load_builder(self) -> None:
+        self.load().build  # noqa: B018 (it is imported when it is first named)
 
     def build(self) -> None:
         workload = self.workload
@@ -97,10 +134,21 @@ class Featcache(Adapter):
     def open(self) -> None:
         self.data = self.load().open(self.folder)
 
-    def loader(self, workers: int) -> Any:
-        from featcache.torch import loader
+    def __getitems__(self, indices: list[int]) -> Any:
+        return self.data.__getitems__(indices)
 
-        return loader(self.data, BATCH, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
+    def featcache_loader(self, workers: int, endless: bool) -> Any:
+        """With featcache's own collation, which decodes into the batch."""
+        from featcache.torch import Sampler, loader
+
+        sampler = Sampler(self.data, num_samples=ENDLESS if endless else None)
+        return loader(self.data, BATCH, sampler=sampler, num_workers=workers)
+
+    loader = featcache_loader
+
+    def bucket_loader(self, url: str, local: Path, workers: int) -> Any:
+        self.data = self.load().open(url, cache_dir=local)
+        return self.loader(workers, endless=False)
 
 
 class FeatcacheRaw(Featcache):
@@ -108,6 +156,23 @@ class FeatcacheRaw(Featcache):
 
     name = "featcache, codec none"
     options = (("codec", "none"),)
+
+
+class Release1(Featcache):
+    """The first release, with default settings, reading a cache that it has built."""
+
+    name = "featcache, release 1"
+
+    def load(self) -> Any:
+        """It needs a process of its own, whose children must find the same code."""
+        if "featcache" not in sys.modules:
+            os.chdir(FIRST_RELEASE)
+            os.environ["PYTHONPATH"] = f"{FIRST_RELEASE}{os.pathsep}{ROOT}"
+            sys.path.insert(0, str(FIRST_RELEASE))
+        module = super().load()
+        if not Path(module.__file__).is_relative_to(FIRST_RELEASE):
+            raise AssertionError(f"{module.__file__} is not the first release's")
+        return module
 
 
 def _lit_records(workload: Workload, number: int) -> Iterator[bytes]:
@@ -123,13 +188,18 @@ def _lit_sample(view: memoryview) -> Sample:
     return records.decode(np.frombuffer(view, np.uint8))  # This holds the view, or the chunk is unmapped under us.
 
 
+def _lit_copy(view: memoryview) -> Sample:
+    return records.decode(bytes(view))  # A downloaded chunk is unmapped even while a view of it is held.
+
+
 class LitData(Adapter):
     """One record a sample, 64 MB chunks, forked build workers, `batch_decode=0` for random reads. Its loader is its
-    own stream, which shuffles the chunks and within each, not across them."""
+    own stream, which shuffles the chunks and within each, not across them; featcache's loader reads it by index."""
 
     name = "litData"
     module = "litdata"
     package = "litdata"
+    shuffles_all = False
 
     def write(self) -> None:
         self.build(num_workers=1, keep_data_ordered=True)
@@ -153,9 +223,17 @@ class LitData(Adapter):
     def __getitem__(self, index: int) -> Sample:
         return records.decode(bytes(self.data[index]))  # It gives a view of the mapped chunk, and has read nothing.
 
-    def loader(self, workers: int) -> Any:
+    def stock_loader(self, workers: int, endless: bool) -> Any:
         stream = self.load().StreamingDataset(str(self.folder), shuffle=True, transform=_lit_sample)
-        return self._loader(stream, workers)
+        return self._stream_loader(stream, workers, endless)
+
+    def bucket_loader(self, url: str, local: Path, workers: int) -> Any:
+        # It has no option for an endpoint without TLS.
+        import_module("litdata.streaming.downloader")._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+        # With the endpoint among its options, it never asks a cloud's metadata service for credentials.
+        options = {"storage_options": {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}, "max_pre_download": 4}
+        stream = self.load().StreamingDataset(url, str(local), shuffle=True, transform=_lit_copy, **options)
+        return self._data_loader(stream, workers)
 
 
 class Streaming(Adapter):
@@ -181,6 +259,17 @@ class Streaming(Adapter):
 
     def __getitem__(self, index: int) -> Sample:
         return records.decode(self.data.get_item(index)["record"])
+
+    def bucket_loader(self, url: str, local: Path, workers: int) -> Any:
+        class Decoded(self.load().StreamingDataset):
+            def get_item(self, *args: Any, **keywords: Any) -> Sample:
+                return records.decode(super().get_item(*args, **keywords)["record"])
+
+        os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
+        # By default it would shuffle across all these shards, and wait for each before its first batch.
+        ahead = {"shuffle_block_size": 2048, "predownload": 2048}
+        stream = Decoded(remote=url, local=str(local), batch_size=BATCH, shuffle=True, **ahead)
+        return self._data_loader(stream, workers)
 
 
 def _hf_columns(workload: Workload, batch: dict[str, list[int]]) -> dict[str, list[bytes]]:
@@ -218,178 +307,3 @@ class HuggingFace(Adapter):
 
     def __getitems__(self, indices: list[int]) -> Any:
         return records.from_table(self.workload, self.data[indices])
-
-
-class Lance(Adapter):
-    """Binary columns: of fixed size where the shapes are, else in format 2.0, which compresses nothing. A batch
-    is one `take`. Workers are spawned, as it asks."""
-
-    name = "Lance"
-    module = "lance"
-    package = "pylance"
-    start_method = "spawn"
-
-    def write(self) -> None:
-        import pyarrow as pa
-
-        blocks = (records.to_columns(self.workload, self.workload.read(i)) for i in range(self.workload.inputs))
-        first = records.to_columns(self.workload, self.workload.read(0))
-        schema = pa.schema(
-            {name: pa.binary(len(values[0]) if self.workload.fixed else -1) for name, values in first.items()}
-        )
-        batches = (pa.record_batch(block, schema) for block in blocks)
-        version = None if self.workload.fixed else "2.0"
-        self.load().write_dataset(batches, self.folder, schema, data_storage_version=version)
-
-    def open(self) -> None:
-        self.data = self.load().dataset(self.folder)
-
-    def __len__(self) -> int:
-        return self.data.count_rows()
-
-    def __getitem__(self, index: int) -> Sample:
-        return records.from_row(self.workload, self.data.take([index]))
-
-    def __getitems__(self, indices: list[int]) -> Any:
-        return records.from_table(self.workload, self.data.take(indices))
-
-
-class ArrayRecord(Adapter):
-    """Records, `group_size:1,uncompressed`, no read-ahead, no thread pool, a 4 KB buffer. One `read` a sample, which is
-    faster than one a batch. Checks every read. Workers are spawned, since forked ones sometimes crash."""
-
-    name = "ArrayRecord"
-    start_method = "spawn"
-    module = "array_record.python.array_record_module"
-    package = "array-record"
-    options = "group_size:1,uncompressed"
-
-    def write(self) -> None:
-        self.folder.mkdir()
-        writer = self.load().ArrayRecordWriter(str(self.folder / "data"), self.options)
-        for sample in self.workload.samples():
-            writer.write(records.encode(sample))
-        writer.close()
-
-    def open(self) -> None:
-        options = "readahead_buffer_size:0,max_parallelism:0"
-        self.data = self.load().ArrayRecordReader(str(self.folder / "data"), options, file_reader_buffer_size=4096)
-        if not self.data.ok():
-            self.data.close()  # Only this raises the cause.
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "data": None}
-
-    def __len__(self) -> int:
-        return self.data.num_records()
-
-    def __getitem__(self, index: int) -> Sample:
-        return records.decode(self.data.read([index])[0])
-
-
-class ArrayRecordCompressed(ArrayRecord):
-    """The same with its default compression."""
-
-    name = "ArrayRecord, compressed"
-    options = "group_size:1"
-
-
-class Granular(Adapter):
-    """One `tree` column, with the index in memory."""
-
-    name = "granular"
-    module = "granular"
-    package = "granular"
-
-    def write(self) -> None:
-        granular = self.load()
-        with granular.DatasetWriter(self.folder, {"tree": "tree"}, granular.encoders) as writer:
-            for sample in self.workload.samples():
-                writer.append({"tree": sample})
-
-    def open(self) -> None:
-        granular = self.load()
-        self.data = granular.DatasetReader(self.folder, granular.decoders)
-
-    def __getitem__(self, index: int) -> Sample:
-        return self.data[index]["tree"]
-
-
-def _web_sample(entry: dict[str, bytes]) -> Sample:
-    return records.decode(entry["record"])
-
-
-class WebDataset(Adapter):
-    """Records in eight tar files. It has no random reads: its loader shuffles the files, and a buffer of 100."""
-
-    name = "WebDataset"
-    module = "webdataset"
-    package = "webdataset"
-    random_access = False
-
-    def write(self) -> None:
-        self.folder.mkdir()
-        each = -(-len(self.workload) // 8)
-        with self.load().ShardWriter(str(self.folder / "%d.tar"), maxcount=each, verbose=0) as writer:
-            for index, sample in enumerate(self.workload.samples()):
-                writer.write({"__key__": str(index), "record": records.encode(sample)})
-
-    def _stream(self, shuffle: int) -> Any:
-        return self.load().WebDataset(str(self.folder / "{0..7}.tar"), shardshuffle=shuffle).shuffle(shuffle)
-
-    def __iter__(self) -> Iterator[Sample]:
-        return map(_web_sample, self._stream(0))
-
-    def loader(self, workers: int) -> Any:
-        return self._loader(self._stream(100).map(_web_sample), workers)
-
-
-class GzipPickles(Adapter):
-    """One gzip pickle (level 1) in a directory for each sample, much as the nuPlan devkit keeps its cache."""
-
-    name = "gzip pickles"
-    module = "gzip"
-
-    def write(self) -> None:
-        for index, sample in enumerate(self.workload.samples()):
-            (self.folder / str(index)).mkdir(parents=True)
-            (self.folder / f"{index}/sample.gz").write_bytes(gzip.compress(pickle.dumps(sample, 5), 1))
-
-    def open(self) -> None:
-        self.data = [f"{self.folder}/{name}/sample.gz" for name in sorted(os.listdir(self.folder), key=int)]
-
-    def __getitem__(self, index: int) -> Sample:
-        with open(self.data[index], "rb", buffering=0) as file:
-            return pickle.loads(gzip.decompress(file.read()))
-
-
-class Bare(Adapter):
-    """The machine's limit for uncompressed bytes: one `pread` a sample, or one `write` a sample and an `fsync`. Nothing
-    is checked or decoded."""
-
-    name = "bare pread"
-    module = "os"
-
-    def build(self) -> None:
-        self.folder.mkdir()
-        ends = array("q", [0])
-        with (self.folder / "data").open("wb") as file:
-            for sample in self.workload.samples():
-                ends.append(ends[-1] + file.write(records.encode(sample)))
-        (self.folder / "ends").write_bytes(ends)
-
-    def open(self) -> None:
-        self.ends = array("q", (self.folder / "ends").read_bytes())
-        self.data = (self.folder / "data").open("rb", buffering=0)
-
-    def __len__(self) -> int:
-        return len(self.ends) - 1
-
-    def __getitem__(self, index: int) -> Any:
-        start = self.ends[index]
-        return os.pread(self.data.fileno(), self.ends[index + 1] - start, start)
-
-
-OURS = (Featcache, FeatcacheRaw)
-PEERS = (LitData, Streaming, HuggingFace, Lance, ArrayRecord, ArrayRecordCompressed, Granular, WebDataset, GzipPickles)
-ALL = (*OURS, *PEERS, Bare)

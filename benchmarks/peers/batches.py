@@ -4,31 +4,44 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
 import numpy as np
 import torch
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from benchmarks.peers.workloads import Sample, Workload
 
+Empty = Callable[[tuple[int, ...], str], torch.Tensor]
 
-def _empty(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
-    """In a worker the tensor starts in shared memory, as in torch's own collate, and is not copied again."""
+
+class Repeated(IterableDataset):
+    """A stream's epochs end to end, with no pause between them for the loader."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __iter__(self) -> Iterator[Sample]:
+        while True:
+            yield from self.stream
+
+
+def _empty(shape: tuple[int, ...], dtype: str, shared: bool) -> torch.Tensor:
     kind = getattr(torch, dtype)
-    if get_worker_info() is None or not math.prod(shape):
+    if not shared or not math.prod(shape):
         return torch.from_numpy(np.empty(shape, dtype))
     storage = torch.UntypedStorage._new_shared(math.prod(shape) * kind.itemsize)
     return torch.empty(0, dtype=kind).set_(storage).view(shape)
 
 
-def _pad(values: list[np.ndarray], dtype: str, ragged: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+def _pad(values: list[np.ndarray], dtype: str, ragged: list[int], empty: Empty) -> tuple[torch.Tensor, torch.Tensor]:
     if ragged == [0]:
         lengths = list(map(len, values))
         longest = max(lengths)
         batch, mask = (
-            _empty((len(values), longest, *values[0].shape[1:]), dtype),
-            _empty((len(values), longest), "bool"),
+            empty((len(values), longest, *values[0].shape[1:]), dtype),
+            empty((len(values), longest), "bool"),
         )
         np.less(np.arange(longest), np.array(lengths)[:, None], out=mask.numpy())
         for row, value, length in zip(batch.numpy(), values, lengths):
@@ -36,8 +49,8 @@ def _pad(values: list[np.ndarray], dtype: str, ragged: list[int]) -> tuple[torch
             row[length:] = 0
         return batch, mask
     shape = list(map(max, zip(*(value.shape for value in values))))
-    batch = _empty((len(values), *shape), dtype)
-    mask = _empty((len(values), *(shape[axis] for axis in ragged)), "bool")
+    batch = empty((len(values), *shape), dtype)
+    mask = empty((len(values), *(shape[axis] for axis in ragged)), "bool")
     batch.numpy()[...] = mask.numpy()[...] = 0
     for row, flags, value in zip(batch.numpy(), mask.numpy(), values):
         row[tuple(map(slice, value.shape))] = value
@@ -45,20 +58,24 @@ def _pad(values: list[np.ndarray], dtype: str, ragged: list[int]) -> tuple[torch
     return batch, mask
 
 
-def collate(workload: Workload, samples: Any) -> dict[str, torch.Tensor]:
-    """A batch from a list of samples, or from a columnar store's runs of rows. Every byte is copied once."""
+def collate(workload: Workload, samples: Any, shared: bool = True) -> dict[str, torch.Tensor]:
+    """A batch from a list of samples, or from a columnar store's runs of rows. Every byte is copied once.
+
+    In a worker, a `shared` batch starts in shared memory, as in torch's own collate, and is not copied again.
+    """
+    empty = partial(_empty, shared=shared and get_worker_info() is not None)
     batch = {}
     for name, (dtype, shape) in workload.fields.items():
         if isinstance(samples, dict):
-            batch[name] = _empty((sum(map(len, samples[name])), *shape), dtype)
+            batch[name] = empty((sum(map(len, samples[name])), *shape), dtype)
             np.concatenate(samples[name], out=batch[name].numpy())
             continue
         values = [sample[name] for sample in samples]
         if None in shape:
             ragged = [axis for axis, length in enumerate(shape) if length is None]
-            batch[name], batch[f"{name}_mask"] = _pad(values, dtype, ragged)
+            batch[name], batch[f"{name}_mask"] = _pad(values, dtype, ragged, empty)
         else:
-            batch[name] = _empty((len(values), *shape), dtype)
+            batch[name] = empty((len(values), *shape), dtype)
             if shape:
                 np.concatenate(values, out=batch[name].numpy().reshape(len(values) * shape[0], *shape[1:]))
             else:

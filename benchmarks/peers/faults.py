@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import shutil
-from collections.abc import Sequence
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.peers import fresh, workloads
-from benchmarks.peers.adapters import Adapter
-from benchmarks.peers.trials import Host, files
-from benchmarks.report import log, table
+from benchmarks.peers.adapters import Adapter, Featcache, HuggingFace, LitData
+from benchmarks.peers.hosts import prepare_environment
+from benchmarks.peers.pages import files
+from benchmarks.peers.stores import PEERS, ArrayRecordCompressed
+from benchmarks.report import arguments, part, table, work_folder
 
 INPUTS = 400
 CULPRIT = 150  # Late in the first half, so a builder that gives each worker one half has much to lose.
@@ -47,7 +48,7 @@ def _build_fault(adapter: Adapter) -> list[str]:
     if not Path(adapter.workload.folder, "struck").exists():
         raise AssertionError(f"{adapter.name} never came to the fault")
     second, computed = _building(adapter)
-    return [first, f"computes {computed} inputs; {second}"]
+    return [first, f"computes {computed} of {INPUTS}; {second}"]
 
 
 def _read_faults(adapter: Adapter) -> list[str]:
@@ -61,31 +62,30 @@ def _read_faults(adapter: Adapter) -> list[str]:
     return [flipped, _reading(adapter)]
 
 
-def report(folder: Path, builders: Sequence[type[Adapter]], readers: dict[type[Adapter], Host]) -> None:
-    workload = workloads.make("vector", folder / "source", INPUTS, 1)
-    rows = []
-    for library in builders:
-        log(f"faults in a build: {library.name}")
-        faulty = (
-            library(replace(workload, fault=(how, CULPRIT)), folder / how / library.__name__)
-            for how in ("kill", "raise")
-        )
-        row = [library.name]
-        for adapter in faulty:
-            adapter.folder.parent.mkdir(exist_ok=True)
-            row += _build_fault(adapter)
-        rows.append(row)
-    table(
-        ["", "a worker is killed", "the same command again", "an input raises", "the same command again"],
-        rows,
-        f"Faults in a build of {INPUTS} inputs",
-    )
-    rows = []
-    for library, host in readers.items():
-        log(f"faults in a read: {library.name}")
-        adapter = library(workload, folder / library.__name__)
-        host.adopt(adapter)
-        host.call("write")
-        rows.append([library.name, *_read_faults(adapter)])
-    table(["", "a flipped byte", "a missing file"], rows, "Faults in the stored data")
-    shutil.rmtree(folder)
+def main() -> None:
+    quick = arguments(__doc__).parse_args().quick
+    builders = [Featcache] if quick else [Featcache, LitData, HuggingFace]
+    readers = [Featcache, HuggingFace] if quick else [Featcache, *PEERS]
+    built, read = [], []
+    with work_folder("faults") as folder:
+        prepare_environment(folder)
+        os.environ["MAX_WAIT_TIME"] = "3"  # litData's patience with a missing chunk: two minutes by default.
+        workload = workloads.make("vector", folder / "source", INPUTS, 1)
+        for library in builders:
+            with part(f"faults in a build: {library.name}"):
+                row = [library.name]
+                for how in ("kill", "raise"):
+                    faulty = replace(workload, fault=(how, CULPRIT))
+                    row += _build_fault(library(faulty, folder / f"{library.__name__}-{how}"))
+                built.append(row)
+        for library in (one for one in readers if one is not ArrayRecordCompressed):
+            with part(f"faults in a read: {library.name}"):
+                adapter = library(workload, folder / library.__name__)
+                fresh.run(fresh.write, adapter)
+                read.append([library.name, *_read_faults(adapter)])
+    table(["", "a worker is killed", "the same command again", "an input raises", "the same command again"], built)
+    table(["", "a flipped byte", "a missing file"], read)
+
+
+if __name__ == "__main__":
+    main()

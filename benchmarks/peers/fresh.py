@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import pickle
+import random
 import signal
 import subprocess
 import sys
@@ -19,16 +20,30 @@ from benchmarks.peers.workloads import digest
 from benchmarks.report import ROOT
 
 
-def build(adapter: Adapter, launched: float) -> dict[str, float]:
-    """Seconds until every file and folder of the result is on disk: since the launch, and since the import."""
-    adapter.load()
-    imported = time.time()
+def build(adapter: Adapter, launched: float) -> float:
+    """Seconds from the end of the imports until every file and folder of the result is on disk."""
+    adapter.load_builder()
+    imported = time.perf_counter()
     adapter.build()
     for path in (*adapter.folder.rglob("*"), adapter.folder):
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)
         os.close(descriptor)
-    return {"whole": time.time() - launched, "imports aside": time.time() - imported}
+    return time.perf_counter() - imported
+
+
+def write(adapter: Adapter, launched: float) -> None:
+    adapter.write()
+
+
+def check_build(adapter: Adapter, launched: float) -> None:
+    """Check a result whose order may differ from the workload's."""
+    workload = adapter.workload
+    known = set(workload.repeated(workload.stored * workload.block).digests())
+    adapter.open()
+    found = {digest(adapter[index]) for index in random.Random(0).choices(range(len(adapter)), k=64)}
+    if len(adapter) != len(workload) or not found <= known:
+        raise AssertionError(f"{adapter.name} built wrong or too few samples in {adapter.folder}")
 
 
 def start(adapter: Adapter, launched: float) -> float:
@@ -59,12 +74,12 @@ class Outcome(NamedTuple):
     output: str
 
 
-def attempt(action: Any, adapter: Adapter, timeout: float) -> Outcome:
-    """Run one of the functions above in a new process, and leave none of its children behind."""
+def attempt(action: Any, adapter: Adapter, timeout: float, *args: Any) -> Outcome:
+    """Run a function like those above in a new process, and leave none of its children behind."""
     with tempfile.TemporaryDirectory(dir=adapter.folder.parent) as name:
         task, result, output = (Path(name, part) for part in ("task", "result", "output"))
-        task.write_bytes(pickle.dumps(adapter))
-        command = [sys.executable, "-m", __name__, action.__name__, task, result, str(time.time())]
+        task.write_bytes(pickle.dumps((action, adapter, args)))
+        command = [sys.executable, "-m", __name__, task, result, str(time.time())]
         with output.open("w") as file:
             process = subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=file, start_new_session=True)
         try:
@@ -78,15 +93,15 @@ def attempt(action: Any, adapter: Adapter, timeout: float) -> Outcome:
         return Outcome(status, json.loads(result.read_text()) if result.exists() else None, output.read_text())
 
 
-def run(action: Any, adapter: Adapter) -> Any:
+def run(action: Any, adapter: Adapter, *args: Any) -> Any:
     """The result of an attempt that should succeed."""
-    status, result, output = attempt(action, adapter, 600)
+    status, result, output = attempt(action, adapter, 150, *args)
     if status != 0:
-        raise RuntimeError(f"{action.__name__} of {adapter.name} ended with status {status}:\n{output}")
+        raise RuntimeError(f"{action.__name__} of {adapter.name} ended with status {status}:\n{output[-4000:]}")
     return result
 
 
 if __name__ == "__main__":
-    action, task, result, launched = sys.argv[1:]
-    value = globals()[action](pickle.loads(Path(task).read_bytes()), float(launched))
-    Path(result).write_text(json.dumps(value))
+    task, result, launched = sys.argv[1:]
+    action, adapter, args = pickle.loads(Path(task).read_bytes())
+    Path(result).write_text(json.dumps(action(adapter, float(launched), *args)))

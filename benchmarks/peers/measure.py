@@ -1,4 +1,4 @@
-"""The measurements of one workload. Each fills `results[measure, workload][library]` with a median."""
+"""The warm measurements of one workload. Each fills `results[measure, workload][library]` with a median."""
 
 from __future__ import annotations
 
@@ -6,23 +6,26 @@ import os
 import shutil
 import statistics
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Union
 
 from benchmarks.peers import fresh
-from benchmarks.peers.adapters import Adapter, Bare, Featcache, FeatcacheRaw, HuggingFace, LitData, Streaming
-from benchmarks.peers.trials import Host
+from benchmarks.peers.adapters import Featcache, HuggingFace, LitData, Release1, Streaming
+from benchmarks.peers.hosts import Hosts, Library
+from benchmarks.peers.stores import OURS, Bare
+from benchmarks.peers.trials import Way
 from benchmarks.peers.workloads import Workload
-from benchmarks.report import interleave, log
+from benchmarks.report import interleave, part
 
-Library = type[Adapter]
-Results = dict[tuple[str, str], dict[Library, float]]
+Measure = Union[Way, str]
+Results = dict[tuple[Measure, str], dict[Library, float]]
 
-BUILDERS = (Featcache, FeatcacheRaw, LitData, HuggingFace, Bare)
+STOCK_0, STOCK_2, OURS_0, OURS_2 = WAYS = [Way(loader, count) for loader in ("stock", "featcache") for count in (0, 2)]
 STARTERS = (Featcache, LitData, Streaming, HuggingFace)
-BUILD_PASSES = 2  # A timed build stores each sample twice, so that it outlasts its start-up.
+ROUNDS, SECONDS, BATCHES = 3, 0.4, 16  # A round of batches has at least so many seconds, and so many batches.
 
 
 def disk_bytes(folder: Path) -> int:
@@ -31,89 +34,64 @@ def disk_bytes(folder: Path) -> int:
     return sum({stat.st_ino: stat.st_blocks * 512 for stat in stats}.values())
 
 
+def takes_part(library: Library, way: Way) -> bool:
+    if library is Bare:
+        return False
+    if library is Release1:
+        return way.loader == "featcache"
+    if way == OURS_0:  # Without workers, featcache's loader would only call a peer and its collate function.
+        return library in OURS
+    return way.loader == "stock" or library.random_access
+
+
 @dataclass
 class Bench:
     folder: Path
-    hosts: dict[Library, Host]
+    hosts: Hosts
     quick: bool
     results: Results = field(default_factory=lambda: defaultdict(dict))
+    spreads: list[float] = field(default_factory=list)  # of each figure for batches: its rounds' range over its median
 
-    def _rounds(self, full: int) -> int:
-        return 1 if self.quick else full
+    def _take_turns(self, libraries: Iterable[Library], rounds: int, *call: object) -> dict[Library, list[float]]:
+        return self.hosts.take_turns(dict.fromkeys(libraries, call), 1 if self.quick else rounds)
 
-    def _adapter(self, library: Library, workload: Workload) -> Adapter:
-        return library(workload, self.folder / library.__name__)
+    def _keep(self, measure: Measure, workload: Workload, rounds: dict[Library, list[float]]) -> None:
+        self.results[measure, workload.name] = {one: statistics.median(values) for one, values in rounds.items()}
 
-    def _take_turns(self, libraries: Collection[Library], rounds: int, *call: object) -> dict[Library, float]:
-        return interleave({one: partial(self.hosts[one].call, *call) for one in libraries}, self._rounds(rounds))
-
-    def read(self, workload: Workload, parts: Collection[str], libraries: Collection[Library], label: str = "") -> None:
-        """Store the workload in each library, and measure the parts that read it."""
-        found = {}
-        for library in libraries:
-            self.hosts[library].adopt(self._adapter(library, workload))
-            self.hosts[library].call("write")
-        os.sync()
-        indexable = [library for library in libraries if library.random_access]
+    def read(self, workload: Workload, parts: Collection[str], libraries: Collection[Library]) -> None:
+        """Store the workload in each library, and measure the parts."""
+        stores = self.folder / "stores"
+        shutil.rmtree(stores, ignore_errors=True)
+        stores.mkdir()
+        with part(f"{workload.name}: writing"):
+            self.hosts.adopt(libraries, workload, stores)
+            self.hosts.prepare(libraries, "write")
+            os.sync()
+            self.hosts.prepare(libraries, "warm_up")
+        stored = [library for library in libraries if library not in self.hosts.failed]
         if "size" in parts:
-            folders = {one: self._adapter(one, workload).folder for one in libraries if one is not Bare}
-            found["size"] = {one: disk_bytes(folder) / len(workload) for one, folder in folders.items()}
-            if Featcache in folders:
-                found["shards"] = {Featcache: disk_bytes(folders[Featcache] / "shards") / len(workload)}
-        for library in libraries:
-            self.hosts[library].call("warm_up")
-        if "warm" in parts:
-            log(f"{workload.name}: warm reads{label}")
-            found["warm"] = self._take_turns(indexable, 7, "warm", 0.05)
-        for workers in (0, 2) if "batches" in parts else ():
-            log(f"{workload.name}: batches from {workers} workers{label}")
-            found[f"batches {workers}"] = self._epochs([one for one in libraries if one is not Bare], workers)
+            sizes = {one: disk_bytes(stores / one.__name__) / len(workload) for one in stored if one is not Bare}
+            self.results["size", workload.name] = sizes
+            if Featcache in stored:
+                shards = disk_bytes(stores / Featcache.__name__ / "shards") / len(workload)
+                self.results["shards", workload.name] = {Featcache: shards}
+        if "single" in parts:
+            indexable = [library for library in stored if library.random_access]
+            self._keep("single", workload, self._take_turns(indexable, 7, "single_reads", 0.03))
+        for way in WAYS if "batches" in parts else ():
+            with part(f"{workload.name}: batches from the {way.loader} loader with {way.workers} workers"):
+                self._batches(workload, way, [library for library in stored if takes_part(library, way)])
         # Start-up hardly depends on the workload, and a peer's takes seconds.
         if "start" in parts and workload.name == "vector":
-            starters = [self._adapter(library, workload) for library in libraries if library in STARTERS]
-            trials = {type(adapter): partial(fresh.run, fresh.start, adapter) for adapter in starters}
-            found["start"] = interleave(trials, self._rounds(3))
-        if "cold" in parts:
-            log(f"{workload.name}: cold reads{label}")
-            found["cold"] = self._take_turns(indexable, 5, "cold")
-        self.results.update({(measure + label, workload.name): values for measure, values in found.items()})
-        for library in libraries:
-            self.hosts[library].adopt(self._adapter(library, workload))  # Lets go of the open files.
-            shutil.rmtree(self._adapter(library, workload).folder)
+            for library in (library for library in stored if library in STARTERS):
+                with part(f"start-up of {library.name}"):
+                    trial = partial(fresh.run, fresh.start, library(workload, stores / library.__name__))
+                    self.results["start", workload.name] |= interleave({library: trial}, 1 if self.quick else 3)
 
-    def _epochs(self, libraries: Collection[Library], workers: int) -> dict[Library, float]:
-        for library in libraries:
-            log(f"  {library.name}")
-            self.hosts[library].call("start_loader", workers)
-        medians = self._take_turns(libraries, 3, "epoch")
-        for library in libraries:
-            self.hosts[library].call("stop_loader")
-        return medians
-
-    def build(self, workload: Workload, libraries: Collection[Library], passes: int, label: str = "") -> None:
-        """Whole builds in new processes. Each library's first is read back."""
-        log(f"{workload.name}: builds{label}")
-        workload = replace(workload, inputs=workload.stored * passes)
-        bare = defaultdict(list)
-
-        def once(library: Library) -> float:
-            adapter = self._adapter(library, workload)
-            times = fresh.run(fresh.build, adapter)
-            if not bare[library]:
-                self.hosts[library].adopt(adapter)
-                self.hosts[library].call("check_build")
-            bare[library].append(times["imports aside"])
-            shutil.rmtree(adapter.folder)
-            os.sync()
-            return times["whole"]
-
-        trials = {library: partial(once, library) for library in libraries if library in BUILDERS}
-        self.results["build" + label, workload.name] = interleave(trials, self._rounds(3))
-        self.results["imports aside" + label, workload.name] = {one: statistics.median(bare[one]) for one in trials}
-
-    def grow(self, workload: Workload) -> None:
-        """featcache and the machine's limit again, on the samples once and ten times over."""
-        for passes in (1, 10):
-            repeated = replace(workload, inputs=workload.stored * passes)
-            self.read(repeated, ("cold", "warm", "batches", "start"), (Featcache, Bare), f" x{passes}")
-            self.build(workload, (Featcache,), passes, f" x{passes}")
+    def _batches(self, workload: Workload, way: Way, libraries: Collection[Library]) -> None:
+        seconds, batches = (0.02, 2) if self.quick else (SECONDS, BATCHES)
+        self.hosts.prepare(libraries, "start_loader", way, 2 * seconds)
+        rounds = self._take_turns(libraries, ROUNDS, "steady_batches", seconds, batches)
+        self.hosts.prepare(libraries, "stop_loader")
+        self._keep(way, workload, rounds)
+        self.spreads += [(max(values) - min(values)) / statistics.median(values) for values in rounds.values()]

@@ -1,105 +1,94 @@
-"""Results as Markdown: the targets first, then every library's figures."""
+"""The warm results as Markdown: featcache beside the best peer, every library's figures, and the targets."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterator
+import statistics
+from collections.abc import Collection, Iterable, Iterator
 from importlib.metadata import version
 
-from benchmarks.peers.adapters import ALL, PEERS, Bare, Featcache, FeatcacheRaw
-from benchmarks.peers.measure import Library, Results
+from benchmarks.peers.adapters import Featcache, FeatcacheRaw, Release1
+from benchmarks.peers.hosts import Library
+from benchmarks.peers.measure import BATCHES, OURS_0, OURS_2, ROUNDS, SECONDS, STOCK_0, STOCK_2, Measure, Results
+from benchmarks.peers.stores import ALL, PEERS, GzipPickles
 from benchmarks.peers.workloads import SIZES, Workload
 from benchmarks.report import Target, number, table, targets
 
-# For each measure: what it is called, and its unit.
-MEASURES = {
-    "batches 0": ("batches of 64, no workers", "µs a sample"),
-    "batches 2": ("batches of 64, two workers", "µs a sample"),
-    "warm": ("warm random read", "µs"),
-    "cold": ("cold random read", "µs"),
-    "build": ("two-worker build", "s"),
-    "imports aside": ("two-worker build, imports aside", "s"),
-    "start": ("import, open and first sample", "s"),
-    "size": ("size on disk", "bytes a sample"),
-}
+Column = dict[Library, float]
+STOCK, OURS = (STOCK_0, STOCK_2), (OURS_0, OURS_2)
 
 
-def _compare(results: Results, measure: str, workload: str, ours: Library = Featcache) -> Iterator[Target]:
-    """featcache against the best peer, as that peer's figure over ours. Nothing, if either was not measured."""
-    values = results.get((measure, workload), {})
-    peers = [library for library in values if library in PEERS]
-    if peers and ours in values:
-        best = min(peers, key=values.__getitem__)
-        title, unit = MEASURES[measure]
-        name = f"{title} ({unit}): {workload}" + (", codec none" if ours is FeatcacheRaw else "")
-        yield Target(name, f"{number(values[best])} ({best.name})", values[ours], values[best] / values[ours])
+def least(results: Results, measures: Iterable[Measure], workload: str) -> Column:
+    """Each library's lowest figure among these measures, such as that of its better worker count."""
+    columns = [results.get((measure, workload), {}) for measure in measures]
+    figures = {library: [column[library] for column in columns if library in column] for library in ALL}
+    return {library: min(values) for library, values in figures.items() if values}
 
 
-def _speed_targets(results: Results) -> Iterator[Target]:
-    goals = {
-        "batches 0": dict.fromkeys(SIZES, 2),
-        "batches 2": dict.fromkeys(SIZES, 2),
-        "warm": {"tiny": 1.5, "vector": 1, "raster": 1.5},
-        "cold": dict.fromkeys(SIZES, 1),
-        "build": dict.fromkeys(SIZES, 2),
-        "imports aside": {},
-        "start": {"vector": 2},
-    }
-    for measure, goal in goals.items():
-        for workload in SIZES:
-            yield from (row._replace(at_least=goal.get(workload)) for row in _compare(results, measure, workload))
-            if (measure, workload) == ("warm", "vector"):
-                yield from (row._replace(at_least=1.25) for row in _compare(results, measure, workload, FeatcacheRaw))
+def at_their_best(results: Results, workload: str) -> Column:
+    """Each library with the loader that its users have, at its better worker count."""
+    peers = {library: value for library, value in least(results, STOCK, workload).items() if library in PEERS}
+    return peers | {library: value for library, value in least(results, OURS, workload).items() if library not in PEERS}
 
 
-def _size_targets(results: Results) -> Iterator[Target]:
-    for workload in SIZES:
-        for row in _compare(results, "size", workload):
-            yield row._replace(ratio=1 / row.ratio, at_most={"vector": 1.1, "raster": 1.1}.get(workload))
-            if workload == "tiny":
-                shards = results["shards", workload][Featcache]
-                ratio = shards / row.featcache / row.ratio
-                yield Target(row.measure + ", keys aside", row.baseline, shards, ratio, at_most=1.4)
+def best_peer(column: Column, among: Collection[Library] = PEERS) -> Library | None:
+    return min((library for library in column if library in among), key=column.__getitem__, default=None)
 
 
-def _figures(results: Results, measure: str) -> None:
-    workloads = [workload for workload in SIZES if (measure, workload) in results]
-    columns = [results[measure, workload] for workload in workloads]
-    best = [min((value for one, value in column.items() if one is not Bare), default=None) for column in columns]
+def _workloads(results: Results) -> list[str]:
+    return [workload for workload in SIZES if any(workload == name for _, name in results)]
+
+
+def show_summary(results: Results) -> None:
+    def ours(*measures: Measure) -> list[object]:
+        return [least(results, measures, workload).get(Featcache) for workload in _workloads(results)]
+
+    def peer(*measures: Measure) -> list[object]:
+        columns = (least(results, measures, workload) for workload in _workloads(results))
+        return [(best := best_peer(column)) and f"{number(column[best])} ({best.name})" for column in columns]
+
+    rows = [
+        ["**Batches**, µs a sample", "featcache, with its loader", *ours(*OURS)],
+        ["", "featcache's format alone, with the stock DataLoader", *ours(*STOCK)],
+        ["", "the fastest peer, with the stock DataLoader", *peer(*STOCK)],
+        ["**Batches from two workers**", "the fastest peer, with the stock DataLoader", *peer(STOCK_2)],
+        ["", "the fastest peer, with featcache's loader", *peer(OURS_2)],
+        ["", "featcache, with its loader", *ours(OURS_2)],
+        ["**One random read**, µs", "featcache", *ours("single")],
+        ["", "the fastest peer", *peer("single")],
+        ["**On disk**, bytes a sample", "featcache", *ours("size")],
+        ["", "the smallest peer", *peer("size")],
+    ]
+    table(["", "", *_workloads(results)], rows)
+    if starts := results.get(("start", "vector")):
+        said = ", ".join(f"{number(value)} s with {library.name}" for library, value in starts.items())
+        print(f"From the interpreter's start, the first sample takes {said}.\n")
+
+
+def _figures(results: Results, title: str, *measures: Measure) -> None:
+    """A cell has one figure for each measure."""
     rows = []
     for library in ALL:
-        if any(library in column for column in columns):
-            values = [column.get(library) for column in columns]
-            name = "bare write, one process" if library is Bare and measure not in ("warm", "cold") else library.name
-            rows.append([name, *(f"**{number(a)}**" if a == b else a for a, b in zip(values, best))])
+        cells = [[results.get((one, name), {}).get(library) for one in measures] for name in _workloads(results)]
+        if any(map(any, cells)):
+            texts = (" / ".join(number(value) if value else "–" for value in cell) for cell in cells)
+            rows.append([library.name, *texts])
     if rows:
-        title, unit = MEASURES[measure]
-        table(["", *workloads], rows, f"{title.capitalize()} ({unit})")
+        table(["", *_workloads(results)], rows, title)
 
 
-def _growth(results: Results) -> None:
-    workloads = [workload for workload in SIZES if ("warm x10", workload) in results]
-    rows = []
-    for measure in ("batches 0", "batches 2", "warm", "cold", "build", "start"):
-        for library in (Featcache, Bare):
-            cells = []
-            for workload in workloads:
-                once, ten = (results.get((f"{measure} x{n}", workload), {}).get(library) for n in (1, 10))
-                cells.append(once and f"{number(once)} → {number(ten)} ({ten / once:.2f}×)")
-            if any(cells):
-                rows.append(["{} ({})".format(*MEASURES[measure]), library.name, *cells])
-    if rows:
-        table(["measure", "", *workloads], rows, "At ten times the samples")
-
-
-def show_results(results: Results) -> None:
-    if rows := list(_speed_targets(results)):
-        targets(rows, "Speed: the fastest peer's time over featcache's")
-    if rows := list(_size_targets(results)):
-        targets(rows, "Size: featcache's over the smallest peer's")
-    for measure in MEASURES:
-        _figures(results, measure)
-    _growth(results)
+def show_every_library(results: Results, spreads: Collection[float]) -> None:
+    if spreads:
+        print(
+            f"A figure for batches is the median of {ROUNDS} rounds, each of at least {SECONDS} s and {BATCHES} "
+            "batches, in the middle of one endless shuffled epoch. Batches that workers made in advance do not count. "
+            "For half of the figures, the fastest and the slowest round are within "
+            f"{statistics.median(spreads):.0%} of each other.\n"
+        )
+    _figures(results, "The stock DataLoader: µs a sample with no workers / with two", *STOCK)
+    _figures(results, "featcache's loader: µs a sample with no workers / with two", *OURS)
+    _figures(results, "One random read, µs", "single")
+    _figures(results, "On disk, bytes a sample", "size")
 
 
 def show_setup(libraries: Collection[Library], workloads: Collection[Workload]) -> None:
@@ -109,5 +98,39 @@ def show_setup(libraries: Collection[Library], workloads: Collection[Workload]) 
         rows.append([name, " ".join(inspect.cleandoc(one.__doc__).split())])
     table(["", "configuration"], rows, "Configurations")
     rows = [[one.name, f"{len(one):,}", len(one.fields), f"{one.sample_bytes:,}"] for one in workloads]
-    if rows:
-        table(["workload", "samples", "fields", "bytes a sample"], rows)
+    table(["workload", "samples", "fields", "bytes a sample"], rows)
+
+
+def against(
+    measure: str,
+    column: Column,
+    at_least: float | None,
+    among: Collection[Library] = PEERS,
+    ours: Library = Featcache,
+) -> Iterator[Target]:
+    """The best of some libraries' figures over featcache's. Nothing, if either was not measured."""
+    if (best := best_peer(column, among)) and ours in column:
+        theirs = f"{number(column[best])} ({best.name})"
+        yield Target(measure, theirs, column[ours], column[best] / column[ours], at_least)
+
+
+def _targets(results: Results, name: str) -> Iterator[Target]:
+    alone = least(results, [STOCK_0], name) | least(results, [OURS_0], name)
+    yield from against(f"{name}: batches, no workers", alone, 2 if name == "raster" else 1.5)
+    yield from against(f"{name}: batches, no workers", alone, {"vector": round(53 / 30, 2)}.get(name), [Release1])
+    yield from against(f"{name}: batches, each at its best", at_their_best(results, name), None)
+    single = least(results, ["single"], name)
+    yield from against(f"{name}: one read", single, {"tiny": 1.5, "vector": 1, "raster": 1.5}.get(name))
+    if name == "vector":
+        yield from against(f"{name}: one read, codec none", single, 1.25, ours=FeatcacheRaw)
+        yield from against(f"{name}: one read", single, 5, [GzipPickles])
+        yield from against("s to the first sample", least(results, ["start"], name), 2)
+    sizes, measure = least(results, ["size"], name), f"{name}: bytes a sample"
+    if name == "tiny":
+        sizes, measure = sizes | least(results, ["shards"], name), f"{measure}, keys aside"
+    for row in against(measure, sizes, None):
+        yield row._replace(ratio=1 / row.ratio, at_most={"tiny": 1.4, "vector": 1.1, "raster": 1.1}.get(name))
+
+
+def show_targets(results: Results) -> None:
+    targets(row for workload in _workloads(results) for row in _targets(results, workload))

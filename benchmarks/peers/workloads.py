@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import cycle, islice
 from pathlib import Path
@@ -20,7 +20,7 @@ import numpy as np
 Sample = dict[str, Any]
 
 # The samples of each workload at full size, and how many of them make one input of a build.
-SIZES = {"tiny": (20_480, 512), "vector": (4_096, 64), "raster": (512, 8), "nuplan": (2_048, 32)}
+SIZES = {"tiny": (32_768, 512), "vector": (4_096, 64), "raster": (1_024, 8), "nuplan": (4_096, 32)}
 
 # The vector workload's fields: the range of the first axis, and the other axes.
 TRACKS = {
@@ -108,6 +108,10 @@ class Workload:
     def __len__(self) -> int:
         return self.inputs * self.block
 
+    @property
+    def gigabytes(self) -> float:
+        return len(self) * self.sample_bytes / 1e9
+
     @cached_property
     def fixed(self) -> bool:
         return all(None not in shape for _, shape in self.fields.values())
@@ -126,6 +130,10 @@ class Workload:
     def digests(self) -> list[bytes]:
         """The digest of each sample, in order."""
         return list(islice(cycle(pickle.loads(Path(self.folder, "digests").read_bytes())), len(self)))
+
+    def repeated(self, samples: int) -> Workload:
+        """The same blocks over and over, up to about so many samples."""
+        return replace(self, inputs=max(2, samples // self.block))
 
     def _misbehave(self, number: int, how: str, culprit: int) -> None:
         with Path(self.folder, "reads").open("a") as reads:
