@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import multiprocessing
 import os
 import random
@@ -11,25 +12,33 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import psutil
 
 import featcache as fc
+from benchmarks import object_store_epochs as epochs
 from benchmarks.bucket import bucket
-from benchmarks.peers import records, workloads
-from benchmarks.peers.workloads import Sample, Workload, digest, vector
+from benchmarks.object_store_epochs import BATCH, Epoch
+from benchmarks.object_store_jobs import stored
+from benchmarks.peers import workloads
+from benchmarks.peers.workloads import Workload, digest, vector
 from benchmarks.report import (
     ROOT,
     Target,
     arguments,
     comparisons,
     interleave,
+    limit,
     log,
+    part,
     seconds,
     table,
     targets,
@@ -38,18 +47,12 @@ from benchmarks.report import (
 from tests.storage.proxy import Proxy
 
 LATENCY = 0.02
-BATCH = 64
-COST = 0.01  # seconds of CPU time for each sample of the build
+WINDOW = 4
+STORED_BYTES = 39_700  # of a vector sample, compressed
+HAS_LITDATA = importlib.util.find_spec("litdata") is not None
 URL = "s3://bucket/vector"
 
-
-def costly(number: int) -> Iterator[Sample]:
-    for index in range(number * 50, (number + 1) * 50):
-        end = time.thread_time() + COST
-        sample = vector(np.random.default_rng(index))
-        while time.thread_time() < end:
-            pass
-        yield sample
+Result = TypeVar("Result")
 
 
 def bare_s3fs(endpoint: str) -> Any:
@@ -63,11 +66,6 @@ def bare_s3fs(endpoint: str) -> Any:
 def batches(count: int, seed: int) -> list[list[int]]:
     order = random.Random(seed).sample(range(count), count)
     return [order[first : first + BATCH] for first in range(0, count, BATCH)]
-
-
-def shuffled(dataset: fc.Dataset, seed: int) -> Iterator[Sample]:
-    for batch in batches(len(dataset), seed):
-        yield from dataset.__getitems__(batch)
 
 
 def batch_speed(proxy: Proxy, rounds: int) -> Target:
@@ -104,11 +102,15 @@ def warm_speed(name: str, folder: Path, rounds: int) -> Target:
             dataset.__getitems__(batch)
         return len(dataset) / (time.perf_counter() - start)
 
-    datasets = {"local": fc.open(folder / name), "warm": fc.open(f"s3://bucket/{name}", cache_dir=folder / "kept")}
+    others = set(psutil.Process().children())
+    warm = fc.open(f"s3://bucket/{name}", cache_dir=folder / f"kept-{name}", prefetch=True)
+    datasets = {"local": fc.open(folder / name), "warm": warm}
+    while any(child.status() != psutil.STATUS_ZOMBIE for child in set(psutil.Process().children()) - others):
+        time.sleep(0.1)  # its fetcher ends when all is there
     if list(map(digest, datasets["warm"])) != list(map(digest, datasets["local"])):
         raise AssertionError("the bucket gave other samples than the disk")
     rate = interleave({name: partial(trial, dataset) for name, dataset in datasets.items()}, rounds)
-    measure = f"{name} samples a second from a warm `cache_dir`: the same cache on the local disk"
+    measure = f"{name} samples a second from a prefetched `cache_dir`: the same cache on the local disk"
     return Target(measure, rate["local"], rate["warm"], rate["warm"] / rate["local"], at_least=0.8)
 
 
@@ -119,7 +121,7 @@ def build_speed(folder: Path, inputs: int, rounds: int) -> Target:
 
     def trial(parent: str) -> float:
         out = f"{parent}/build-{os.urandom(4).hex()}"
-        command = [sys.executable, "-m", "featcache", "build", "benchmarks.object_store:costly", "--out", out]
+        command = [sys.executable, "-m", "featcache", "build", "benchmarks.object_store_jobs:costly", "--out", out]
         command += ["--inputs", f"@{listed}", "--workers", "1", "--shard-size", "16M"]
         took = seconds(lambda: subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=True))
         if digest(fc.open(out)[count - 1]) != digest(vector(np.random.default_rng(count - 1))):
@@ -131,108 +133,166 @@ def build_speed(folder: Path, inputs: int, rounds: int) -> Target:
     return Target(measure, rate["local"], rate["s3"], rate["s3"] / rate["local"], at_least=0.9)
 
 
-def featcache_epoch(cache_dir: Path | None, seed: int) -> Iterable[Sample]:
-    yield from shuffled(fc.open(URL, cache_dir=cache_dir), seed)
+class Run(NamedTuple):
+    """One epoch, and what the proxy saw of it."""
+
+    epoch: Epoch
+    requests: int
+    megabytes: float
+
+    def row(self, reader: str, order: str | None) -> list[object]:
+        samples = len(self.epoch.checksums)
+        pace = [self.epoch.first, samples / self.epoch.seconds] if samples else [None, None]
+        return [reader, order, f"{samples:,}" if samples else None, f"{self.requests:,}", self.rate, *pace]
+
+    @property
+    def rate(self) -> float:
+        return self.megabytes / self.epoch.seconds
 
 
-def litdata_epoch(cache_dir: Path, seed: int) -> Iterable[Sample]:
-    import litdata
-
-    # With the endpoint among its options, it never asks a cloud's metadata service for credentials.
-    options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
-    yield from litdata.StreamingDataset(
-        "s3://bucket/litdata",
-        str(cache_dir),
-        shuffle=True,
-        seed=seed,
-        transform=lambda record: records.decode(bytes(record)),  # it gives a view of a chunk that it later unmaps
-        storage_options=options,
-    )
+def apart(function: Callable[..., Result], *arguments: object, **options: object) -> Result:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([epochs.__name__, *["litdata"] * HAS_LITDATA])
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(function, *arguments, **options).result()
 
 
-def time_epoch(epoch: Iterable[Sample], workload: Workload) -> tuple[float, float]:
-    """Seconds to the first batch, and to the last."""
-    start, samples, first = time.perf_counter(), [], 0.0
-    for sample in epoch:
-        samples.append(sample)
-        if len(samples) == BATCH:
-            first = time.perf_counter() - start
-    took = time.perf_counter() - start
-    if sorted(map(digest, samples)) != sorted(workload.digests()):
-        raise AssertionError("an epoch gave other samples than were stored")
-    return first, took
+class Reading:
+    """Runs epochs over the large cache, each into the same local folder, and checks their values."""
+
+    def __init__(self, proxy: Proxy, workload: Workload, folder: Path) -> None:
+        self.proxy = proxy
+        self.folder = folder
+        blocks = [list(map(epochs.checksum, workload.read(number))) for number in range(workload.stored)]
+        self.checksums = Counter(each for number in range(workload.inputs) for each in blocks[number % len(blocks)])
+
+    def __call__(self, function: Callable[..., Epoch], *arguments: object, warm: bool = False, **options: Any) -> Run:
+        if not warm:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        self.proxy.requests()
+        epoch = apart(function, self.folder, *arguments, **options)
+        requests = self.proxy.requests()
+        wanted = options.get("samples") or sum(self.checksums.values())
+        is_right = len(epoch.checksums) == wanted and not Counter(epoch.checksums) - self.checksums
+        if not is_right and function is not epochs.bare_download:
+            raise AssertionError("an epoch gave other samples than were stored")
+        return Run(epoch, len(requests), sum(request.received for request in requests) / 1e6)
 
 
-def time_litdata(cache_dir: Path, seed: int, workload: Workload) -> tuple[float, float]:
-    import boto3  # noqa: F401
-    from litdata.streaming import downloader
-
-    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no option for an endpoint without TLS
-    return time_epoch(litdata_epoch(cache_dir, seed), workload)
-
-
-def write_litdata(workload: Workload, folder: Path) -> None:
-    from benchmarks.peers.adapters import LitData
-
-    os.dup2(2, 1)  # it prints
-    LitData(workload, folder).write()
-
-
-def epochs(proxy: Proxy, direct: Any, workload: Workload, folder: Path) -> Iterator[list[object]]:
-    def row(name: str, order: str, times: tuple[float, float]) -> list[object]:
-        requests = proxy.requests()
-        size = sum(request.received for request in requests) / 1e6
-        return [name, order, f"{len(requests):,}", size, times[0], len(workload) / times[1]]
-
-    shutil.rmtree(folder / "temporary")  # the chunk indexes that earlier reads kept
-    (folder / "temporary").mkdir()
-    proxy.requests()
-    for seed, (name, cache_dir) in enumerate(
-        [("no `cache_dir`", None), ("empty `cache_dir`", folder / "kept"), ("warm `cache_dir`", folder / "kept")]
-    ):
-        yield row(f"featcache, {name}", "all samples", time_epoch(featcache_epoch(cache_dir, seed), workload))
-    if importlib.util.find_spec("litdata") is None:
-        log("litData is not installed, and is left out. `make bench` installs it.")
-        return
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:  # its builder forks
-        apart.submit(write_litdata, workload, folder / "litdata").result()
-        direct.put(str(folder / "litdata"), "bucket/litdata", recursive=True)
-        for seed, name in enumerate(["empty cache", "warm cache"]):
-            times = apart.submit(time_litdata, folder / "litdata-kept", seed, workload).result()
-            yield row(f"litData, {name}", "64 MB chunks, then within each", times)
+def first_epochs(read: Reading, quick: bool) -> tuple[list[list[object]], list[Target]]:
+    """A fully shuffled epoch into an empty `cache_dir`, and litData's, each with its best number of workers."""
+    single = read(epochs.featcache, 0, samples=256 if quick else 2048, prefetch=False)
+    rows = [single.row("featcache, `prefetch=False`", "all samples")]
+    ours = {workers: read(epochs.featcache, workers) for workers in (0, 2)}
+    rows += [run.row(f"featcache, {workers} workers", "all samples") for workers, run in ours.items()]
+    rows.append(read(epochs.featcache, 0, warm=True).row("featcache, 0 workers, second epoch", "all samples"))
+    best = min(ours.values(), key=lambda run: run.epoch.seconds)
+    before, now = (run.requests / len(run.epoch.checksums) for run in (single, best))
+    measured = [
+        limit("s to the first batch", best.epoch.first, 0.5),
+        Target("requests a sample in a first epoch: `prefetch=False`", before, now, now / before, at_most=0.1),
+    ]
+    if not HAS_LITDATA:
+        log("Skipped: litData is not installed. `make bench` installs it.")
+        return rows, measured
+    theirs = {setting: read(epochs.litdata, *setting) for setting in ((0, 2), (0, 8), (2, 4))}
+    for (workers, ahead), run in theirs.items():
+        rows.append(run.row(f"litData, {workers} workers, `max_pre_download={ahead}`", "chunks, and within each"))
+    base, took = min(run.epoch.seconds for run in theirs.values()), best.epoch.seconds
+    return rows, [*measured, Target("s for a first epoch: litData's fastest", base, took, took / base, at_most=1)]
 
 
-def stored(workload: Workload, number: int) -> Iterator[Sample]:
-    yield from workload.read(number)
+def streaming(read: Reading, sizes: dict[str, int], rounds: int) -> tuple[list[list[object]], list[Target]]:
+    total, size = sum(sizes.values()) / 1e6, int(2.5 * WINDOW * max(sizes.values()))
+    pairs = [
+        (read(epochs.bare_download, sizes), read(epochs.featcache, 0, window=WINDOW, cache_size=size))
+        for _ in range(rounds)
+    ]
+    bare, ours = (sorted(runs, key=lambda run: run.epoch.seconds)[rounds // 2] for runs in zip(*pairs))
+    rows = [
+        ours.row(f"featcache, 0 workers, `cache_size` of {size / 1e6:,.0f} MB", f"`window={WINDOW}`"),
+        bare.row("bare s3fs, writing the same shards to the disk", None),
+    ]
+    base, rate = total / bare.epoch.seconds, total / ours.epoch.seconds
+    return rows, [
+        Target("MB of the cache a second, streamed by windows: a bare download", base, rate, rate / base, at_least=0.7),
+        limit("MB in `cache_dir` while streaming", max(run.epoch.most_bytes for _, run in pairs) / 1e6, size / 1e6),
+    ]
+
+
+def upload(direct: Any, folder: Path, name: str) -> dict[str, int]:
+    """Move a folder into the bucket. Returns the sizes of its shards' files."""
+    sizes = {}
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        target = f"bucket/{name}/{path.relative_to(folder).as_posix()}"
+        direct.put_file(str(path), target)
+        if "/shards/" in target and path.name != "zarr.json":
+            sizes[target] = path.stat().st_size
+        path.unlink()
+    return sizes
+
+
+def small_caches(proxy: Proxy, direct: Any, vectors: Workload, folder: Path, quick: bool) -> list[Target]:
+    for one in (vectors, workloads.make("tiny", folder / "tiny-blocks", 1 if quick else 8, 512)):
+        fc.build(partial(stored, one), folder / one.name, inputs=list(range(one.inputs)), shard_size="64M")
+        direct.put(str(folder / one.name), f"bucket/{one.name}", recursive=True)
+    measured = [batch_speed(proxy, 1 if quick else 5)]
+    return measured + [warm_speed(name, folder, 3 if quick else 11) for name in ("vector", "tiny")]
 
 
 def main() -> None:
-    quick = arguments(__doc__).parse_args().quick
+    parser = arguments(__doc__)
+    parser.add_argument("--megabytes", type=int, help="the large cache's size; by default 2,050")
+    options = parser.parse_args()
+    quick = options.quick
+    megabytes = options.megabytes or (40 if quick else 2050)
+    rows: list[list[object]] = []
+    measured: list[Target] = []
     with work_folder("object_store") as folder, bucket(folder) as (endpoint, proxy):
         (folder / "temporary").mkdir()
         os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
-        tempfile.tempdir = str(folder / "temporary")
         proxy.set(latency=LATENCY)
+        direct = bare_s3fs(endpoint)
+        vectors = workloads.make("vector", folder / "blocks", 4 if quick else 64, 64)
 
         log("storing")
-        workload, direct = workloads.make("vector", folder / "blocks", 4 if quick else 64, 64), bare_s3fs(endpoint)
-        for one in (workload, workloads.make("tiny", folder / "tiny-blocks", 1 if quick else 8, 512)):
-            fc.build(partial(stored, one), folder / one.name, inputs=list(range(one.inputs)), shard_size="64M")
-            direct.put(str(folder / one.name), f"bucket/{one.name}", recursive=True)
-        log("reading")
-        measured = [batch_speed(proxy, 1 if quick else 7)]
-        rows = list(epochs(proxy, direct, workload, folder))
-        measured += [warm_speed(name, folder, 3 if quick else 15) for name in ("vector", "tiny")]
-        log("building")
-        measured.append(build_speed(folder, 2 if quick else 80, 1))
+        large = replace(vectors, inputs=math.ceil(megabytes * 1e6 / STORED_BYTES / vectors.block))
+        shard_size = min(64 << 20, (megabytes << 20) // 16)
+        fc.build(partial(stored, large), folder / "large", inputs=list(range(large.inputs)), shard_size=shard_size)
+        sizes = upload(direct, folder / "large", "large")
+        if HAS_LITDATA:
+            apart(epochs.write_litdata, large, folder / "litdata")
+            upload(direct, folder / "litdata", "litdata")
+        os.sync()  # so that no reader pays for these writes
+        read = Reading(proxy, large, folder / "local")
+        trials = {"first epochs": partial(first_epochs, read, quick)}
+        trials["streaming"] = partial(streaming, read, sizes, 1 if quick else 3)
+        for name, trial in trials.items():
+            with part(name):
+                new_rows, new_targets = trial()
+                rows += new_rows
+                measured += new_targets
+        shutil.rmtree(folder / "local")
+
+        compared: list[Target] = []
+        tempfile.tempdir = str(folder / "temporary")
+        with part("small caches"):
+            compared += small_caches(proxy, direct, vectors, folder, quick)
+        with part("building"):
+            compared.append(build_speed(folder, 2 if quick else 40, 1))
     print(
-        f"SeaweedFS on loopback, with {LATENCY * 1e3:.0f} ms added to each request. Samples are the vector workload's "
-        "(50 KB in 8 fields), but for the row of tiny ones (136 bytes in 2).\n"
+        f"SeaweedFS on loopback, behind a proxy that adds {LATENCY * 1e3:.0f} ms to each request. Both share the cores "
+        "with the readers, so the CPU bounds every rate. Samples are the vector workload's (50 KB in 8 fields), but "
+        "for the row of tiny ones (136 bytes in 2).\n\n"
+        f"The epochs read {sum(sizes.values()) / 1e9:.2f} GB in {len(sizes)} shards, in batches of {BATCH}, into an "
+        "empty local folder. Opening is timed, and imports are not. Each sample is decoded, and its checksum compared "
+        "with that of the original. litData stores the same samples uncompressed, in chunks of 64 MB. The last two "
+        "rows are medians of three, and the others single runs.\n"
     )
-    comparisons(measured)
-    targets(measured)
-    header = ["reader", "shuffles", "requests", "MB", "s to the first batch", "samples a second"]
-    table(header, rows, f"One shuffled epoch of {len(workload):,} samples in one process, opening included")
+    header = ["reader", "shuffles", "samples", "requests", "MB a second", "s to the first batch", "samples a second"]
+    table(header, rows, "One epoch from the bucket")
+    comparisons(compared, "Single requests, local copies and builds")
+    targets(measured + compared)
 
 
 if __name__ == "__main__":
