@@ -116,7 +116,9 @@ class ShardWriter:
             return False
         for _, name, structure, shape in self._wanted:
             column = columns.features.get(name)
-            if column is None or (structure and set(zip(column.structures, column.shapes)) != {(structure, shape)}):
+            if column is None:
+                return False
+            if structure and not column.structures.count(structure) == column.shapes.count(shape) == len(column.data):
                 return False
         return True
 

@@ -32,8 +32,8 @@ class Reordered(Exception):
 
 
 class ListingNotes(Protocol):
-    def note_size(self, size: int) -> None:
-        """Before an input's first sample, if their number shows."""
+    def note_size(self, size: int, is_list: bool = False, /) -> None:
+        """Before an input's first sample, if their number shows. To go through a list runs none of the job."""
 
     def note_row(self, key: str) -> None:
         """Before the job is given a row of a block."""
@@ -110,22 +110,22 @@ class Stages:
                 continue
             notes.note_row(row_key)
             try:
-                for key, tags, data, is_default in self._samples_of(row_key, at_hand(row), lambda _: None):
+                for key, tags, data, is_default in self._samples_of(row_key, at_hand(row), lambda *_: None):
                     yield key, brought | tags if brought else tags, data, is_default
             except Skip as skip:
                 yield "", NO_TAGS, Skipped(str(skip)), False
             except (Exception, SystemExit) as error:
                 yield row_key, NO_TAGS, Deferred.failing(error), False
 
-    def _samples_of(self, name: str, value: object, note_size: Callable[[int], None]) -> Iterator[Named]:
+    def _samples_of(self, name: str, value: object, note_size: Callable[[int, bool], None]) -> Iterator[Named]:
         found: Any = Sample(data=value) if self.function_computes else self.job.samples(value)
         if not self._is_many(found):
-            note_size(1)
+            note_size(1, False)
             yield _named(found, name, None)
             return
         if isinstance(found, Sized):
             with contextlib.suppress(Exception):  # a wrapper, such as a progress bar, may have no length to give
-                note_size(len(found))
+                note_size(len(found), type(found) in (list, tuple))
         number = -1
         is_short = len(name) < MAX_KEY // 2
         try:

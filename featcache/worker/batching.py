@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple, Protocol, Union
 
 from featcache.causes import Cause
-from featcache.format.encoding.columns import Columns, columns_of
+from featcache.format.encoding.columns import FEWEST_TOGETHER, MOST_TOGETHER, Columns, columns_of
 from featcache.format.shard_writer import Features
 from featcache.job.blocks import Deferred, all_at_hand, fresh_copies
 from featcache.job.stages import Reordered
@@ -18,7 +18,6 @@ from featcache.worker.mode import InputFailed, Surroundings
 from featcache.worker.protocol import WRITE, Stage, Work
 
 _ONLY_PRODUCER = 0  # a job with `compute_batch` has no separate features
-_FEWEST_TOGETHER, _MOST_TOGETHER = 8, 256  # samples that are recorded as columns
 _REUSED = Cause("`samples` yielded one object twice as its data, but a batch holds many. Yield a new one each time.")
 
 
@@ -56,7 +55,7 @@ class Batcher:
         if is_reused and type(sample.data).__name__ in ("dict", "list", "ndarray"):
             raise InputFailed(_REUSED)
         last = self._last
-        if last is None or last.work is not work or len(last.samples) >= _MOST_TOGETHER:
+        if last is None or last.work is not work or len(last.samples) >= MOST_TOGETHER:
             last = self._last = _Waiting(self._slot.unit, work, [])
             self._in_order.append(last)
         last.samples.append(sample)
@@ -125,7 +124,7 @@ class Batcher:
         slot.unit = unit
 
     def _record(self, waiting: _Waiting, results: list[object]) -> None:
-        if len(results) >= _FEWEST_TOGETHER and (columns := columns_of(results)):
+        if len(results) >= FEWEST_TOGETHER and (columns := columns_of(results)):
             self._recorder.add_columns(waiting.work, waiting.samples, columns)
             return
         for sample, result in zip(waiting.samples, results):

@@ -6,11 +6,12 @@ import time
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import NoReturn, Protocol
 
 from featcache.causes import Cause, cause_of
 from featcache.errors import Error, GivesMany
-from featcache.format.encoding.columns import Columns
+from featcache.format.encoding.columns import FEWEST_TOGETHER, MOST_TOGETHER, Columns, columns_of
 from featcache.format.receipt import ALL_PRODUCERS
 from featcache.format.shard_writer import Features, copied
 from featcache.job.api import Skip
@@ -86,6 +87,8 @@ class Computer:
         self._all_producers = tuple(range(len(around.stages.producers)))
         purpose = around.greeting.config.purpose
         self._is_timed = isinstance(purpose, Writing) and purpose.is_timed
+        self._may_gather = isinstance(purpose, Writing) and not purpose.is_timed and not around.stages.lists_cheaply
+        self._listing: Listing | None = None  # the present input's, unless it may be cut short
         self._visitor = Visitor(around)
         self._outbox = outbox
         self._glimpses = Glimpses()
@@ -179,7 +182,8 @@ class Computer:
     def _samples(self, work: Work, value: object, *, may_leave: bool) -> Iterator[ListedSample]:
         if self._stages.can_split:
             return self._cutter.samples(work, value, may_cut=may_leave)
-        return Listing(self._around, work, value, self._glimpses).samples()
+        self._listing = Listing(self._around, work, value, self._glimpses)
+        return self._listing.samples()
 
     def _walk(self, work: Work, value: object, *, may_leave: bool) -> None:
         slot = self._slot
@@ -189,14 +193,19 @@ class Computer:
         take = self.compute if is_plain else self._take
         sample = None
         watch = _Stopwatch(slot) if self._is_timed else None
+        gathered = self._listing if self._may_gather and is_plain and lacks_all and not work.retags else None
         for sample in samples:
             if work.retags and is_own(work, sample.position) and type(sample.data) is not Skipped:
                 self._batcher.in_turn(self._outbox.add_tags, work, sample)
             producers = self._all_producers if lacks_all else self._lacking(work, sample.position)
             if not producers:
                 continue
-            if type(sample.data) is Skipped:
-                self.leave_out(work, sample, ALL_PRODUCERS, Skip(sample.data.reason))
+            if gathered and gathered.is_list and gathered.size >= FEWEST_TOGETHER:
+                some = [sample, *islice(samples, MOST_TOGETHER - 1)]
+                self._add_together(work, some)
+                sample = some[-1]
+            elif type(sample.data) is Skipped:
+                self._skip(work, sample)
             else:
                 take(work, sample, producers)
             if watch:
@@ -209,6 +218,20 @@ class Computer:
         if work.chosen_from not in (None, last.listing if last else 0):
             raise InputFailed(_CHANGED)
         self._batcher.in_turn(self._outbox.close, work, last)
+
+    def _add_together(self, work: Work, samples: list[ListedSample]) -> None:
+        """Of a list that a function has returned. They are computed, and none of the job runs before they are added."""
+        if columns := columns_of([sample.data for sample in samples]):
+            self.add_columns(work, samples, columns)
+            return
+        for sample in samples:
+            if type(sample.data) is Skipped:
+                self._skip(work, sample)
+            else:
+                self.compute(work, sample, self._all_producers)
+
+    def _skip(self, work: Work, sample: ListedSample) -> None:
+        self.leave_out(work, sample, ALL_PRODUCERS, Skip(sample.data.reason))
 
     def _lacking(self, work: Work, position: int) -> tuple[int, ...]:
         """The producers that are to compute a sample here."""

@@ -22,12 +22,15 @@ KINDS = [
     lambda n: [n, 1 << 40],
     lambda n: [0.5] * n,
     lambda n: [True] * n,
-    lambda n: [7] * 300 * (n + 1),
+    lambda n: [7] * (130 + n),
     lambda n: "é" * n,
     lambda n: None if n % 3 else b"ab",
     lambda n: np.float32(n),
     lambda n: np.full(3, n, np.int16),
-    lambda n: np.full(2000, n, np.float32),
+    lambda n: np.full(300, n, np.float32),
+    lambda n: np.full((n, 2), n, ">i2"),
+    lambda n: np.array(n % 2 == 0),
+    lambda n: np.zeros((2,) * n, np.uint8),
     lambda n: np.arange(2 * n, dtype=np.float32).reshape(2, n).T,
 ]
 
@@ -52,6 +55,7 @@ def test_columns_give_the_files_of_single_samples(kinds, numbers, pack):
                 writer.add(flat(samples[row % len(samples)]))
             if together:
                 columns = columns_of(samples)
+                assert repr([[columns.sample(row)] for row in range(len(samples))]) == repr(list(map(flat, samples)))
                 assert writer.takes(columns)
                 writer.add_columns(columns.starting_at(1))
             else:
@@ -113,3 +117,34 @@ def test_odd_samples_among_batches_come_back_as_they_were(tmp_path):
         assert repr(found) == repr(wanted)
     shards = [sum(file.stat().st_size for file in shard.rglob("c.*")) for shard in (tmp_path / "c/shards").iterdir()]
     assert max(shards) < (2 << 20) + 2000
+
+
+def test_odd_samples_in_a_returned_list_come_back_as_they_were(tmp_path):
+    def listed(first):
+        samples = [result_of(n) for n in range(first, first + 3100)]
+        samples[700] = fc.Sample(key=f"own{first}", tags={"n": first}, data=samples[700])
+        return samples
+
+    report = fc.build(listed, tmp_path / "c", inputs=[2900, 6000], workers=1, max_failures=1, shard_size="1M")
+    assert (report.samples, report.skipped, report.failures) == (6198, 1, 1)
+    ds = fc.open(tmp_path / "c")
+    numbers = [n for n in range(2900, 9100) if n not in (6005, 8004)]
+    for row, n in enumerate(numbers):
+        first = 2900 if n < 6000 else 6000
+        assert ds.key(row) == (f"own{first}" if n == first + 700 else f"{first}/{n - first}")
+        found, wanted = ds[row], result_of(n)
+        assert found.pop("box").tolist() == wanted.pop("box").tolist()
+        assert repr(found) == repr(wanted)
+
+
+def test_lz4_takes_its_time_only_where_that_saves_bytes(tmp_path):
+    from numcodecs import blosc
+
+    dense = np.random.default_rng(0).random((300, 40), np.float32)
+    dense[:, 25:] = 0
+    sparse = np.zeros((4, 224, 224), np.float32)
+    sparse[:, 9:30, 9:30] = 1
+    fc.build(lambda _: {"dense": dense, "sparse": sparse}, tmp_path / "c", inputs=[0], workers=0)
+    for name, array, level in [("dense", dense, 5), ("sparse", sparse, 9)]:
+        (file,) = (tmp_path / "c/shards").glob(f"*/{name}/c.*")
+        assert file.read_bytes().startswith(blosc.compress(array.tobytes(), b"lz4", level, blosc.NOSHUFFLE))

@@ -15,6 +15,8 @@ from featcache.format.chunks.chunk_file import CHECKSUM, Buffer, Damage, view_of
 
 CODECS = ("lz4", "zstd", "none")
 _LEVELS = {"lz4": 9, "zstd": 3}  # at 9, lz4 halves a sparse raster, which then also decodes sooner than at 5
+_QUICK_LZ4 = 5  # on dense numbers, this level is written in two thirds of the time, and read sooner too
+_LEVEL_TRIAL = 1 << 18  # bytes of a chunk
 _SMALLEST = {"lz4": 1024, "zstd": 256}  # bytes a sample, below which the call costs more than it saves
 _Unpack = Callable[..., tuple[int, ...]]
 _sizes: _Unpack = struct.Struct("<4xI4xI").unpack_from  # of a Blosc frame: its content's, and its own
@@ -48,7 +50,7 @@ class Codec(NamedTuple):
     name: str = "none"
     shuffle: int = 0  # the element size to byte-shuffle by, or 0
 
-    def compress(self, raw: Buffer) -> bytes:
+    def compress(self, raw: Buffer, level: int = 0) -> bytes:
         """A Blosc frame. Not for the codec "none", whose chunks are stored as they are."""
         # Blosc takes the element size from the buffer.
         data = np.frombuffer(raw, np.uint8)
@@ -57,7 +59,7 @@ class Codec(NamedTuple):
             data = data.view(f"u{self.shuffle}")
         elif self.shuffle and _takes_typesize():  # a record that ends in a mask
             options["typesize"] = self.shuffle
-        level = _LEVELS[self.name]
+        level = level or _LEVELS[self.name]
         frame: bytes = blosc().compress(data, self.name.encode(), level, int(self.shuffle > 0), 0, **options)
         return frame
 
@@ -83,6 +85,16 @@ def choose(name: str, trials: Sequence[Buffer], element: int) -> Codec:
         if size < worth * best_size:
             best, best_size = codec, size
     return best
+
+
+def choose_level(codec: Codec, trials: Sequence[Buffer]) -> int:
+    """For `compress`: a quick one where that costs under a tenth more bytes, and else 0. Readers need not know it."""
+    if codec.name != "lz4":
+        return 0
+    starts = [np.frombuffer(trial, np.uint8)[:_LEVEL_TRIAL] for trial in trials]
+    quick, full = (sum(len(codec.compress(start, level)) for start in starts) for level in (_QUICK_LZ4, 0))
+    is_dense = 4 * full > sum(map(len, starts))  # for sparse data, the full level is the quicker one too
+    return _QUICK_LZ4 if is_dense and quick < 1.1 * full else 0
 
 
 def decompress(chunk: Buffer, limit: int, out: NDArray[np.generic] | None = None) -> NDArray[np.generic]:

@@ -9,7 +9,9 @@ from __future__ import annotations
 import json
 import struct
 from binascii import hexlify, unhexlify
+from collections.abc import Sequence
 from functools import lru_cache
+from math import prod
 from typing import Any, Callable
 
 import numpy as np
@@ -43,49 +45,56 @@ def _widest_first(nodes: list[Structure]) -> list[int]:
     return sorted(range(len(nodes)), key=lambda place: -DTYPES[nodes[place][1]].itemsize)
 
 
-def _make_template(structure: Structure) -> tuple[bytes, bytes, list[int]]:
-    found = leaves(structure)
-    order = _widest_first([node for _, node in found])
-    entries = []
-    taken = {"__metadata__"}
-    for place in order:
-        path, (_, dtype, rank) = found[place]
-        name = ".".join(str(step[0] if isinstance(step, tuple) else step) for step in path)
-        name = name.encode("utf-8", "backslashreplace").decode()
-        while name in taken:
-            name += f"#{place}"
-        taken.add(name)
-        code = _CODES.get(dtype) or dtype[0].upper() + str(DTYPES[dtype].itemsize * 8)
-        name = json.dumps(name).replace("%", "%%")
-        shape = ",".join(["%d"] * rank)
-        entries.append(f',{name}:{{"dtype":"{code}","shape":[{shape}],"data_offsets":[%d,%d]}}')
-    start = _START + json.dumps(json.dumps(structure, separators=(",", ":"))).encode() + _SHAPES
-    return start, ('"}' + "".join(entries) + "}").encode(), order
+class Template:
+    """How the records of one structure begin. Its arrays follow, in `order`."""
+
+    def __init__(self, structure: Structure) -> None:
+        found = leaves(structure)
+        self.order = _widest_first([node for _, node in found])
+        self._steps = [(place, DTYPES[found[place][1][1]].itemsize) for place in self.order]
+        entries = []
+        taken = {"__metadata__"}
+        for place, item_size in self._steps:
+            path, (_, dtype, rank) = found[place]
+            name = ".".join(str(step[0] if isinstance(step, tuple) else step) for step in path)
+            name = name.encode("utf-8", "backslashreplace").decode()
+            while name in taken:
+                name += f"#{place}"
+            taken.add(name)
+            code = _CODES.get(dtype) or dtype[0].upper() + str(item_size * 8)
+            name = json.dumps(name).replace("%", "%%")
+            shape = ",".join(["%d"] * rank)
+            entries.append(f',{name}:{{"dtype":"{code}","shape":[{shape}],"data_offsets":[%d,%d]}}')
+        self._start = _START + json.dumps(json.dumps(structure, separators=(",", ":"))).encode() + _SHAPES
+        self._entries = ('"}' + "".join(entries) + "}").encode()
+        self._pack_axes = struct.Struct(f">{sum(node[2] for _, node in found)}I").pack
+
+    def head(self, shapes: Sequence[tuple[int, ...]]) -> bytes:
+        """All of a record that comes before its arrays, which have these shapes in the order of the structure."""
+        axes: list[int] = []
+        numbers: list[int] = []
+        size = 0
+        for place, item_size in self._steps:
+            shape = shapes[place]
+            axes += shape
+            numbers += shape
+            numbers += (size, size := size + prod(shape) * item_size)
+        header = self._start + hexlify(self._pack_axes(*axes)) + self._entries % tuple(numbers)
+        header += b" " * (-len(header) % 8)
+        if size + len(header) > MAX_RECORD:
+            raise too_large(size + len(header))
+        return _prefix.pack(1, 8 + len(header) + size, len(header)) + header
 
 
-def head_of(structure: Structure, arrays: list[NDArray[Any]]) -> tuple[bytes, list[int]]:
-    """All of a record that comes before its arrays, and their order in it. Of the arrays, only the shapes count."""
-    start, entries, order = (_template if len(arrays) < _MANY else _long_template)(structure)
-    shapes: list[int] = []
-    numbers: list[int] = []
-    size = 0
-    for place in order:
-        array = arrays[place]
-        shape = array.shape
-        shapes += shape
-        numbers += shape
-        numbers += (size, size := size + array.nbytes)
-    header = start + hexlify(struct.pack(f">{len(shapes)}I", *shapes)) + entries % tuple(numbers)
-    header += b" " * (-len(header) % 8)
-    if size + len(header) > MAX_RECORD:
-        raise too_large(size + len(header))
-    return _prefix.pack(1, 8 + len(header) + size, len(header)) + header, order
+def template_of(structure: Structure, arrays: int) -> Template:
+    """For a structure with that many arrays."""
+    return (_template if arrays < _MANY else _long_template)(structure)
 
 
 def encode(structure: Structure, arrays: list[NDArray[Any]]) -> bytes:
     """The record, framed as a Zarr vlen-bytes chunk of one item."""
-    head, order = head_of(structure, arrays)
-    parts: list[Any] = [head, *[arrays[place] for place in order]]
+    template = template_of(structure, len(arrays))
+    parts: list[Any] = [template.head([array.shape for array in arrays]), *[arrays[place] for place in template.order]]
     return b"".join(parts)
 
 
@@ -125,8 +134,8 @@ def _make_parser(start: bytes, tensors: bool) -> Callable[[bytes, int, Buffer, i
 # Where dict keys or list lengths are data, every sample has its own structure, and these would fill the memory.
 _parser = lru_cache(256)(_make_parser)
 _long_parser = lru_cache(4)(_make_parser)
-_template = lru_cache(256)(_make_template)
-_long_template = lru_cache(4)(_make_template)
+_template = lru_cache(256)(Template)
+_long_template = lru_cache(4)(Template)
 
 
 def decode(buffer: Buffer, tensors: bool = False) -> Any:

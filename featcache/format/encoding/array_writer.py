@@ -6,12 +6,13 @@ import io
 import os
 import struct
 from collections.abc import Callable
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple, Optional
 
 import numpy as np
 
 from featcache.format.chunks.chunk_file import CHECKSUM, ENTRY, Buffer, crc32c, make_index
-from featcache.format.chunks.codec import Codec, choose
+from featcache.format.chunks.codec import Codec, choose, choose_level
 from featcache.format.chunks.values import DTYPES, Flat, Structure
 from featcache.format.encoding.columns import Columns
 from featcache.format.encoding.records import RecordEncoder, encode_features
@@ -73,7 +74,7 @@ class ArrayWriter:
     ):
         self.feature = feature
         self._records = RecordEncoder()
-        self._lengths: list[int] = []
+        self._lengths: list[int] = []  # of the chunks, without their checksums
         self.waiting: list[bytes] = []  # small chunks, which are checksummed and written together
         self._folder = folder
         self.form: tuple[Structure, tuple[int, ...]] | None = None
@@ -85,8 +86,10 @@ class ArrayWriter:
             self.form = (structure, first.shape)
             self.array = self.array._replace(kind=kind, dtype=dtype, shape=first.shape)
             element = DTYPES[dtype].itemsize
-        self.array = self.array._replace(codec=choose(codec, list(map(self._trial, trials[:8])), element))
-        self._compress = None if self.array.codec.name == "none" else self.array.codec.compress
+        chunks = list(map(self._trial, trials[:8]))
+        chosen = choose(codec, chunks, element)
+        self.array = self.array._replace(codec=chosen)
+        self._compress = None if chosen.name == "none" else partial(chosen.compress, level=choose_level(chosen, chunks))
         self.is_plain = self.array.chunk_limit < _SMALL and not self._compress  # a chunk is its array's few bytes
         os.mkdir(os.path.join(folder, name))
         self._file = _create(os.path.join(folder, self.array.file_name), number)
@@ -115,16 +118,17 @@ class ArrayWriter:
             return length + AROUND_A_CHUNK
         if self.waiting:
             self.write_waiting()
-        length = self._write(chunk) + self._write(_pack_checksum(crc32c(chunk)))
+        length = self._write(chunk)
+        self._write(_pack_checksum(crc32c(chunk)))
         self._lengths.append(length)
-        return length + ENTRY
+        return length + AROUND_A_CHUNK
 
     def add_columns(self, columns: Columns) -> int:
         """As `add` for each of the samples."""
         if self.feature is None:
             chunks = self._records.encode_columns(columns.features)
         elif self.form:
-            chunks = list(map(np.ndarray.tobytes, columns.features[self.feature].arrays))
+            chunks = columns.features[self.feature].data
         else:
             chunks = self._records.encode_columns({self.feature: columns.features[self.feature]})
         if self._compress:
@@ -139,19 +143,19 @@ class ArrayWriter:
         parts[::2] = chunks
         parts[1::2] = map(_pack_checksum, map(crc32c, chunks))
         self._write(b"".join(parts))
-        self._lengths += [len(chunk) + CHECKSUM for chunk in chunks]
+        self._lengths += map(len, chunks)
         chunks.clear()
 
     def close(self) -> Written:
         self.write_waiting()
         rows = len(self._lengths)
         with self._file:
-            self._file.write(make_index(self._lengths))
+            self._file.write(make_index(np.array(self._lengths, np.int64) + CHECKSUM))
         with open(os.path.join(self._folder, self.array.name, "zarr.json"), "wb") as file:
             file.write(self.array.metadata(rows))
         survey = self._records.survey()
         if self.form:
             structure, shape = self.form
-            survey.add(("dict", (self.feature,), (structure,)), [list(shape)], [rows])
-        size = sum(self._lengths) + rows * ENTRY + CHECKSUM
+            survey.add(("dict", (self.feature,), (structure,)), shape, [rows])
+        size = sum(self._lengths) + rows * AROUND_A_CHUNK + CHECKSUM
         return Written(self.array, size, survey.schema, survey.sizes)

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
+from itertools import accumulate, chain
+from operator import attrgetter
 from typing import Any, NamedTuple, Optional
 
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.format.chunks.values import MAX_NODES, Flat, Structure, flatten, numbers_of
+from featcache.format.chunks.values import DTYPES, MAX_NODES, Flat, Structure, flatten, numbers_of
 
-_MAX_BYTES = 8 << 20  # of all columns, which are copied more than once. Larger samples have nothing to gain.
+Shape = tuple[int, ...]
+shape_of: Callable[[NDArray[Any]], Shape] = attrgetter("shape")
+
+FEWEST_TOGETHER, MOST_TOGETHER = 8, 256  # samples that are worth making columns of
+_MAX_BYTES = 8 << 10  # of the average sample. Columns are copied more than once, so larger samples gain nothing.
 _EMPTY_LIST = ("list", ())
-_NO_ARRAY = np.zeros(0, np.uint8)
 
 
 class FlatColumn(NamedTuple):
     """One feature of each sample, as `flatten` gives it. Each is one array, of the same dtype, or has none."""
 
     structures: list[Structure]
-    shapes: list[Optional[tuple[int, ...]]]  # None where there is no array
-    arrays: list[NDArray[Any]]  # an empty one there
+    shapes: list[Optional[Shape]]  # None where there is no array
+    data: list[bytes]  # each array's, in C order
 
     def flat(self, row: int) -> Flat:
-        return self.structures[row], [] if self.shapes[row] is None else [self.arrays[row]]
+        structure, shape = self.structures[row], self.shapes[row]
+        return structure, [] if shape is None else [np.ndarray(shape, DTYPES[structure[1]], self.data[row])]
 
 
 class Columns(NamedTuple):
@@ -37,8 +42,8 @@ class Columns(NamedTuple):
     def starting_at(self, row: int) -> Columns:
         """Its `size` stays that of all."""
         rest = {
-            name: FlatColumn(structures[row:], shapes[row:], arrays[row:])
-            for name, (structures, shapes, arrays) in self.features.items()
+            name: FlatColumn(structures[row:], shapes[row:], data[row:])
+            for name, (structures, shapes, data) in self.features.items()
         }
         return Columns(rest, self.size)
 
@@ -50,7 +55,7 @@ def columns_of(results: Sequence[Any]) -> Columns | None:
     features = {}
     size = 0
     for name, values in zip(names.pop(), zip(*map(dict.values, results))):
-        found = _column(values, _MAX_BYTES - size) if type(name) is str else None
+        found = _column(values, _MAX_BYTES * len(results) - size) if type(name) is str else None
         if found is None:
             return None
         features[name] = found[0]
@@ -63,13 +68,29 @@ def _column(values: Sequence[Any], room: int) -> tuple[FlatColumn, int] | None:
     kinds = set(map(type, values))
     if kinds == {list}:
         return _lists(values, room)
+    if kinds == {np.ndarray}:
+        return _arrays(values, room)
     if kinds in ({int}, {float}, {bool}) and (numbers := numbers_of(list(values))) is not None:
         structure = (kinds.pop().__name__, numbers.dtype.name, 0)
-        scalars = [numbers[row, ...] for row in range(len(values))]
+        scalars = numbers.view(f"V{numbers.itemsize}").tolist()
         return FlatColumn([structure] * len(values), [()] * len(values), scalars), numbers.nbytes
     if all(issubclass(kind, (np.ndarray, np.generic, str, bytes, int, float, type(None))) for kind in kinds):
         return _one_by_one(values, room)
     return None
+
+
+def _arrays(arrays: Sequence[NDArray[Any]], room: int) -> tuple[FlatColumn, int] | None:
+    sizes = list(map(attrgetter("nbytes"), arrays))
+    if sum(sizes) > room:
+        return None
+    dtype = arrays[0].dtype
+    shapes = list(map(shape_of, arrays))
+    is_plain = dtype.isnative and dtype.kind in "biuf" and dtype.name in DTYPES
+    is_alike = list(map(attrgetter("dtype"), arrays)).count(dtype) == len(arrays) and len(set(map(len, shapes))) == 1
+    if not (is_plain and is_alike) or (0 in sizes and max(chain.from_iterable(shapes)) > _MAX_BYTES):
+        return _one_by_one(arrays, room)
+    structure = ("array", dtype.name, len(shapes[0]))
+    return FlatColumn([structure] * len(arrays), [*shapes], list(map(np.ndarray.tobytes, arrays))), sum(sizes)
 
 
 def _lists(lists: Sequence[list[object]], room: int) -> tuple[FlatColumn, int] | None:
@@ -83,11 +104,12 @@ def _lists(lists: Sequence[list[object]], room: int) -> tuple[FlatColumn, int] |
     if numbers is None:
         return None
     structure = ("numbers", numbers.dtype.name, 1)
-    ends = list(accumulate(lengths))
+    data = numbers.tobytes()
+    ends = list(accumulate([length * numbers.itemsize for length in lengths]))
     column = FlatColumn(
         [structure if length else _EMPTY_LIST for length in lengths],
         [(length,) if length else None for length in lengths],
-        [numbers[start:end] for start, end in zip([0, *ends], ends)],
+        [data[start:end] for start, end in zip([0, *ends], ends)],
     )
     return column, numbers.nbytes
 
@@ -100,12 +122,11 @@ def _one_by_one(values: Sequence[object], room: int) -> tuple[FlatColumn, int] |
             structure, arrays = flatten(value, "")
         except Exception:  # it is met again, and blamed on its sample
             return None
-        array = arrays[0] if arrays else _NO_ARRAY
-        size += array.nbytes
+        size += arrays[0].nbytes if arrays else 0
         if size > room or len(arrays) > 1:
             return None
         column.structures.append(structure)
-        column.shapes.append(array.shape if arrays else None)
-        column.arrays.append(array)
+        column.shapes.append(arrays[0].shape if arrays else None)
+        column.data.append(arrays[0].tobytes() if arrays else b"")
     leaves = set(column.structures) - {("none",)}
     return (column, size) if len({leaf[1] for leaf in leaves}) <= 1 else None

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
-from itertools import repeat
+from itertools import chain
 from typing import Any
 
 from numpy.typing import NDArray
 
 from featcache.format.chunks import record
 from featcache.format.chunks.values import DTYPES, Flat, Structure
-from featcache.format.encoding.columns import FlatColumn
+from featcache.format.encoding.columns import FlatColumn, Shape, shape_of
 from featcache.format.encoding.survey import Survey
 
-_KEPT_BYTES = 1 << 18  # of heads
+_KEPT_BYTES = 1 << 18  # of heads, for each of up to four features
+_Shapes = tuple[Shape, ...]
 
 
 def _as_one(features: Mapping[str, Flat]) -> Flat:
-    structure = ("dict", tuple(features), tuple([inner for inner, _ in features.values()]))
-    return structure, [array for _, own in features.values() for array in own]
+    structures = []
+    arrays: list[NDArray[Any]] = []
+    for structure, own in features.values():
+        structures.append(structure)
+        arrays += own
+    return ("dict", tuple(features), tuple(structures)), arrays
 
 
 def encode_features(features: Mapping[str, Flat]) -> bytes:
@@ -26,70 +32,64 @@ def encode_features(features: Mapping[str, Flat]) -> bytes:
     return record.encode(*_as_one(features))
 
 
-class _Head:
-    """How the records of one structure, with arrays of the same shapes, begin."""
+class _Alike:
+    """The records of one structure, by their arrays' shapes."""
 
-    __slots__ = ("axes", "data", "order", "structure", "uses")
+    __slots__ = ("heads", "template", "uses")
 
-    def __init__(self, features: Mapping[str, Flat]) -> None:
-        self.structure, arrays = _as_one(features)
-        self.data, self.order = record.head_of(self.structure, arrays)
-        self.axes = [axis for array in arrays for axis in array.shape]
-        self.uses = 0
+    def __init__(self, template: record.Template) -> None:
+        self.template = template
+        self.heads: dict[_Shapes, bytes] = {}
+        self.uses: dict[_Shapes, int] = {}
 
 
 class RecordEncoder:
     def __init__(self) -> None:
         self._survey = Survey()
-        self._heads: dict[tuple[object, ...], _Head] = {}  # by each feature's name, structure and shapes
+        self._alike: dict[Structure, _Alike] = {}
         self._size = 0
 
     def encode(self, features: Mapping[str, Flat]) -> bytes:
-        if self._size > _KEPT_BYTES:
-            self.survey()
-        form: list[object] = []
-        arrays: list[NDArray[Any]] = []
-        for name, (structure, own) in features.items():
-            form += (name, structure)
-            arrays += own
-            for array in own:
-                form.append(array.shape)
-        key = tuple(form)
-        head = self._heads.get(key) or self._new_head(key, features)
-        head.uses += 1
-        parts: list[Any] = [head.data]
-        for place in head.order:
+        structure, arrays = _as_one(features)
+        head, order = self._head(structure, tuple(map(shape_of, arrays)), 1)
+        parts: list[Any] = [head]
+        for place in order:
             parts.append(arrays[place])
         return b"".join(parts)
 
     def encode_columns(self, columns: Mapping[str, FlatColumn]) -> list[bytes]:
         """What `encode` gives for each row."""
-        if self._size > _KEPT_BYTES:
-            self.survey()
-        forms = [part for name, column in columns.items() for part in (repeat(name), column.structures, column.shapes)]
-        heads = []
-        for row, key in enumerate(zip(*forms)):
-            head = self._heads.get(key)
-            if head is None:
-                head = self._new_head(key, {name: column.flat(row) for name, column in columns.items()})
-            head.uses += 1
-            heads.append(head.data)
-        in_order = sorted(columns.values(), key=_item_size, reverse=True)  # as in `record.head_of`
-        return list(map(b"".join, zip(heads, *(column.arrays for column in in_order))))
+        structures = zip(*(column.structures for column in columns.values()))
+        rows = list(zip(structures, zip(*(column.shapes for column in columns.values()))))
+        heads = {}
+        for row, uses in Counter(rows).items():
+            shapes = tuple([shape for shape in row[1] if shape is not None])
+            heads[row], _ = self._head(("dict", tuple(columns), row[0]), shapes, uses)
+        in_order = sorted(columns.values(), key=_item_size, reverse=True)  # as in `record.Template`
+        return list(map(b"".join, zip(map(heads.__getitem__, rows), *(column.data for column in in_order))))
 
-    def _new_head(self, key: tuple[object, ...], features: Mapping[str, Flat]) -> _Head:
-        head = self._heads[key] = _Head(features)
-        self._size += len(head.data)
-        return head
+    def _head(self, structure: Structure, shapes: _Shapes, uses: int) -> tuple[bytes, list[int]]:
+        """For so many records, with the order of their arrays."""
+        alike = self._alike.get(structure)
+        if alike is None:
+            alike = self._alike[structure] = _Alike(record.template_of(structure, len(shapes)))
+        head = alike.heads.get(shapes)
+        if head is None:
+            head = alike.heads[shapes] = alike.template.head(shapes)
+            alike.uses[shapes] = uses
+            self._size += len(head)
+            if self._size > _KEPT_BYTES * (min(len(structure[1]), 4) or 1):
+                self.survey()
+        else:
+            alike.uses[shapes] += uses
+        return head, alike.template.order
 
     def survey(self) -> Survey:
         """Of all records so far."""
-        alike: dict[Structure, list[_Head]] = {}
-        for head in self._heads.values():
-            alike.setdefault(head.structure, []).append(head)
-        for structure, heads in alike.items():
-            self._survey.add(structure, [head.axes for head in heads], [head.uses for head in heads])
-        self._heads.clear()
+        for structure, alike in self._alike.items():
+            axes = chain.from_iterable(chain.from_iterable(alike.uses))
+            self._survey.add(structure, axes, list(alike.uses.values()))
+        self._alike.clear()
         self._size = 0
         return self._survey
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 import numpy as np
@@ -39,9 +39,9 @@ class Survey:
         self.schema: Schema = {}
         self.sizes: dict[str, int] = {}
 
-    def add(self, structure: Structure, shapes: list[list[int]], counts: list[int]) -> None:
+    def add(self, structure: Structure, shapes: Iterable[int], counts: list[int]) -> None:
         """Take in values of one structure, a dict of features: their arrays' shapes end to end, each so many times."""
-        axes = np.array(shapes, np.int64).reshape(len(shapes), len(shapes[0]))
+        axes = np.fromiter(shapes, np.int64).reshape(len(counts), -1)
         weights = np.array(counts, np.int64)
         at = 0
         lists = dict(_number_lists(structure))
