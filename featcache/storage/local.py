@@ -22,6 +22,7 @@ TEMPORARY = ".tmp-"  # begins the name of a file that is not yet in its place
 OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _IN_USE = (errno.EPERM, errno.ESTALE)  # from mountpoint-s3 and gcsfuse, for a file that is being replaced
+_WORTH_A_SYNC = 4 << 20  # bytes
 _UPLOADS = 4  # at once; each takes the mount's memory
 
 
@@ -163,6 +164,13 @@ class LocalStore(Store):
             staged = self._temporary(path)
             os.mkdir(staged)
         return staged
+
+    def sync_early(self, staged: str) -> None:
+        if os.path.basename(staged).startswith(TEMPORARY) and not self._is_unlike_a_disk:
+            with writing(staged):
+                for file in Path(staged).rglob("*"):
+                    if file.stat().st_size > _WORTH_A_SYNC:
+                        _sync(str(file))
 
     def publish(self, staged: str, path: str, *, durable: bool = True) -> None:
         target = self.where(path)

@@ -70,6 +70,9 @@ class Store(ABC):
     def stage(self, path: str, scratch: str) -> str:
         """A new local folder to fill, which `publish` then makes the folder `path`. It may lie below `scratch`."""
 
+    def sync_early(self, staged: str) -> None:  # noqa: B027
+        """Where `publish` would wait for a disk, have it take the large files of a staged folder as they are so far."""
+
     @abstractmethod
     def publish(self, staged: str, path: str, *, durable: bool = True) -> None:
         """Put the files of a staged folder below `path`, replacing any of the same names.

@@ -34,7 +34,7 @@ class MemoryGuard:
         self._most = limits.most_memory
         self._notices = notices
         self._stop = stop
-        self._meter = Meter(whole=pool.owns_process)
+        self._meter = Meter(whole=pool.owns_process, cap=limits.memory)
         self._oversized = 0  # workers that passed the cap alone
         self._has_fitted = False  # whether any sample has
         self._is_hopeless = False

@@ -13,6 +13,7 @@ from featcache.pool.memory import pages
 from featcache.pool.memory.subprocesses import Subprocesses
 
 _DUTY = 0.02  # of the supervisor's time goes to exact readings, which walk page tables
+_CALM_PAUSE = 1.0  # seconds between two of them, while all would fit twice even if nothing were shared
 
 
 class _Reading:
@@ -64,11 +65,13 @@ class _SubprocessReading(_Reading):
 class Meter:
     """Where the build is a call in a larger program, only what that program gains from here on is counted."""
 
-    def __init__(self, *, whole: bool) -> None:
+    def __init__(self, *, whole: bool, cap: int = 0) -> None:
+        self._cap = cap
         self.subprocesses = Subprocesses()
         self._caller = None if whole else pages.held(os.getpid())
         self._readings: dict[int, _Reading] = {}
         self._next_exact = 0.0
+        self._last_exact = 0.0
 
     def measure(
         self, server: int, workers: Collection[int], exactly: Collection[int] = ()
@@ -99,7 +102,9 @@ class Meter:
     def _read(self, readings: list[_Reading], exactly: Collection[int]) -> None:
         """Besides those asked for, one at a time is read exactly, in turn."""
         started = time.monotonic()
-        due = min(readings, key=lambda reading: reading.exact_at, default=None) if started >= self._next_exact else None
+        is_calm = 2 * sum(reading.held for reading in readings) < self._cap
+        is_due = started >= max(self._next_exact, self._last_exact + _CALM_PAUSE * is_calm)
+        due = min(readings, key=lambda reading: reading.exact_at, default=None) if is_due else None
         self._readings = {}
         for reading in readings:
             before = time.thread_time() if reading is due else 0
@@ -107,4 +112,5 @@ class Meter:
                 reading.read(exactly=reading is due or reading.pid in exactly)
                 self._readings[reading.pid] = reading
             if reading is due:
+                self._last_exact = started
                 self._next_exact = started + (time.thread_time() - before) / _DUTY

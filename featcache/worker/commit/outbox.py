@@ -22,6 +22,7 @@ from featcache.format.receipt import ALL_PRODUCERS, LISTING, Entry, Outcome, Rec
 from featcache.format.shard_writer import Features, LayoutHints, ShardWriter
 from featcache.job.blocks import Tags
 from featcache.storage.local import explain, writing
+from featcache.worker.commit.early_sync import EarlySync
 from featcache.worker.commit.journal import MAX_BYTES, Journal, Step
 from featcache.worker.listing import ListedSample, public_tags
 from featcache.worker.mode import Surroundings
@@ -36,6 +37,7 @@ _HEAD_BYTES = 128  # about what a record takes for each of its features, beside 
 class _Shard:
     id: str
     writer: Optional[ShardWriter]  # None for rows that are only tags
+    sync: Optional[EarlySync] = None  # likewise
     keys: list[str] = field(default_factory=list)
     tags: list[Tags] = field(default_factory=list)
     entries: list[int] = field(default_factory=list)  # for each of its receipt's spans
@@ -162,6 +164,8 @@ class Outbox:
             is_full = writer.size >= self._shard_size or len(shard.keys) >= MAX_ROWS
             if is_full or (self._journal.size >= MAX_BYTES and self._around.slot.careful):
                 self.commit()
+            elif shard.sync and writer.size >= shard.sync.due:
+                shard.sync.start(writer.size)
 
     def add_columns(self, work: Work, samples: Sequence[ListedSample], columns: Columns) -> None:
         """As `add` for each of some samples of a job with one producer, but all at once as soon as a shard allows."""
@@ -176,6 +180,8 @@ class Outbox:
                     except OSError as error:
                         self._abort(error)
                     shard.add_rows(self._next.reach(work, samples[-1]), samples[row:])
+                    if shard.sync and writer.size >= shard.sync.due:
+                        shard.sync.start(writer.size)
                     return
                 self.add(work, sample, _ONE_PRODUCER, [columns.sample(row)])
 
@@ -211,7 +217,7 @@ class Outbox:
         if self._journal.is_kept:
             self._journal.note(Step.STAGED, details=folder)
         writer = ShardWriter(folder, [self._hints[producer] for producer in producers], self._target.codec)
-        shard = self._next.shards[producers] = _Shard(name, writer)
+        shard = self._next.shards[producers] = _Shard(name, writer, EarlySync(self._store, folder))
         return shard, writer
 
     def _check_mount(self) -> None:
@@ -312,6 +318,8 @@ class Outbox:
         return receipt
 
     def _write_shard(self, shard: _Shard, receipt: Receipt) -> None:
+        if shard.sync:
+            shard.sync.finish()
         if shard.writer:
             with writing(os.path.dirname(shard.writer.folder)):
                 receipt.arrays = shard.writer.close()
