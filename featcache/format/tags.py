@@ -88,7 +88,13 @@ def _plain(name: str, value: Any) -> Tag:
 
 
 def hash_keys(keys: Iterable[str]) -> NDArray[np.uint64]:
-    return np.frombuffer(b"".join([blake2b(utf8(key), digest_size=8).digest() for key in keys]), "<u8")
+    begin = blake2b(digest_size=8).copy  # to make each anew takes twice as long
+    digests = []
+    for key in keys:
+        hasher = begin()
+        hasher.update(utf8(key))
+        digests.append(hasher.digest())
+    return np.frombuffer(b"".join(digests), "<u8")
 
 
 def pack_tags(rows: Sequence[Mapping[str, Tag]]) -> tuple[dict[str, str], dict[str, TagColumn]]:

@@ -21,7 +21,7 @@ from featcache.worker.glimpse import Glimpses
 from featcache.worker.listing import Enough, ListedSample, Listing, Relisted, Retagged
 from featcache.worker.mode import InputFailed, Surroundings, Visitor
 from featcache.worker.parts import Cutter, Todo
-from featcache.worker.protocol import COMPUTE, WRITE, Bounds, Checkpoint, Order, Slot, Work, Writing
+from featcache.worker.protocol import COMPUTE, LIST, WRITE, Bounds, Checkpoint, Order, Slot, Work, Writing
 from featcache.worker.traces import kept_state
 
 _CHANGED = Cause(
@@ -220,11 +220,14 @@ class Computer:
         self._batcher.in_turn(self._outbox.close, work, last)
 
     def _add_together(self, work: Work, samples: list[ListedSample]) -> None:
-        """Of a list that a function has returned. They are computed, and none of the job runs before they are added."""
+        """Of a list that a function has returned. So no buffer of theirs is filled again before they are added."""
         if columns := columns_of([sample.data for sample in samples]):
             self.add_columns(work, samples, columns)
             return
         for sample in samples:
+            self._slot.stage = LIST  # a value may be made only as it is flattened, as an image is decoded
+            self._slot.position = sample.position
+            self._slot.step += 1
             if type(sample.data) is Skipped:
                 self._skip(work, sample)
             else:

@@ -13,6 +13,7 @@ from featcache.errors import StorageError
 SIZE = 4 << 20
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # the commit's SystemExit
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_shard_is_synced_before_its_end_and_a_fault_then_is_not_lost(tmp_path, monkeypatch, fails):
     synced = threading.Event()
