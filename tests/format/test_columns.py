@@ -142,11 +142,11 @@ def test_lz4_takes_its_time_only_where_that_saves_bytes(tmp_path):
     from numcodecs import blosc
 
     dense = np.random.default_rng(0).random((300, 40), np.float32)
-    dense[:, 25:] = 0
+    dense[200:] = 0
     sparse = np.zeros((4, 224, 224), np.float32)
     sparse[:, 9:30, 9:30] = 1
     fc.build(lambda _: {"dense": dense, "sparse": sparse}, tmp_path / "c", inputs=[0], workers=0)
-    for name, array, level in [("dense", dense, 5), ("sparse", sparse, 9)]:
+    for name, array, level in [("dense", dense, 1), ("sparse", sparse, 9)]:
         (file,) = (tmp_path / "c/shards").glob(f"*/{name}/c.*")
         assert file.read_bytes().startswith(blosc.compress(array.tobytes(), b"lz4", level, blosc.NOSHUFFLE))
 

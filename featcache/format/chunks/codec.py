@@ -15,7 +15,8 @@ from featcache.format.chunks.chunk_file import CHECKSUM, Buffer, Damage, view_of
 
 CODECS = ("lz4", "zstd", "none")
 _LEVELS = {"lz4": 9, "zstd": 3}  # at 9, lz4 halves a sparse raster, which then also decodes sooner than at 5
-_QUICK_LZ4 = 5  # on dense numbers, this level is written in two thirds of the time, and read sooner too
+# Levels at which dense numbers are written and read sooner, each with the growth in bytes that it may cost.
+_QUICK_LZ4 = {1: 1.05, 6: 1.1}
 _LEVEL_TRIAL = 1 << 18  # bytes of a chunk
 _SMALLEST = {"lz4": 1024, "zstd": 256}  # bytes a sample, below which the call costs more than it saves
 _Unpack = Callable[..., tuple[int, ...]]
@@ -88,13 +89,18 @@ def choose(name: str, trials: Sequence[Buffer], element: int) -> Codec:
 
 
 def choose_level(codec: Codec, trials: Sequence[Buffer]) -> int:
-    """For `compress`: a quick one where that costs under a tenth more bytes, and else 0. Readers need not know it."""
+    """For `compress`: the quickest that costs few more bytes than the full one, which is 0. Readers need not know."""
     if codec.name != "lz4":
         return 0
     starts = [np.frombuffer(trial, np.uint8)[:_LEVEL_TRIAL] for trial in trials]
-    quick, full = (sum(len(codec.compress(start, level)) for start in starts) for level in (_QUICK_LZ4, 0))
-    is_dense = 4 * full > sum(map(len, starts))  # for sparse data, the full level is the quicker one too
-    return _QUICK_LZ4 if is_dense and quick < 1.1 * full else 0
+
+    def size_at(level: int) -> int:
+        return sum(len(codec.compress(start, level)) for start in starts)
+
+    full = size_at(0)
+    if 4 * full < sum(map(len, starts)):  # for sparse data, the full level is the quickest too
+        return 0
+    return next((level for level, growth in _QUICK_LZ4.items() if size_at(level) < growth * full), 0)
 
 
 def decompress(chunk: Buffer, limit: int, out: NDArray[np.generic] | None = None) -> NDArray[np.generic]:
