@@ -126,8 +126,8 @@ class Featcache(Adapter):
     def build(self) -> None:
         workload = self.workload
 
-        def samples(number: int) -> Iterator[Sample]:
-            yield from workload.read(number)
+        def samples(number: int) -> list[Sample]:
+            return workload.read(number)  # a block at once, as HF's batched `map` has it
 
         self.load().build(samples, self.folder, inputs=list(range(workload.inputs)), workers=2, **dict(self.options))
 
