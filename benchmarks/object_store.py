@@ -195,7 +195,7 @@ def first_epochs(read: Reading, quick: bool) -> tuple[list[list[object]], list[T
     if not HAS_LITDATA:
         log("Skipped: litData is not installed. `make bench` installs it.")
         return rows, measured
-    theirs = {setting: read(epochs.litdata, *setting) for setting in ((0, 2), (0, 8), (2, 4))}
+    theirs = {setting: read(epochs.litdata, *setting) for setting in ((0, 8), (2, 4))}
     for (workers, ahead), run in theirs.items():
         rows.append(run.row(f"litData, {workers} workers, `max_pre_download={ahead}`", "chunks, and within each"))
     base, took = min(run.epoch.seconds for run in theirs.values()), best.epoch.seconds
@@ -279,7 +279,7 @@ def main() -> None:
         with part("small caches"):
             compared += small_caches(proxy, direct, vectors, folder, quick)
         with part("building"):
-            compared.append(build_speed(folder, 2 if quick else 40, 1))
+            compared.append(build_speed(folder, 2 if quick else 60, 1))
     print(
         f"SeaweedFS on loopback, behind a proxy that adds {LATENCY * 1e3:.0f} ms to each request. Both share the cores "
         "with the readers, so the CPU bounds every rate. Samples are the vector workload's (50 KB in 8 fields), but "
