@@ -62,6 +62,5 @@ bench: .venv-peers/peers .venv-l5kit/l5kit
 
 # l5kit needs numpy 1.23, and so Python 3.11 at most. Without it, its benchmark names another baseline.
 .venv-l5kit/l5kit: benchmarks/requirements-l5kit.txt
-	$(PYTHON) -m venv .venv-l5kit
-	.venv-l5kit/bin/python -m pip install -q --no-deps l5kit==1.5.0
-	.venv-l5kit/bin/python -m pip install -q --no-warn-conflicts -r $< && touch $@ || rm -rf .venv-l5kit
+	$(PYTHON) -m venv .venv-l5kit && .venv-l5kit/bin/python -m pip install -q --no-deps l5kit==1.5.0 \
+		&& .venv-l5kit/bin/python -m pip install -q --no-warn-conflicts -r $< && touch $@ || rm -rf .venv-l5kit

@@ -94,7 +94,7 @@ class Trials:
     def steady_batches(self, seconds: float, at_least: int) -> float:
         """Take so many batches, and more until the time is over. Those that were made in advance do not count."""
         field = next(iter(self.adapter.workload.fields))
-        for _ in islice(self.batches, self.ahead + 2 if self.ahead else 0):
+        for _ in islice(self.batches, self.ahead + 2):
             pass
         start, samples = time.perf_counter(), 0
         while samples < at_least * BATCH or time.perf_counter() - start < seconds:

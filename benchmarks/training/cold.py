@@ -74,9 +74,9 @@ def show(plan: Plan, places: dict[str, Place]) -> None:
     print(
         f"Each library holds {len(plan.workload):,} vector samples ({plan.workload.gigabytes:.1f} GB), whose files are "
         f"evicted before every round. A round times {plan.batches} batches, or {STREAMED * plan.batches} where the "
-        f"shuffle is by chunk, after the loader's first few. Figures are medians of {plan.rounds} rounds. When a fully "
-        f"shuffled round ended, at most {max(place.in_memory for place in places.values()):.0%} of its files were in "
-        "memory.\n"
+        f"shuffle is by chunk, after the loader's first few. The disk has the median of {plan.rounds} rounds, and the "
+        "mount one round. When a fully shuffled round ended, at most "
+        f"{max(place.in_memory for place in places.values()):.0%} of its files were in memory.\n"
     )
 
 
@@ -106,7 +106,7 @@ def main() -> None:
         if can_mount:
             mount.mkdir()
             with part("the slow mount"), slow_mount(stores, mount, LATENCY):
-                places[f"mount with {LATENCY * 1e3:g} ms added"] = measure(hosts, plan, mount)
+                places[f"mount with {LATENCY * 1e3:g} ms added"] = measure(hosts, plan._replace(rounds=1), mount)
     show(plan, places)
     targets(row for name, place in places.items() for row in judge(name, place))
 

@@ -17,8 +17,9 @@ from tests.storage import servers
 
 LATENCY = 0.02
 WARM, COLD, S3 = "warm: in the page cache", "cold: on the disk", f"on S3, {LATENCY * 1e3:.0f} ms away"
-# With no workers, nothing is read during the step. Waiting for a bucket needs no core, so more workers may help there.
-WORKERS = {WARM: (1, 2), COLD: (1, 2), S3: (2, 4)}
+# Waiting for a bucket needs no core, so more workers than cores may help there.
+WORKERS = {WARM: (0, 2), COLD: (0, 2), S3: (0, 2, 4)}
+QUICK = {WARM: (0,), COLD: (2,), S3: (0, 2)}
 
 
 def url_of(adapter: Adapter) -> str:
@@ -28,7 +29,7 @@ def url_of(adapter: Adapter) -> str:
 def upload(adapter: Adapter, endpoint: str) -> None:
     client = servers.s3_client(endpoint)
     for path in pages.files(adapter.folder):
-        client.upload_file(str(path), "bucket", path.relative_to(adapter.folder.parent).as_posix())
+        client.put_object(Bucket="bucket", Key=str(path.relative_to(adapter.folder.parent)), Body=path.read_bytes())
 
 
 def best_epoch(adapter: Adapter, place: str, counts: tuple[int, ...], local: Path) -> tuple[int, Epoch]:
@@ -70,7 +71,7 @@ def main() -> None:
                     proxy.set(latency=LATENCY)
                 for adapter in adapters:
                     with contextlib.suppress(ValueError):  # Every epoch has failed, and has said so.
-                        workers, epoch = best_epoch(adapter, place, counts[-1:] if quick else counts, folder / "local")
+                        workers, epoch = best_epoch(adapter, place, QUICK[place] if quick else counts, folder / "local")
                         cells[adapter, place] = f"**{epoch.share:.1%}** ({epoch.first:.2f} s, {workers})"
     rows = ([adapter.name, *(cells.get((adapter, place)) for place in WORKERS)] for adapter in adapters)
     table(["**time spent waiting** (first batch, workers)", *WORKERS], rows)
@@ -78,7 +79,7 @@ def main() -> None:
         f"One shuffled epoch of {len(workload):,} vector samples ({workload.gigabytes:.1f} GB), in batches of {BATCH}. "
         f"A step sleeps {STEP * 1e3:.0f} ms, so the loop asks for {BATCH / STEP:,.0f} samples a second. The share "
         "counts from the first batch on; the time to that batch includes opening, but no imports. Each library ran "
-        "once with each of two worker counts (1 and 2, or on S3 2 and 4), and the shorter epoch is shown.\n"
+        "once with no workers, once with 2 and, on S3, once with 4. The shortest epoch is shown.\n"
     )
 
 
