@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from featcache.dataset.reader import Column, Reader, Sample
+from featcache.dataset.gathering import Column, Gathering, Sample
+from featcache.dataset.reader import Reader
 from featcache.dataset.rows import Rows, as_array
 from featcache.dataset.source import Source, end_to_end, take
 from featcache.errors import UsageError
@@ -180,14 +181,18 @@ class Chain:
                 samples[place] = sample if transform is None else transform(sample)
         return samples
 
-    def read_into(self, rows: Ints, columns: dict[str, Column], places: Ints) -> list[str]:
+    def read_columns(self, rows: Ints, batch: Gathering) -> dict[str, Column]:
+        """The features that all these rows have, and the tags that come inside samples."""
+        self.read_into(rows, batch, np.arange(len(rows)))
+        columns = batch.finish(self.features)
+        for name, tag in self.inside_columns.items():
+            columns[name] = batch.column_of(name, [tag[row].as_py() for row in rows.tolist()])
+        return columns
+
+    def read_into(self, rows: Ints, batch: Gathering, places: Ints) -> None:
         """As `Reader.read_into`: the features, without any transform."""
-        own_columns = {name: columns[name] for name in self.features}
-        return [
-            name
-            for (reader, _, _), own_places, own in self.by_segment(rows)
-            for name in reader.read_into(own, own_columns, places[own_places].tolist())
-        ]
+        for (reader, _, _), own_places, own in self.by_segment(rows):
+            reader.read_into(own, batch, places[own_places].tolist())
 
     def _tags_at(self, row: int) -> Sample:
         return {name: column[row].as_py() for name, column in self.inside_columns.items()}

@@ -13,16 +13,18 @@ from typing import TYPE_CHECKING, Any, Callable, overload
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from featcache.dataset import rows as view_rows
 from featcache.dataset.chain import Chain, Restorer, Segment, Transform
-from featcache.dataset.reader import Column, Reader
+from featcache.dataset.gathering import Column, Empty, Gathering, stacking_features
+from featcache.dataset.reader import Reader
 from featcache.dataset.rows import Rows
 from featcache.dataset.shared import Shared, spawning
 from featcache.dataset.source import open_newest
 from featcache.errors import UsageError
 from featcache.format import document, schema
+from featcache.format.chunks.record_batch import Scratch
 from featcache.format.schema import Schema
 from featcache.format.tags import KEY_HASH
 from featcache.storage import open_store
@@ -245,24 +247,20 @@ class Dataset:
             raise UsageError(f"There is no tag {name!r}. There are: {show_some(self._chain.column_names, limit=50)}.")
         return self._column(name, dictionary=True)
 
-    def columns(
-        self, indices: Sequence[int], *, empty: Callable[[tuple[int, ...], DTypeLike], NDArray[Any]] = np.empty
-    ) -> dict[str, Any]:
+    def columns(self, indices: Sequence[int], *, empty: Empty = np.empty) -> dict[str, Any]:
         """A batch by feature, without the transform.
 
         A feature of one fixed shape is decoded straight into one `empty((n, *shape), dtype)`. Any other is a list.
         """
-        count = len(indices)
-        stacks = {name: empty((count, *shape), dtype) for name, (shape, dtype) in self._fixed.items()}
-        columns: dict[str, Column] = {
-            name: stacks[name] if name in stacks else [None] * count for name in (*self.features, *self._chain.inside)
-        }
+        return self._gather(indices, empty, None)
+
+    def _gather(self, indices: Sequence[int], empty: Empty, scratch: Scratch | None) -> dict[str, Column]:
         rows = self._resolve(indices)
-        for name in self._chain.read_into(rows, columns, np.arange(count)):
+        batch = Gathering(len(rows), self._fixed, empty, scratch)
+        columns = self._chain.read_columns(rows, batch)
+        for name in (name for name in self._chain.features if name not in columns):
             place = next(place for place, one in enumerate(self._chain.plain().read_many(rows)) if name not in one)
             raise UsageError(f"Sample {indices[place]!r} has no {name!r}. Leave it out with features=[...].")
-        for name, column in self._chain.inside_columns.items():
-            columns[name][:] = [column[row].as_py() for row in rows.tolist()]
         return columns
 
     def locate(self, indices: Sequence[int] | NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -378,11 +376,7 @@ class Dataset:
 
     @cached_property
     def _fixed(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        return {
-            path[0]: (leaf.low, leaf.dtype)
-            for path, leaf in self.schema.items()
-            if len(path) == 1 and leaf.low is not None and leaf.stacks
-        }
+        return stacking_features(self.schema)
 
     def _column(self, name: str, *, dictionary: bool) -> pa.ChunkedArray:
         rows = None if self._is_whole else view_rows.as_array(self._rows)

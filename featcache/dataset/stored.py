@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -38,6 +38,14 @@ def sources(dataset: Dataset) -> list[Source]:
         return chain.sources
     found = (each.reader.source for each in chain.stored(view_rows.as_array(dataset._rows)) if each.reader.features)
     return list(dict.fromkeys(found))
+
+
+def expect(dataset: Dataset, indices: Sequence[int]) -> None:
+    """Tell it a batch that will be read after the next, so that a cold disk can begin on it."""
+    chain = dataset._chain
+    if any(reader.is_cold for reader in chain.readers):
+        for reader, _, rows in chain.stored(view_rows.pick(dataset._rows, indices)):
+            reader.expect(rows)
 
 
 def whereabouts(dataset: Dataset, start: int, stop: int) -> bytes:

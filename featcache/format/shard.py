@@ -89,10 +89,7 @@ class Array(NamedTuple):
         if self.kind == "record":
 
             def decode_record(chunk: Chunk, sample: dict[str, object]) -> None:
-                features = record.decode(decompress(chunk, limit) if compressed else chunk, tensors)
-                if type(features) is not dict:
-                    raise Damage("holds a malformed record")
-                sample.update(features)
+                sample.update(record.decode_features(decompress(chunk, limit) if compressed else chunk, tensors))
 
             return decode_record
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import threading
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,11 +20,10 @@ class Absent(Exception):
 class Descriptor:
     """Closes when the last reference goes, so eviction never closes a file under another thread's read."""
 
-    __slots__ = ("bounds", "number")
+    __slots__ = ("number",)
 
     def __init__(self, path: str) -> None:
         self.number = -1
-        self.bounds: memoryview | None = None  # of the file's parts, for as long as it is open
         self.number = os.open(path, os.O_RDONLY | BINARY)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
@@ -42,13 +41,21 @@ class Holder:
 
     def hold(self, descriptor: Descriptor) -> Descriptor:
         self.descriptor = descriptor
-        _holders[self] = None
-        while len(_holders) > MAX_OPEN_FILES:
-            _holders.popitem(last=False)[0].descriptor = None
+        keep_open(self._let_go)
         return descriptor
 
+    def _let_go(self) -> None:
+        self.descriptor = None
 
-_holders: OrderedDict[Holder, None] = OrderedDict()
+
+def keep_open(let_go: Callable[[], object]) -> None:
+    """Count a file that was just opened. `let_go` drops its descriptor, when too many others have been opened since."""
+    _open_files.append(let_go)
+    if len(_open_files) > MAX_OPEN_FILES:
+        _open_files.popleft()()
+
+
+_open_files: deque[Callable[[], object]] = deque()
 _seek_lock = threading.Lock()
 
 

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from featcache.errors import UsageError
+from featcache.format.chunks.record_batch import LeafArrays, RecordColumn
 from featcache.format.schema import NUMERIC
 from featcache.torch.convert import NUMBERS, as_array, as_tensor, conform, numbers_as_array, with_tensors
 from featcache.units import show_some
@@ -23,7 +24,8 @@ Names = Union[str, Iterable[str]]
 Axes = Union[int, Sequence[int]]
 Fill = Union[float, Mapping[str, float]]
 Empty = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
-Column = Union[list[Any], NDArray[Any]]  # one field of each sample
+Column = Union[list[Any], NDArray[Any], RecordColumn]  # one field of each sample
+Arrays = Union[list[NDArray[Any]], LeafArrays]
 
 _UNDESCRIBED = object()  # a step that no path of a schema has
 _LONG_ROW = 16 << 10  # Below this many bytes, writing a row twice costs less than a second call for its padding.
@@ -151,6 +153,8 @@ class Collator:
 
     def _collate(self, column: Column, field: _Field) -> _Collated:
         kind = field.form.kind
+        if isinstance(column, RecordColumn):
+            return self._records(column, field)
         if not isinstance(column, np.ndarray):
             values = column
         elif kind is None or kind == "stack" or (column.ndim == 1 and kind != "keep"):
@@ -181,6 +185,19 @@ class Collator:
         if any(array.size for array in arrays):
             raise _misfit(field.name, "types", (type(value).__name__ for value in values))
         return _kept(values)
+
+    def _records(self, column: RecordColumn, field: _Field) -> _Collated:
+        """What `_collate` makes of the column's values, but without making those where it can be helped."""
+        leaf = self.schema.get(field.path)
+        if field.form.kind != "keep" and not _irregular(leaf):
+            if column.kind == "dict":
+                return _Collated(self._dict(column.fields(), field), {})
+            arrays = column.arrays()
+            if arrays is not None and leaf and leaf.kind != NUMERIC and field.path not in self.parents:
+                if field.form.kind == "concat":
+                    return self._concat(list(arrays), arrays.dtype, False, field)
+                return self._pad(arrays, arrays.dtype, False, field)
+        return self._collate(column.values(), field)
 
     def _stays_a_list(self, first: object, field: _Field) -> bool:
         """The schema tells a list of strings or arrays, or a field that may be None, where this batch does not."""
@@ -245,9 +262,9 @@ class Collator:
         np.concatenate(filled, out=out, casting="unsafe")
         return _Collated(as_tensor(out, is_bfloat16), {"_offsets": as_tensor(offsets)})
 
-    def _pad(self, arrays: list[NDArray[Any]], dtype: DType, is_bfloat16: bool, field: _Field) -> _Collated:
+    def _pad(self, arrays: Arrays, dtype: DType, is_bfloat16: bool, field: _Field) -> _Collated:
         """With no axis to mask, this is a plain stack."""
-        lengths = list(zip(*[array.shape for array in arrays]))  # by axis, then by sample
+        lengths = _lengths(arrays)
         varying = [axis for axis, along in enumerate(lengths) if along.count(along[0]) != len(along)]
         longest = tuple(max(along) if axis in varying else along[0] for axis, along in enumerate(lengths))
         axes = self._masked_axes(field, longest, varying)
@@ -285,7 +302,7 @@ class Collator:
         untouched = all(axis in stored or (longest[axis] == leaf.low[axis] and axis not in varying) for axis in every)
         return stored if stored and untouched else every
 
-    def _mask(self, lengths: list[tuple[int, ...]]) -> NDArray[Any]:
+    def _mask(self, lengths: Sequence[Sequence[int]]) -> NDArray[Any]:
         """(B, *longest) from each ragged axis's B lengths."""
         longest = list(map(max, lengths))
         mask = self.empty((len(lengths[0]), *longest), np.bool_)
@@ -319,9 +336,18 @@ def _alike(
     return [array if array.ndim == model.ndim else nothing for array in arrays], dtype
 
 
-def _copy(arrays: list[NDArray[Any]], out: NDArray[Any], varying: list[int], filler: float) -> None:
+def _lengths(arrays: Arrays) -> Sequence[Sequence[int]]:
+    """By axis, then by sample."""
+    if isinstance(arrays, LeafArrays):
+        return list(arrays.shapes.T.tolist())
+    return list(zip(*[array.shape for array in arrays]))
+
+
+def _copy(arrays: Arrays, out: NDArray[Any], varying: list[int], filler: float) -> None:
     """Put each array at the start of its row of `out`, and `filler` in the rest."""
-    if not varying:
+    if isinstance(arrays, LeafArrays) and len(varying) < 2:
+        arrays.pad_into(out, varying[0] if varying else 0, filler)
+    elif not varying:
         for place, array in enumerate(arrays):
             out[place] = array
     elif varying == [0] and out[0].nbytes >= _LONG_ROW:

@@ -8,18 +8,23 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Protocol
 
 from torch.utils.data import DataLoader
 
+from featcache.dataset import stored
 from featcache.errors import UsageError
+from featcache.format.chunks.chunk_file import Damage
+from featcache.format.chunks.record_batch import Scratch
 from featcache.torch.batch import Collator, Names, collate, collator_for
 from featcache.torch.budget import BudgetSampler
 from featcache.torch.epoch import EpochSampler, whole
 from featcache.torch.memory import SHM, SlabReceiver, Slabs, SlabSender
 from featcache.torch.passes import ahead
 from featcache.torch.passes.cursor import FREE_LOOKS, Advance, Place
+from featcache.torch.passes.foresight import Foreseeing, with_foresight
 from featcache.torch.passes.watch import choose_epoch
 from featcache.torch.sampler import Sampler
 
@@ -29,6 +34,7 @@ if TYPE_CHECKING:
     from featcache.dataset.dataset import Dataset
 
 Indices = list[int]
+_TOGETHER = 8  # samples, from which it pays to decode their records together
 
 
 class MapStyle(Protocol):
@@ -99,7 +105,7 @@ def loader(
 
 
 def _has_columns(dataset: MapStyle) -> TypeGuard[Dataset]:
-    return hasattr(type(dataset), "columns")
+    return hasattr(type(dataset), "_gather")
 
 
 class _BatchMaker:
@@ -109,6 +115,7 @@ class _BatchMaker:
         self.dataset = dataset
         self.collate_fn = collate_fn
         self.slabs = slabs
+        self.scratch = Scratch()
         self.collator: Collator | None = None
         is_ours = getattr(collate_fn, "func", collate_fn) is collate
         if is_ours and _has_columns(dataset):
@@ -122,7 +129,12 @@ class _BatchMaker:
 
     def _read(self, indices: Indices) -> object:
         dataset = self.dataset
+        if isinstance(indices, Foreseeing) and _has_columns(dataset):
+            stored.expect(dataset, indices.later)
         if self.collator and _has_columns(dataset) and dataset.transform is None:
+            if len(indices) >= _TOGETHER:
+                with suppress(Damage):  # Decoding each record alone then names the sample.
+                    return self.collator.columns(dataset._gather(indices, self.slabs.empty, self.scratch))
             return self.collator.columns(dataset.columns(indices, empty=self.slabs.empty))
         samples = dataset.__getitems__(indices) if hasattr(dataset, "__getitems__") else [dataset[i] for i in indices]
         return self.collator.rows(samples) if self.collator else self.collate_fn(samples)
@@ -285,7 +297,8 @@ class _Pass:
         self.first = self._first_step(steps)
         order = [range(self.first, self.first + 1), range(self.first), range(self.first + 1, steps)]
         parts = [self._cut(part) for part in (order if self.first else [range(steps)])]
-        self.batches = self.loader._load(itertools.chain(*parts), start) if steps else iter(())
+        batches = with_foresight(itertools.chain(*parts), max(self.loader.num_workers, 1))
+        self.batches = self.loader._load(batches, start) if steps else iter(())
 
     def _first_step(self, steps: int) -> int:
         """0, but for a run of looks, which go through the epoch's batches. The epoch stays that of the other ranks."""

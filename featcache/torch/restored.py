@@ -9,6 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from featcache.format.chunks.record_batch import RecordColumn
 from featcache.format.chunks.values import fields_of
 from featcache.torch.batch import Collator, Column, _Collated, _Field, _irregular, _misfit
 from featcache.torch.convert import NUMBERS
@@ -16,7 +17,7 @@ from featcache.torch.convert import NUMBERS
 
 class RestoredCollator(Collator):
     def _collate(self, column: Column, field: _Field) -> _Collated:
-        values = list(column)
+        values = column.values() if isinstance(column, RecordColumn) else list(column)
         first = values[0]
         has_features = isinstance(first, (tuple, Mapping)) or fields_of(first) is not None
         if field is self.root and not has_features:  # it is the one feature

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from featcache.dataset.chain import Ints
 from featcache.dataset.copying.pieces import Lot
-from featcache.dataset.local_chunks import LocalFile
+from featcache.dataset.local.files import LocalFiles, file_of
 from featcache.dataset.source import Source
 from featcache.format.chunks.chunk_file import CHECKSUM, RESIDUE, Buffer, ChunkFile, Damage, crc32c, parse_index
 
@@ -36,8 +36,8 @@ class ChunkReader:
 
     def __init__(self) -> None:
         self._index = lru_cache(64)(_read_index)
-        self._local = lru_cache(16_384)(LocalFile)
-        self._file = lru_cache(16_384)(_file_of)
+        self._local = cache(lambda source, array: LocalFiles.of_array(source.store, source.footer, array))
+        self._file = lru_cache(16_384)(lambda source, shard, array: file_of(source.footer, shard, array))
 
     def read(self, lots: Sequence[Lot], number: int, count: int) -> Chunks:
         """Of `count` samples that these lots hold between them, the chunks in each one's array of that `number`."""
@@ -63,7 +63,7 @@ class ChunkReader:
         if np.ptp(lot.shard_rows) > _SPARSEST * len(lot.places):
             return None
         source = lot.reader.source
-        file = self._file(source, lot.shards.item(0), lot.arrays[number].name)
+        file = self._file(source, lot.shards.item(0), lot.arrays[number])
         with suppress(Damage, FileNotFoundError):
             starts, lengths = self._index(source, file).take(lot.shard_rows, axis=0).T.copy()
             first, end = int(starts.min()), int((starts + lengths).max())
@@ -77,14 +77,19 @@ class ChunkReader:
 
     def _read_each(self, lot: Lot, number: int) -> Sequence[bytearray | NDArray[np.uint8]]:
         source = lot.reader.source
-        files = [self._file(source, shard, lot.arrays[number].name) for shard in lot.shards.tolist()]
+        files = [self._file(source, shard, lot.arrays[number]) for shard in lot.shards.tolist()]
         wanted = list(zip(files, lot.shard_rows.tolist()))
+        chunks = []
         try:
-            if source.is_direct:
-                return [self._local(source.store, file).read(row) for file, row in wanted]
-            return source.remote.read_many(wanted)
+            if not source.is_direct:
+                return source.remote.read_many(wanted)
+            read = self._local(source, lot.arrays[number]).read
+            for shard, row in zip(lot.shards.tolist(), lot.shard_rows.tolist()):
+                chunks.append(read(shard, row))
+            return chunks
         except Damage as damage:
-            at = next(at for at, (file, row) in enumerate(wanted) if damage.file == file and damage.row in (None, row))
+            named = (at for at, (file, row) in enumerate(wanted) if damage.file == file and damage.row in (None, row))
+            at = next(named, len(chunks))
             raise lot.reader.corrupt(lot.rows.item(at), files[at], damage) from None
 
 
@@ -95,10 +100,6 @@ def _crowded(shards: NDArray[np.uint32]) -> list[Ints | slice]:
         return [slice(start, end) for start, end in zip(bounds, bounds[1:]) if end - start >= _MANY]
     order = np.argsort(shards, kind="stable")
     return [order[own] for own in _crowded(shards[order])]
-
-
-def _file_of(source: Source, shard: int, name: str) -> ChunkFile:
-    return next(file for array, file in source.footer.files(shard) if array.name == name)
 
 
 def _read_index(source: Source, file: ChunkFile) -> Ints:

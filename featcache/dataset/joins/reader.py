@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from featcache.dataset.chain import Chain, Ints, Transform
-from featcache.dataset.reader import Column, Reader, Sample
+from featcache.dataset.gathering import Gathering, Sample
+from featcache.dataset.reader import Reader
 from featcache.dataset.rows import RowMap
 from featcache.dataset.source import Source, as_kind, take
 from featcache.errors import UsageError
@@ -77,9 +78,9 @@ class Join:
     def read_many(self, rows: Ints) -> list[Sample]:
         return list(map(self._merged, zip(*(link.chain.read_many(link.rows[rows]) for link in self.links))))
 
-    def read_into(self, rows: Ints, columns: dict[str, Column], places: list[int]) -> list[str]:
-        links = self._plain_links if self.transforms else self.links
-        return [name for link in links for name in link.chain.read_into(link.rows[rows], columns, np.array(places))]
+    def read_into(self, rows: Ints, batch: Gathering, places: list[int]) -> None:
+        for link in self._plain_links if self.transforms else self.links:
+            link.chain.read_into(link.rows[rows], batch, np.array(places))
 
     @cached_property
     def _plain_links(self) -> list[Link]:

@@ -7,10 +7,10 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.dataset.local_chunks import LocalFile
+from featcache.dataset.local.files import LocalFiles
 from featcache.errors import Error
 from featcache.format.chunks.chunk_file import Chunk, ChunkFile, Damage
-from featcache.storage import LocalStore, Store
+from featcache.storage import Store
 from featcache.storage.copies.disk_cache import DiskCache
 from featcache.storage.copies.whole import WholeCopy
 from featcache.storage.descriptors import Absent
@@ -29,13 +29,13 @@ class KeptFile:
         self.file = file
         self.pieces = cache.file(identity, file.rows, file.size)
         self.whole = WholeCopy(cache.folder, identity, file.size)
-        self.local: LocalFile | None = None  # the whole copy, while reading it succeeds
+        self.local: LocalFiles | None = None  # the whole copy, while reading it succeeds
 
     def read(self, row: int) -> Chunk:
         """A verified chunk. Raises Absent: a copy that is damaged or evicted costs a request, and is no error."""
         if local := self.local:
             try:
-                return local.read(row)
+                return local.read(0, row)
             except (Damage, Error):
                 self.local = None
         try:
@@ -43,7 +43,7 @@ class KeptFile:
         except Absent:
             local = self._open_whole()
         try:
-            chunk = local.read(row)
+            chunk = local.read(0, row)
         except (Damage, Error):
             raise Absent from None
         self.local = local
@@ -61,13 +61,13 @@ class KeptFile:
         except OSError:
             return False
 
-    def _open_whole(self) -> LocalFile:
+    def _open_whole(self) -> LocalFiles:
         if not self.whole.is_there():
             raise Absent
-        folder, name = os.path.split(self.whole.path)
-        local = LocalFile(LocalStore(folder), self.file._replace(path=name))
+        path, extent = self.whole.path, (self.file.size, self.file.rows)
+        local = LocalFiles(1, lambda _: path, lambda _: extent)
         try:
-            local.open()
+            local.check(0)
         except Damage:  # without its index it serves nothing, and would keep a sound copy from being fetched
             self.cache.discard(self.whole.path)
             raise Absent from None

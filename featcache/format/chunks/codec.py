@@ -24,6 +24,7 @@ _sizes: _Unpack = struct.Struct("<4xI4xI").unpack_from  # of a Blosc frame: its 
 _blocks: _Unpack = struct.Struct("<2xB5xI4xI").unpack_from  # its flags, its block size, and its first block's start
 _FRAME_HEADER = 16  # bytes
 _STORED = 2  # the flag of a frame whose content did not compress
+_WORTH_A_TARGET = 96 << 10  # bytes. Below this, a copy costs less than numcodecs' check of where to decompress to.
 _TRUSTED = 4 << 20  # bytes that are allocated on the word of one field. No block is longer.
 
 
@@ -105,18 +106,35 @@ def choose_level(codec: Codec, trials: Sequence[Buffer]) -> int:
 
 def decompress(chunk: Buffer, limit: int, out: NDArray[np.generic] | None = None) -> NDArray[np.generic]:
     """The content of a chunk that still ends in its checksum: at most `limit` bytes, or exactly those of `out`."""
+    size = content_size(chunk, limit)
+    if out is None:
+        out = np.empty(size, np.uint8)
+    elif size != out.nbytes:
+        raise Damage("holds a chunk of the wrong size")
+    decompress_into(chunk, out.data.cast("B"))
+    return out
+
+
+def content_size(chunk: Buffer, limit: int) -> int:
+    """How many bytes a chunk decompresses to, once it is known that they are safe to allocate."""
     try:
         size, framed = _sizes(chunk)
-        if size > limit or framed != len(chunk) - CHECKSUM or (out is not None and size != out.nbytes):
+        if size > limit or framed != len(chunk) - CHECKSUM or (size > _TRUSTED and not _has_room(chunk, size)):
             raise Damage("holds a chunk of the wrong size")
-        if out is None:
-            if size > _TRUSTED and not _has_room(chunk, size):
-                raise Damage("holds a chunk of the wrong size")
-            out = np.empty(size, np.uint8)
-        blosc().decompress(chunk, out)
-    except (RuntimeError, ValueError, struct.error) as error:
+    except struct.error as error:
         raise Damage("holds a chunk that does not decompress") from error
-    return out
+    return size
+
+
+def decompress_into(chunk: Buffer, out: memoryview) -> None:
+    """`out` has `content_size` bytes."""
+    try:
+        if len(out) < _WORTH_A_TARGET:
+            out[:] = blosc().decompress(chunk)
+        else:
+            blosc().decompress(chunk, out)
+    except (RuntimeError, ValueError) as error:
+        raise Damage("holds a chunk that does not decompress") from error
 
 
 def _has_room(chunk: Buffer, size: int) -> bool:

@@ -40,7 +40,7 @@ _CODES = {"bool": "BOOL", "bfloat16": "BF16"}
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError, struct.error)
 
 
-def _widest_first(nodes: list[Structure]) -> list[int]:
+def widest_first(nodes: list[Structure]) -> list[int]:
     """The order of the arrays in a record. safetensors allows no gaps, and this order aligns each without any."""
     return sorted(range(len(nodes)), key=lambda place: -DTYPES[nodes[place][1]].itemsize)
 
@@ -50,7 +50,7 @@ class Template:
 
     def __init__(self, structure: Structure) -> None:
         found = leaves(structure)
-        self.order = _widest_first([node for _, node in found])
+        self.order = widest_first([node for _, node in found])
         self._steps = [(place, DTYPES[found[place][1][1]].itemsize) for place in self.order]
         entries = []
         taken = {"__metadata__"}
@@ -105,7 +105,7 @@ def _make_parser(start: bytes, tensors: bool) -> Callable[[bytes, int, Buffer, i
         raise ValueError("an impossible leaf")
     steps = []  # for each array in the record: its place in the structure, its axes among all, and its dtype
     axis_count = 0
-    for place in _widest_first(nodes):
+    for place in widest_first(nodes):
         _, dtype, rank = nodes[place]
         steps.append((place, slice(axis_count, axis_count + rank), DTYPES[dtype]))
         axis_count += rank
@@ -150,24 +150,38 @@ def decode(buffer: Buffer, tensors: bool = False) -> Any:
         raise Damage("holds a malformed record") from error
 
 
+def decode_features(buffer: Buffer, tensors: bool) -> dict[str, Any]:
+    """The value in a shard's record."""
+    features = decode(buffer, tensors)
+    if type(features) is not dict:
+        raise Damage("holds a malformed record")
+    return features
+
+
+def start_of(buffer: Buffer) -> tuple[bytes, int]:
+    """The part of a record's header that holds its structure, and where in the record its shapes begin."""
+    header = view_of(buffer)[PREFIX : PREFIX + _header_length(buffer)[0]].tobytes()
+    split = header.index(_SHAPES)
+    return header[:split], PREFIX + split + len(_SHAPES)
+
+
 def unpack(buffer: Buffer) -> tuple[Structure, list[NDArray[Any]]]:
     """What `encode` was given for a record that is known to be sound."""
     end = PREFIX + _header_length(buffer)[0]
     header = view_of(buffer)[PREFIX:end].tobytes()
     split = header.index(_SHAPES)
-    structure, nodes = (_structure_in if split < _LONG else _structure_in.__wrapped__)(header[:split])
+    structure, nodes = (_short_structure_in if split < _LONG else structure_in)(header[:split])
     digits = header[split + len(_SHAPES) :].partition(b'"')[0]
     axes = iter(struct.unpack(f">{len(digits) // 8}I", unhexlify(digits)))
     arrays: list[Any] = [None] * len(nodes)
-    for place in _widest_first(nodes):
+    for place in widest_first(nodes):
         _, dtype, rank = nodes[place]
         arrays[place] = np.ndarray([next(axes) for _ in range(rank)], DTYPES[dtype], view_of(buffer), end)
         end += arrays[place].nbytes
     return structure, arrays
 
 
-@lru_cache(256)
-def _structure_in(start: bytes) -> tuple[Structure, list[Structure]]:
+def structure_in(start: bytes) -> tuple[Structure, list[Structure]]:
     """With its leaves."""
 
     def as_tuples(node: Any) -> Any:
@@ -175,3 +189,6 @@ def _structure_in(start: bytes) -> tuple[Structure, list[Structure]]:
 
     structure = as_tuples(json.loads(json.loads(start[len(_START) :])))
     return structure, [node for _, node in leaves(structure)]
+
+
+_short_structure_in = lru_cache(256)(structure_in)

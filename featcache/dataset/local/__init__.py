@@ -1,0 +1,1 @@
+"""Reading chunks from a local disk, or from a mount."""
