@@ -65,6 +65,8 @@ def main(arguments=None):
 
     torch.manual_seed(0)
     ds = fc.open(args.cache, features=AGENTS + LANES)
+    if not ds[0]["future_valid"].any():
+        parser.error(f"{args.cache} has no futures to learn from. Is it the test split?")
     # Naming the ragged axis gives a mask even where all the samples of a small cache have one shape.
     batches = loader(ds, args.batch_size, shuffle=True, pad={"history": 0, "lane_boundaries": 0})
     model = Forecaster(lane_points=ds[0]["lane_boundaries"].shape[2])

@@ -103,8 +103,12 @@ def main(arguments=None):
     args = parser.parse_args(arguments)
 
     torch.manual_seed(0)
-    objects = fc.open(args.objects).filter(pc.field("points") >= 5)
+    # Objects of other frames may be the validation set's.
+    is_of_these_frames = pc.field("frame").isin(fc.open(args.frames).tag("key").to_pylist())
+    objects = fc.open(args.objects).filter(is_of_these_frames & (pc.field("points") >= 5))
     databases = [objects.filter(pc.field("class") == name) for name in NAMES]
+    if any(len(database) and database[0]["label"] != label for label, database in enumerate(databases)):
+        parser.error(f"Build both caches with `classes` that start with {','.join(NAMES)}, as the default does.")
     augment = functools.partial(paste, databases=databases)
     frames = fc.open(args.frames, features=["points", "boxes", "labels"], transform=augment)
     batches = loader(frames, args.batch_size, shuffle=True, pad={"points": 0, "boxes": 0}, num_workers=args.workers)

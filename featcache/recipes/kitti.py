@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import struct
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -14,7 +15,7 @@ from featcache.inputs.reading import open_bytes
 from featcache.recipes.common.dataset_files import read_if_there
 from featcache.recipes.common.geometry import Array
 from featcache.recipes.lidar.frame import LidarFrame, beside
-from featcache.recipes.lidar.job import FrameBoxes, LidarJob, setting
+from featcache.recipes.lidar.job import FrameBoxes, LidarJob, setting, warn_once
 from featcache.recipes.lidar.kitti_text import parse_plane
 
 CLASSES = ("Car", "Pedestrian", "Cyclist", "Van", "Truck", "Person_sitting", "Tram", "Misc")
@@ -84,8 +85,14 @@ class Kitti(LidarJob):
     def _visible_points(self, frame: LidarFrame) -> tuple[Array, dict[str, object]]:
         if not self.camera_view:
             return super()._visible_points(frame)
-        height, width = _image_shape(beside(frame.path, "image_2", ".png"))
+        image = beside(frame.path, "image_2", ".png")
+        height, width = _image_shape(image)
         to_camera, projection = _to_camera(frame), frame.calib["P2"]
+        if not 0.3 * width < projection[0, 2] < 0.7 * width:
+            raise fc.Error(
+                f"{public(image)} is {width} pixels wide, but P2 puts its middle at {projection[0, 2]:.0f}, so "
+                "camera_view would keep the wrong points. Use the images at their first size, or scale P2 with them."
+            )
         with np.errstate(divide="ignore", invalid="ignore"):
             in_camera = to_camera[:, :3] @ frame.points[:, :3].T + to_camera[:, 3:]
             depth = in_camera[2]
@@ -101,6 +108,11 @@ class Kitti(LidarJob):
         if self.road_planes:
             path = beside(frame.path, "planes")
             text = read_if_there(path)
+            if text is None and self._is_for_training(frame.path):
+                warn_once(
+                    f"{public(os.path.dirname(path))} lacks the road planes of some or all frames. They get zeros, "
+                    "and has_road_plane is False."
+                )
             features["road_plane"] = np.zeros(4) if text is None else parse_plane(text, path)
             features["has_road_plane"] = text is not None
         return features

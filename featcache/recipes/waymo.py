@@ -98,4 +98,4 @@ def _is_in_cameras_frame(frame: LidarFrame) -> bool:
     gain = frame.occupied(frame.boxes(_to_camera(frame))) - frame.occupied(frame.boxes(None))
     if gain:
         return gain > 0
-    return has_their_types and folder_and_frame(frame.path)[1].isdigit()
+    return folder_and_frame(frame.path)[1].isdigit() and (has_their_types or not low.any())

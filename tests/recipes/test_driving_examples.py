@@ -1,6 +1,7 @@
 """The two example scripts learn from the recipes' batches."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,6 +50,12 @@ def test_the_detector_learns_from_pasted_objects(caches, capsys):
     losses = printed(capsys, r"loss (\S+) on 24 objects")  # each of four frames has all six
     assert len(losses) == 6
     assert losses[-1] < 0.9 * losses[0]
+
+
+def test_objects_of_other_frames_are_not_pasted(caches, tmp_path, capsys):
+    fc.build(Kitti(), tmp_path, inputs=Path(caches[0]).parent / "data/velodyne/000000.bin", workers=0)
+    train_kitti.main([str(tmp_path), caches[1], "--steps", "1"])
+    assert "on 2 objects" in capsys.readouterr().out
 
 
 def test_a_pasted_box_holds_its_own_points_and_no_others(caches):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
@@ -13,13 +14,12 @@ import featcache as fc
 from featcache.format.plan import Plan
 from featcache.inputs.filesystem import public
 from featcache.job.release1.errata import Erratum
+from featcache.recipes.av2.lookalikes import oddity_of
 from featcache.recipes.av2.road import Road
-from featcache.recipes.av2.scenario import HISTORY, SCORED, Av2Scenario, map_path, read_scenario
+from featcache.recipes.av2.scenario import HISTORY, NOW, SCORED, Av2Scenario, map_path, read_scenario
 from featcache.recipes.common.dataset_files import files_below, only
 from featcache.recipes.common.geometry import Array, into_axes, wrap
 from featcache.recipes.common.misread import misread_among
-
-NOW = HISTORY - 1
 
 
 @dataclass
@@ -49,8 +49,12 @@ class Av2(fc.Job):
     def __post_init__(self) -> None:
         if not self.radius > 0:
             raise fc.UsageError(f"radius must be a positive number of metres; got {self.radius}.")
-        if self.lane_points < 2:
-            raise fc.UsageError(f"lane_points must be 2 or more, for a lane's two ends; got {self.lane_points}.")
+        if not isinstance(self.lane_points, Integral) or self.lane_points < 2:
+            raise fc.UsageError(f"lane_points must be a whole number, 2 or more; got {self.lane_points!r}.")
+        if self.targets not in ("focal", "scored"):
+            raise fc.UsageError(f"targets is {self.targets!r}. Give focal or scored.")
+        if self.agents not in ("present", "history", "all"):
+            raise fc.UsageError(f"agents is {self.agents!r}. Give present, history or all.")
 
     def expand(self, path: str) -> list[str]:
         tables = [name for name in files_below(path) if name.endswith(".parquet")]
@@ -61,11 +65,9 @@ class Av2(fc.Job):
 
     def samples(self, path: str) -> Iterator[fc.Sample]:
         scenario = read_scenario(path, self.lane_points, with_details=self.map_details)
-        if scenario.last_observed != NOW:
+        if oddity := oddity_of(scenario):
             raise fc.Error(
-                f"{path} is observed up to timestep {scenario.last_observed}, and Argoverse 2 up to {NOW}. It is other "
-                f"data in that format, and its history and future would be mixed. Shift its timesteps to end the "
-                f"history at {NOW}, or leave it out of --inputs."
+                f"{path} {oddity}. Convert it to Argoverse 2's times, units and frames, or leave it out of --inputs."
             )
         tags = {"city": scenario.city, "agents": int(self._kept(scenario).sum()), "scenario": scenario.id}
         if self.targets == "focal":
@@ -159,12 +161,10 @@ class Av2(fc.Job):
 
     def _erratum(self, plan: Plan, inputs: Sequence[object]) -> Erratum | None:
         def fault_of(path: str) -> str | None:
-            last = read_scenario(path, self.lane_points, with_details=False).last_observed
-            if last == NOW:
-                return None
-            return (
-                f"Scenarios such as {public(path)} are observed up to timestep {last}. The first release ended their "
-                f"history at {NOW}, and so mixed it with their future. Those now fail."
+            oddity = oddity_of(read_scenario(path, self.lane_points, with_details=False))
+            return oddity and (
+                f"{public(path)} {oddity}. The first release took such scenarios for Argoverse 2's own, and so stored "
+                "wrong values. They now fail."
             )
 
         return misread_among(plan, inputs, added_setting="lane_points", fault_of=fault_of)

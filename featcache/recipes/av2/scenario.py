@@ -17,6 +17,7 @@ from featcache.recipes.common.dataset_files import read
 from featcache.recipes.common.geometry import Array
 
 HISTORY, STEPS = 50, 110  # at 10 Hz
+NOW = HISTORY - 1  # the last observed step
 SCORED = 2  # categories: fragment, unscored, scored, focal
 TYPES = (
     "vehicle",
@@ -93,8 +94,8 @@ def _tracks(data: bytes) -> dict[str, Any]:
     if valid.sum() != len(table):
         raise ValueError("a track has two rows for one timestep")
     focal = str(table["focal_track_id"][0].as_py())
-    if focal not in track_ids or not valid[track_ids.index(focal), HISTORY - 1]:
-        raise ValueError(f"the focal track {focal} has no row at timestep {HISTORY - 1}")
+    if focal not in track_ids or not valid[track_ids.index(focal), NOW]:
+        raise ValueError(f"the focal track {focal} has no row at timestep {NOW}")
 
     first = table.take(np.unique(track, return_index=True)[1])
     return {
@@ -113,6 +114,6 @@ def _tracks(data: bytes) -> dict[str, Any]:
 def _last_observed(table: pa.Table, step: Array) -> int:
     """A file that does not part the past from the future is taken to follow the format."""
     if "observed" not in table.column_names:
-        return HISTORY - 1
+        return NOW
     observed = step[table["observed"].to_numpy().astype(bool)]
-    return int(observed.max()) if len(observed) and observed.max() < step.max() else HISTORY - 1
+    return int(observed.max()) if len(observed) and observed.max() < step.max() else NOW

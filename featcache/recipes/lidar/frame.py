@@ -91,16 +91,30 @@ def other_width(points: Array) -> int | None:
     points are. So the values that lie one true row apart are the most alike.
     """
     columns = points.shape[1]
-    widths = [width for width in WIDTHS if width % columns and columns % width and points.size % width == 0]
     values = points.reshape(-1)[:TELLING_VALUES]
-    if not widths or len(values) < TELLING_VALUES // 4:
+    if len(values) < TELLING_VALUES // 4:
+        return None
+    widths = [width for width in WIDTHS if width != columns and points.size % width == 0]
+    # A lidar that fires its high and low lasers in turn has a period of several points too.
+    widths = [width for width in widths if width % columns or _alternate_sides(points, width // columns)]
+    if not widths:
         return None
     values = np.log1p(np.fmin(np.abs(values), 1000))  # columns differ most in scale; fmin also replaces NaN
 
     gaps = {apart: np.abs(values[apart:] - values[:-apart]).mean() for apart in (1, columns, *widths)}
-    best = min(widths, key=gaps.__getitem__)
-    # In a merely smooth series, which has no period, neighbours are the most alike.
-    if gaps[best] >= min(0.8 * gaps[columns], gaps[1]):
-        return None
-    half = best // 2  # points of 3 values repeat after 6 as well
-    return half if best % 2 == 0 and half in widths and gaps[half] < 1.1 * gaps[best] else best
+    least = min(gaps[width] for width in (columns, *widths))
+    # Points of 3 values repeat after 6 as well, so of the periods that fit, the shortest is the width.
+    best = min(width for width in (columns, *widths) if gaps[width] <= 1.1 * least)
+    if columns % best == 0:
+        is_clear = best < columns and gaps[best] < 0.8 * gaps[1]
+    else:  # in a merely smooth series, which has no period, neighbours are the most alike
+        is_clear = gaps[best] < min(0.8 * gaps[columns], gaps[1])
+    return best if is_clear else None
+
+
+def _alternate_sides(points: Array, period: int) -> bool:
+    """Whether the sign of x or y depends on a row's place in each `period` rows. A lidar's lasers all look around."""
+    groups = points.reshape(-1, period, points.shape[1])
+    some = groups[:: max(1, len(groups) // 256), :, :2]
+    shares = (some < 0).mean(axis=0)
+    return bool(np.ptp(shares, axis=0).max() > 0.2)

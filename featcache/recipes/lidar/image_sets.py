@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import featcache as fc
 from featcache.inputs.filesystem import public
-from featcache.recipes.common.dataset_files import folder_name, read, read_if_there
+from featcache.recipes.common.dataset_files import folder_name, read_if_there
 from featcache.recipes.lidar.frame import folder_and_frame
 from featcache.recipes.lidar.kitti_text import parse_frame_names
 
@@ -34,12 +34,11 @@ def image_set_paths(scan: str, names: Sequence[str]) -> list[str]:
 def image_set_of(scan: str, names: Sequence[str]) -> str:
     """Which of the image sets lists the scan, or "" if none does."""
     folder, frame = folder_and_frame(scan)
-    is_test = os.path.basename(folder) == "testing"
+    is_test = os.path.basename(folder).startswith("test") or frame.startswith("test_")
     found = [
         name
         for name, path in zip(names, image_set_paths(scan, names))
-        if frame in _frames(read(path, "a list that the setting image_sets names"), path)
-        and (_split_of(name) == "testing") == is_test
+        if _bare(frame) in _frames(read_if_there(path), path) and (_split_of(name) == "testing") == is_test
     ]
     if len(found) > 1:
         raise fc.Error(
@@ -55,5 +54,12 @@ def _split_of(name: str) -> str:
 
 
 @functools.lru_cache(maxsize=8)
-def _frames(data: bytes, path: str) -> frozenset[str]:
-    return frozenset(parse_frame_names(data, path))
+def _frames(data: bytes | None, path: str) -> frozenset[str]:
+    if data is None:
+        raise fc.Error(f"{public(path)} is missing. Correct the name in image_sets, or put the list there.")
+    return frozenset(map(_bare, parse_frame_names(data, path)))
+
+
+def _bare(frame: str) -> str:
+    """Some lists name a frame's file, and a spreadsheet drops a number's zeros."""
+    return os.path.basename(frame).removesuffix(".bin").removesuffix(".png").removesuffix(".txt").lstrip("0")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+import functools
 import logging
 import math
 import os
@@ -16,6 +18,7 @@ import featcache as fc
 from featcache.format.plan import Plan
 from featcache.inputs.filesystem import public
 from featcache.job.release1.errata import Erratum
+from featcache.progress import say
 from featcache.recipes.common.dataset_files import files_below, folder_name, only, read, read_if_there
 from featcache.recipes.common.geometry import Array
 from featcache.recipes.common.misread import misread_among
@@ -44,6 +47,12 @@ _CALIBRATIONS: dict[tuple[type, bytes], dict[str, Array]] = {}
 def setting(name: str, default: T) -> T:
     """A field with its help, so that a dataset can change the default alone."""
     return field(default=default, metadata={"help": HELP[name]})
+
+
+@functools.lru_cache(maxsize=1024)
+def warn_once(message: str) -> None:
+    """Once in each worker, for what may hold for every frame."""
+    say(f"Warning: {message}")
 
 
 class FrameBoxes(NamedTuple):
@@ -106,6 +115,10 @@ class LidarJob(fc.Job, ABC):
         for name in ("pillar_size", "max_points", "max_pillars"):
             if not 0 < getattr(self, name) < math.inf:
                 raise fc.UsageError(f"{name} must be positive; got {getattr(self, name)}.")
+            if not self.pillars and getattr(self, name) != getattr(type(self), name):
+                log.warning(f"{name} has no effect without pillars=true.")
+        if isinstance(self.classes, str):
+            raise fc.UsageError(f"classes is a list of names, such as ('Car', 'Cyclist'); got {self.classes!r}.")
         if len({name.casefold() for name in self.classes}) != len(self.classes):
             raise fc.UsageError(f"classes names a class twice: {', '.join(self.classes)}.")
         if isinstance(self.image_sets, str) or any("/" in name or name.endswith(".txt") for name in self.image_sets):
@@ -157,8 +170,12 @@ class LidarJob(fc.Job, ABC):
             )
         boxes, types = self._boxes(frame)
         points, view = self._visible_points(frame)
-        numbers = {name.casefold(): number for number, name in enumerate(self.classes)}
-        labels = np.array([numbers.get(name.casefold(), len(numbers)) for name in types], np.int64)
+        labels = self._labels(types)
+        if not frame.labelled and self._is_for_training(path):
+            warn_once(
+                f"{public(os.path.dirname(beside(path, self.LABEL_FOLDER)))} lacks the labels of some or all frames. "
+                "They get no boxes, and their tag `labelled` is False. Unpack the labels, and build again."
+            )
         difficulty = _difficulty(frame.lines.with_boxes.rows)
         limits = self.point_range or (self.PILLAR_RANGE if self.pillars else None)
         kept = np.flatnonzero(in_range(boxes, limits, axes=2)) if limits else np.arange(len(boxes))
@@ -196,6 +213,21 @@ class LidarJob(fc.Job, ABC):
         tags = {"split": split, "points": len(points), "boxes": len(kept), "labelled": frame.labelled}
         yield fc.Sample(key, data, {**tags, **listed})
 
+    def _labels(self, types: Sequence[str]) -> Array:
+        numbers = {name.casefold(): number for number, name in enumerate(self.classes)}
+        for name in set(types):
+            if name.casefold() not in numbers and _is_oversight(name, tuple(self.classes), type(self).classes):
+                warn_once(
+                    f"Boxes of the class {name} get the label {len(numbers)}, for any other class, since it is not in "
+                    f"classes={','.join(self.classes)}."
+                )
+        return np.array([numbers.get(name.casefold(), len(numbers)) for name in types], np.int64)
+
+    def _is_for_training(self, scan: str) -> bool:
+        """Whether its split is one that comes with labels."""
+        folder, frame_name = folder_and_frame(scan)
+        return self.split(os.path.basename(folder), frame_name).startswith(("train", "val"))
+
     def _erratum(self, plan: Plan, inputs: Sequence[object]) -> Erratum | None:
         def fault_of(path: str) -> str | None:
             frame = self._read(path)
@@ -226,6 +258,13 @@ class LidarJob(fc.Job, ABC):
                 _CALIBRATIONS.clear()
             _CALIBRATIONS[type(self), text] = parse_calibration(text, path, self.MATRICES, self.NEEDED)
         return {name: matrix.copy() for name, matrix in _CALIBRATIONS[type(self), text].items()}
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_oversight(left_out: str, classes: tuple[str, ...], usual: tuple[str, ...]) -> bool:
+    """Whether a class is missing from `classes` by a slip, or because the data is not the usual dataset."""
+    alike = difflib.get_close_matches(left_out.casefold(), [name.casefold() for name in classes], cutoff=0.8)
+    return classes == usual or bool(alike)
 
 
 def _difficulty(rows: Array) -> Array:

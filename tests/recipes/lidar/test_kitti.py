@@ -251,7 +251,7 @@ def test_a_bad_file_is_named(folder, file, change, message):
         frame(folder)
 
 
-@pytest.mark.parametrize("columns", [3, 5, 6, 7])
+@pytest.mark.parametrize("columns", [3, 5, 6, 7, 8])
 @pytest.mark.parametrize("seed", range(3))
 def test_scans_with_other_columns_are_refused(tmp_path, columns, seed):
     write_kitti(tmp_path, "000000", random_frame(seed, columns=columns)[0][:2400])
@@ -268,6 +268,14 @@ def test_real_scans_are_told_from_wider_ones_at_any_place(shared, tmp_path):
         write_kitti(tmp_path, "000000", np.column_stack([some, np.arange(840) % 32]))
         with pytest.raises(fc.Error, match="points of 5 values"):
             frame(tmp_path)
+
+
+def test_lasers_that_fire_high_and_low_in_turn_are_no_wider_scan(tmp_path):
+    azimuth, is_high = np.linspace(-np.pi, np.pi, 6000), np.arange(6000) % 2
+    reach = np.where(is_high, 40, 6)
+    points = np.column_stack([reach * np.cos(azimuth), reach * np.sin(azimuth), 4.0 * is_high - 1.7, is_high / 2])
+    write_kitti(tmp_path, "000000", points)
+    assert len(frame(tmp_path)["points"]) == 6000
 
 
 def test_labels_in_the_lidars_frame_are_refused(folder):

@@ -55,7 +55,14 @@ def test_the_view_equals_a_plain_loop(folder):
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [(None, "is missing"), (png(9, 9)[:20], "cut off"), (b"x" * 99, "no PNG")]
+    ("data", "message"),
+    [
+        (None, "is missing"),
+        (png(9, 9)[:20], "cut off"),
+        (b"x" * 99, "no PNG"),
+        (png(621, 188), "621 pixels wide"),
+        (png(2484, 750), "2484 pixels wide"),
+    ],
 )
 def test_a_bad_image_is_named(folder, data, message):
     if data:
@@ -96,14 +103,14 @@ def test_a_new_plane_or_image_is_noticed_and_frames_without_labels_batch(folder,
     job = Kitti(camera_view=True, annotations=True, road_planes=True)
     fc.build(job, tmp_path / "cache", inputs=folder, workers=0)
     put(folder / "planes/000000.txt", b"0 -1 0 1.5")
-    put(folder / "image_2/000001.png", png(800, 200) + b"more")
+    put(folder / "image_2/000001.png", png(1000, 200) + b"more")
     assert fc.build(job, tmp_path / "cache", inputs=folder, workers=0).computed == 2
     pytest.importorskip("torch")
     from featcache.torch import collate
 
     batch = collate(fc.open(tmp_path / "cache").__getitems__([0, 1]))
     assert batch["has_road_plane"].tolist() == [True, False]
-    assert batch["image_shape"].tolist() == [[300, 900], [200, 800]]
+    assert batch["image_shape"].tolist() == [[300, 900], [200, 1000]]
     assert batch["annos"]["bbox_mask"].sum(1).tolist() == [3, 0]
 
 
@@ -146,3 +153,45 @@ def test_image_sets_are_a_tag_that_follows_the_lists(root, tmp_path):
         frame(root / "training", image_sets=("train", "trainval"))
     with pytest.raises(fc.Error, match=r"ImageSets/dev\.txt is missing"):
         frame(root / "training", image_sets=("dev",))
+
+
+@pytest.mark.parametrize("line", ["1", "000001.bin", "training/image_2/000001.png"])
+def test_an_image_set_may_spell_a_frame_otherwise(root, line):
+    (root / "ImageSets/val.txt").write_text(line)
+    job = Kitti(image_sets=("val",))
+    samples = [next(job.samples(f"{root}/training/velodyne/00000{number}.bin")) for number in (0, 1)]
+    assert [sample.tags["image_set"] for sample in samples] == ["", "val"]
+
+
+def test_test_frames_in_a_folder_of_another_name_are_not_tagged_train(root):
+    (root / "testing").rename(root / "test")
+    (sample,) = Kitti(image_sets=("train", "test")).samples(f"{root}/test/velodyne/000000.bin")
+    assert sample.tags["image_set"] == "test"
+
+
+def test_training_frames_without_labels_or_planes_get_one_warning(root, capsys):
+    frame(root / "testing", road_planes=True)
+    assert not capsys.readouterr().err
+    for _ in range(2):
+        frame(root / "training", road_planes=True)
+    said = capsys.readouterr().err
+    assert said.count("label_2 lacks the labels") == said.count("planes lacks the road planes") == 1
+
+
+def test_a_class_that_is_left_out_by_a_slip_gets_a_warning(folder, capsys):
+    frame(folder, classes=("Car", "Pedestrian"))
+    assert not capsys.readouterr().err
+    frame(folder, classes=("Cars", "Pedestrian"))
+    assert "class Car get the label 2" in capsys.readouterr().err
+    write_kitti(folder, "000000", POINTS, BOXES, ["Car", "Car", "Rickshaw"])
+    frame(folder)
+    assert "class Rickshaw get the label 8" in capsys.readouterr().err
+
+
+def test_settings_that_would_not_do_what_they_say(caplog):
+    Kitti(pillars=True, pillar_size=0.2)
+    assert not caplog.text
+    Kitti(pillar_size=0.2)
+    assert "pillar_size has no effect" in caplog.text
+    with pytest.raises(fc.UsageError, match="classes is a list"):
+        Kitti(classes="Car")

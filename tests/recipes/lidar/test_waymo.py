@@ -112,6 +112,19 @@ def test_mmdetections_cars_are_vehicles_and_need_no_points(tmp_path):
     assert [one.tags["class"] for one in Waymo(objects=True, classes=("Car",)).samples(scan)][:2] == ["Sign", "Car"]
 
 
+def test_empty_boxes_of_renamed_classes_are_told_by_their_height(tmp_path):
+    for write in write_mmdetection, write_waymo:
+        write(tmp_path, "0000000", POINTS[:1] * 0, BOXES[:3], ["VEHICLE"] * 3)
+        (sample,) = Waymo().samples(str(tmp_path / "velodyne/0000000.bin"))
+        np.testing.assert_allclose(sample.data["boxes"], BOXES[:3], atol=1e-5)
+
+
+def test_points_of_three_values_are_not_read_in_pairs(tmp_path):
+    write_waymo(tmp_path, "0000000", POINTS[:, :3])
+    with pytest.raises(fc.Error, match="holds points of 3 values"):
+        list(Waymo().samples(str(tmp_path / "velodyne/0000000.bin")))
+
+
 def test_mmdetections_newer_layout_is_named(tmp_path):
     write_waymo(tmp_path, "0000000", POINTS)
     (tmp_path / "calib/0000000.txt").unlink()
