@@ -113,6 +113,8 @@ def start_node(job: Job, options: Options, placement: Placement) -> Iterator[Nod
     states = seeded_states() if options.seeded_states is None else options.seeded_states
     store = open_store(options.out, options.storage_options) if options.needs_out else None  # type: ignore[arg-type]
     with _pool_for(stages, options) as pool:
+        if refresh := getattr(job, "_refresh_contents", None):  # a recipe's files may be newer than its instance
+            refresh()
         run = layout.new_id()[: layout.RUN]
         cache_format = layout.check_out(store) if store else 0
         if store and cache_format and stages.spares:

@@ -80,8 +80,10 @@ class Encoder:
         lines = [self.published.prompt + line for line in lines]
         if self.published.lower_case and not self.tokenizer.is_fast:
             lines = [line.lower() for line in lines]
-        # SigLIP reads its last position, and was trained on lines padded to the full length.
-        padding = "max_length" if self.paired else "longest"
+        if self.job.max_length and (length := loaded.full_length(self.model.config)):
+            cut = self.tokenizer(lines, truncation=True, max_length=self.max_length)
+            return self.tokenizer.pad(cut, padding="max_length", max_length=length, return_tensors="pt")
+        padding = "max_length" if self.paired else "longest"  # as such models were trained
         return self.tokenizer(lines, padding=padding, truncation=True, max_length=self.max_length, return_tensors="pt")
 
     @torch.inference_mode()

@@ -23,6 +23,7 @@ from featcache.recipes.common.archives import ARCHIVES, Packed, samples_in, text
 from featcache.recipes.common.dataset_files import find, folder_name, folder_tag_companions
 from featcache.recipes.common.extras import require
 from featcache.recipes.common.parts import Part, Parts
+from featcache.recipes.embed.contents import contents_of
 from featcache.recipes.embed.images import load_image, views_of
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class Embed(fc.Job):
     )
     # A plan that lacks this may hold the first release's faults.
     corrections: Union[int, Contents] = field(default=1, init=False, repr=False)
+    model_contents: Optional[Contents] = field(default=None, init=False, repr=False)
 
     version = 1
     fetch = False  # the tag needs the original's folder
@@ -85,6 +87,9 @@ class Embed(fc.Job):
         if not isinstance(self.views, int) or self.views < 1:
             raise fc.UsageError(f"views is {self.views!r}. Give the number of embeddings of each image, 1 or more.")
 
+    def _refresh_contents(self) -> None:
+        self.model_contents = contents_of(os.fspath(self.model), self.revision)
+
     def _erratum(self, plan: Plan, inputs: Sequence[object]) -> Erratum | None:
         self.corrections = Embed.corrections
         unchecked = [producer.settings for producer in plan.producers if "corrections" not in producer.settings]
@@ -92,7 +97,7 @@ class Embed(fc.Job):
             return None
         from featcache.recipes.embed.release1 import faults_with
 
-        faults = faults_with(self)
+        faults = faults_with(self, has_text=not all(isinstance(item, str) and _is_image(item) for item in inputs))
         if faults is None:
             # A finished cache needs no model. This leaves no line in the plan, so a build that has one asks again.
             self.corrections = Contents()

@@ -57,6 +57,11 @@ def token_limit(job: Embed, config: Any, tokenizer_limit: int = 1 << 20) -> int:
     return limit
 
 
+def full_length(config: Any) -> int | None:
+    """The tokens to which a model needs every line padded. SigLIP reads its last position, padding or not."""
+    return config.get_text_config().max_position_embeddings if config.model_type in ("siglip", "siglip2") else None
+
+
 def device_of(job: Embed) -> str:
     worker, gpus = int(os.environ.get("FEATCACHE_WORKER", 0)), torch.cuda.device_count()
     return job.device or (f"cuda:{worker % gpus}" if gpus else "cpu")

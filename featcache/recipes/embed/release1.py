@@ -8,29 +8,32 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import featcache as fc
-from featcache.recipes.embed.loaded import has_channels_last, library, load_part
+from featcache.recipes.embed.loaded import full_length, has_channels_last, library, load_part
 from featcache.recipes.embed.published import Published, loading, read_published
 
 if TYPE_CHECKING:
     from featcache.recipes.embed.job import Embed
 
 
-def faults_with(job: Embed) -> list[str] | None:
+def faults_with(job: Embed, *, has_text: bool) -> list[str] | None:
     """What it did with this model and these settings, each as a sentence's predicate. None if the files cannot tell."""
     try:
         published = read_published(job)
-        return _faults(job, published) or (None if published.is_partial else [])
+        return _faults(job, published, has_text=has_text) or (None if published.is_partial else [])
     except fc.UsageError:
         return None
 
 
-def _faults(job: Embed, published: Published) -> list[str]:
+def _faults(job: Embed, published: Published, *, has_text: bool) -> list[str]:
     has_layers = set(published.modules) - {"Transformer", "Pooling", "Normalize"}
     was_refused = job.pooling == "auto" and "Pooling" in published.modules and (has_layers or not published.pooling)
     if was_refused or published.modules.get("Transformer"):  # so the cache has no sample of it
         return []
     config = load_part(job, library.AutoConfig)
-    return [*_image_faults(job, config), *_sentence_faults(job, config, published)]
+    faults = [*_image_faults(job, config), *_sentence_faults(job, config, published)]
+    if has_text and job.max_length and job.max_length < (full_length(config) or 0):
+        faults.append(f"padded lines to {job.max_length} tokens, and not to the {full_length(config)} that it needs")
+    return faults
 
 
 def _image_faults(job: Embed, config: Any) -> Iterator[str]:

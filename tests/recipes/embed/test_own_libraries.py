@@ -219,6 +219,7 @@ def first_releases_cache(out, inputs, model, monkeypatch, **settings):
     job = Embed(model, **settings)
     job.corrections = Contents()
     with monkeypatch.context() as patch:
+        patch.delattr(Embed, "_refresh_contents")
         patch.setattr(Embed, "compute_batch", lambda _, items: [{"embedding": np.zeros(16, "f4")}] * len(items))
         fc.build(job, out, inputs=inputs, workers=0)
 
@@ -287,3 +288,21 @@ def test_offline_a_file_that_was_never_fetched_is_not_taken_for_absent(tmp_path,
     (tmp_path / "unfetched").rename(snapshot / "config_sentence_transformers.json")
     with pytest.raises(fc.BuildError, match="needs mending"):
         fc.build(Embed("someone/tiny"), tmp_path / "cache", inputs=lines, workers=0)
+
+
+def test_max_length_cuts_siglips_lines_and_leaves_their_padding(tmp_path, lines, images, monkeypatch):
+    words = {**SMALL, "vocab_size": len(WORDS), "max_position_embeddings": 16, "bos_token_id": 2, "eos_token_id": 3}
+    config = transformers.SiglipConfig(text_config=words, vision_config={**SMALL, "image_size": 32})
+    siglip, model = transformers.SiglipModel(config).eval(), tmp_path / "model"
+    siglip.save_pretrained(model)
+    tokenizer_in(model, model_input_names=["input_ids"])
+    (model / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor", "size": 32}')
+    the_dog_ran = torch.tensor([[2, 7, 10, 11, 3] + [0] * 11])
+    wanted = siglip.text_model(input_ids=the_dog_ran).pooler_output.detach()
+    assert_embeddings(computed(model, lines, max_length=5)[1:2], wanted)
+    for inputs in images, lines:
+        first_releases_cache(tmp_path / f"of-{inputs.stem}", inputs, str(model), monkeypatch, max_length=5)
+    job = Embed(str(model), max_length=5)
+    assert fc.build(job, tmp_path / "of-images", inputs=images, workers=0).computed == 0
+    with pytest.raises(fc.BuildError, match=r"needs mending.*padded lines to 5 tokens"):
+        fc.build(job, tmp_path / "of-lines", inputs=lines, workers=0)
