@@ -15,33 +15,13 @@ from numpy.typing import NDArray
 from featcache.dataset.gathering import ArrayFeatures, Gathering, Sample
 from featcache.dataset.local.ahead import ReadAhead
 from featcache.dataset.local.files import LocalFiles, file_of
+from featcache.dataset.remote.files import RemoteFiles
 from featcache.dataset.source import Source
 from featcache.errors import CorruptError, Error, UsageError
 from featcache.format.chunks.chunk_file import Chunk, ChunkFile, Damage
 from featcache.format.schema import Schema
-from featcache.format.shard import Array
 from featcache.storage.descriptors import Absent
 from featcache.units import show_some
-
-_MAX_SHARDS = 16_384  # of a remote cache, whose descriptions are kept as Python objects
-
-
-class _KeptFiles(dict[int, tuple[ChunkFile, Callable[[int], Chunk]]]):
-    """For one array of a remote cache, each shard's file, and what reads its local copy."""
-
-    def __init__(self, source: Source, array: Array) -> None:
-        self._source = source
-        self._array = array
-
-    def __missing__(self, shard: int) -> tuple[ChunkFile, Callable[[int], Chunk]]:
-        if len(self) >= _MAX_SHARDS:
-            self.clear()
-        file = file_of(self._source.footer, shard, self._array)
-        self[shard] = found = file, self._source.remote.kept(file)
-        return found
-
-    def read(self, shard: int, row: int) -> Chunk:
-        return self[shard][1](row)
 
 
 class _OpenArray(NamedTuple):
@@ -50,7 +30,7 @@ class _OpenArray(NamedTuple):
     read: Callable[[int, int], Chunk]  # by shard and row, from a local disk: the cache's own, or its `cache_dir`'s
     decode: Callable[[Chunk, Sample], None]
     features: ArrayFeatures
-    files: LocalFiles | _KeptFiles
+    files: LocalFiles
 
 
 class _Reads(NamedTuple):
@@ -78,6 +58,7 @@ class Reader:
         self.column = source.column
         self._arguments = source, features, tensors
         self._ahead = ReadAhead()
+        self._was_local = source.is_direct  # the last batch
         self._trim = features is not None or len(footer.runs) > 1
         # Each table of runs that has a wanted feature, with the wanted arrays of every layout.
         self._runs = [(runs, arrays) for runs in footer.runs if any(arrays := self._open_layouts(runs.producers))]
@@ -93,9 +74,10 @@ class Reader:
             own = (name for name in self.features if footer.features[name] == array.producer)
             names = tuple(own) if array.feature is None else tuple(filter(array.feature.__eq__, own))
             if names and array.producer in producers:
-                files = LocalFiles.of_array(store, footer, array) if source.is_direct else _KeptFiles(source, array)
+                files = LocalFiles.of_array(store, footer, array) if source.is_direct else RemoteFiles(source, array)
+                read = files.read_kept if isinstance(files, RemoteFiles) else files.read
                 decode = array.decoder(tensors)
-                opened[array] = _OpenArray(files.read, decode, ArrayFeatures(array, names, tensors, decode), files)
+                opened[array] = _OpenArray(read, decode, ArrayFeatures(array, names, tensors, decode), files)
         return [[opened[array] for array in layout if array in opened] for layout in footer.layouts]
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -156,7 +138,7 @@ class Reader:
             own = places if len(reads.numbers) == len(places) else [places[number] for number in reads.numbers]
             table = None
             is_plain = features.array.codec.name == "none" and batch.stacks(features)
-            if is_plain and are_unread and isinstance(files, LocalFiles):
+            if is_plain and are_unread:
                 table = files.read_table(reads.shards, reads.shard_rows, features.array.chunk_limit)
             if table is None:
                 batch.put(features, own, chunks)
@@ -167,17 +149,22 @@ class Reader:
 
     @property
     def is_cold(self) -> bool:
-        return self.source.is_direct and self._ahead.is_cold
+        return self._was_local and self._ahead.is_cold
 
     def expect(self, rows: NDArray[np.int64]) -> None:
         """Be told a batch that will be read after the next."""
-        if self.is_cold:
-            self._ahead.expect(rows.tobytes(), _local_chunks(self._plan_reads(rows)))
+        if self.is_cold and self._is_local(planned := self._plan_reads(rows)):
+            self._ahead.expect(rows.tobytes(), _local_chunks(planned))
+
+    def _is_local(self, planned: list[_Reads]) -> bool:
+        """Whether all lies in whole files on a local disk: the cache's own, or copies in its `cache_dir`."""
+        return self.source.is_direct or all(_remote(reads).are_whole(reads.shards) for reads in planned)
 
     def _read_batch(self, rows: NDArray[np.int64], take: Callable[[_Reads, Iterator[Chunk], bool], None]) -> None:
         """Give `take` each array's verified chunks, and tell it whether they are read only as it asks for them."""
         planned = self._plan_reads(rows)
-        if self.source.is_direct:
+        self._was_local = is_local = self._is_local(planned)
+        if is_local:
             reading = self._ahead.reading(rows.tobytes(), partial(_local_chunks, planned))
         else:
             reading = nullcontext(self._remote_chunks(planned))  # type: ignore[assignment]
@@ -185,7 +172,7 @@ class Reader:
             for reads in planned:
                 shards = iter(reads.shards)
                 if coming is None:
-                    chunks: Iterator[Chunk] = map(reads.stored.read, shards, reads.shard_rows)
+                    chunks: Iterator[Chunk] = map(reads.stored.files.read, shards, reads.shard_rows)
                 else:
                     chunks = (chunk for _, chunk in zip(shards, coming))
                 try:
@@ -208,7 +195,7 @@ class Reader:
     def _remote_chunks(self, planned: list[_Reads]) -> Iterator[Chunk]:
         """Local copies one by one, and from the first that is absent, all the rest with their requests at once."""
         found = [
-            (reads.stored.files[shard], row)  # type: ignore[index]
+            (_remote(reads).describe(shard), row)
             for reads in planned
             for shard, row in zip(reads.shards, reads.shard_rows)
         ]
@@ -242,10 +229,10 @@ class Reader:
         )
 
 
+def _remote(reads: _Reads) -> RemoteFiles:
+    assert isinstance(reads.stored.files, RemoteFiles)
+    return reads.stored.files
+
+
 def _local_chunks(planned: list[_Reads]) -> list[tuple[LocalFiles, int, int]]:
-    return [
-        (reads.stored.files, shard, row)
-        for reads in planned
-        if isinstance(reads.stored.files, LocalFiles)
-        for shard, row in zip(reads.shards, reads.shard_rows)
-    ]
+    return [(reads.stored.files, shard, row) for reads in planned for shard, row in zip(reads.shards, reads.shard_rows)]
