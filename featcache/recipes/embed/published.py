@@ -57,7 +57,10 @@ def loading(job: Embed) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError) as error:
-        raise fc.UsageError(f"The model {job.model} does not load: {str(error).strip()}") from None
+        name, cause = os.path.expanduser(job.model), str(error).strip()
+        if name.startswith((".", "/")) and not os.path.isdir(name):  # transformers has taken it for a name on the hub
+            cause = "there is no such folder. Give the folder that holds its config.json."
+        raise fc.UsageError(f"The model {job.model} does not load: {cause}") from None
 
 
 def read_published(job: Embed) -> Published:

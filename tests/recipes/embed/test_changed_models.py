@@ -71,3 +71,8 @@ def test_a_branch_that_has_moved_is_noticed(tmp_path, build, monkeypatch):
     with pytest.raises(fc.BuildError, match=r"model_contents\.commit"):
         build(Embed("someone/tiny"))
     assert build(Embed("someone/tiny"), keep=True).computed == build(Embed("someone/tiny")).computed == 0
+
+
+def test_a_folder_that_is_missing_is_not_taken_for_a_name_on_the_hub(tmp_path):
+    with pytest.raises(fc.UsageError, match="does not load: there is no such folder"):
+        Embed(str(tmp_path / "gone")).setup()
