@@ -32,8 +32,8 @@ class Reordered(Exception):
 
 
 class ListingNotes(Protocol):
-    def note_size(self, size: int, is_list: bool = False, /) -> None:
-        """Before an input's first sample, if their number shows. To go through a list runs none of the job."""
+    def note_size(self, size: int, are_made: bool = False, /) -> None:
+        """Before an input's first sample, if their number shows. They `are_made` if to list them runs no job."""
 
     def note_row(self, key: str) -> None:
         """Before the job is given a row of a block."""
@@ -120,7 +120,7 @@ class Stages:
     def _samples_of(self, name: str, value: object, note_size: Callable[[int, bool], None]) -> Iterator[Named]:
         found: Any = Sample(data=value) if self.function_computes else self.job.samples(value)
         if not self._is_many(found):
-            note_size(1, False)
+            note_size(1, True)
             yield _named(found, name, None)
             return
         if isinstance(found, Sized):

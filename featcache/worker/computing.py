@@ -6,17 +6,17 @@ import time
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 from typing import NoReturn, Protocol
 
 from featcache.causes import Cause, cause_of
 from featcache.errors import Error, GivesMany
-from featcache.format.encoding.columns import FEWEST_TOGETHER, MOST_TOGETHER, Columns, columns_of
+from featcache.format.encoding.columns import FEWEST_TOGETHER, Columns, columns_of
 from featcache.format.receipt import ALL_PRODUCERS
 from featcache.format.shard_writer import Features, copied
 from featcache.job.api import Skip
 from featcache.job.blocks import Skipped
 from featcache.worker.batching import Batcher
+from featcache.worker.gathering import bursts
 from featcache.worker.glimpse import Glimpses
 from featcache.worker.listing import Enough, ListedSample, Listing, Relisted, Retagged
 from featcache.worker.mode import InputFailed, Surroundings, Visitor
@@ -87,8 +87,8 @@ class Computer:
         self._all_producers = tuple(range(len(around.stages.producers)))
         purpose = around.greeting.config.purpose
         self._is_timed = isinstance(purpose, Writing) and purpose.is_timed
-        self._may_gather = isinstance(purpose, Writing) and not purpose.is_timed and not around.stages.lists_cheaply
-        self._listing: Listing | None = None  # the present input's, unless it may be cut short
+        is_unhindered = isinstance(purpose, Writing) and not purpose.is_timed and purpose.spare_failures is None
+        self._gathers = is_unhindered and not around.stages.lists_cheaply
         self._visitor = Visitor(around)
         self._outbox = outbox
         self._glimpses = Glimpses()
@@ -182,29 +182,26 @@ class Computer:
     def _samples(self, work: Work, value: object, *, may_leave: bool) -> Iterator[ListedSample]:
         if self._stages.can_split:
             return self._cutter.samples(work, value, may_cut=may_leave)
-        self._listing = Listing(self._around, work, value, self._glimpses)
-        return self._listing.samples()
+        return Listing(self._around, work, value, self._glimpses).samples()
 
     def _walk(self, work: Work, value: object, *, may_leave: bool) -> None:
         slot = self._slot
         lacks_all = not (work.held or work.cursor) and work.chosen is None
-        samples = self._samples(work, value, may_leave=may_leave)
         is_plain = not (work.killers or work.suspects or self._stages.batch_size)
+        if self._gathers and is_plain and lacks_all and not work.retags:
+            self._walk_in_bursts(work, value)
+            return
+        samples = self._samples(work, value, may_leave=may_leave)
         take = self.compute if is_plain else self._take
         sample = None
         watch = _Stopwatch(slot) if self._is_timed else None
-        gathered = self._listing if self._may_gather and is_plain and lacks_all and not work.retags else None
         for sample in samples:
             if work.retags and is_own(work, sample.position) and type(sample.data) is not Skipped:
                 self._batcher.in_turn(self._outbox.add_tags, work, sample)
             producers = self._all_producers if lacks_all else self._lacking(work, sample.position)
             if not producers:
                 continue
-            if gathered and gathered.is_list and gathered.size >= FEWEST_TOGETHER:
-                some = [sample, *islice(samples, MOST_TOGETHER - 1)]
-                self._add_together(work, some)
-                sample = some[-1]
-            elif type(sample.data) is Skipped:
+            if type(sample.data) is Skipped:
                 self._skip(work, sample)
             else:
                 take(work, sample, producers)
@@ -219,19 +216,26 @@ class Computer:
             raise InputFailed(_CHANGED)
         self._batcher.in_turn(self._outbox.close, work, last)
 
-    def _add_together(self, work: Work, samples: list[ListedSample]) -> None:
-        """Of a list that a function has returned. So no buffer of theirs is filled again before they are added."""
-        if columns := columns_of([sample.data for sample in samples]):
-            self.add_columns(work, samples, columns)
-            return
-        for sample in samples:
-            self._slot.stage = LIST  # a value may be made only as it is flattened, as an image is decoded
-            self._slot.position = sample.position
-            self._slot.step += 1
-            if type(sample.data) is Skipped:
-                self._skip(work, sample)
+    def _walk_in_bursts(self, work: Work, value: object) -> None:
+        """The same, where listing is the work and nothing sets one sample apart."""
+        slot = self._slot
+        last = None
+        for samples in bursts(Listing(self._around, work, value, self._glimpses), slot):
+            if len(samples) >= FEWEST_TOGETHER and (columns := columns_of([sample.data for sample in samples])):
+                self.add_columns(work, samples, columns)
             else:
-                self.compute(work, sample, self._all_producers)
+                for sample in samples:
+                    slot.stage = LIST  # a value may be made only as it is flattened, as an image is decoded
+                    slot.position = sample.position
+                    slot.step += 1
+                    if type(sample.data) is Skipped:
+                        self._skip(work, sample)
+                    else:
+                        self.compute(work, sample, self._all_producers)
+            last = samples[-1]
+            if slot.order:
+                self._obey(may_leave=False)
+        self._batcher.in_turn(self._outbox.close, work, last)
 
     def _skip(self, work: Work, sample: ListedSample) -> None:
         self.leave_out(work, sample, ALL_PRODUCERS, Skip(sample.data.reason))

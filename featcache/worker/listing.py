@@ -53,11 +53,11 @@ def public_tags(tags: Tags) -> Tags:
 class Listing:
     """One call of the job's `samples`."""
 
-    __slots__ = ("_around", "_glimpses", "_named", "_value", "_work", "first", "is_list", "size")
+    __slots__ = ("_around", "_glimpses", "_named", "_value", "_work", "are_made", "first", "size")
 
     def __init__(self, around: Surroundings, work: Work, value: object, glimpses: Glimpses | None = None) -> None:
         self.size = UNKNOWN  # from the first sample on, the length of what `samples` returned, if it has one
-        self.is_list = False  # likewise, whether that is a list
+        self.are_made = False  # likewise, whether all exist already, as in a list
         self.first: int | None = None  # the `pairing` of the first sample
         self._around = around
         self._work = work
@@ -65,9 +65,9 @@ class Listing:
         self._glimpses = glimpses
         self._named: Iterator[Named] = _NOTHING
 
-    def note_size(self, size: int, is_list: bool = False, /) -> None:
+    def note_size(self, size: int, are_made: bool = False, /) -> None:
         self.size = size
-        self.is_list = is_list
+        self.are_made = are_made
 
     def note_row(self, key: str) -> None:
         """Its random numbers follow from its own key, and not from its place in a block."""

@@ -1,7 +1,6 @@
 """A batch of small samples is written as columns, which must give the bytes that single samples give."""
 
 import enum
-import os
 import tempfile
 from pathlib import Path
 
@@ -149,15 +148,3 @@ def test_lz4_takes_its_time_only_where_that_saves_bytes(tmp_path):
     for name, array, level in [("dense", dense, 1), ("sparse", sparse, 9)]:
         (file,) = (tmp_path / "c/shards").glob(f"*/{name}/c.*")
         assert file.read_bytes().startswith(blosc.compress(array.tobytes(), b"lz4", level, blosc.NOSHUFFLE))
-
-
-def test_a_crash_in_flattening_a_returned_list_is_its_inputs_fault(tmp_path):
-    class Deadly(dict):
-        def items(self):
-            os._exit(3)
-
-    def listed(n):
-        return [Deadly() if (n, place) == (1, 5) else {"n": n} for place in range(10)]
-
-    report = fc.build(listed, tmp_path / "c", inputs=range(3), workers=1, max_failures=1)
-    assert (report.failures, [sample["n"] for sample in fc.open(tmp_path / "c")]) == (1, [0] * 10 + [2] * 10)

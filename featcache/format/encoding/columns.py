@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import accumulate, chain
+from math import prod
 from operator import attrgetter
 from typing import Any, NamedTuple, Optional
 
@@ -17,6 +19,7 @@ shape_of: Callable[[NDArray[Any]], Shape] = attrgetter("shape")
 
 FEWEST_TOGETHER, MOST_TOGETHER = 8, 256  # samples that are worth making columns of
 _MAX_BYTES = 8 << 10  # of the average sample. Columns are copied more than once, so larger samples gain nothing.
+_PLAIN = {dtype: dtype.name for dtype in DTYPES.values()}
 _EMPTY_LIST = ("list", ())
 
 
@@ -50,12 +53,16 @@ class Columns(NamedTuple):
 
 def columns_of(results: Sequence[Any]) -> Columns | None:
     """Of small dicts with the same names, whose values are numbers, texts, arrays or lists of numbers. Else None."""
-    if set(map(type, results)) != {dict} or len(names := set(map(tuple, results))) > 1:
+    if set(map(type, results)) != {dict}:
         return None
+    names = list(results[0])
+    if list(chain.from_iterable(results)) != names * len(results):
+        return None
+    values = list(chain.from_iterable(map(dict.values, results)))
     features = {}
     size = 0
-    for name, values in zip(names.pop(), zip(*map(dict.values, results))):
-        found = _column(values, _MAX_BYTES * len(results) - size) if type(name) is str else None
+    for place, name in enumerate(names):
+        found = _column(values[place :: len(names)], _MAX_BYTES * len(results) - size) if type(name) is str else None
         if found is None:
             return None
         features[name] = found[0]
@@ -63,15 +70,15 @@ def columns_of(results: Sequence[Any]) -> Columns | None:
     return Columns(features, size) if 0 < len(features) <= MAX_NODES else None
 
 
-def _column(values: Sequence[Any], room: int) -> tuple[FlatColumn, int] | None:
+def _column(values: list[Any], room: int) -> tuple[FlatColumn, int] | None:
     """With its bytes, which are at most `room`."""
     kinds = set(map(type, values))
     if kinds == {list}:
         return _lists(values, room)
     if kinds == {np.ndarray}:
         return _arrays(values, room)
-    if kinds in ({int}, {float}, {bool}) and (numbers := numbers_of(list(values))) is not None:
-        structure = (kinds.pop().__name__, numbers.dtype.name, 0)
+    if kinds in ({int}, {float}, {bool}) and (numbers := numbers_of(values)) is not None:
+        structure = (kinds.pop().__name__, _PLAIN[numbers.dtype], 0)
         scalars = numbers.view(f"V{numbers.itemsize}").tolist()
         return FlatColumn([structure] * len(values), [()] * len(values), scalars), numbers.nbytes
     if all(issubclass(kind, (np.ndarray, np.generic, str, bytes, int, float, type(None))) for kind in kinds):
@@ -80,17 +87,17 @@ def _column(values: Sequence[Any], room: int) -> tuple[FlatColumn, int] | None:
 
 
 def _arrays(arrays: Sequence[NDArray[Any]], room: int) -> tuple[FlatColumn, int] | None:
-    sizes = list(map(attrgetter("nbytes"), arrays))
-    if sum(sizes) > room:
-        return None
     dtype = arrays[0].dtype
     shapes = list(map(shape_of, arrays))
-    is_plain = dtype.isnative and dtype.kind in "biuf" and dtype.name in DTYPES
-    is_alike = list(map(attrgetter("dtype"), arrays)).count(dtype) == len(arrays) and len(set(map(len, shapes))) == 1
-    if not (is_plain and is_alike) or (0 in sizes and max(chain.from_iterable(shapes)) > _MAX_BYTES):
+    uses = {shapes[0]: len(shapes)} if shapes.count(shapes[0]) == len(shapes) else Counter(shapes)
+    is_plain = dtype in _PLAIN and list(map(attrgetter("dtype"), arrays)).count(dtype) == len(arrays)
+    if not is_plain or len(set(map(len, uses))) > 1 or max(chain.from_iterable(uses), default=0) > room:
         return _one_by_one(arrays, room)
-    structure = ("array", dtype.name, len(shapes[0]))
-    return FlatColumn([structure] * len(arrays), [*shapes], list(map(np.ndarray.tobytes, arrays))), sum(sizes)
+    size = dtype.itemsize * sum([prod(shape) * count for shape, count in uses.items()])
+    if size > room:
+        return None
+    structure = ("array", _PLAIN[dtype], len(shapes[0]))
+    return FlatColumn([structure] * len(arrays), [*shapes], list(map(np.ndarray.tobytes, arrays))), size
 
 
 def _lists(lists: Sequence[list[object]], room: int) -> tuple[FlatColumn, int] | None:
@@ -103,7 +110,7 @@ def _lists(lists: Sequence[list[object]], room: int) -> tuple[FlatColumn, int] |
     numbers = numbers_of(joined)
     if numbers is None:
         return None
-    structure = ("numbers", numbers.dtype.name, 1)
+    structure = ("numbers", _PLAIN[numbers.dtype], 1)
     data = numbers.tobytes()
     ends = list(accumulate([length * numbers.itemsize for length in lengths]))
     column = FlatColumn(
