@@ -7,6 +7,7 @@ out of the processor's caches. Nothing is at stake, since an input that such a f
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from time import perf_counter
 
 import numpy as np
@@ -27,10 +28,13 @@ def bursts(listing: Listing, slot: Slot) -> Iterator[list[ListedSample]]:
     held: list[ListedSample] = []
     room = _MOST_BYTES
     due = perf_counter() + _MOST_SECONDS * (slot.computed >= _FIRST)
+    samples = listing.samples()
     try:
-        for sample in listing.samples():
+        for sample in samples:
             held.append(sample)
-            if not listing.are_made:
+            if listing.are_made:
+                held += islice(samples, MOST_TOGETHER - 1)
+            else:
                 room = _keep(sample, room) if perf_counter() < due and not slot.order else -1
             if room < 0 or len(held) == MOST_TOGETHER:
                 yield held

@@ -17,7 +17,7 @@ from featcache.format.chunks.values import DTYPES, MAX_NODES, Flat, Structure, f
 Shape = tuple[int, ...]
 shape_of: Callable[[NDArray[Any]], Shape] = attrgetter("shape")
 
-FEWEST_TOGETHER, MOST_TOGETHER = 8, 256  # samples that are worth making columns of
+FEWEST_TOGETHER, MOST_TOGETHER = 8, 512  # samples that are worth making columns of
 _MAX_BYTES = 8 << 10  # of the average sample. Columns are copied more than once, so larger samples gain nothing.
 _PLAIN = {dtype: dtype.name for dtype in DTYPES.values()}
 _EMPTY_LIST = ("list", ())
