@@ -10,7 +10,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from featcache.errors import UsageError
-from featcache.format.chunks.record_batch import LeafArrays, RecordColumn
+from featcache.format.chunks.record_batch import LeafArrays, RecordColumn, mask_of
 from featcache.format.schema import NUMERIC
 from featcache.torch.convert import NUMBERS, as_array, as_tensor, conform, numbers_as_array, with_tensors
 from featcache.units import show_some
@@ -307,8 +307,7 @@ class Collator:
         longest = list(map(max, lengths))
         mask = self.empty((len(lengths[0]), *longest), np.bool_)
         if len(longest) == 1:
-            narrow = np.min_scalar_type(longest[0])  # Narrow numbers are compared many at a time.
-            np.less(np.arange(longest[0], dtype=narrow), np.array(lengths[0], narrow)[:, None], out=mask)
+            mask[...] = mask_of(lengths[0], longest[0])
             return mask
         all_full = list(map(min, lengths)) == longest
         mask[...] = all_full
@@ -346,7 +345,7 @@ def _lengths(arrays: Arrays) -> Sequence[Sequence[int]]:
 def _copy(arrays: Arrays, out: NDArray[Any], varying: list[int], filler: float) -> None:
     """Put each array at the start of its row of `out`, and `filler` in the rest."""
     if isinstance(arrays, LeafArrays) and len(varying) < 2:
-        arrays.pad_into(out, varying[0] if varying else 0, filler)
+        arrays.pad_into(out, next(iter(varying), None), filler)
     elif not varying:
         for place, array in enumerate(arrays):
             out[place] = array

@@ -75,7 +75,7 @@ class ChunkReader:
                 return Chunks(list(chunks), lengths)
         return None
 
-    def _read_each(self, lot: Lot, number: int) -> Sequence[bytearray | NDArray[np.uint8]]:
+    def _read_each(self, lot: Lot, number: int) -> Sequence[Buffer]:
         source = lot.reader.source
         files = [self._file(source, shard, lot.arrays[number]) for shard in lot.shards.tolist()]
         wanted = list(zip(files, lot.shard_rows.tolist()))

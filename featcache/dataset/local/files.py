@@ -41,9 +41,15 @@ class _OpenFile(Descriptor):
 
 
 class LocalFiles:
-    """`count` numbered files. `extent` gives one's size in bytes and its rows. For any number of threads."""
+    """`count` numbered files, for any number of threads. `extent` gives one's size in bytes and its rows.
 
-    def __init__(self, count: int, path: Callable[[int], str], extent: Callable[[int], tuple[int, int]]) -> None:
+    Chunks that a sample's arrays will be views of must be `writable`. Others are read sooner.
+    """
+
+    def __init__(
+        self, count: int, path: Callable[[int], str], extent: Callable[[int], tuple[int, int]], *, writable: bool = True
+    ) -> None:
+        self._writable = writable
         self._path = path
         self._extent = extent
         self._states = bytearray(count)
@@ -63,18 +69,24 @@ class LocalFiles:
         def extent(shard: int) -> tuple[int, int]:
             return sizes(shard, places[layouts(shard)]), rows(shard)
 
-        return cls(len(footer.shard_ids), path, extent)
+        return cls(len(footer.shard_ids), path, extent, writable=array.codec.name == "none")
 
     def read(self, shard: int, row: int) -> Chunk:
-        """A chunk, writable, with its checksum verified and still attached."""
+        """A chunk with its checksum verified and still attached."""
         try:
             file = self._open.get(shard) or self._open_file(shard)
             if length := file.stride:
                 offset = row * length
             else:
                 offset, length = _look_up(file, row)
-            chunk = bytearray(length) if length < _SMALL else np.empty(length, np.uint8)
-            if read_into(file.number, (chunk,), offset) != length:
+            chunk: Chunk
+            if self._writable:
+                chunk = bytearray(length) if length < _SMALL else np.empty(length, np.uint8)
+                found = read_into(file.number, (chunk,), offset)
+            else:
+                chunk = read_at(file.number, length, offset)
+                found = len(chunk)
+            if found != length:
                 raise Damage("is cut off")
             if crc32c(chunk) != RESIDUE:
                 raise Damage("fails its checksum")

@@ -33,7 +33,7 @@ PREFIX = 16  # bytes before the JSON header: vlen-bytes' item count and length, 
 _prefix = struct.Struct("<IIQ")
 _header_length: Callable[..., tuple[int, ...]] = struct.Struct("<8xQ").unpack_from
 _START = b'{"__metadata__":{"structure":'
-_SHAPES = b',"shapes":"'
+SHAPES = b',"shapes":"'
 _LONG = 1 << 14  # bytes of a long structure
 _MANY = 512  # about as many arrays as that has
 _CODES = {"bool": "BOOL", "bfloat16": "BF16"}
@@ -65,7 +65,7 @@ class Template:
             name = json.dumps(name).replace("%", "%%")
             shape = ",".join(["%d"] * rank)
             entries.append(f',{name}:{{"dtype":"{code}","shape":[{shape}],"data_offsets":[%d,%d]}}')
-        self._start = _START + json.dumps(json.dumps(structure, separators=(",", ":"))).encode() + _SHAPES
+        self._start = _START + json.dumps(json.dumps(structure, separators=(",", ":"))).encode() + SHAPES
         self._entries = ('"}' + "".join(entries) + "}").encode()
         self._pack_axes = struct.Struct(f">{sum(node[2] for _, node in found)}I").pack
 
@@ -143,9 +143,9 @@ def decode(buffer: Buffer, tensors: bool = False) -> Any:
     try:
         end = PREFIX + _header_length(buffer)[0]
         header = view_of(buffer)[PREFIX:end].tobytes()
-        split = header.index(_SHAPES)
+        split = header.index(SHAPES)
         parse = (_parser if split < _LONG else _long_parser)(header[:split], tensors)
-        return parse(header, split + len(_SHAPES), buffer, end)
+        return parse(header, split + len(SHAPES), buffer, end)
     except MALFORMED as error:
         raise Damage("holds a malformed record") from error
 
@@ -158,20 +158,19 @@ def decode_features(buffer: Buffer, tensors: bool) -> dict[str, Any]:
     return features
 
 
-def start_of(buffer: Buffer) -> tuple[bytes, int]:
-    """The part of a record's header that holds its structure, and where in the record its shapes begin."""
+def start_of(buffer: Buffer) -> bytes:
+    """The part of a record's header that holds its structure. `SHAPES` follows, and then their digits."""
     header = view_of(buffer)[PREFIX : PREFIX + _header_length(buffer)[0]].tobytes()
-    split = header.index(_SHAPES)
-    return header[:split], PREFIX + split + len(_SHAPES)
+    return header[: header.index(SHAPES)]
 
 
 def unpack(buffer: Buffer) -> tuple[Structure, list[NDArray[Any]]]:
     """What `encode` was given for a record that is known to be sound."""
     end = PREFIX + _header_length(buffer)[0]
     header = view_of(buffer)[PREFIX:end].tobytes()
-    split = header.index(_SHAPES)
+    split = header.index(SHAPES)
     structure, nodes = (_short_structure_in if split < _LONG else structure_in)(header[:split])
-    digits = header[split + len(_SHAPES) :].partition(b'"')[0]
+    digits = header[split + len(SHAPES) :].partition(b'"')[0]
     axes = iter(struct.unpack(f">{len(digits) // 8}I", unhexlify(digits)))
     arrays: list[Any] = [None] * len(nodes)
     for place in widest_first(nodes):

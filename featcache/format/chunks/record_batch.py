@@ -7,8 +7,9 @@ structure, their shapes are parsed at once, and each field is copied from there 
 from __future__ import annotations
 
 import math
+import struct
 from binascii import unhexlify
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ Bytes = NDArray[np.uint8]
 _ALIGN = 64  # bytes
 _LONG = 2048  # bytes of a padded run, from which a call for each costs less than copying them all twice
 _DIGITS = 8  # of an axis in a header
+_ONE = b"00000001"
 
 
 class Scratch:
@@ -47,7 +49,7 @@ class Scratch:
         size = content_size(chunk, MAX_RECORD + record.PREFIX) if is_compressed else len(chunk) - CHECKSUM
         start = self._used
         end = start + size
-        if end + _LONG > len(self._view):  # `_gather` reads past the last record
+        if end + _LONG > len(self._view):  # short runs are read with what lies behind them
             larger = np.empty(2 * (end + _LONG), np.uint8)
             larger[:start] = self.data[:start]
             self.data = larger
@@ -60,12 +62,22 @@ class Scratch:
         return start, end
 
 
-def _gather(data: Bytes, starts: Ints, width: int) -> Bytes:
-    """`width` bytes from each start, shape (n, width), by taking from overlapping items that begin at every byte."""
-    if not width:
-        return np.empty((len(starts), 0), np.uint8)
-    items: NDArray[np.void] = np.ndarray(len(data) - width + 1, f"V{width}", data, 0, (1,))
-    return items[starts].view(np.uint8).reshape(len(starts), width)
+def _items(data: Bytes, width: int) -> NDArray[np.void]:
+    """Overlapping items of `width` bytes, of which one begins at every byte. One index then gathers many runs."""
+    return np.ndarray(len(data) - width + 1, f"V{width}", data, 0, (1,))
+
+
+@lru_cache(256)
+def _ramps(longest: int) -> NDArray[np.bool_]:
+    """Row n begins with n times True. All rows are views of the same few bytes."""
+    return np.ndarray((longest + 1, longest), np.bool_, b"\1" * longest + bytes(longest), longest, (-1, 1))
+
+
+def mask_of(lengths: Ints | Sequence[int], longest: int) -> NDArray[np.bool_]:
+    """Shape (n, longest): True up to each length."""
+    ramps = _ramps if longest < _LONG else _ramps.__wrapped__
+    mask: NDArray[np.bool_] = ramps(longest)[np.asarray(lengths)]
+    return mask
 
 
 class _Node(NamedTuple):
@@ -96,6 +108,9 @@ class _Blueprint:
         for row, leaf in zip(self.factors, order):
             row[: nodes[leaf][2]] = range(self.axes[leaf].start, self.axes[leaf].stop)
         self.item_sizes = np.array([DTYPES[nodes[leaf][1]].itemsize for leaf in order], float)
+        structure_length = len(start) + len(record.SHAPES)
+        self.split_heads = struct.Struct(f"<8xQ{structure_length}s{_DIGITS * self.axis_count}s").iter_unpack
+        self.head_length = record.PREFIX + structure_length + _DIGITS * self.axis_count
         self._children: dict[int, dict[Any, _Node]] = {}
 
     def children(self, node: _Node) -> dict[Any, _Node]:
@@ -124,27 +139,25 @@ class _Parsed(NamedTuple):
 def parse(data: Bytes, starts: Ints, ends: Ints, tensors: bool) -> RecordColumn | None:
     """The records at these places as one column. None if their structures differ, or if any is malformed."""
     try:
-        start, shapes_at = record.start_of(data[starts[0] : ends[0]])
-        blueprint = _blueprint(start)
-        width = shapes_at + _DIGITS * blueprint.axis_count
-        if (ends - starts).min() < width:
+        blueprint = _blueprint(record.start_of(data[starts[0] : ends[0]]))
+        width = blueprint.head_length
+        # A record that is shorter than this then fails the check of its header's length.
+        heads = blueprint.split_heads(_items(data, width)[starts].tobytes())
+        header_lengths, structures, digits = zip(*heads)
+        if len(set(structures)) > 1 or min(header_lengths) < width - record.PREFIX:
             return None
-        heads = _gather(data, starts, width)
-        if (heads[:, record.PREFIX : shapes_at] != heads[0, record.PREFIX : shapes_at]).any():
-            return None
-        digits = unhexlify(heads[:, shapes_at:].tobytes())
+        # Each record's axes are followed by a 1.
+        numbers = np.frombuffer(unhexlify(_ONE.join((*digits, b""))), ">u4").reshape(len(starts), -1)
     except record.MALFORMED:
         return None
-    # In floats, no product or sum overflows, and those that pass the check are exact.
-    axes = np.ones((len(starts), blueprint.axis_count + 1))
-    axes[:, :-1] = np.frombuffer(digits, ">u4").reshape(len(starts), blueprint.axis_count)
-    header_lengths = np.frombuffer(heads[:, record.PREFIX - 8 : record.PREFIX].tobytes(), "<u8")
+    # In floats, no product or sum wraps round, and those that pass the check are exact.
     with np.errstate(all="ignore"):
-        sizes = axes[:, blueprint.factors].prod(axis=2) * blueprint.item_sizes
-        array_ends = sizes.cumsum(axis=1) + (starts + record.PREFIX + header_lengths.astype(float))[:, None]
+        sizes = numbers[:, blueprint.factors].prod(axis=2, dtype=float) * blueprint.item_sizes
+        array_ends = sizes.cumsum(axis=1)
+        array_ends += (np.array(header_lengths, float) + record.PREFIX + starts)[:, None]
     if not (array_ends[:, -1:] <= ends[:, None]).all():
         return None
-    parsed = _Parsed(blueprint, data, axes.astype(np.int64), (array_ends - sizes).astype(np.int64), tensors)
+    parsed = _Parsed(blueprint, data, numbers.astype(np.int64), (array_ends - sizes).astype(np.int64), tensors)
     return RecordColumn(parsed, _Node(blueprint.structure, 0))
 
 
@@ -180,7 +193,7 @@ class RecordColumn:
         kind, dtype, _ = self._parsed.blueprint.nodes[leaf]
         arrays = LeafArrays(self._parsed, leaf)
         if kind in ("bool", "int", "float"):
-            return list(_gather(arrays.data, arrays.starts, arrays.dtype.itemsize).view(dtype).ravel().tolist())
+            return list(_items(arrays.data, arrays.dtype.itemsize)[arrays.starts].view(dtype).tolist())
         own = [array.copy() for array in arrays] if kind == "array" else list(arrays)
         convert = converter(kind, dtype, self._parsed.tensors)
         return list(map(convert, own)) if convert else own
@@ -210,13 +223,15 @@ class LeafArrays:
         for shape, start in zip(self.shapes.tolist(), self.starts.tolist()):
             yield np.ndarray(shape, self.dtype, self.data, start)
 
-    def pad_into(self, out: NDArray[Any], axis: int, filler: float) -> None:
-        """Fill a contiguous (samples, *longest), where no axis varies but this one.
+    def pad_into(self, out: NDArray[Any], axis: int | None, filler: float) -> None:
+        """Fill a contiguous (samples, *longest), where no axis varies but this one, if any.
 
         An array is a run of bytes for each index of the axes before it.
         """
         if not out.size:
             return
+        has_padding = axis is not None
+        axis = axis or 0
         longest = out.shape[1 + axis]
         step = math.prod(out.shape[2 + axis :]) * out.itemsize
         width = longest * step
@@ -225,16 +240,16 @@ class LeafArrays:
         if (runs := math.prod(out.shape[1 : 1 + axis])) > 1:
             starts = (starts[:, None] + lengths[:, None] * np.arange(0, runs * step, step)).ravel()
             lengths = lengths.repeat(runs)
-        flat = out.reshape(-1).view(np.uint8)
-        blank = np.full(width // out.itemsize, filler, out.dtype).view(np.uint8)
+        blank = np.array(filler, out.dtype).tobytes() if filler else bytes(out.itemsize)
+        target = out.data.cast("B")
         if width < _LONG:
-            flat[:] = _gather(self.data, starts, width).reshape(-1)
-            if lengths.min() < longest:
-                narrow = np.min_scalar_type(longest)  # Narrow numbers are compared many at a time.
-                is_padding = np.arange(longest, dtype=narrow) >= lengths.astype(narrow)[:, None]
-                flat.view(f"V{step}")[is_padding.ravel()] = blank[:step].view(f"V{step}")
+            padded = _items(self.data, width)[starts]
+            if has_padding:
+                padded.view(f"V{step}")[~mask_of(lengths, longest).ravel()] = blank * (step // out.itemsize)
+            target[:] = padded.view(np.uint8).data
             return
-        source, target, padding = view_of(self.data), view_of(flat), view_of(blank)
-        for at, start, size in zip(range(0, len(flat), width), starts.tolist(), (lengths * step).tolist()):
+        source = view_of(self.data)
+        padding = memoryview(blank * (width // out.itemsize))
+        for at, start, size in zip(range(0, len(target), width), starts.tolist(), (lengths * step).tolist()):
             target[at : at + size] = source[start : start + size]
             target[at + size : at + width] = padding[size:]
