@@ -184,15 +184,9 @@ def _feature_lines(name: str, feature: dict[str, Any]) -> Iterator[str]:
 
 
 def _leaf(leaf: dict[str, Any]) -> str:
-    low, high = leaf["min_shape"], leaf["max_shape"]
-    axes = "..." if low is None else ", ".join(str(a) if a == b else f"{a}..{b}" for a, b in zip(low, high))
-    if leaf["kind"] == "array":
-        return f"{leaf['dtype']} [{axes}]"
-    if leaf["kind"] == "numeric":
-        return f"mixed numbers, as {leaf['dtype']}" + (f" [{axes}]" if axes else "")
-    if leaf["kind"] == "list":
-        return f"list of {leaf['dtype']} [{axes}]"
-    return str(leaf["dtype"] if leaf["kind"] == "scalar" else leaf["kind"])
+    from featcache.format.schema import describe
+
+    return describe(leaf["kind"], leaf["dtype"], leaf["min_shape"], leaf["max_shape"])
 
 
 def _node_line(node: dict[str, Any]) -> str:

@@ -66,7 +66,7 @@ def open(
     """
     check_transform(transform)
     if tensors and importlib.util.find_spec("torch") is None:
-        raise UsageError("tensors=True needs PyTorch. Run: pip install 'featcache[torch]'")
+        raise UsageError('tensors=True needs PyTorch. In featcache\'s folder, run: pip install ".[torch]"')
     if cache_dir is None and cache_size is not None:
         raise UsageError("cache_size needs cache_dir, the local folder that it bounds.")
     if not isinstance(prefetch, (bool, type(None))):
@@ -157,6 +157,11 @@ class Dataset:
         named = {"features": self.features, "tags": self._chain.tag_names}
         lists = "".join(f"; {title}: {show_some(names, limit=12)}" for title, names in named.items() if names)
         return f"<featcache.Dataset {self._chain.places}: {size}{lists}>"
+
+    def _repr_html_(self) -> str:
+        from featcache.dataset.preview import as_html
+
+        return as_html(self)
 
     @overload
     def __getitem__(self, index: slice) -> Dataset: ...

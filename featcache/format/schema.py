@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Optional
 
 import numpy as np
@@ -93,6 +93,20 @@ def settle(schema: Schema) -> Schema:
         for path, leaf in schema.items()
         if not (leaf == EMPTY_LIST and (*path, None) in parents | schema.keys())
     }
+
+
+def describe(kind: str, dtype: str, low: Optional[Sequence[int]], high: Optional[Sequence[int]]) -> str:
+    """A leaf in a few words, such as `float32 [1..7, 4]`."""
+    axes = "..."
+    if low is not None and high is not None:
+        axes = ", ".join(str(least) if least == most else f"{least}..{most}" for least, most in zip(low, high))
+    if kind == "array":
+        return f"{dtype} [{axes}]"
+    if kind == NUMERIC:
+        return f"mixed numbers, as {dtype}" + (f" [{axes}]" if axes else "")
+    if kind == "list":
+        return f"list of {dtype} [{axes}]"
+    return dtype if kind == "scalar" else kind
 
 
 def _is_path(path: object) -> bool:

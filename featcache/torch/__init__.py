@@ -3,7 +3,9 @@
 import importlib.util
 
 if importlib.util.find_spec("torch") is None:
-    raise ModuleNotFoundError('featcache.torch needs PyTorch. Install it with: pip install ".[torch]"', name="torch")
+    raise ModuleNotFoundError(
+        'featcache.torch needs PyTorch. In featcache\'s folder, run: pip install ".[torch]"', name="torch"
+    )
 
 from featcache.torch.batch import collate
 from featcache.torch.budget import BudgetSampler

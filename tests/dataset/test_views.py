@@ -1,5 +1,7 @@
 import pickle
+import shutil
 from collections import Counter
+from xml.etree import ElementTree
 
 import numpy as np
 import pyarrow as pa
@@ -179,3 +181,22 @@ def test_bad_arguments(cache, use, message):
 def test_concat_needs_the_same_features(cache):
     with pytest.raises(fc.UsageError, match="the same features"):
         fc.concat([fc.open(cache)[:0], fc.open(cache), fc.open(cache, features="name")])
+
+
+def test_a_notebook_shows_the_features_and_the_first_samples(tmp_path):
+    def job(number):
+        return {"points": np.ones((number, 4), "f4"), "text": f"<b>{number}", "scene": {"speed": 0.5}}
+
+    fc.build(job, tmp_path, inputs=range(1, 8), workers=0)
+    ds = fc.open(tmp_path, transform=lambda _: 1 / 0)[::-1]
+    shown = [[cell.text for cell in row] for row in ElementTree.fromstring(f"<a>{ds._repr_html_()}</a>").iter("tr")]
+    assert shown == [
+        ["feature", "holds"],
+        ["points", "float32 [1..7, 4]"],
+        ["text", "str"],
+        ["scene.speed", "float"],
+        ["key", "points", "text", "scene"],
+        *([f"{number}", f"float32 [{number}, 4]", f"'<b>{number}'", "{speed}"] for number in (7, 6, 5)),
+    ]
+    shutil.rmtree(tmp_path / "shards")
+    assert "is missing" in fc.open(tmp_path)._repr_html_()
