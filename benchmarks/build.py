@@ -65,11 +65,11 @@ def build_once(adapter: Adapter, counts: Callable[[Timed], bool] = lambda timed:
         os.sync()
 
 
-def next_length(earlier: Timed, latest: Timed, lasts: float) -> float:
+def next_length(first: Timed, latest: Timed, lasts: float) -> float:
     """The samples of a build that should last a little longer than asked, or of another trial to find that out."""
-    if not earlier.samples or latest.seconds < 1.5 * earlier.seconds:
-        return latest.samples * max(1.5, lasts / 4 / latest.seconds)
-    rate = (latest.samples - earlier.samples) / (latest.seconds - earlier.seconds)  # without the fixed cost
+    if latest.seconds - first.seconds < lasts / 12:
+        return 5 * latest.samples
+    rate = (latest.samples - first.samples) / (latest.seconds - first.seconds)  # without the fixed cost
     return latest.samples + (1.15 * lasts - latest.seconds) * rate
 
 
@@ -80,12 +80,12 @@ def long_build(library: Library, workload: Workload, folder: Path, lasts: float)
     def counts(timed: Timed) -> bool:
         return timed.seconds >= lasts or timed.size >= 0.9 * room
 
-    earlier = Timed(0, 0, 0)
-    while not counts(latest := build_once(library(workload, folder / "built"), counts)):
+    first = latest = build_once(library(workload, folder / "built"), counts)
+    while not counts(latest):
         log(f"  a trial: {latest.samples:,} samples in {latest.seconds:.1f} s")
         fitting = room / latest.size * latest.samples
-        workload = workload.repeated(int(min(next_length(earlier, latest, lasts), fitting)))
-        earlier = latest
+        longer = workload.repeated(int(min(next_length(first, latest, lasts), fitting)))
+        latest = build_once(library(longer, folder / "built"), counts)
     return latest
 
 

@@ -20,7 +20,7 @@ class Epoch(NamedTuple):
     """In seconds."""
 
     first: float  # from before the dataset is opened to the first batch
-    waited: float  # between the steps
+    waited: float  # for all batches, the first included
     stepped: float
 
     @property
@@ -55,4 +55,4 @@ def train(adapter: Adapter, launched: float, workers: int, url: str | None, loca
         raise AssertionError(f"{adapter.name} did not give every sample once")
     if not {digest(sample) for sample in unpad(workload, batch)} <= set(workload.digests()):
         raise AssertionError(f"{adapter.name} gave a wrong batch")
-    return Epoch(arrivals[0] - start, end - arrivals[0] - stepped, stepped)
+    return Epoch(arrivals[0] - start, end - start - stepped, stepped)

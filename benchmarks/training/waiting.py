@@ -47,8 +47,8 @@ def best_epoch(adapter: Adapter, place: str, counts: tuple[int, ...], local: Pat
             epochs[workers] = Epoch(
                 *fresh.run(train, adapter, workers, url_of(adapter) if place == S3 else None, local)
             )
-            log(f"{epochs[workers].share:.1%} of waiting, after {epochs[workers].first:.2f} s")
-    return min(epochs.items(), key=lambda item: sum(item[1]))
+            log(f"{epochs[workers].share:.1%} of waiting, with {epochs[workers].first:.2f} s to the first batch")
+    return min(epochs.items(), key=lambda item: item[1].waited)
 
 
 def main() -> None:
@@ -78,8 +78,8 @@ def main() -> None:
     print(
         f"One shuffled epoch of {len(workload):,} vector samples ({workload.gigabytes:.1f} GB), in batches of {BATCH}. "
         f"A step sleeps {STEP * 1e3:.0f} ms, so the loop asks for {BATCH / STEP:,.0f} samples a second. The share "
-        "counts from the first batch on; the time to that batch includes opening, but no imports. Each library ran "
-        "once with no workers, once with 2 and, on S3, once with 4. The shortest epoch is shown.\n"
+        "includes opening and the wait for the first batch, but no imports. Each library ran once with no workers, "
+        "once with 2 and, on S3, once with 4. The epoch with the least waiting is shown.\n"
     )
 
 
