@@ -105,7 +105,7 @@ def timed(folder: Path, imports: str, work: str, after: str = "") -> float:
     return float(done.stdout.split()[-1])
 
 
-def tokenising(folder: Path, size: int, rounds: int) -> list[Target]:
+def tokenising(folder: Path, size: int) -> list[Target]:
     from huggingface_hub import hf_hub_download
 
     file = shutil.copy(hf_hub_download(TOKENIZER, "tokenizer.json"), folder)
@@ -132,7 +132,7 @@ def tokenising(folder: Path, size: int, rounds: int) -> list[Target]:
         compare = f"ds = fc.open({ours!r})\nassert all(ds[n] == mapped[n] for n in range(0, {count}, 997))"
         return timed(folder, textwrap.dedent(imports), work, compare)
 
-    took = interleave({"featcache": with_featcache, "datasets": with_datasets}, rounds)
+    took = {"featcache": with_featcache(), "datasets": with_datasets()}
     measure = f"seconds to tokenise {count:,} rows, beside HF's `map` alone"
     rows = [Target(measure, took["datasets"], took["featcache"], took["featcache"] / took["datasets"], at_most=1)]
     comparisons(rows)
@@ -166,11 +166,11 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--only", choices=["many", "tokenise", "cache"])
     args = parser.parse_args()
-    count, size, length, rounds = (100_000, 4 * MB, 2000, 1) if args.quick else (10_000_000, 60 * MB, 1_280_000, 2)
+    count, size, length, rounds = (100_000, 4 * MB, 2000, 1) if args.quick else (10_000_000, 100 * MB, 1_280_000, 3)
     found = []
     with work_folder("rows") as folder:
         parts = {
-            "tokenise": lambda: tokenising(folder, size, rounds),
+            "tokenise": lambda: tokenising(folder, size),
             "many": lambda: ten_million(folder, count),
             "cache": lambda: later_run(folder, length, rounds),
         }
