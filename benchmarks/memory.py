@@ -74,7 +74,7 @@ def measure(folder: Path, quick: bool) -> Iterator[tuple[Run, Target | None]]:
             pause=0.02,
             **greed,
         )
-        yield run, Target(f"peak MB against the cap: {run.name}", f"{cap:,}", run.peak, run.peak / cap, at_most=1.1)
+        yield run, Target(f"peak MB: {run.name}", f"{cap:,}", run.peak, run.peak / cap, at_most=1.1)
 
     (folder / "heavy.py").write_text(HEAVY_IMPORT.format(heavy))
     name, job = f"8 workers of a job whose import takes {heavy} MB", f"{folder / 'heavy.py'}:Numbers"
