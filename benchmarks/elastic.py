@@ -157,7 +157,8 @@ def main() -> None:
         f"the ideal time, and the kill after half. S3 is a server on loopback with {LATENCY * 1000:g} ms added.\n"
     )
     table(["ideal (s)", "cache on", "job", "took (s)", "ratio", "computed twice"], rows)
-    report_crowds(*(([8, 16], 30) if args.quick else ([16, 256], 120)))
+    with part("the simulated builds"):
+        report_crowds(*(([8, 16], 30) if args.quick else ([16, 256], 120)))
 
 
 if __name__ == "__main__":

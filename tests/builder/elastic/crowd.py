@@ -93,7 +93,10 @@ class Sleeper:
     def __init__(self, model, store, machine, clock, run):
         placement = Placement(0, 1, "a simulation", is_elastic=True)
         options = dataclasses.replace(model.node.options, workers=1)
-        self.node = dataclasses.replace(model.node, run=run, store=store, placement=placement, options=options)
+        pool = mock.Mock(is_inline=False)
+        self.node = dataclasses.replace(
+            model.node, run=run, store=store, placement=placement, options=options, pool=pool
+        )
         self.taken = []
         self.committed = 0  # of those
         self.ending = None
