@@ -59,7 +59,7 @@ def _keep(sample: ListedSample, room: int) -> int:
         if kind is np.ndarray:
             room -= value.nbytes
             if room < 0:
-                return room
+                return -1
             copy[name] = value.copy()
         elif kind is str or kind is bytes:
             room -= len(value)
