@@ -52,4 +52,5 @@ def test_one_node_may_have_all_the_failed_inputs_that_the_cache_allows(tmp_path)
 def test_when_everything_failed_no_allowance_is_suggested(tmp_path, shapes):
     with pytest.raises(fc.BuildError, match="Fix the job or its inputs") as caught:
         fc.build(Logs(), tmp_path, inputs=logs(*shapes), workers=1)
-    assert "max-failures" not in str(caught.value)
+    # An early stop cannot know that the rest would fail too, so it names the flag with a condition.
+    assert "max-failures" not in str(caught.value).partition("If only the first are bad")[0]
