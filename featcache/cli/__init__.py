@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
+import warnings
 from types import FrameType
 from typing import NoReturn
 
@@ -35,8 +37,23 @@ def _terminate(number: int, _: FrameType | None) -> NoReturn:
     sys.exit(128 + number)
 
 
+def _word_own_warnings_plainly() -> None:
+    """A line of featcache's source tells a user nothing. A job's warnings keep theirs."""
+    usual = warnings.formatwarning
+    own = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+    def word(
+        message: Warning | str, category: type[Warning], filename: str, lineno: int, line: str | None = None
+    ) -> str:
+        is_ours = category is UserWarning and filename.startswith(own)
+        return f"Warning: {message}\n" if is_ours else usual(message, category, filename, lineno, line)
+
+    warnings.formatwarning = word
+
+
 def main() -> NoReturn:
     start_as_a_worker_would()
+    _word_own_warnings_plainly()
     signal.signal(signal.SIGTERM, _terminate)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

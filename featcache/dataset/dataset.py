@@ -80,7 +80,7 @@ def open(
         inputs = show_count(source.footer.unfinished, "input")
         warnings.warn(
             f"{source.store.url} is partial: it was built with --limit or indexed with --allow-partial, and lacks "
-            f"samples of {inputs}. Finish the build, with neither.",
+            f"samples of {inputs}. To finish it, run the build again without that flag.",
             stacklevel=2,
         )
     reader = Reader(source, _names("features", features), tensors)

@@ -54,6 +54,7 @@ def each_once(*bounds):
 def test_only_the_first_are_computed_and_later_builds_keep_them(project, kind):
     inputs = write(project, kind, 60 if kind == "function" else 12)
     assert "is partial, and holds 7 samples" in project.build(*inputs, "--limit", 7, "--workers", 2).stdout
+    assert project.run("show", project.cache).stderr.startswith("Warning: ")
     assert (served(project.cache), project.calls()) == (list(range(7)), each_once(7))
     project.build(*inputs, "--limit", 7)
     assert not project.calls()
