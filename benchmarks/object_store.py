@@ -105,7 +105,7 @@ def warm_speed(name: str, folder: Path, rounds: int) -> Target:
     others = set(psutil.Process().children())
     warm = fc.open(f"s3://bucket/{name}", cache_dir=folder / f"kept-{name}", prefetch=True)
     datasets = {"local": fc.open(folder / name), "warm": warm}
-    while any(child.status() != psutil.STATUS_ZOMBIE for child in set(psutil.Process().children()) - others):
+    while set(psutil.Process().children()) - others:
         time.sleep(0.1)  # its fetcher ends when all is there
     if list(map(digest, datasets["warm"])) != list(map(digest, datasets["local"])):
         raise AssertionError("the bucket gave other samples than the disk")

@@ -12,6 +12,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Sequence
@@ -112,7 +113,7 @@ class Fetcher:
 
     def poll(self) -> None:
         """Take its replies, and start it again if it has ended with work left."""
-        if self._child is None:
+        if self._child is None or not self._child.end.alive:  # the latter while the interpreter exits
             return
         code = self._child.process.poll()
         for path, problem in self._child.replies.receive():
@@ -129,6 +130,10 @@ class Fetcher:
             self._give_up(f"its process ended with the code {code}")
         elif self._pending:
             self._send(list(self._pending.values()))
+
+    def poll_in_background(self) -> None:
+        """Where no loader does. Nothing else may call this Fetcher afterwards."""
+        threading.Thread(target=_poll, args=(weakref.ref(self),), name="featcache-prefetch", daemon=True).start()
 
     def wait_for(self, kept: KeptFile) -> None:
         """Until it is there or has failed, for as long as fetching makes progress."""
@@ -159,3 +164,11 @@ class Fetcher:
         if not self._has_warned:
             log.warning("Cannot prefetch into %s: %s. Reading goes on.", self._cache.folder, problem.rstrip("."))
         self._has_warned = True
+
+
+def _poll(reference: weakref.ref[Fetcher]) -> None:
+    with suppress(OSError):  # the interpreter's exit has closed the replies
+        while (fetcher := reference()) and fetcher._child:
+            fetcher.poll()
+            del fetcher  # so that it can end with its Dataset
+            time.sleep(0.2)

@@ -6,6 +6,7 @@ import logging
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from featcache.dataset.remote import needs
@@ -93,7 +94,7 @@ class ByWindow:
         self._touched_at = time.monotonic()
         self.fetcher.order([stay.kept for stay in new])
         self._awaited.extend(stay for stay in new if stay.first > self._began_at)
-        begins = [stay.first for stay in (*self._held, *list(self._later)[:1]) if stay.first >= newest]
+        begins = [stay.first for stay in (*self._held, *islice(self._later, 1)) if stay.first >= newest]
         ends = [stay.last + newest - oldest for stay in self._held]
         self._next_change = min(begins + ends, default=float("inf"))
 
@@ -148,5 +149,6 @@ def fetch_all(reader: Reader) -> Fetcher | None:
     wanted = needs.of_reader(reader)
     for fetching in all_at_once(wanted):
         fetching.order(wanted)
+        fetching.fetcher.poll_in_background()
         return fetching.fetcher
     return None

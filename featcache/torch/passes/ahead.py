@@ -29,6 +29,7 @@ class _Prefetching:
         self.dataset = dataset
         self.lead = lead
         self.drawn = 0  # items
+        self.unread = 0  # the first batches, which accelerate draws only to pass over them
         self.has_begun = False
         self.all_at_once: list[AllAtOnce] = []
         self.by_window: list[ByWindow] = []
@@ -38,7 +39,7 @@ class _Prefetching:
         first_batches = 0 if any(source.prefetch for source in self.dataset._chain.sources) else FIRST_BATCHES
         try:
             for number, batch in enumerate(batches):
-                if not self.has_begun and max(0, handed_out(number)) >= first_batches:
+                if not self.has_begun and number >= self.unread and max(0, handed_out(number)) >= first_batches:
                     self.has_begun = True
                     self._begin(number, len(batch))
                 self._draw(batch)
@@ -70,12 +71,12 @@ class _ForOurSampler(_Prefetching):
         self.sampler = sampler
         self.start = start
         self.machine = ranks.neighbours(*sampler._rank_and_size(), callers.dealt_among())
-        self.skipped = 0  # items that a library drew only to pass over them
+        self.skipped = 0  # the items of the unread batches
 
     def _begin(self, number: int, batch_size: int) -> None:
         from featcache.dataset.remote import prefetch
 
-        self.skipped = max(0, self.drawn - (FIRST_BATCHES + self.lead + 1) * batch_size)
+        self.skipped = self.unread * batch_size
         start = self.start._replace(position=self.start.position + self.skipped * self.machine.size)
         if glimpse := self.sampler._glimpse(start, self.machine):
             turn = self.drawn + batch_size - self.skipped
@@ -167,5 +168,6 @@ def for_stock_loader(sampler: EpochSampler[Item], start: Place, items: Iterator[
     prefetching = _ForOurSampler(iterator._dataset, lead, sampler, start)
     weakref.finalize(iterator, prefetching.close)
     counts, before = vars(iterator), iterator._num_yielded
+    prefetching.unread = batching.skipped - before
     batches = iter(lambda: list(itertools.islice(items, batching.items)), [])
     return itertools.chain.from_iterable(prefetching.follow(batches, lambda _: counts["_num_yielded"] - before))

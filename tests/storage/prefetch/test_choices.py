@@ -198,3 +198,12 @@ def test_a_window_that_does_not_fit_is_read_all_the_same(stored, tmp_path, caplo
     data = fc.open(stored, features=["x", "number"], cache_dir=tmp_path, cache_size=2 * ROWS * CHUNK)
     assert sorted(numbers(own(data, Sampler(data, window=4)))) == list(range(COUNT))
     assert caplog.text.count("lower the sampler's window") == 1
+
+
+def test_the_windows_that_accelerate_skips_are_not_fetched(stored, tmp_path, monkeypatch):
+    skip_first_batches = pytest.importorskip("accelerate").skip_first_batches
+    paths = ordered(monkeypatch)
+    data = fc.open(stored, features=["x", "number"], cache_dir=tmp_path)
+    batches = torch.utils.data.DataLoader(data, 4, sampler=Sampler(data, window=1))
+    assert len(numbers(skip_first_batches(batches, 9 * ROWS // 4))) == 3 * ROWS
+    assert len(paths) == 3

@@ -168,3 +168,12 @@ def test_copies_that_are_evicted_while_they_are_read(stored, tmp_path):
     fc.open(stored, cache_dir=tmp_path, cache_size=1)[0]
     assert not copies(tmp_path)
     assert seen + numbers(batches) == list(range(COUNT))
+
+
+def test_prefetch_true_warns_of_a_missing_file_without_a_loader(bucket, ds, caplog):
+    lost = next(bucket.folder.glob("shards/*/x/c*"))
+    lost.unlink()
+    data = ds(prefetch=True)
+    until(lambda: f"{lost.parent.parent.name}/x/{lost.name} is missing" in caplog.text)
+    del data
+    until(lambda: not fetchers())
