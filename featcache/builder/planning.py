@@ -122,7 +122,7 @@ def settle_producers(node: Node, inputs: Inputs, earlier: Earlier) -> identity.S
         erratum = erratum_in(node.stages.job, plan, inputs.values)
         if erratum and not getattr(options, erratum.mended_by):
             raise BuildError(
-                f"{url} needs mending. {erratum.wrong} Pass --{erratum.mended_by} to compute its samples again, or "
+                f"{url} needs rebuilding. {erratum.wrong} Pass --{erratum.mended_by} to compute its samples again, or "
                 "another --out. Nothing was changed."
             )
         # Wrong results are like those that --keep let in: --rebuild replaces them, though the job is the same.

@@ -85,7 +85,8 @@ def take_values(scratch: str, stages: Stages | UsageError) -> Stages | UsageErro
 
 def lost_values(names: list[str]) -> str:
     return (
-        f"Warning: the workers do not have {show_some(names)} as this process has: they import the module afresh, and "
-        "the value cannot be sent to them. Make it when the module is imported, or in the job's setup. If it matters, "
-        "what is computed now is wrong, and no later build can tell: mend it, and pass redo='some label'."
+        f"Warning: the workers do not have {show_some(names)} as it is in this process. They import the module "
+        "again, and the value cannot be pickled for them. Set it when the module is imported, or in the job's setup. "
+        "If the job uses it, the samples computed now are wrong, and no later build can tell: fix the job, and pass "
+        "redo='some label'."
     )

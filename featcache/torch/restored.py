@@ -67,8 +67,8 @@ class RestoredCollator(Collator):
         if not is_asked_for and len({array.shape for array in arrays}) > 1:
             warnings.warn(
                 f"The items' shapes differ{f' in {field.name!r}' if field.name else ''}, so they are padded with 0, "
-                f"and only a dict has room for a mask. Give the loader pad=[{field.name!r}] to accept that, or fill= "
-                "for another value; or use fc.open(path), whose batches have masks.",
+                f"with no mask, as they are not in a dict. Give the loader pad=[{field.name!r}] to accept that, or "
+                "fill= for another value; or use fc.open(path), whose batches have masks.",
                 stacklevel=1,
             )
         return _Collated(super()._arrays(arrays, values, field._replace(named=True)).batch, {})

@@ -142,7 +142,7 @@ def test_tensors_and_bfloat16(tmp_path):
 
 def test_tensors_without_torch_is_refused_at_open(pinned, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(fc.UsageError, match=r"featcache\[torch\]"):
+    with pytest.raises(fc.UsageError, match=r'pip install "\.\[torch\]"'):
         fc.open(pinned, tensors=True)
 
 

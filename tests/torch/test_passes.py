@@ -145,7 +145,7 @@ def test_a_look_in_mid_epoch_loses_nothing_under_a_wrapper(ds, library, options)
     running = iter(batches)
     seen = ids(running, 5)
     if "persistent_workers" in options:
-        with pytest.warns(UserWarning, match="Take the look from a second loader"):
+        with pytest.warns(UserWarning, match="Use a second loader"):
             next(iter(batches))
         assert set(seen + ids(running)) == set(range(203))
     else:

@@ -131,7 +131,7 @@ class _CachedRows(DatasetRows):
         """Another fold or a few corrected labels would get past a probe, which sees only a few items."""
         before, now = sum(finding.earlier.values()), length_of(self.original)
         if finding.earlier_numbering not in ("", self.order) and not self._is_decided:
-            choices = "Pass rebuild=True to compute them again, or keep=True if the stored ones still stand."
+            choices = "Pass rebuild=True to compute them again, or keep=True if the stored ones are still right."
             if now < before:
                 raise BuildError(f"The cache has {before:,} items, and the dataset only {now:,}. {choices}")
             insides = insides_of(self.original)

@@ -250,7 +250,7 @@ def _tell(review: Review) -> None:
         say(
             f"Warning: since some samples of {review.identity.label} were computed, {show_differences(found)}. "
             "They may be stale, as a probe can miss a change that touches few samples. Pass --rebuild to compute "
-            "them again, or --keep if they stand."
+            "them again, or --keep if they are still right."
         )
 
 

@@ -33,7 +33,7 @@ def warn_of_outdated(readers: Sequence[Reader]) -> None:
                 if features.items() <= footer.features.items() and layout.copy_in(source.store):
                     continue
                 warnings.warn(
-                    f"{child.store.url} was computed from another state of {source.store.url} than the one that it is "
+                    f"{child.store.url} was computed from another version of {source.store.url} than the one it is "
                     "joined with, so it may be out of date. Run its build again, which computes only what has changed.",
                     stacklevel=3,
                 )

@@ -19,7 +19,7 @@ from featcache.format import document
 from featcache.format.tags import FORM, VARIES, arrow_type, numpy_numbers, widest
 
 Clash = Literal["refuse", "first", "last"]
-CLASH_FIX = "Pass clash='first' or clash='last' to fc.join, to say whose counts"
+CLASH_FIX = "Pass clash='first' or clash='last' to fc.join, to choose which side's values to keep"
 
 
 class Link(NamedTuple):

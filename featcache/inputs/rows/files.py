@@ -133,8 +133,8 @@ class FileRows(RowSource):
         for path, kind in zip(files.values, kinds):
             if kind is None and (path in named or not any(kinds)):
                 raise UsageError(
-                    f"{public(str(path))} is not named as a file of rows. Rows are read from {KINDS} files, compressed "
-                    "or not. Give it the suffix of its kind or, if each file is one input, give the files as inputs."
+                    f"{public(str(path))} has no known extension. Rows are read from {KINDS} files, compressed or not. "
+                    "Give it its format's extension or, if each file is one input, give the files as inputs."
                 )
             if kind is None:
                 left_out.note("file", public(path), "of a kind that holds no rows")

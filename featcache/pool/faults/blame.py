@@ -54,5 +54,5 @@ class Blame:
 def _marked(work: Work, position: int, cause: str, *, is_guilty: bool) -> Work:
     if not is_guilty:
         return work._replace(suspects=work.suspects | {position})
-    killers = {**work.killers, position: f"Twice, the worker {cause}."}
+    killers = {**work.killers, position: f"This sample ended its worker twice: the worker {cause}."}
     return work._replace(suspects=work.suspects - {position}, killers=killers)

@@ -74,6 +74,6 @@ class Deaths:
         elif ready:
             self.wanted = ready
             self._failed_setups = 0
-            say(f"Running {ready} of {self._workers} workers: no more will set up. {show_text(cause.line)}")
+            say(f"Running {ready} of {self._workers} workers, since setup fails in others. {show_text(cause.line)}")
         else:
             self._stop(BuildError(f"The job's setup fails in every worker.\n{cause.text}"))

@@ -112,7 +112,7 @@ def rewind(cursor: Cursor, sampler: object) -> None:
     if _restarts_a_pass(cursor, callers.iterator(sampler)):
         warnings.warn(
             "A pass has begun inside another, as by next(iter(loader)) in mid-epoch. With persistent_workers, torch "
-            "then starts the outer pass again, which repeats samples. Take the look from a second loader.",
+            "then starts the outer pass again, which repeats samples. Use a second loader to look at a batch.",
             stacklevel=1,
         )
         cursor.used = False  # In the next epoch's order, it would also lose some.

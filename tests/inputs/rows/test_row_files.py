@@ -154,7 +154,7 @@ def test_an_edit_that_keeps_size_and_time_is_noticed_in_a_large_file(capfd):
         ("a.jsonl", b'{"id": "x", "text": \n', "line 281 is not valid JSON"),
         ("a.jsonl", b'{"id": "x", "text": "\xe9"}\n', "line 281 is not UTF-8"),
         ("a.jsonl", b'{"text": "nameless"}\n', "has no 'id'"),
-        ("a.jsonl", b'{"id": null}\n', "is None, which is no key"),
+        ("a.jsonl", b'{"id": null}\n', "is None, but a key must be"),
         ("a.csv", b"x,one,too many\n", "has 3 cell"),
         ("a.csv", b"x\n", "has 1 cell"),
         ("a.csv", b'x,"Go, he said\n', "a quote is never closed"),
@@ -249,7 +249,7 @@ def test_a_folder_gives_its_files_of_one_kind(capfd):
         ("a.csv", b"a,b\n1,2\n", "id", "no column 'id'.*It has: a, b"),
         ("a.csv", b"1,2\n3,4\n", None, "Add a header row"),
         ("a.csv", b"a,b\n", None, "has no rows"),
-        ("a.xlsx", b"PK", None, "not named as a file of rows"),
+        ("a.xlsx", b"PK", None, "has no known extension"),
     ],
 )
 def test_what_is_refused(name, data, key, said):

@@ -31,7 +31,7 @@ def test_misplaced_boxes_are_refused_until_a_rebuild_mends_them(build, tmp_path)
     again = build("waymo", True)
     assert np.abs(fc.open(tmp_path / "cache")[0]["boxes"] - lookalikes.BOXES).max() > 5
     for flags in {}, {"keep": True}:
-        with pytest.raises(fc.BuildError, match=r"needs mending.*camera's frame.*--rebuild"):
+        with pytest.raises(fc.BuildError, match=r"needs rebuilding.*camera's frame.*--rebuild"):
             again(**flags)
     assert again(rebuild=True).computed == 1
     np.testing.assert_allclose(fc.open(tmp_path / "cache")[0]["boxes"], lookalikes.BOXES, atol=1e-5)
@@ -49,7 +49,7 @@ def test_the_other_layout_may_be_added_to_a_right_cache(build, tmp_path):
 )
 def test_misread_data_is_refused_and_fails_when_rebuilt(build, recipe, wrong):
     again = build(recipe, True)
-    with pytest.raises(fc.BuildError, match=f"needs mending.*{wrong}.*--rebuild"):
+    with pytest.raises(fc.BuildError, match=f"needs rebuilding.*{wrong}.*--rebuild"):
         again()
     for flags in {"rebuild": True}, {}:
         with pytest.raises(fc.BuildError, match="1 failure"):

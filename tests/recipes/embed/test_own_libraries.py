@@ -254,7 +254,7 @@ def test_only_the_caches_that_a_fault_touched_need_mending(
         return fc.build(Embed(model, pooling=pooling), out, inputs=inputs, workers=0, **flags)
 
     if fault:
-        with pytest.raises(fc.BuildError, match=f"needs mending.*{fault}.*--rebuild"):
+        with pytest.raises(fc.BuildError, match=f"needs rebuilding.*{fault}.*--rebuild"):
             build(keep=True)
         if variant not in ("masked", "prompt"):  # all are mended alike
             return
@@ -270,7 +270,7 @@ def test_a_finished_cache_needs_no_model_and_is_checked_once_that_is_back(tmp_pa
     os.rename(model, tmp_path / "away")
     assert fc.build(Embed(model), out, inputs=lines, workers=0).computed == 0
     os.rename(tmp_path / "away", model)
-    with pytest.raises(fc.BuildError, match="needs mending"):
+    with pytest.raises(fc.BuildError, match="needs rebuilding"):
         fc.build(Embed(model), out, inputs=lines, workers=0)
 
 
@@ -286,7 +286,7 @@ def test_offline_a_file_that_was_never_fetched_is_not_taken_for_absent(tmp_path,
     assert "any default prompt or truncate_dim in it is not applied" in capsys.readouterr().err
     assert fc.build(Embed("someone/tiny"), tmp_path / "cache", inputs=lines, workers=0).computed == 0
     (tmp_path / "unfetched").rename(snapshot / "config_sentence_transformers.json")
-    with pytest.raises(fc.BuildError, match="needs mending"):
+    with pytest.raises(fc.BuildError, match="needs rebuilding"):
         fc.build(Embed("someone/tiny"), tmp_path / "cache", inputs=lines, workers=0)
 
 
@@ -304,5 +304,5 @@ def test_max_length_cuts_siglips_lines_and_leaves_their_padding(tmp_path, lines,
         first_releases_cache(tmp_path / f"of-{inputs.stem}", inputs, str(model), monkeypatch, max_length=5)
     job = Embed(str(model), max_length=5)
     assert fc.build(job, tmp_path / "of-images", inputs=images, workers=0).computed == 0
-    with pytest.raises(fc.BuildError, match=r"needs mending.*padded lines to 5 tokens"):
+    with pytest.raises(fc.BuildError, match=r"needs rebuilding.*padded lines to 5 tokens"):
         fc.build(job, tmp_path / "of-lines", inputs=lines, workers=0)

@@ -50,7 +50,7 @@ class GeoPackage:
             raise fc.Error(f"Cannot read the map {path}: {error.strerror}. Copy or download it there.") from None
 
     def damaged(self, cause: str) -> fc.Error:
-        return fc.Error(f"{self.path} is damaged or no nuPlan map: {cause}. Copy or download it again.")
+        return fc.Error(f"{self.path} is damaged, or is not a nuPlan map: {cause}. Copy or download it again.")
 
     def digest(self) -> str:
         """Of all that is read, so neither the file's time nor its other layers count."""
