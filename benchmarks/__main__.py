@@ -26,7 +26,7 @@ from benchmarks.report import DETAILS, ROOT, SKIPPED, arguments, log, table
 
 PAGES = (ROOT / "docs/benchmarks.md", ROOT / "docs/measurements.md")
 MINUTES = 44  # for a run that names no benchmark
-PATIENCE = 2  # A benchmark is stopped after so many times its usual minutes.
+PATIENCE = 3  # A benchmark is stopped after so many times its usual minutes.
 
 
 class Section(NamedTuple):
