@@ -5,8 +5,10 @@ BIN := .venv/bin
 TORCH := $(shell grep '^torch==' requirements-dev.txt)
 PYTEST := -m pytest -q -n 2 --dist worksteal
 CORE_TESTS := $(addprefix tests/builder/test_,build.py chaos.py) tests/inputs tests/job tests/worker tests/dataset tests/ledger \
-	$(addprefix tests/format/test_,pinned.py pinned_v2.py values.py) $(addprefix tests/recipes/nuplan/test_,builders.py native.py map_reference.py) \
+	$(addprefix tests/format/test_,pinned.py pinned_v2.py values.py record_batch.py) $(addprefix tests/recipes/nuplan/test_,builders.py native.py map_reference.py) \
 	tests/released tests/test_surface.py
+# These try many cases of logic that no version changes, and are slow. `make test` runs them.
+LONG_TESTS := any_nodes_workers_and_shard_size or test_ledger.py or test_a_killed_copy or clean_build[1] or clean_build[3]
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # The tests import a small part of what is installed, hundreds of times. So pip compiles nothing, and Python keeps what
 # it compiles.
@@ -29,7 +31,7 @@ lint: .venv/dev
 
 # The core on the oldest Python, with every dependency at its declared lower bound.
 test-oldest: .venv-py39/oldest
-	.venv-py39/bin/python $(PYTEST) $(CORE_TESTS) $(ARGS)
+	.venv-py39/bin/python $(PYTEST) $(CORE_TESTS) -k 'not ($(LONG_TESTS))' $(ARGS)
 
 test-wheel: .venv/dev
 	sh tests/check_wheel.sh $(BIN)/python

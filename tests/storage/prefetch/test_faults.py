@@ -83,6 +83,7 @@ def test_a_dropped_pass_ends_its_fetcher(ds, options, monkeypatch):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_the_fetcher_ends_with_its_parent(bucket, tmp_path, ending):
     script = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job ignores it
         "import featcache as fc, sys, time; ds = fc.open(sys.argv[1], cache_dir='.', prefetch=True); time.sleep(99)"
     )
     bucket.proxy.set(stall=1, only="/shards/")
