@@ -131,7 +131,12 @@ class RemoteChunks:
             if part is None:
                 unknown[file].append(row)
         awaited = {file: unknown.pop(file) for file in self._claimed_by_others(list(unknown))}
-        parts.update(self._fetch_indexes(unknown))
+        try:
+            parts.update(self._fetch_indexes(unknown))
+        except BaseException:
+            for file in unknown if self._index_cache else ():  # or the next read would wait for this one
+                self._cached_index(file).withdraw_claim()
+            raise
         if awaited:
             self._wait_for(list(awaited))
             parts.update({(file, row): self._look_up(file, row) for file, rows in awaited.items() for row in rows})

@@ -114,6 +114,11 @@ class CachedFile(Holder):
             return False
         return status.st_size <= self.slots * _ENTRY.size and abs(time.time() - status.st_mtime) < CLAIM_SECONDS
 
+    def withdraw_claim(self) -> None:
+        if self.is_claimed():
+            with suppress(OSError):
+                os.utime(self.path, (0, 0))
+
     def append(self, pieces: Sequence[tuple[int, bytes]]) -> None:
         with _open(self.path) as file:
             offset = max(file.seek(0, os.SEEK_END), self.slots * _ENTRY.size)
