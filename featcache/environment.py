@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 WORKER_PID = "FEATCACHE_WORKER_PID"  # tells whose subprocess an orphan is
 _LIBRARIES = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR")
+_FEW_OBJECTS = 10_000
 _RARELY = 200_000  # new objects between two garbage collections; Python has 700 or 2,000
 # What a process preloads if workers come from it. A supervisor that starts a new interpreter for them needs less.
 WORKERS_MODULES = ("numcodecs", "featcache.worker.worker")
@@ -60,7 +61,9 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         if is_raised_here and gc.get_threshold()[0] == _RARELY:  # or else the import has set its own
-            if not gc.get_freeze_count():  # into the oldest generation at once, which is otherwise two walks away
+            # Many new objects go into the oldest generation at once, which is otherwise two walks away. Few are not
+            # worth it, since counting the frozen objects is a walk too.
+            if gc.get_count()[0] > _FEW_OBJECTS and not gc.get_freeze_count():
                 gc.freeze()
                 gc.unfreeze()
             gc.set_threshold(*before)
