@@ -36,7 +36,7 @@ class Restorer:
     Batches of such items are made as torch would make them. A tuple's members are the features "0", "1"...
     """
 
-    changes_values = False  # as it does where it also applies a user's function
+    changes_values = False  # True where it also applies a user's function
 
 
 class Segment(NamedTuple):
@@ -66,7 +66,7 @@ class Segment(NamedTuple):
 
 
 class Held(NamedTuple):
-    """Those of some rows that one segment holds."""
+    """The rows of a request that lie in one segment."""
 
     segment: Segment
     places: Ints  # among the rows that were asked for
@@ -90,8 +90,8 @@ class Chain:
         for name in self.inside:
             if name in self.features:
                 raise UsageError(
-                    f"tags= names {name!r}, and a sample has a feature of that name. Leave one of the two out, with "
-                    "tags=[...] or features=[...]."
+                    f"tags= asks for {name!r}, but the samples already have a feature of that name. Remove it from "
+                    "tags=, or leave the feature out with features=[...]."
                 )
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -121,7 +121,7 @@ class Chain:
 
     @cached_property
     def schema(self) -> Schema:
-        """Of the features, and not yet settled."""
+        """The features' merged schema, before `schema.settle`."""
         merged: Schema = {}
         for segment in self.segments:
             schema.merge(merged, segment.reader.schema.items())
@@ -202,13 +202,13 @@ class Chain:
         """Read with the first sample, and not before: `with_tags` may still add one of them."""
         if unknown := [name for name in self.inside if name not in self.column_names]:
             raise UsageError(
-                f"tags= names {unknown[0]!r}, but there is no such tag. There are: "
+                f"tags= asks for {unknown[0]!r}, but there is no such tag. There are: "
                 f"{show_some(self.column_names, limit=50)}. To add one from a file, use ds.with_tags(...)."
             )
         return {name: self.column(name, None, dictionary=True) for name in self.inside}
 
     def inside_schema(self, rows: Rows) -> Schema:
-        """Of the tags inside a view's samples. One that some of them lack is mixed, and so a list in every batch."""
+        """The schema of the tags inside a view's samples. A tag with nulls is mixed, and so a list in every batch."""
         leaves: Schema = {}
         for name, column in self.inside_columns.items():
             kind = self.tag_type(name) or "str"

@@ -34,7 +34,7 @@ def _map(column: pa.ChunkedArray, function: Callable[[pa.Array], NDArray[Any]]) 
 
 
 def wanted_values(wanted: object) -> list[object]:
-    """A filter's value or values, in a list of its own: the view pickles as this, whatever becomes of `wanted`."""
+    """A filter's value or values, copied into a list: the view's pickle holds it, and `wanted` may change later."""
     is_one = isinstance(wanted, (str, bytes)) or getattr(wanted, "ndim", None) == 0
     values = wanted if isinstance(wanted, Iterable) and not is_one else [wanted]
     return [_plain(value) for value in values]
@@ -54,7 +54,7 @@ def matching(column: pa.ChunkedArray, name: str, values: list[object]) -> NDArra
     for value in values:
         if value is not None and not isinstance(value, str if is_text else (int, float)):
             raise UsageError(
-                f"The tag {name!r} holds {'text' if is_text else 'numbers'}, so it is never {value!r}. "
+                f"The tag {name!r} holds {'text' if is_text else 'numbers'}, so it cannot equal {value!r}. "
                 "Give a value, a list of values, or a pyarrow expression such as pc.field('speed') > 5."
             )
     stored = np.float64 if kind == pa.float64() else np.int64

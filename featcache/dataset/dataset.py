@@ -38,7 +38,7 @@ _Cache = Segment  # Only for release 1's pickles, which name it so.
 
 
 class Batch(list[Any]):
-    """The samples of `__getitems__`, with what `collate` must know of the samples that are not among them."""
+    """The samples of `__getitems__`, with what `collate` must know of the whole Dataset."""
 
     schema: Schema
     transformed: bool
@@ -68,11 +68,11 @@ def open(
     if tensors and importlib.util.find_spec("torch") is None:
         raise UsageError('tensors=True needs PyTorch. In featcache\'s folder, run: pip install ".[torch]"')
     if cache_dir is None and cache_size is not None:
-        raise UsageError("cache_size needs cache_dir, the local folder that it bounds.")
+        raise UsageError("cache_size needs cache_dir, the local folder whose size it limits. Pass cache_dir= too.")
     if not isinstance(prefetch, (bool, type(None))):
         raise UsageError(f"prefetch is {prefetch!r}. Give True or False, or leave it out to let a loader decide.")
     if cache_dir is None and prefetch:
-        raise UsageError("prefetch=True needs cache_dir, the local folder that it fills.")
+        raise UsageError("prefetch=True needs cache_dir, the local folder to download into. Pass cache_dir= too.")
     folder = None if cache_dir is None else os.path.abspath(os.path.expanduser(cache_dir))
     size = None if cache_size is None else parse_size(cache_size, "cache_size")
     source = open_newest(open_store(path, storage_options), (folder, size), prefetch)
@@ -94,7 +94,7 @@ def open(
 
 def _names(option: str, given: str | Iterable[str] | None) -> list[str] | None:
     if not isinstance(given, (Iterable, type(None))):
-        raise UsageError(f"{option} is a list of names; got {given!r}.")
+        raise UsageError(f"{option}= takes a name or a list of names; got {given!r}.")
     return None if given is None else list(dict.fromkeys([given] if isinstance(given, str) else given))
 
 
@@ -112,11 +112,11 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     for part in filled:
         if set(part.features) != set(filled[0].features):
             raise UsageError(
-                f"fc.concat needs the same features in all, but got {filled[0].features} and {part.features}. "
-                "Choose the common ones with fc.open(..., features=[...])."
+                f"fc.concat needs the same features in every Dataset, but got {filled[0].features} and "
+                f"{part.features}. Choose the common ones with fc.open(..., features=[...])."
             )
         if set(part._chain.inside) != set(filled[0]._chain.inside):
-            raise UsageError("fc.concat needs the same tags inside all samples. Give each fc.open the same tags=.")
+            raise UsageError("fc.concat got Datasets that were opened with different tags=. Give all the same tags=.")
     starts = [0, *accumulate(len(part._chain) for part in parts)]
     rows: Rows = range(starts[-1])
     if not all(part._is_whole for part in parts):
@@ -200,7 +200,7 @@ class Dataset:
                 yield from self.__getitems__(range(start, min(start + _READ_AHEAD, len(self))))
 
     def __add__(self, other: Dataset) -> Dataset:
-        """As torch's datasets add up."""
+        """`a + b` concatenates, as it does for torch's datasets."""
         return concat([self, other]) if isinstance(other, Dataset) else NotImplemented
 
     def __contains__(self, key: object) -> bool:
@@ -225,7 +225,7 @@ class Dataset:
 
     @property
     def _item_schema(self) -> Schema:
-        """What is known of its items. A user's function may have made anything of a restored one."""
+        """The schema for collating items. It is empty where a user's function has changed the restored items."""
         is_changed = self._is_restored and any(getattr(each, "changes_values", True) for each in self._chain.transforms)
         return {} if is_changed else self.schema
 
@@ -265,7 +265,7 @@ class Dataset:
         columns = self._chain.read_columns(rows, batch)
         for name in (name for name in self._chain.features if name not in columns):
             place = next(place for place, one in enumerate(self._chain.plain().read_many(rows)) if name not in one)
-            raise UsageError(f"Sample {indices[place]!r} has no {name!r}. Leave it out with features=[...].")
+            raise UsageError(f"Sample {indices[place]!r} has no {name!r}. Leave that feature out with features=[...].")
         return columns
 
     def locate(self, indices: Sequence[int] | NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -354,7 +354,7 @@ class Dataset:
         if not len(samples) or not isinstance(samples[0], str):
             return view_rows.pick(self._rows, samples)
         if not all(isinstance(sample, str) for sample in samples):
-            raise UsageError("Give indices or keys, not some of each.")
+            raise UsageError("The list mixes keys with other values. Give either indices or keys.")
         return self._find(samples)
 
     def _find(self, keys: Sequence[str]) -> NDArray[np.int64]:

@@ -99,7 +99,7 @@ class Gathering:
         return {name: together[name] if name in together else self._column(name) for name in complete}
 
     def column_of(self, name: str, values: list[Any]) -> Column:
-        """For what is not read from chunks."""
+        """A column of values that are not read from chunks, such as tags."""
         column = self._column(name)
         column[:] = values
         return column

@@ -18,11 +18,12 @@ def numbering_of(chain: Chain) -> str:
     found = [_numbering_of_cache(segment.reader.source) for segment in chain.segments]
     if len(set(found)) == 1:
         return found[0]
-    return _GUESS * any(map(is_guess, found)) + document.digest(found)
+    prefix = _GUESS if any(map(is_guess, found)) else ""
+    return prefix + document.digest(found)
 
 
 def is_guess(numbering: str) -> bool:
-    """Two of these that differ may still count the same rows."""
+    """Whether the source of the rows is unknown. Two such numberings that differ may still count the same rows."""
     return numbering.startswith(_GUESS)
 
 

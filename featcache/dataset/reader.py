@@ -43,7 +43,7 @@ class _Reads(NamedTuple):
 
 
 class Reader:
-    transforms = ()  # which only a join has within it
+    transforms = ()  # Only a Join has any: those of its sides.
 
     def __init__(self, source: Source, features: list[str] | None, tensors: bool) -> None:
         footer = source.footer
@@ -58,7 +58,7 @@ class Reader:
         self.column = source.column
         self._arguments = source, features, tensors
         self._ahead = ReadAhead()
-        self._was_local = source.is_direct  # the last batch
+        self._was_local = source.is_direct  # whether the last batch was read from a local disk
         self._trim = features is not None or len(footer.runs) > 1
         # Each table of runs that has a wanted feature, with the wanted arrays of every layout.
         self._runs = [(runs, arrays) for runs in footer.runs if any(arrays := self._open_layouts(runs.producers))]
@@ -152,7 +152,7 @@ class Reader:
         return self._was_local and self._ahead.is_cold
 
     def expect(self, rows: NDArray[np.int64]) -> None:
-        """Be told a batch that will be read after the next."""
+        """Where the disk is cold, begin the reads of the batch after the next."""
         if self.is_cold and self._is_local(planned := self._plan_reads(rows)):
             self._ahead.expect(rows.tobytes(), _local_chunks(planned))
 
@@ -208,7 +208,7 @@ class Reader:
             yield chunk
 
     def _blame(self, rows: NDArray[np.int64], planned: list[_Reads], reads: _Reads, turn: int, damage: Damage) -> Error:
-        """The damage is in the file that it names, or else in the chunk of `reads` whose turn it was."""
+        """The error for the file that `damage` names, or else for the chunk of `reads` at the index `turn`."""
         footer = self.source.footer
         for other in planned if damage.file else ():
             for number, shard, row in zip(other.numbers, other.shards, other.shard_rows):

@@ -45,10 +45,10 @@ def open_newest(store: Store, disk_cache: CacheDir, prefetch: bool | None = None
             f"When every node's build has finished, run `featcache index {store.url}`."
         ) from None
     except CorruptError:
-        layout.is_cache(store)  # a newer format may look like damage
+        layout.version_of(store)  # raises for a newer format, which may look like damage
         raise
     if store.is_local and _marked_since_index(store):
-        layout.is_cache(store)
+        layout.version_of(store)  # raises for a newer format
     source = Source(store, disk_cache, footer, prefetch)
     source.metadata = metadata
     return source
@@ -81,7 +81,7 @@ class Source:
         self.disk_cache = disk_cache
         self.footer = footer
         self.prefetch = prefetch
-        self.fetcher: Fetcher | None = None  # that of `prefetch=True`, which ends with this
+        self.fetcher: Fetcher | None = None  # with `prefetch=True`; it runs for as long as this Source lives
         cache_dir, _ = disk_cache
         self.is_direct = store.is_local and cache_dir is None
         self._path = layout.manifest_path(footer.digest)
@@ -170,7 +170,7 @@ class Source:
 
     @cached_property
     def is_counted(self) -> bool:
-        """Whether it seems to be built from `inputs=range(n)`: its first keys are their inputs, from a small number."""
+        """Whether it seems built from `inputs=range(n)`: its first keys equal their inputs, and start low."""
         key = self.key(0) if self.footer.rows else ""
         is_small = key.isdecimal() and len(key) < 20 and key == str(int(key)) and int(key) <= self.footer.rows
         if not is_small:
@@ -214,7 +214,7 @@ def end_to_end(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
 
 
 def take(column: pa.ChunkedArray, rows: NDArray[np.int64]) -> pa.ChunkedArray:
-    """The row -1 gives a null."""
+    """The column at these rows. The row -1 gives a null."""
     if column.type == pa.string() and column.nbytes >= 1 << 30:  # `take` joins the chunks, and offsets have 32 bits
         column = column.cast(pa.large_string())
     if not len(rows):

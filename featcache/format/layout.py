@@ -23,7 +23,7 @@ CLAIMS = "claims"  # of elastic nodes: empty files, which are only hints
 COPY_NOTES = "copied"  # of a copy, which has these in place of plans and receipts
 ID = re.compile(r"[0-9a-f]{24}")
 RUN = 8  # an id's first characters, which tell the run that made it
-OPENING = "0000"  # comes next in the id of a receipt that only begins revisions, and then a digest of what it says
+OPENING = "0000"  # a receipt that only begins revisions has as its id: the run, this, and a digest of its content
 _IGNORED = (".DS_Store", "lost+found")
 
 
@@ -63,14 +63,14 @@ def version_of(store: Store) -> int:
 
 
 def copy_in(store: Store) -> str | None:
-    """Where `copy` made the cache, a name for the view that it was given."""
+    """If `fc.copy` made this cache, the digest of the view that it copied. Otherwise None."""
     with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
         return str(json.loads(store.read(MARKER, 0, 4096))["copy"])
     return None
 
 
 def unfinished_copy(store: Store) -> CacheError:
-    return CacheError(f"{store.url} is a copy that has not finished. Run the same copy again: it goes on from here.")
+    return CacheError(f"{store.url} is a copy that has not finished. Run the same copy again to finish it.")
 
 
 def require_cache(store: Store) -> None:
@@ -86,7 +86,7 @@ def require_cache(store: Store) -> None:
 
 
 def strangers(names: list[str]) -> list[str]:
-    """Those of a folder's entries with which it does not count as empty."""
+    """The entries that keep a folder from counting as empty."""
     return [name for name in names if not name.startswith((TEMPORARY, "._")) and name not in _IGNORED]
 
 

@@ -32,9 +32,7 @@ UNNUMBERED = "-"  # in place of a numbering: the keys are no row numbers, though
 _FIRST_READ = 1 << 18
 _FIRST_SIZE = 2  # the column of `shard_table` where the files' sizes begin
 _FOOTER, _VERSION, _CHECKSUMS = b"featcache", b"featcache.format", b"featcache.checksums"
-_TAG_ROWS = b"featcache.tags"
-_PARENTS = b"featcache.parents"
-_NUMBERING = b"featcache.numbering"
+_TAG_ROWS, _PARENTS, _NUMBERING = b"featcache.tags", b"featcache.parents", b"featcache.numbering"
 # Parquet's own checksums leave out its footer and its page headers, where a flipped bit can change values or crash
 # the reader. So after this mark come ours, in hex: one for the whole footer, then one for each column of each group.
 _MARK, _DIGITS = b"crc32c:", 8
@@ -153,7 +151,7 @@ class Footer:
         }
 
     def digest_with(self, retagged: Sequence[str]) -> str:
-        """It covers the rows too, since shards and receipts never change.
+        """The manifest's digest. It stands for the keys and tags too, since shards and receipts never change.
 
         `retagged` tells where the tags come from, if not all are from the shards' own receipts.
         """
@@ -282,7 +280,8 @@ def _byte_range(metadata: pq.FileMetaData, group: int, number: int) -> tuple[int
 
 
 def parsing(store: Store, path: str) -> AbstractContextManager[None]:
-    return document.parsing(store.where(path), f"Run `featcache index {store.url}` to write it again.")
+    fix = f"Run `featcache index {store.url}` to write it again. If the cache is a copy, run the same copy again."
+    return document.parsing(store.where(path), fix)
 
 
 def read_footer(store: Store, path: str) -> tuple[Footer, pq.FileMetaData]:
@@ -295,7 +294,7 @@ def read_footer(store: Store, path: str) -> tuple[Footer, pq.FileMetaData]:
             length = int.from_bytes(tail[-8:-4], "little") + 8
             is_whole_file = len(tail) < wanted
             if tail[-4:] != b"PAR1" or (is_whole_file and length > len(tail)):
-                raise Damage("is cut off, or is no Parquet file")
+                raise Damage("is cut off, or is not a Parquet file")
             wanted = length
         tail = tail[-wanted:]
         at = tail.rfind(_MARK) + len(_MARK)
@@ -374,7 +373,7 @@ def read_group(
 
 
 def column_checksums(metadata: pq.FileMetaData, names: list[str]) -> bytes:
-    """Those of some columns, in all row groups."""
+    """The checksums of some columns, in all row groups."""
     every = np.frombuffer(metadata.metadata[_CHECKSUMS][len(_MARK) + _DIGITS :], f"S{_DIGITS}")
     return every.reshape(-1, metadata.num_columns)[:, [metadata.schema.names.index(name) for name in names]].tobytes()
 

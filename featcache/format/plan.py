@@ -45,7 +45,7 @@ class Identity:
     settings: dict[str, str]
     defaults: list[str]  # the settings that are at their defaults
     id: str  # what receipts call its results
-    kept: bool = False  # whether `--keep` took those over from another identity
+    kept: bool = False  # whether `--keep` took its results over from another identity
 
     @property
     def declared(self) -> str:
@@ -125,7 +125,7 @@ def read_plan(store: Store, name: str) -> Plan:
         notes = facts.get("numbering", ""), facts.get("parents", "")
         plan = Plan(facts["job"], producers, columns["names"], sizes, selection, *notes)
         if plan.digest not in name:
-            raise Damage("is not the plan that its name stands for")
+            raise Damage("does not match the digest in its name")
         return plan
 
 
@@ -137,7 +137,7 @@ def highest_plans(store: Store) -> tuple[int, list[str]]:
 
 
 def newest_digests(store: Store) -> set[str]:
-    """Of the highest plans."""
+    """The digests of the plans with the highest number."""
     return {match[2] for match in map(_NAME.fullmatch, highest_plans(store)[1]) if match}
 
 
@@ -146,7 +146,9 @@ def current_plan(store: Store) -> Plan:
     if not names and copy_in(store):
         if not store.names("", MANIFEST):
             raise unfinished_copy(store)
-        raise CacheError(f"{store.url} is a copy, which is indexed already and has no job. Run this on the original.")
+        raise CacheError(
+            f"{store.url} is a copy, so it has no job and needs no indexing. Run this command on the original cache."
+        )
     if not names:
         raise CacheError(f"{store.url} has no plan yet. Run `featcache build` first.")
     if len(names) > 1:

@@ -38,7 +38,7 @@ UNKNOWN = -1  # in place of a digest
 _VERSION_1_WIDTH = 7  # of an entry
 _FIRST_READ = 1 << 16
 _MAX_LISTED = 1 << 40
-_AT_ONCE = 2048  # receipts that are objects at one time
+_AT_ONCE = 2048  # receipts that are held in memory at one time
 
 
 class Entry(NamedTuple):
@@ -136,7 +136,7 @@ def path_of(receipt: str) -> str:
 
 
 def _parsing(store: Store, receipt: str) -> AbstractContextManager[None]:
-    fix = f"Run `featcache verify {store.url} --repair`, then build again to recompute what it listed."
+    fix = f"Run `featcache verify {store.url} --repair`, then build again to recompute its samples."
     return document.parsing(store.where(path_of(receipt)), fix)
 
 
@@ -192,13 +192,13 @@ def _check(receipt: Receipt) -> None:
 
 
 def list_receipts(store: Store, run: str = "") -> list[str]:
-    """The ids of all, or of one run's, in order."""
+    """The sorted ids of all receipts, or of one run's."""
     names = store.names(RECEIPTS, run)
     return [name[: -len(SUFFIX)] for name in names if name.endswith(SUFFIX) and ID.fullmatch(name[: -len(SUFFIX)])]
 
 
 def each_receipt(store: Store, ids: Sequence[str]) -> Iterator[Receipt]:
-    """Those of some receipts that still exist."""
+    """The receipts with these ids, except those that no longer exist."""
 
     def read(receipt: str) -> Receipt | None:
         try:

@@ -67,7 +67,7 @@ class ShardWriter:
         self._codec = codec
         self._held: list[list[Features]] = []
         self._writers: list[tuple[int, ArrayWriter]] = []  # each with its producer's place
-        self._plain: list[tuple[int, str, list[bytes]]] = []  # of those, the plain ones, which are spared a call
+        self._plain: list[tuple[int, str, list[bytes]]] = []  # the plain writers' queues, which `add` fills directly
         self._plain_size = 0
         self._others: list[tuple[int, ArrayWriter]] = []
         self._unwritten = 0  # samples

@@ -71,7 +71,8 @@ def check_tags(tags: object) -> dict[str, Tag]:
             value = _plain(name, value)
             kind = type(value)
         if (kind is int and not -(1 << 63) <= value < 1 << 63) or (kind is str and len(value) > MAX_TAG):
-            raise Error(f"The tag {name!r} is past 64 bits or {MAX_TAG:,} characters. Store it as a feature.")
+            problem = "is past 64 bits" if kind is int else f"is longer than {MAX_TAG:,} characters"
+            raise Error(f"The tag {name!r} {problem}, which is too large for a tag. Store it as a feature.")
         plain[name] = value
     return plain
 

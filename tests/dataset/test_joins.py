@@ -201,7 +201,7 @@ def test_row_numbers_join_only_where_they_count_one_source(tmp_path):
     part = fc.copy(fc.concat([a[1:], a[:0]]), tmp_path / "part")
     assert fc.join([part, b[1:]])[0] == {"a": "rows.csv/1", "b": "rows.csv/1"}
     for first in (a, part, fc.join([a, b])):
-        with pytest.raises(fc.UsageError, match="row numbers, of sources that differ"):
+        with pytest.raises(fc.UsageError, match="row numbers, and they come from different sources"):
             fc.join([first, c])
     assert len(fc.join([a, c], same_rows=True)) == 2
     with pytest.warns(UserWarning, match="only row numbers"):

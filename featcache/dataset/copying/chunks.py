@@ -23,7 +23,7 @@ _MANY = 64  # chunks of one file, from which one read pays
 _SPARSEST = 4  # that read may pass over this many rows for each that is wanted
 _LONGEST = 16_384  # bytes of a chunk that is checked together with others
 _SMALL = 4096  # bytes of a chunk, below which the call for its checksum costs more than the checksum
-_kept = threading.local()  # zeros, since new memory costs more than checking it
+_kept = threading.local()  # each thread's buffer of zeros for `are_intact`; a new one would cost more than the check
 
 
 class Chunks(NamedTuple):
@@ -40,7 +40,7 @@ class ChunkReader:
         self._file = lru_cache(16_384)(lambda source, shard, array: file_of(source.footer, shard, array))
 
     def read(self, lots: Sequence[Lot], number: int, count: int) -> Chunks:
-        """Of `count` samples that these lots hold between them, the chunks in each one's array of that `number`."""
+        """The chunks of the `count` samples in these lots, from each lot's array of that `number`."""
         buffers: dict[int, Buffer] = {}  # by the place of the first chunk in each
         lengths = np.zeros(count, np.int64)
         for lot in lots:
@@ -59,7 +59,7 @@ class ChunkReader:
         return Chunks([buffers[place] for place in sorted(buffers)], lengths)
 
     def _read_near(self, lot: Lot, number: int) -> Chunks | None:
-        """From one shard. None if they lie far apart, or if anything is amiss: `_read_each` then says what."""
+        """One shard's chunks in one read. None if they lie far apart, or on any fault, which `_read_each` reports."""
         if np.ptp(lot.shard_rows) > _SPARSEST * len(lot.places):
             return None
         source = lot.reader.source
@@ -108,7 +108,7 @@ def _read_index(source: Source, file: ChunkFile) -> Ints:
 
 @cache
 def _checksums_of_zeros() -> NDArray[np.uint32]:
-    """By their number."""
+    """Entry n is the checksum of n zero bytes."""
     zeros = memoryview(bytes(_LONGEST))
     return np.array([crc32c(zeros[:count]) for count in range(_LONGEST)], np.uint32)
 
@@ -120,7 +120,7 @@ def are_intact(data: memoryview, lengths: Ints) -> bool:
         return False
     if len(data) >= _SMALL * len(lengths) or lengths.max() > _LONGEST:
         return all(crc32c(data[end - length : end]) == RESIDUE for end, length in zip(ends.tolist(), lengths.tolist()))
-    # The checksum of them all follows from their lengths alone, so sound chunks of zeros have it too.
+    # The CRC of sound chunks end to end depends only on their lengths. So it must equal that of chunks of zeros.
     if len(getattr(_kept, "zeros", ())) < len(data):
         _kept.zeros = np.zeros(2 * len(data), np.uint8)
     model = _kept.zeros[: len(data)]

@@ -29,8 +29,8 @@ from featcache.units import show_some
 
 
 class Copier(Protocol):
-    name: str  # of all that the copy is to hold
-    pieces: dict[str, int]  # by name, each with its rows
+    name: str  # a digest of all that the copy is to hold
+    pieces: dict[str, int]  # each piece's number of rows, by its name
 
     def write_piece(self, piece: str, store: Store, scratch: str) -> CopyNote: ...
     def footer(self, notes: dict[str, CopyNote]) -> Footer: ...
@@ -52,12 +52,12 @@ def copy(
     if not isinstance(view, Dataset):
         raise UsageError(f"fc.copy takes a Dataset or a view, as in fc.copy(fc.open(path), out); got {view!r:.100}.")
     if workers is not None and (type(workers) is not int or workers < 1):
-        raise UsageError(f"workers is a number of threads, 1 or more; got {workers!r}.")
+        raise UsageError(f"workers takes a number of threads, 1 or more; got {workers!r}.")
     store = open_store(out, storage_options)
     whole = whole_reader(view)
     copier: Copier = WholeCopier(whole) if whole else ViewCopier(view)
     if transforms := stored.transforms(view):
-        advice = "Open the copy with that transform."
+        advice = "Pass the same transform= when you open the copy."
         if all(isinstance(each, Restorer) for each in transforms):
             advice = "The copy gives each of fc.cache's items as a dict of arrays."
         warnings.warn(
@@ -116,19 +116,19 @@ def _one_at_a_time(store: Store) -> Iterator[None]:
 
 
 def _remove_leavings(store: Store) -> None:
-    """Those of a copy that was killed."""
+    """Remove the temporary files of a copy that was killed."""
     folders = (layout.SHARDS, layout.COPY_NOTES, layout.MANIFESTS)
     store.remove([f"{folder}/{name}" for folder in folders for name in store.names(folder, TEMPORARY)])
 
 
 def _write_pieces(store: Store, copier: Copier, samples: int, workers: int, scratch: str) -> dict[str, CopyNote]:
-    """A note for each piece. One counts only while its files are there."""
+    """Write the pieces that are missing, and return all notes. An old note counts only if its files are there."""
     notes = read_notes(store)
     sizes = _file_sizes(store) if notes else {}
     notes = {name: note for name, note in notes.items() if note.file_sizes().items() <= sizes.items()}
     left = [piece for piece in copier.pieces if piece not in notes]
     if left and notes:
-        say(f"Going on with the copy in {store.url}: {len(left):,} of {len(copier.pieces):,} pieces are left.")
+        say(f"Resuming the copy in {store.url}: {len(left):,} of {len(copier.pieces):,} pieces are left.")
 
     def write(piece: str) -> int:
         notes[piece] = copier.write_piece(piece, store, scratch)
@@ -156,7 +156,10 @@ def _file_sizes(store: Store) -> dict[str, int]:
 def _write_manifest(store: Store, copier: Copier, footer: Footer, scratch: str) -> None:
     sizes = _file_sizes(store)
     if wrong := [store.where(path) for path, size in footer.file_sizes().items() if sizes.get(path) != size]:
-        raise StorageError(f"These files did not arrive whole: {show_some(wrong, limit=3)}. Run the same copy again.")
+        raise StorageError(
+            f"These copied files are missing or have the wrong size: {show_some(wrong, limit=3)}. "
+            "Run the same copy again."
+        )
     path = layout.manifest_path(footer.digest)
     with suppress(FileNotFoundError, CorruptError):
         if all(manifest.check_manifest(store, each).digest == footer.digest for each in (layout.MANIFEST, path)):

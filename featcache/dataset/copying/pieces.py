@@ -46,7 +46,7 @@ class CopyPlan(NamedTuple):
 
 
 class Lot(NamedTuple):
-    """Those of some samples that lie in like shards of one cache."""
+    """The samples of a request that lie in one cache, in shards of one layout."""
 
     reader: Reader
     arrays: list[Array]  # that hold the reader's features

@@ -25,7 +25,7 @@ _LOCAL_BLOCK = 512 << 10  # bytes that stay in the processor's cache from their 
 
 
 def whole_reader(view: Dataset) -> Reader | None:
-    """That of a view which is all of one cache, if its shards are large and hold nothing else."""
+    """The view's reader, if the view is all of one cache whose shards are large and hold no unused rows."""
     (reader, _, labels), *others = view._chain.segments
     if others or labels or not view._is_whole or not isinstance(reader, Reader):
         return None
@@ -57,13 +57,12 @@ class WholeCopier:
         footer = self._source.footer
         copied = []
         for shard in self._shards[piece]:
-            name, rows, files = (
-                footer.shard_ids[shard].tobytes().hex(),
-                footer.shard_rows.item(shard),
-                footer.files(shard),
-            )
+            name = footer.shard_ids[shard].tobytes().hex()
+            rows = footer.shard_rows.item(shard)
+            files = footer.files(shard)
+            arrays = [array for array, _ in files]
             with staging(store, name, scratch) as folder:
-                describe(folder, [array for array, _ in files], rows)
+                describe(folder, arrays, rows)
                 for array, file in files:
                     with open(os.path.join(folder, array.file_name), "wb") as out:
                         try:
@@ -71,7 +70,7 @@ class WholeCopier:
                         except Damage as damage:
                             row = self._row_of(shard, array.producer, damage.row or 0)
                             raise self._reader.corrupt(row, file, damage) from None
-            copied.append(CopiedShard(name, rows, [array for array, _ in files], [file.size for _, file in files]))
+            copied.append(CopiedShard(name, rows, arrays, [file.size for _, file in files]))
         return CopyNote(copied, np.zeros((3, 0), np.uint32))
 
     def _verified(self, file: ChunkFile) -> Iterator[bytes]:

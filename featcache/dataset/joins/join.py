@@ -39,9 +39,9 @@ def join(
     if not sides or not all(isinstance(side, Dataset) for side in sides):
         raise UsageError("fc.join takes a list of Datasets from fc.open, as in fc.join([a, b]).")
     if missing not in ("refuse", "drop"):
-        raise UsageError(f"missing is 'refuse' or 'drop'; got {missing!r}.")
+        raise UsageError(f"missing= takes 'refuse' or 'drop'; got {missing!r}.")
     if clash not in ("refuse", "first", "last"):
-        raise UsageError(f"clash is 'refuse', 'first' or 'last'; got {clash!r}.")
+        raise UsageError(f"clash= takes 'refuse', 'first' or 'last'; got {clash!r}.")
     check_transform(transform)
     if not same_rows:
         _check_numberings(sides)
@@ -61,7 +61,7 @@ def join(
 
 
 def _joined_chain(sides: Sequence[Dataset], maps: list[RowMap], clash: Clash, transform: Transform | None) -> Chain:
-    """The first's chain, with a join in place of each segment."""
+    """The first Dataset's chain, with a join in place of each segment."""
     # Tags come into the joined sample, except where a side's own transform is to see them.
     chains = [side._chain if side._chain.transforms else Chain(side._chain.segments) for side in sides]
     inside = dict.fromkeys(name for side in sides if not side._chain.transforms for name in side._chain.inside)
@@ -88,11 +88,14 @@ def _check_numberings(sides: Sequence[Dataset]) -> None:
     if len(numbered) < 2:
         return
     known = [side for numbering, side in numbered.items() if numbering and not is_guess(numbering)]
-    fix = "Key both by an id, as with fc.rows(source, key=...); or, if row n is the same in both, pass same_rows=True."
+    fix = (
+        "If row n is the same sample in both, pass same_rows=True. Otherwise build both with ids as keys: "
+        "fc.rows(source, key=...)."
+    )
     if len(known) > 1:
         raise UsageError(
-            f"The keys of {known[0]._chain.places} and {known[1]._chain.places} are only row numbers, of sources "
-            f"that differ, so equal keys need not be the same sample. {fix}"
+            f"The keys of {known[0]._chain.places} and {known[1]._chain.places} are only row numbers, and they "
+            f"come from different sources, so the same key may mean two different samples. {fix}"
         )
     one, other, *_ = sorted(numbered, key=bool, reverse=True)
     warnings.warn(
@@ -159,8 +162,8 @@ def _places_among(first: Dataset, other: Dataset, wanted: np.ndarray, offered: n
         found = [index for index in np.flatnonzero(offered == wanted[place]).tolist() if other.key(index) == key]
         if len(set(view_rows.pick(other._rows, found).tolist())) > 1:
             raise UsageError(
-                f"Several samples of {other._chain.places} have the key {key!r}, so none can be chosen. Join each "
-                "cache of the concatenation first, and concatenate the joins."
+                f"Several samples of {other._chain.places} have the key {key!r}, so fc.join cannot tell which to "
+                "use. Join each cache first, and then fc.concat the joins."
             )
         places[place] = found[0] if found else -1
     return places

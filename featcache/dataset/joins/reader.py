@@ -55,7 +55,7 @@ class Join:
         return Join, (self.links, self.clash)
 
     def _in_rising_rank(self, links: Sequence[Link]) -> list[tuple[int, Link]]:
-        """Numbered, and in such an order that of two with one name, the later counts."""
+        """The links with their numbers, ordered so that the later one wins where two have the same name."""
         return list(enumerate(links))[:: 1 if self.clash == "last" else -1]
 
     def _owned_by(self, number: int) -> list[str]:
@@ -92,11 +92,13 @@ class Join:
             if not isinstance(side, Mapping):
                 raise UsageError(
                     f"fc.join merges dicts, but the transform of {link.chain.places} gives a {type(side).__name__}. "
-                    "Join fc.open(path) without it, and pass transform= to fc.join."
+                    "Open that cache without the transform, and pass transform= to fc.join instead."
                 )
             if self.transforms and (twice := sample.keys() & side.keys()):
                 if self.clash == "refuse":
-                    raise UsageError(f"After their transforms, two sides of a join have {twice.pop()!r}. {CLASH_FIX}.")
+                    raise UsageError(
+                        f"After their transforms, two of the joined Datasets both give {twice.pop()!r}. {CLASH_FIX}."
+                    )
                 if self.clash == "first":
                     side = {name: value for name, value in side.items() if name not in twice}
             sample.update(side)
@@ -108,7 +110,7 @@ class Join:
         return {name: self._having(name)[0].chain.tag_type(name) or "" for name in names}
 
     def _having(self, tag: str) -> list[Link]:
-        """The links that have a tag, from the one that counts."""
+        """The links that have a tag. The one that wins comes first."""
         return [link for _, link in reversed(self._in_rising_rank(self.links)) if tag in link.chain.tag_names]
 
     def column(self, name: str, rows: Ints | None, kind: str | None, *, dictionary: bool) -> pa.ChunkedArray:

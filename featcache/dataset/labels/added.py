@@ -33,7 +33,7 @@ class Labels:
         return document.digest(self._table.digest, self.types, self._rows.digest, sorted(self._amended))
 
     def at(self, rows: Ints) -> dict[str, pa.ChunkedArray]:
-        """All that decides what it makes of these rows' tags."""
+        """For a digest: the table's values for these rows, and under the name "" which rows keep their older ones."""
         own = self._rows[rows]
         values = {name: take(column, own) for name, column in self._table.columns.items()}
         return values | {"": pa.chunked_array([arrow_numbers((own < 0) & bool(self._amended))])}
@@ -55,8 +55,8 @@ def labelled(chain: Chain, rows: Ints, table: LabelTable) -> Chain:
     places = _places_in(table, chain, on)
     if on == "key" and numbering_of(chain):
         warnings.warn(
-            f"The keys of {chain.places} are only row numbers, so the tags of {table.name} are right only if it "
-            "counts the same rows. Key the cache by an id, as with fc.rows(source, key=...).",
+            f"The keys of {chain.places} are only row numbers, so the labels are right only if {table.name} numbers "
+            "the same rows in the same order. To be safe, build the cache with ids as keys: fc.rows(source, key=...).",
             stacklevel=3,
         )
     lacking = int((places[rows] < 0).sum())
@@ -64,8 +64,8 @@ def labelled(chain: Chain, rows: Ints, table: LabelTable) -> Chain:
     types = table.types | {name: _amended_type(chain, table, name) for name in amended}
     if amended:
         warnings.warn(
-            f"{table.name} has no row for {lacking:,} of {show_count(len(rows), 'sample')}, which keep the values "
-            f"that they had of {show_some([repr(name) for name in amended])}.",
+            f"{table.name} has no row for {lacking:,} of {show_count(len(rows), 'sample')}. Those samples keep their "
+            f"old values of {show_some([repr(name) for name in amended])}.",
             stacklevel=3,
         )
     segments = [
@@ -82,8 +82,8 @@ def _refuse_unseen(chain: Chain, table: LabelTable) -> None:
             _refuse_unseen(link.chain, table)
             if names := [name for name in link.chain.inside if name in table.types]:
                 raise UsageError(
-                    f"The transform of {link.chain.places} is given the tag {names[0]!r} before the join. Call "
-                    "with_tags on that Dataset, and then join."
+                    f"Cannot set the tag {names[0]!r} on this join: the transform of {link.chain.places} reads it, and "
+                    "would not see the new values. Call with_tags on that Dataset first, and then join."
                 )
 
 
@@ -108,8 +108,8 @@ def _places_in(table: LabelTable, chain: Chain, on: str) -> np.ndarray:
         problem = f"{len(unused):,} of {show_count(len(names), 'row')} of {table.name} match no sample's {on}: {shown}."
         if len(own) and not is_used.any():
             raise UsageError(
-                f"{problem} The samples have values such as {own[0].as_py()!r}. Write them so in the column "
-                f"{table.on!r}, or name another column with on=."
+                f"{problem} The samples have values such as {own[0].as_py()!r}. Write the column {table.on!r} in "
+                "that form, or match by another column with on=."
             )
         warnings.warn(problem, stacklevel=4)
     return places
@@ -120,8 +120,8 @@ def _amended_type(chain: Chain, table: LabelTable, name: str) -> str:
     old, new = chain.tag_type(name), table.types[name]
     if old != new and "str" in (old, new):
         raise UsageError(
-            f"The tag {name!r} is {old} in the cache and {new} in {table.name}, which replaces only some of its "
-            f"values. Pass types={{{name!r}: {old}}}."
+            f"The tag {name!r} is {old} in the cache and {new} in {table.name}. The types must agree, since samples "
+            f"without a row keep their old values. Pass types={{{name!r}: {old}}}."
         )
 
     def values(place: int) -> pa.ChunkedArray:

@@ -41,7 +41,9 @@ class LabelTable:
     def names_as(self, kind: str) -> pa.Array:
         """In the type of the samples' column that they are compared with."""
         if self.names.null_count:
-            raise UsageError(f"{self.name} has no {self.on!r} in {self.names.null_count:,} of its rows. Drop those.")
+            raise UsageError(
+                f"{self.name} has no {self.on!r} in {self.names.null_count:,} of its rows. Fill in or remove them."
+            )
         return _converted(self.name, self.on, self.names, kind).combine_chunks()
 
 
@@ -53,7 +55,7 @@ def read_labels(source: object, on: str, types: Mapping[str, type | str] | None)
     if twice := [column for column, count in Counter(table.column_names).items() if count > 1]:
         raise UsageError(f"Two columns of {name} are named {twice[0]!r}. Rename one.")
     if not isinstance(types, (Mapping, type(None))):
-        raise UsageError(f"types is a dict such as {{'label': int}}; got {types!r}.")
+        raise UsageError(f"types= takes a dict such as {{'label': int}}; got {types!r}.")
     wanted = {column: _kind_named(column, kind) for column, kind in (types or {}).items()}
     for option, column in [("on", on), *(("types", column) for column in wanted)]:
         if column not in table.column_names:
@@ -70,14 +72,14 @@ def read_labels(source: object, on: str, types: Mapping[str, type | str] | None)
     names = columns.pop(on)
     del kinds[on]
     if not columns:
-        raise UsageError(f"There is no tag to add: {name} has no column for one beside {on!r}.")
+        raise UsageError(f"There is no tag to add: {name} needs a column of labels beside {on!r}.")
     return LabelTable(name, on, names, columns, kinds)
 
 
 def _kind_named(column: str, kind: type | str) -> str:
     name = getattr(kind, "__name__", kind)
     if name not in TYPES:
-        raise UsageError(f"types gives {column!r} the type {kind!r}. A tag is int, float, bool or str.")
+        raise UsageError(f"types= gives {column!r} the type {kind!r}. A tag is int, float, bool or str.")
     return str(name)
 
 
@@ -127,7 +129,7 @@ def _as_table(source: Any) -> pa.Table:
     except (pa.ArrowException, AttributeError, OverflowError, TypeError, ValueError) as error:
         raise UsageError(
             "with_tags takes a file's path, a DataFrame, an Arrow table, a dict of columns or a list of dicts. This "
-            f"{type(source).__name__} makes no table: {show_text(error)}"
+            f"{type(source).__name__} cannot be read as a table: {show_text(error)}"
         ) from None
 
 
@@ -138,8 +140,8 @@ def _read_file(path: str) -> tuple[str, pa.Table]:
     suffix = os.path.splitext(plain.removesuffix(".gz"))[1]
     if suffix not in (*_DELIMITERS, *_JSON_LINES, ".parquet"):
         raise UsageError(
-            f"with_tags reads .csv, .tsv, .jsonl and .parquet files, and {store.url} is none. Load it yourself, and "
-            "pass the table."
+            f"with_tags cannot read {store.url}: it reads only .csv, .tsv, .jsonl and .parquet files. Load it "
+            "yourself, and pass the table."
         )
     try:
         data = store.read("")
@@ -150,7 +152,9 @@ def _read_file(path: str) -> tuple[str, pa.Table]:
             data = pa.input_stream(pa.py_buffer(data), compression="gzip").read()
         return store.url, _parse(data, suffix)
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise UsageError(f"Cannot read {store.url}: {show_text(error)}. Correct the file; text is UTF-8.") from None
+        raise UsageError(
+            f"Cannot read {store.url}: {show_text(error)}. Correct the file. A text file must be UTF-8."
+        ) from None
 
 
 def _parse(data: bytes, suffix: str) -> pa.Table:

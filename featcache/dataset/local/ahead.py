@@ -24,14 +24,14 @@ Wanted = Sequence[tuple[LocalFiles, int, int]]  # each chunk's files, its shard,
 _CAN_ANNOUNCE = hasattr(os, "posix_fadvise")
 _MEMORY = 16  # batches after the last wait. Announced reads may all arrive in time, though the cache is still cold.
 _WATCHED = 8  # one batch in so many, while the cache is warm
-_BY_CHANCE = 1  # a wait for another thread, or for a page of memory
+_BY_CHANCE = 1  # waits that a warm batch may have too: for another thread, or for a page of memory
 _SLOW = 250e-6 if _CAN_ANNOUNCE else 0  # seconds of waiting for each chunk, above which threads are quicker
 _THREADS = 16
 _FIRST_SPELL, _LONGEST_SPELL = 16, 1024  # batches that threads read, before one is tried without them
 
 
 class _Waits(NamedTuple):
-    """Of this thread, so far."""
+    """How this thread has waited so far."""
 
     blocks: int  # that were read from a disk
     sleeps: int  # which is how a network mount's reads show

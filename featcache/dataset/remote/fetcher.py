@@ -1,4 +1,4 @@
-"""A process that copies whole files into a `cache_dir`, as the process that started it sees it.
+"""Starts, feeds and watches the process that copies whole files into a `cache_dir`. `download.py` is its program.
 
 It is no thread, since that would share the interpreter's lock with training, and hold locks while workers are forked.
 Orders and replies pass through two files without names. Unlike a pipe, neither side can make the other wait.
@@ -132,7 +132,7 @@ class Fetcher:
             self._send(list(self._pending.values()))
 
     def poll_in_background(self) -> None:
-        """Where no loader does. Nothing else may call this Fetcher afterwards."""
+        """Poll from a thread, for when no loader polls. Nothing else may call this Fetcher afterwards."""
         threading.Thread(target=_poll, args=(weakref.ref(self),), name="featcache-prefetch", daemon=True).start()
 
     def wait_for(self, kept: KeptFile) -> None:

@@ -22,7 +22,7 @@ class KeptFile:
     __slots__ = ("cache", "file", "local", "pieces", "store", "whole")
 
     def __init__(self, cache: DiskCache, store: Store, file: ChunkFile) -> None:
-        # A path holds its shard's random id, so a cache rebuilt under the same URL shares no copy with the old one.
+        # A path holds its shard's id, which no other content has. So a cache rebuilt under this URL gets no old copy.
         identity = (store.url, *file)
         self.cache = cache
         self.store = store

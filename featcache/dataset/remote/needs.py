@@ -27,7 +27,7 @@ _WORTH_A_VISIT = 1 / 64  # of a shard; fewer samples are sooner read one by one
 
 
 class Glimpse(NamedTuple):
-    """An even selection of what this machine's ranks read. A turn is one sample for each rank."""
+    """Evenly spaced samples from all that this machine's ranks will read. In one turn, each rank reads one sample."""
 
     indices: Ints
     turns: Ints  # ascending

@@ -53,7 +53,8 @@ class AllAtOnce:
             log.log(
                 logging.WARNING if wanted[0].source.prefetch else logging.INFO,
                 f"{cache.folder} has room for {show_size(room)}, and prefetching all would need "
-                f"{show_size(int(size / _FILL))}. Raise cache_size, or stream with the sampler's window=.",
+                f"{show_size(int(size / _FILL))}, so nothing is prefetched. Raise cache_size, or give the sampler a "
+                "window= to fetch a few shards at a time.",
             )
             self.unordered = {}
         for kept in self.unordered.values():
@@ -99,7 +100,7 @@ class ByWindow:
         self._next_change = min(begins + ends, default=float("inf"))
 
     def _admit(self, oldest: int, newest: int) -> list[_Stay]:
-        """Hold the next visits, as far as they fit, up to twice what is being read."""
+        """Hold the files of the next visits while they fit, up to twice the size of those that are being read."""
         new = []
         size = _size(stay.kept for stay in self._held)
         in_use = _size(stay.kept for stay in self._held if stay.first < newest)

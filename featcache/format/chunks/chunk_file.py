@@ -9,9 +9,8 @@ import numpy as np
 from crc32c import crc32c as _crc32c
 from numpy.typing import NDArray
 
-Chunk = Union[
-    bytes, bytearray, NDArray[np.uint8]
-]  # as it is read, with its checksum. Writable unless it is compressed.
+# As it is read, with its checksum. Writable unless it is compressed.
+Chunk = Union[bytes, bytearray, NDArray[np.uint8]]
 Buffer = Union[bytes, bytearray, memoryview, NDArray[np.generic]]
 
 # Before Python 3.12, numpy's types do not say that an array is a buffer.

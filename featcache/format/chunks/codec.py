@@ -25,7 +25,7 @@ _blocks: _Unpack = struct.Struct("<2xB5xI4xI").unpack_from  # its flags, its blo
 _FRAME_HEADER = 16  # bytes
 _STORED = 2  # the flag of a frame whose content did not compress
 _WORTH_A_TARGET = 32 << 10  # bytes. Below this, a copy costs less than numcodecs' check of where to decompress to.
-_TRUSTED = 4 << 20  # bytes that are allocated on the word of one field. No block is longer.
+_TRUSTED = 4 << 20  # bytes. A frame that claims more is checked before they are allocated. No block is longer.
 
 
 @cache
@@ -90,7 +90,7 @@ def choose(name: str, trials: Sequence[Buffer], element: int) -> Codec:
 
 
 def choose_level(codec: Codec, trials: Sequence[Buffer]) -> int:
-    """For `compress`: the quickest that costs few more bytes than the full one, which is 0. Readers need not know."""
+    """The quickest level that costs few more bytes than the full one. 0 means the full one. Readers need no level."""
     if codec.name != "lz4":
         return 0
     starts = [np.frombuffer(trial, np.uint8)[:_LEVEL_TRIAL] for trial in trials]

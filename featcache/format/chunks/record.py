@@ -181,7 +181,7 @@ def unpack(buffer: Buffer) -> tuple[Structure, list[NDArray[Any]]]:
 
 
 def structure_in(start: bytes) -> tuple[Structure, list[Structure]]:
-    """With its leaves."""
+    """The structure in the start of a header, and its leaves."""
 
     def as_tuples(node: Any) -> Any:
         return tuple(map(as_tuples, node)) if type(node) is list else node

@@ -120,7 +120,7 @@ def fields_of(value: Any) -> dict[str, object] | None:
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
-    """A module that nobody has imported has made no values."""
+    """`isinstance` without an import: if the module is not loaded, no value can be of its class."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -128,13 +128,13 @@ def _pixels(image: Any) -> NDArray[Any]:
     """A PIL image as (height, width) or (height, width, channels), unless that would hide what the numbers mean."""
     # A phone's JPEG is often an MPO, whose further frames are previews.
     if getattr(image, "is_animated", False) and image.format != "MPO":
-        fix = "Use `np.asarray(value)` for the current one, or return a list with an array for each."
+        fix = "Use `np.asarray(value)` for the current frame, or return a list with an array for each frame."
         raise Unstorable(f"an image of {image.n_frames} frames", fix)
     if getattr(image, "tile", None) and image.fp is None:
         raise Unstorable("an image whose file was closed unread", "Call `image.load()` inside the `with` block.")
     image.load()
     if image.mode in ("P", "PA"):
-        fix = 'Use `value.convert("RGB")` or "RGBA" for its colours, or `np.asarray(value)` for indices, as of a mask.'
+        fix = 'Use `value.convert("RGB")` or "RGBA" for its colours, or `np.asarray(value)` for a mask\'s class ids.'
         raise Unstorable("an image with a palette", fix)
     if image.mode == "1":
         return np.asarray(image.convert("L")) > 0  # PIL's own array has the byte 255 for True

@@ -45,7 +45,7 @@ class _Reopening(io.RawIOBase):
         return True
 
     def write(self, data: Any) -> int:
-        with open(self._path, "r+b") as file:  # to append would begin anew a file that has been deleted
+        with open(self._path, "r+b") as file:  # "ab" would silently create a deleted file again
             file.seek(0, os.SEEK_END)
             return file.write(data)
 
@@ -58,7 +58,7 @@ def _create(path: str, number: int) -> BinaryIO:
 
 
 class ArrayWriter:
-    """Of one `feature`, or without one of all that a producer gives. Small chunks wait until `write_waiting`."""
+    """Writes one `feature`, or all of a producer's if that is None. Small chunks wait until `write_waiting`."""
 
     def __init__(
         self,

@@ -43,7 +43,7 @@ class Columns(NamedTuple):
         return {name: column.flat(row) for name, column in self.features.items()}
 
     def starting_at(self, row: int) -> Columns:
-        """Its `size` stays that of all."""
+        """The samples from `row` on. `size` still counts all of them."""
         rest = {
             name: FlatColumn(structures[row:], shapes[row:], data[row:])
             for name, (structures, shapes, data) in self.features.items()
@@ -52,7 +52,7 @@ class Columns(NamedTuple):
 
 
 def columns_of(results: Sequence[Any]) -> Columns | None:
-    """Of small dicts with the same names, whose values are numbers, texts, arrays or lists of numbers. Else None."""
+    """None unless all results are small dicts with the same names, of numbers, texts, arrays or lists of numbers."""
     if set(map(type, results)) != {dict}:
         return None
     names = list(results[0])
@@ -71,7 +71,7 @@ def columns_of(results: Sequence[Any]) -> Columns | None:
 
 
 def _column(values: list[Any], room: int) -> tuple[FlatColumn, int] | None:
-    """With its bytes, which are at most `room`."""
+    """The column and its size in bytes. None if the values are unlike, or take more than `room` bytes."""
     kinds = set(map(type, values))
     if kinds == {list}:
         return _lists(values, room)

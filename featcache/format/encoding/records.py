@@ -28,7 +28,7 @@ def _as_one(features: Mapping[str, Flat]) -> Flat:
 
 
 def encode_features(features: Mapping[str, Flat]) -> bytes:
-    """Outside any survey."""
+    """One record, which no survey counts."""
     return record.encode(*_as_one(features))
 
 
@@ -69,7 +69,7 @@ class RecordEncoder:
         return list(map(b"".join, zip(map(heads.__getitem__, rows), *(column.data for column in in_order))))
 
     def _head(self, structure: Structure, shapes: _Shapes, uses: int) -> tuple[bytes, list[int]]:
-        """For so many records, with the order of their arrays."""
+        """The head of such records, and the order of their arrays. `uses` of them are counted for the survey."""
         alike = self._alike.get(structure)
         if alike is None:
             alike = self._alike[structure] = _Alike(record.template_of(structure, len(shapes)))
@@ -85,7 +85,7 @@ class RecordEncoder:
         return head, alike.template.order
 
     def survey(self) -> Survey:
-        """Of all records so far."""
+        """The survey of all records so far."""
         for structure, alike in self._alike.items():
             axes = chain.from_iterable(chain.from_iterable(alike.uses))
             self._survey.add(structure, axes, list(alike.uses.values()))

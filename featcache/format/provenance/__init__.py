@@ -70,7 +70,7 @@ class Provenance:
     is_read: bool = field(compare=False, default=True)  # else those values are another run's, and verdicts are lacking
 
     def write(self, store: Store) -> None:
-        facts = {name: getattr(self, name) for name in _FACTS}
+        facts = {name: getattr(self, name) for name in _FACTS | _OPTIONAL_FACTS}
         facts["producers"] = [
             (asdict(identity), fingerprint.code, fingerprint.values, fingerprint.is_pinned, verdicts)
             for identity, fingerprint, verdicts in self.producers
@@ -101,18 +101,14 @@ _FACTS: dict[str, forms.Form] = {
     "outputs": [str],
     "producers": [(IDENTITY_FORM, forms.mapping(str), _VALUES, bool, [_VERDICT])],
     "started": float,
-    "sharing": str,
 }
-
-
-def _has_form(facts: object) -> bool:
-    return type(facts) is dict and forms.fits({"sharing": ""} | facts, _FACTS)
+_OPTIONAL_FACTS: dict[str, forms.Form] = {"sharing": str}
 
 
 def read_provenance(store: Store, path: str) -> Provenance:
-    fix = f"Run `featcache verify {store.url} --repair`; no sample is lost, and the next build probes its samples."
+    fix = f"Run `featcache verify {store.url} --repair`. No sample is lost; the next build recomputes a few as a check."
     with document.parsing(store.where(path), fix):
-        facts, _ = document.load(store.read(path), _has_form, {})
+        facts, _ = document.load(store.read(path), forms.with_optional(_FACTS, _OPTIONAL_FACTS), {})
         producers = [
             ProducerRun(
                 Identity(**identity),
@@ -125,5 +121,5 @@ def read_provenance(store: Store, path: str) -> Provenance:
 
 
 def show_field(field: str) -> str:
-    """In a verdict, a NUL parts a field's feature from the path within it."""
+    """A verdict's field for a message, without the NUL that separates its feature from the path within it."""
     return field.replace("\0", "")

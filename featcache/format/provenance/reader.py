@@ -13,7 +13,7 @@ from featcache.format.many_files import map_files
 from featcache.format.provenance import Provenance, read_provenance
 from featcache.storage import Store
 
-# A name tells a run, its rank, its start in microseconds, its kin and its variant. It may lack the middle three.
+# A name has the run, its rank, its start in microseconds, its kin and its variant. It may lack the middle three.
 _NAME = re.compile(rf"([0-9a-f]{{{RUN}}})-(?:(\d+)-(\d+)-([0-9a-f]{{24}})-)?([0-9a-f]{{24}})\.provenance")
 
 
