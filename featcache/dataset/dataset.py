@@ -302,12 +302,11 @@ class Dataset:
             return self[samples.start :: samples.step][: len(samples)]
         if not isinstance(samples, Iterable):
             raise UsageError(f"subset takes a list of indices, of keys or of booleans; got {samples!r}.")
-        chosen: Any = [samples] if isinstance(samples, str) else samples
-        chosen = np.asarray(chosen) if hasattr(chosen, "__array__") else list(chosen)
+        chosen = view_rows.in_order(samples)
         if len(chosen) and isinstance(chosen[0], (bool, np.bool_)):
             if len(chosen) != len(self):
                 raise UsageError(f"A mask needs one value for each of the {len(self):,} samples; got {len(chosen):,}.")
-            return Dataset(self._chain, self._masked(np.asarray(chosen, bool)))
+            return Dataset(self._chain, self._masked(view_rows.as_mask(chosen)))
         return Dataset(self._chain, view_rows.compact(self._resolve(chosen)))
 
     def split(self, fractions: Mapping[str, float], *, by: str = "key", seed: int = 0) -> dict[str, Dataset]:

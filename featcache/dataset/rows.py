@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Union
 
@@ -41,6 +41,22 @@ def pick(rows: Rows, indices: Sequence[object] | NDArray[Any]) -> NDArray[np.int
     if low < 0:
         places = places % count
     return places * rows.step + rows.start if isinstance(rows, range) else rows[places].astype(np.int64)
+
+
+def in_order(samples: Iterable[Any]) -> Any:
+    """What `subset` is given, as a list or an array."""
+    if isinstance(samples, str):
+        return [samples]
+    if isinstance(samples, (set, frozenset)) and all(isinstance(sample, str) for sample in samples):
+        return sorted(samples)  # its own order differs in every process, and all ranks must make the same view
+    return np.asarray(samples) if hasattr(samples, "__array__") else list(samples)
+
+
+def as_mask(flags: Sequence[object] | NDArray[Any]) -> NDArray[np.bool_]:
+    """A missing value is False. pandas spells it as NaN, which as a bool would be True."""
+    values = np.asarray(flags)
+    mask: NDArray[np.bool_] = values.astype(bool) & (values == values)
+    return mask
 
 
 def lies_within(indices: range, count: int) -> bool:

@@ -50,6 +50,17 @@ def test_labels_in_any_form(cache, tmp_path, form):
     assert names(ds.filter(pc.field("note") == "007")) == ["19-9"]
 
 
+def test_a_stray_quote_swallows_no_rows(cache, tmp_path):
+    ds = fc.open(cache)[:3]
+    (tmp_path / "plain.tsv").write_text('key\tnote\n0-0\t"Go\n0-1\tb\n0-2\t"No" he said\n')
+    assert ds.with_tags(tmp_path / "plain.tsv").tag("note").to_pylist() == ['"Go', "b", '"No" he said']
+    (tmp_path / "quoted.tsv").write_text('\ufeff"key"\tnote\n0-0\t"a\t""b"""\n0-1\t5" disk\n0-2\t"c\n"', "utf-8")
+    assert ds.with_tags(tmp_path / "quoted.tsv").tag("note").to_pylist() == ['a\t"b"', '5" disk', "c\n"]
+    (tmp_path / "stray.csv").write_text('key,note\n0-0,"Go\n0-1,b\n0-2,c\n')
+    with pytest.raises(fc.UsageError, match=r"stray\.csv, line 2: a cell starts with a quote"):
+        ds.with_tags(tmp_path / "stray.csv")
+
+
 @settings(max_examples=40)
 @given(
     chosen=st.lists(st.integers(0, 39), max_size=20),

@@ -82,6 +82,17 @@ def test_subsets_and_filters_take_any_collection(cache):
     assert len(ds.filter(kind=[])) == len(ds.filter(step=[])) == len(ds.filter(step=None)) == 0
 
 
+def test_a_set_of_keys_has_one_order_in_every_process(cache):
+    wanted = [f"{log}-{step}" for log in range(3) for step in range(10)]
+    assert keys(fc.open(cache).subset(set(wanted))) == wanted
+
+
+def test_a_gap_in_a_mask_chooses_nothing(cache):
+    mask = [True, float("nan"), None, True]
+    for chosen in (mask, np.array(mask, object), [True, float("nan"), False, True]):
+        assert keys(fc.open(cache)[:4].subset(chosen)) == ["0-0", "0-3"]
+
+
 def test_a_view_does_not_change_with_the_arguments_that_made_it(cache):
     logs, places = ["log1"], np.array([1, 2], "u4")
     views = fc.open(cache).filter(log=logs, step=0), fc.open(cache).subset(places)

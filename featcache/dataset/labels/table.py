@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -150,14 +152,28 @@ def _read_file(path: str) -> tuple[str, pa.Table]:
     try:
         if data.startswith(b"\x1f\x8b"):
             data = pa.input_stream(pa.py_buffer(data), compression="gzip").read()
-        return store.url, _parse(data, suffix)
+        return store.url, _parse(store.url, data, suffix)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise UsageError(
             f"Cannot read {store.url}: {show_text(error)}. Correct the file. A text file must be UTF-8."
         ) from None
 
 
-def _parse(data: bytes, suffix: str) -> pa.Table:
+def _stray_quote(data: bytes, delimiter: str) -> int | None:
+    """The line of the first quote that opens a cell and is not closed at a cell's end.
+
+    pyarrow would take the rows after it for the text of that cell.
+    """
+    data = data.removeprefix(codecs.BOM_UTF8)
+    opening = rf'"(?<![^{delimiter}\r\n]")'
+    rest = rf'[^"]*(?:""[^"]*)*" *(?=[{delimiter}\r\n]|\Z)'
+    for cell in re.finditer(f"{opening}({rest})?".encode(), data):
+        if cell[1] is None:
+            return data.count(b"\n", 0, cell.start()) + 1
+    return None
+
+
+def _parse(name: str, data: bytes, suffix: str) -> pa.Table:
     from pyarrow import csv, json, parquet
 
     if suffix == ".parquet":
@@ -171,7 +187,15 @@ def _parse(data: bytes, suffix: str) -> pa.Table:
             return table
         return json.read_json(pa.BufferReader(data), reading, json.ParseOptions(explicit_schema=pa.schema(texts)))
     reading = csv.ReadOptions(block_size=_BLOCK)
-    parsing = csv.ParseOptions(delimiter=_DELIMITERS[suffix], newlines_in_values=True)
+    delimiter = _DELIMITERS[suffix]
+    stray_line = _stray_quote(data, delimiter)
+    if stray_line and suffix == ".csv":
+        raise UsageError(
+            f"{name}, line {stray_line}: a cell starts with a quote, but does not end with one. To keep a quote in a "
+            "cell, double it and put quotes round the cell."
+        )
+    # Spreadsheets quote a TSV's cells as in CSV. Most other programs never do, and a quote is then plain text.
+    parsing = csv.ParseOptions(delimiter=delimiter, quote_char=False if stray_line else '"', newlines_in_values=True)
     with csv.open_csv(pa.BufferReader(data), reading, parsing) as head:
         types = dict.fromkeys(head.schema.names, pa.string())
     as_text = csv.ConvertOptions(column_types=types, null_values=[""], strings_can_be_null=True)
