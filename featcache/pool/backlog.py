@@ -22,7 +22,7 @@ class WorkSource(Protocol):
 
     @property
     def tally(self) -> Tally:
-        """The source keeps it told of the units that are left to take."""
+        """The source updates it whenever units are added or taken."""
 
     def __len__(self) -> int:
         """The units that are left to take."""
@@ -34,7 +34,7 @@ class WorkSource(Protocol):
         """Units that were taken, or parts that were cut off them."""
 
     def settle(self, units: Sequence[Unit]) -> None:
-        """They are committed."""
+        """Note that these units are committed."""
 
     def work(self, unit: Unit) -> Work: ...
 

@@ -25,7 +25,7 @@ class Limits:
     workers: int
     memory: int
     timeout: Optional[float]
-    most_memory: int = 0  # to which that is raised if even one worker needs more, and the machine has it free
+    most_memory: int = 0  # `memory` is raised up to this if even one worker needs more, and the machine has it free
 
 
 class GivenTask(NamedTuple):
@@ -70,7 +70,7 @@ class Member:
 
     @property
     def is_busy(self) -> bool:
-        """With a task."""
+        """Whether it is working on a task."""
         return self.last_task is not None and not (self.is_idle or self.is_dismissed or self.is_killed)
 
     @property
@@ -80,7 +80,7 @@ class Member:
 
     @property
     def under_way(self) -> UnderWay:
-        """For one that has had a task."""
+        """Its last task, and how far it has come in it. It must have had one."""
         assert self.last_task
         at = self.slot.unit - self.last_task.first
         return UnderWay(self.last_task.portions, max(at, 0), self.slot.attempts - self.slot.earlier if at >= 0 else 0)
@@ -116,7 +116,7 @@ class Totals:
 
 
 class Failures:
-    """Those that the workers have told of."""
+    """The failures that workers have reported, each counted once."""
 
     def __init__(self) -> None:
         self.first: Cause | None = None
@@ -133,7 +133,7 @@ class Failures:
         return True
 
     def count(self, counted: int) -> int:
-        """How many differ. Workers count repeats too, so their `counted` serves only once they may tell of no more."""
+        """The distinct failures. The workers' own `counted` includes repeats, and is used once they stop reporting."""
         return len(self._seen) if len(self._seen) < REPORTED else counted
 
 
@@ -150,10 +150,10 @@ class Notices:
         if self._faults < _TOLD_FAULTS:
             say(text)
         elif self._faults == _TOLD_FAULTS:
-            say(f"{text} (Further faults are only counted.)")
+            say(f"{text} (Further faults are not printed as they happen.)")
 
     def once(self, topic: str, text: str, state: int = 0) -> None:
-        """Said again only when its state has changed, and then not at once."""
+        """Print `text`, unless this topic was last printed with the same `state`, or only a moment ago."""
         now = time.monotonic()
         if self._states.get(topic) != state and now > self._quiet_until.get(topic, 0):
             self._states[topic] = state

@@ -78,7 +78,7 @@ class Dispatcher:
         return [member for member in self._crew if member.is_busy and (self.splits or member.unstarted)]
 
     def recall_for_own(self, free: int, delay: float) -> None:
-        """For `free` workers, who can begin in `delay` seconds. The busy ones are asked in turn."""
+        """Ask busy workers, in turn, for work for `free` ones, who can begin in `delay` seconds."""
         now = time.monotonic()
         givers = sorted(self._givers(), key=lambda member: member.recalled_at)[:free]
         for number, member in enumerate(givers):
@@ -92,7 +92,7 @@ class Dispatcher:
             member.process.send(Recall(share, 1 if self.splits else 0, is_for_others=True))
 
     def ask_for_count(self, workers: int) -> None:
-        """Of one worker, in turn, among those whose progress cannot be told."""
+        """Ask one worker to count its input's samples. Those whose progress cannot be estimated take turns."""
         now = time.monotonic()
         if not self.splits or now < self._next_count:
             return

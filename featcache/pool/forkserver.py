@@ -149,7 +149,7 @@ def _fork(
 
 
 def _die_with(parent: int) -> None:
-    """Even in the midst of a call that holds the interpreter's lock."""
+    """Have the kernel kill this process when its parent ends, even in a call that holds the interpreter's lock."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:

@@ -109,7 +109,7 @@ def files_to_reopen() -> list[int]:
 
 
 def reopen(descriptors: list[int]) -> None:
-    """Each at the offset that it has, which its buffers go by. It works for a file that has been deleted too."""
+    """Give each file an offset of its own, at the same place, since its buffers rely on that. Deleted ones too."""
     for number in descriptors:
         own = os.open(f"/proc/self/fd/{number}", _mode(number) & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK))
         os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)

@@ -67,7 +67,8 @@ class Process:
             try:
                 self._channel.send(message)
             except Exception as error:
-                self._events.put(Said(self, Fatal(UsageError(f"Cannot send an input to a worker: {error}."))))
+                advice = "Inputs are pickled, so give paths or other plain values, and open them in the job."
+                self._events.put(Said(self, Fatal(UsageError(f"Cannot send an input to a worker: {error}. {advice}"))))
         self._reader.join()
         self._channel.close()
 

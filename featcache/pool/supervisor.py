@@ -47,7 +47,7 @@ from featcache.worker.protocol import (
 )
 
 COMMIT_SECONDS = 180.0  # the most work that a killed node loses
-_TALLY_SECONDS = 0.1  # for which a fraction is good enough
+_TALLY_SECONDS = 0.1  # between two estimates of the fraction that is done
 _STOP_SECONDS = 5.0  # for a worker to answer a Stop,
 _UPLOAD_SECONDS = 120.0  # and to finish a commit that is under way
 _DYING_SECONDS = 30.0  # after which a killed worker counts as gone: on a dead mount, the kernel may never let it go
@@ -279,7 +279,8 @@ class Supervisor:
         elif slot.stage <= Stage.SETUP and not is_salvager:
             member.kill()
         elif now >= self._stopped_at + (_UPLOAD_SECONDS if slot.committing or is_salvager else _STOP_SECONDS):
-            self._notices.once("stuck", "A worker did not answer, and was killed. The next run does what it lost.")
+            text = "A worker did not stop in time, and was killed. The next run computes what it had not committed."
+            self._notices.once("stuck", text)
             member.kill()
         else:
             self._stalls.look_at_storage(member, now)

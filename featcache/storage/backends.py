@@ -368,10 +368,12 @@ def kind_of(url: str, shown: str) -> type[Backend]:
             else:
                 fsspec.get_filesystem_class(protocol)
         except ImportError as error:
-            fix = f'needs {needs[0]}: pip install ".[{needs[1]}]"' if needs else f"needs another library: {error}"
-            raise UsageError(f"{shown} {fix}") from None
+            if needs is None:
+                raise UsageError(f"{shown} needs another library: {error}") from None
+            module, extra = needs
+            raise UsageError(f'{shown} needs {module}. In featcache\'s folder, run: pip install ".[{extra}]"') from None
         except ValueError:
-            known = "Use s3://, gs://, http(s)://, another that fsspec knows, or a folder"
+            known = "Give a folder, or a URL with s3://, gs://, http(s):// or another protocol that fsspec knows"
             raise UsageError(f"{shown} has the unknown protocol {protocol!r}. {known}.") from None
     kind = _KINDS.get(protocols[0], Backend) if len(protocols) == 1 else Backend
     if issubclass(kind, _Buckets) and (url != shown or not re.match(r"\w+://[^/]", url)):

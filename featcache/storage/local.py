@@ -107,8 +107,8 @@ def _entry(name: str, status: os.stat_result) -> FileInfo:
 
 class LocalStore(Store):
     is_local = True
-    _can_rename = True  # files, until the mount has refused
-    _may_overwrite = True  # likewise
+    _can_rename = True  # until the mount has refused to rename a file
+    _may_overwrite = True  # until it has refused to overwrite one
     _has_renamed = False
 
     def __init__(self, folder: str) -> None:

@@ -36,7 +36,7 @@ _TIMES = ("LastModified", "updated", "Last-Modified", "last_modified", "mtime", 
 # A client takes a tenth of a second to make and holds many sockets, so stores with the same settings share one.
 _shared: dict[str, Backend] = {}
 _SHARED_LIMIT = 8
-_SHORTEST_TOKEN = 300.0  # seconds. Only work that takes longer may outlast a second token too.
+_SHORTEST_TOKEN = 300.0  # seconds. Credentials that are refused sooner than this after a renewal have not expired.
 
 
 class RemoteStore(Store):
@@ -88,7 +88,8 @@ class RemoteStore(Store):
             os.makedirs(scratch, exist_ok=True)
             return tempfile.mkdtemp(prefix="staged-", dir=scratch)
         except OSError as error:
-            raise StorageError(f"Cannot use {scratch} for uploads: {error.strerror}. Set TMPDIR.") from None
+            advice = "Set TMPDIR to a writable folder with room."
+            raise StorageError(f"Cannot use {scratch} for uploads: {error.strerror}. {advice}") from None
 
     def publish(self, staged: str, path: str, *, durable: bool = True) -> None:
         async def upload(backend: Backend, file: Path) -> None:
@@ -201,7 +202,7 @@ class RemoteStore(Store):
 
     def _require_writable(self) -> None:
         if not self._kind.can_write:
-            raise UsageError(f"{self.url} can only be read. Write to a folder, s3:// or gs://, and serve that.")
+            raise UsageError(f"{self.url} can only be read, as it is on a web server. Give a folder, s3:// or gs://.")
 
     async def _require_bucket(self, backend: Backend) -> None:
         if not self._has_bucket and await backend.lacks_bucket(self._name(backend, "")):

@@ -287,7 +287,8 @@ class Collator:
             return list(range(rank)) if kind == "pad" and not ragged else ragged
         axes = np.ravel(given).tolist()
         if not all(isinstance(axis, int) and -rank <= axis < rank for axis in axes):
-            raise UsageError(f"pad= gives {field.name!r} the axes {given!r}, but one sample of it has {rank} axes.")
+            advice = "Count them from 0, without the batch's axis."
+            raise UsageError(f"pad= gives {field.name!r} the axes {given!r}, but one sample has {rank} axes. {advice}")
         return sorted({axis % rank for axis in axes})
 
     def _ragged(self, leaf: Leaf | None, longest: tuple[int, ...], varying: list[int]) -> list[int]:
@@ -384,7 +385,8 @@ def _filler(field: _Field, dtype: DType, is_bfloat16: bool) -> float:
     if fill and dtype.kind in "biu":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         if not low <= fill <= high or float(fill) % 1:
-            raise UsageError(f"{field.name!r} is {dtype}, which cannot hold {fill!r}. Give fill= a dict by field name.")
+            advice = f"Give each field its own value, as in fill={{{field.name!r}: 0}}."
+            raise UsageError(f"{field.name!r} is {dtype}, which cannot hold {fill!r} as padding. {advice}")
     return fill
 
 

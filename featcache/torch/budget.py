@@ -44,9 +44,8 @@ class BudgetSampler(EpochSampler[list[int]]):
         # Lightning calls set_epoch on a batch sampler's `sampler`.
         self.sampler = self
         lengths = _lengths(dataset, tag, budget)
-        self._order: NDArray[np.int32 | np.int64] = np.argsort(lengths, kind="stable")[::-1].astype(
-            index_type(self._size)
-        )
+        dtype = index_type(self._size)
+        self._order: NDArray[np.int32 | np.int64] = np.argsort(lengths, kind="stable")[::-1].astype(dtype)
         buckets, edges = _cut(np.sort(lengths), float(budget))
         self._buckets: Ints = buckets
         self._edges: dict[int, Ints] = {1: edges}
@@ -80,7 +79,7 @@ def _lengths(dataset: Sized, tag: str, budget: float) -> NDArray[np.float64]:
     dataset = require_dataset(dataset, "tag", "BudgetSampler")
     column = dataset.tag(tag)
     if not str(column.type).startswith(("int", "uint", "float", "double")):
-        raise UsageError(f"The tag {tag!r} is no number. BudgetSampler needs a length, such as seconds or points.")
+        raise UsageError(f"The tag {tag!r} is not numeric. BudgetSampler needs a length, such as seconds or points.")
     lengths: NDArray[np.float64] = column.to_numpy().astype(np.float64, copy=False)  # A missing tag becomes NaN.
     if len(bad := np.flatnonzero(~((lengths >= 0) & (lengths <= budget)))):
         raise UsageError(

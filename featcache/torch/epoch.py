@@ -25,11 +25,13 @@ if TYPE_CHECKING:
 Cursor = Place  # Only for release 1's pickles, which name it here.
 
 _BLOCK = 8192
+_LEAST_SEED = -(2**63)
 
 
 def whole(value: object, name: str, least: int) -> int:
     if not isinstance(value, numbers.Integral) or int(value) < least:
-        raise UsageError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+        example = "such as 0" if least == _LEAST_SEED else f"{least} or more"
+        raise UsageError(f"{name} is {value!r}. Give a whole number, {example}.")
     return int(value)
 
 
@@ -43,7 +45,7 @@ class EpochSampler(DistributedSampler[Item]):
         self.dataset: Sized = dataset  # type: ignore[assignment]
         self.shuffle = bool(shuffle)
         self.drop_last = bool(drop_last)
-        self.seed = whole(seed, "seed", -(2**63))
+        self.seed = whole(seed, "seed", _LEAST_SEED)
         self._size = len(dataset)
         self._rank = None if rank is None else whole(rank, "rank", 0)
         self._replicas = None if num_replicas is None else whole(num_replicas, "num_replicas", 1)
@@ -104,7 +106,8 @@ class EpochSampler(DistributedSampler[Item]):
             if rank is None:
                 rank = found_rank if size > 1 else 0
         if rank >= size:
-            raise UsageError(f"There is no rank {rank} among {size}. Give rank= and num_replicas=, with rank below it.")
+            advice = "Give both rank= and num_replicas=, with rank below num_replicas."
+            raise UsageError(f"There is no rank {rank} among {size}, since ranks count from 0. {advice}")
         return rank, size
 
     @property
@@ -223,5 +226,8 @@ class EpochSampler(DistributedSampler[Item]):
         )
         total = self._total(place.ranks)
         if place.position > total:
-            raise UsageError(f"This state is damaged: its position is {place.position:,} in an epoch of {total:,}.")
+            raise UsageError(
+                f"This state is damaged: its position is {place.position:,} in an epoch of {total:,}. Load another "
+                f"checkpoint, or leave the state out and start the epoch afresh with set_epoch({place.epoch})."
+            )
         self._cursor.load(place, total)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Sized
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from featcache.torch.shuffle import Ints
 
 if TYPE_CHECKING:
     import pyarrow as pa
-    from typing_extensions import TypeGuard
 
     from featcache.dataset.dataset import Dataset
 
@@ -23,19 +22,14 @@ def index_type(size: int) -> type[np.int32 | np.int64]:
     return np.int32 if size < 2**31 else np.int64
 
 
-def _offers(dataset: Sized, method: str) -> TypeGuard[Dataset]:
-    """A wrapper that hands the method on is as good as a Dataset."""
-    return hasattr(dataset, method)
-
-
 def require_dataset(dataset: Sized, method: str, option: str) -> Dataset:
-    """The dataset, if it has the Dataset's method that an option needs."""
-    if not _offers(dataset, method):
+    """The dataset, if it has the method that an option needs. A wrapper that hands the method on will do."""
+    if not hasattr(dataset, method):
         raise UsageError(
             f"{option} needs a featcache Dataset, and this is a {type(dataset).__name__}. "
             "Use ds.subset and fc.concat in place of torch's Subset and ConcatDataset."
         )
-    return dataset
+    return cast("Dataset", dataset)
 
 
 class Groups:

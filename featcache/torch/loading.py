@@ -94,9 +94,10 @@ def loader(
     if ours is batches and not isinstance(ours, BudgetSampler):
         raise UsageError("A Sampler gives single indices. Pass it as sampler=, with a batch_size.")
     if ours._size != len(dataset):
-        raise UsageError(f"The sampler is for {ours._size:,} samples, not these {len(dataset):,}. Use one dataset.")
+        advice = "Give the sampler and the loader the same dataset."
+        raise UsageError(f"The sampler is for {ours._size:,} samples, but this dataset has {len(dataset):,}. {advice}")
     if not options.get("in_order", True):
-        raise UsageError("With in_order=False, no position says which samples were trained on. Leave it out.")
+        raise UsageError("With in_order=False, the loader could not tell where to resume an epoch. Leave in_order out.")
     result = ResumableLoader(**options)
     vars(result)["sampler"] = ours  # Also a batch sampler: Lightning looks here to see that the loader is sharded.
     # Fabric's wrapper has a loader's attributes, but not its methods.
@@ -148,8 +149,8 @@ class BatchLoader(DataLoader):  # type: ignore[type-arg]
     """Has DataLoader's arguments and attributes, which frameworks read and rebuild it from, and reads by the batch."""
 
     dataset: MapStyle  # type: ignore[assignment]
-    _engine: BatchLoader | None = None
-    # An engine's own:
+    _engine: BatchLoader | None = None  # the copy of this loader that does the loading: see `_new_engine`
+    # Only an engine has these.
     _maker: _BatchMaker
     _feed: _Feed
     _receiver: SlabReceiver | None
@@ -238,8 +239,8 @@ class _Turn:
         if self.engine._feed.batches is not self.feed:
             if not getattr(self.engine, "in_order", True):
                 raise UsageError(
-                    "Another pass has taken this one's persistent workers, and with in_order=False nothing says which "
-                    "batches were lost. Make a second loader for the other pass."
+                    "A second pass over this loader has taken its persistent workers, and with in_order=False the "
+                    "first cannot tell which batches it still lacks. Make a separate loader for the second pass."
                 )
             self._take_workers()
         self.asked.popleft()
@@ -301,7 +302,7 @@ class _Pass:
         self.batches = self.loader._load(batches, start) if steps else iter(())
 
     def _first_step(self, steps: int) -> int:
-        """0, but for a run of looks, which go through the epoch's batches. The epoch stays that of the other ranks."""
+        """The batch to hand out first: 0, or after many looks in a row a later one each time, within the same epoch."""
         if not self.sampler.shuffle or not steps or self.cursor.looks < FREE_LOOKS:
             return 0
         if self.cursor.looks == FREE_LOOKS and not self.cursor.running:

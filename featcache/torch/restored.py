@@ -66,9 +66,9 @@ class RestoredCollator(Collator):
         is_asked_for = field.form.kind == "pad" or field.fill or (field.name and field.name in self.fills)
         if not is_asked_for and len({array.shape for array in arrays}) > 1:
             warnings.warn(
-                f"The items' shapes differ{f' in {field.name!r}' if field.name else ''}, so they are padded with 0, "
-                f"with no mask, as they are not in a dict. Give the loader pad=[{field.name!r}] to accept that, or "
-                "fill= for another value; or use fc.open(path), whose batches have masks.",
+                f"The items' shapes differ{f' in {field.name!r}' if field.name else ''}, so they are padded with 0. "
+                f"There is no mask, since only a dict has a place for one. Give the loader pad=[{field.name!r}] to "
+                "accept that, or fill= to pad with another value. For batches with masks, use fc.open(path).",
                 stacklevel=1,
             )
         return _Collated(super()._arrays(arrays, values, field._replace(named=True)).batch, {})

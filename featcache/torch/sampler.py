@@ -193,9 +193,8 @@ def _shares_of(groups: Groups, weights: Sequence[float]) -> NDArray[np.float64]:
     except (TypeError, ValueError):
         shares = np.array([np.nan])
     if shares.ndim != 1 or not (np.isfinite(shares).all() and shares.min() >= 0 and shares.max() > 0):
-        raise UsageError(
-            f"weights must be finite numbers, none below 0 and some above; got {show_some(list(weights))}."
-        )
+        given = show_some(list(weights))
+        raise UsageError(f"weights must be finite numbers, none below 0 and some above; got {given}.")
     if len(empty := np.flatnonzero((shares > 0) & (groups.sizes == 0))):
         raise UsageError(f"Cache {empty[0]} of the concat has no samples in this view. Give it the weight 0.")
     shares /= shares.sum()

@@ -18,7 +18,18 @@ from featcache.worker.mode import InputFailed, Surroundings
 from featcache.worker.protocol import WRITE, Stage, Work
 
 _ONLY_PRODUCER = 0  # a job with `compute_batch` has no separate features
-_REUSED = Cause("`samples` yielded one object twice as its data, but a batch holds many. Yield a new one each time.")
+_REUSED = Cause(
+    "`samples` yielded the same object as the data of two samples. A batch holds both at once, so the second would "
+    "overwrite the first. Yield a new object each time."
+)
+_REORDERS = (
+    "The job changes the order of the batch that it is given. So that no result goes to the wrong sample, it now gets "
+    "one sample a call, which may be slower. To keep the batches, sort a copy, and return results in the given order."
+)
+_DRAWS = (
+    "The job draws random numbers while it computes a batch. So that each sample's numbers depend only on its key, "
+    "it now gets one sample a call, which may be slower."
+)
 
 
 class Recorder(Protocol):
@@ -48,7 +59,7 @@ class Batcher:
         self._recorder = recorder
         self.samples: list[ListedSample] = []
         self._last: _Waiting | None = None  # the last of `_in_order`, while it may grow
-        self._in_order: list[Union[_Waiting, Callable[[], None]]] = []  # those, and what is to be recorded between
+        self._in_order: list[Union[_Waiting, Callable[[], None]]] = []  # the samples, and what to record between them
 
     def add(self, work: Work, sample: ListedSample) -> None:
         is_reused = self.samples and sample.data is self.samples[-1].data
@@ -91,16 +102,12 @@ class Batcher:
         listed = [sample.data for sample in samples]
         try:
             items = all_at_hand(listed)
-            for sample, spare in zip(
-                samples, fresh_copies(items)
-            ):  # for a second try, since a job may change its items
-                sample.data = spare
+            for sample, spare in zip(samples, fresh_copies(items)):
+                sample.data = spare  # for a second try, since a job may change its items
             results = iter(self._stages.compute_batch(items))
         except Reordered:
             self.goes_singly = True
-            say(
-                "The job changes the order of its batch. So that no result is misplaced, it now gets one sample a call."
-            )
+            say(_REORDERS)
         except BaseException as error:
             self._caught(error)
             failure = error
@@ -108,7 +115,7 @@ class Batcher:
             self.goes_singly = True
             for sample, data in zip(samples, listed):  # it may be the dataset that has drawn
                 sample.data = data.unread() if type(data) is Deferred else sample.data
-            say("compute_batch draws random numbers. So that they follow from each key, it now gets one sample a call.")
+            say(_DRAWS)
         for step in in_order:
             if not isinstance(step, _Waiting):
                 self.in_turn(step)

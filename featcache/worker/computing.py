@@ -25,8 +25,8 @@ from featcache.worker.protocol import COMPUTE, LIST, WRITE, Bounds, Checkpoint, 
 from featcache.worker.traces import kept_state
 
 _CHANGED = Cause(
-    "The input's samples are not those that the selection was made from. `samples` must list the same each time; "
-    "if the input changed, run `featcache plan --save` or the build again."
+    "This input now lists other samples than the job's `select` chose from. `samples` must list the same ones each "
+    "time. If the input itself has changed, run `featcache plan --save` or the build again."
 )
 
 
@@ -149,7 +149,7 @@ class Computer:
             pass
 
     def _checked(self, work: Work, value: object) -> Work:
-        """Checked first, so that no sample of another listing can be committed under the old revision."""
+        """List up to the checkpoint before computing, so that a changed listing adds nothing to the old revision."""
         before = kept_state(self._stages.job) if self._stages.can_split else None
         listing = Listing(self._around, work, value, self._glimpses)
         mismatch = None
@@ -217,7 +217,7 @@ class Computer:
         self._batcher.in_turn(self._outbox.close, work, last)
 
     def _walk_in_bursts(self, work: Work, value: object) -> None:
-        """The same, where listing is the work and nothing sets one sample apart."""
+        """`_walk` for a job whose listing computes the samples, when all of them are wanted and none is a suspect."""
         slot = self._slot
         last = None
         for samples in bursts(Listing(self._around, work, value, self._glimpses), slot):

@@ -21,8 +21,8 @@ class Glimpses:
     """What samples share, such as their open log, keeps its first glimpse: computing may fill its caches."""
 
     def __init__(self) -> None:
-        self._shared: dict[int, tuple[object, str]] = {}  # with the sample before
-        self._met: dict[int, tuple[object, str]] = {}
+        self._shared: dict[int, tuple[object, str]] = {}  # by id, the objects of the sample before, and their texts
+        self._met: dict[int, tuple[object, str]] = {}  # likewise, of this sample
         self._input: object = None
         self._folder = ""
 

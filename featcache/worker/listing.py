@@ -40,7 +40,7 @@ class Enough(Exception):
 
 
 class Retagged(Relisted):
-    """Only in its tags."""
+    """The listing differs from the checkpoint's only in its tags."""
 
 
 def public_tags(tags: Tags) -> Tags:

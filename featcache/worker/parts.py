@@ -41,8 +41,11 @@ SHORTEST_PART = 0.25  # seconds. An input is not counted either until it has tak
 _CHEAP_LISTING = 0.25  # of the time spent on an input; above it, the input is not listed again to count it
 _WORTH_A_LOOK = 0.02  # seconds that an input has taken before the job's state is looked at
 _STATEFUL = "the job's attributes or globals change from one sample to the next"
-_IF_SO = "If a sample depends on those before it, its values are wrong: yield the samples from one function."
-_COMPARED = 64  # samples of a count, to which the listing after it is held
+_IF_SO = (
+    "If a sample depends on those before it, its values are wrong. In that case, write the job as one function that "
+    "yields an input's samples in order, and build with --rebuild."
+)
+_COMPARED = 64  # the first samples of a listing that only counts, which the next listing must repeat
 
 _Digests = dict[int, tuple[int, int]]  # some samples' `listing` and `pairing`, by position
 

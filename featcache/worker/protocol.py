@@ -19,10 +19,10 @@ from featcache.storage import Store
 
 Bounds = list[int]  # a set of positions, as its sorted bounds: start, end, start, end...
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", 0)  # on which a worker writes its Python stack,
+STACK_FILE = "stack"  # into this file of its scratch folder
 REPORTED = 300  # failures that a worker tells of at once; all are in its receipts
 MAX_ROWS = 32_768  # of a shard. It bounds a worker's keys in memory, and the index that a reader checks on first use.
-STACK_FILE = "stack"  # into this file of its scratch folder
-WHOLE = 1 << 30
+WHOLE = 1 << 30  # an input's length in the units of a `Part`
 _NO_END = 1 << 62
 NO_QUOTA = 1 << 62
 
@@ -188,7 +188,7 @@ class Recall(NamedTuple):
     share: float  # of what is left
     parts: int  # the most to cut off
     delay: float = 0.0  # seconds until a taker could begin
-    is_for_others: bool = False  # than this supervisor's workers
+    is_for_others: bool = False  # whether the takers are other nodes, and not this supervisor's workers
 
 
 class CountNow(NamedTuple):
@@ -198,7 +198,7 @@ class CountNow(NamedTuple):
 
 
 class CommitNow:
-    """So that a killed node loses little."""
+    """Commit what is computed so far, so that a killed node loses little."""
 
 
 class Stop:

@@ -26,7 +26,7 @@ class Randomness:
     """The slot says which stage the job is in, so all that a sample costs here is to note its key."""
 
     def __init__(self, seeding: Seeding, slot: Slot, *, lists_cheaply: bool) -> None:
-        self.input = ""  # or the row of a block,
+        self.input = ""  # the name of the present input, or the key of a block's present row,
         self.first_position = 0  # and the position of its first sample
         self.key = ""
         self.is_seeded = seeding.seed is not None
@@ -112,9 +112,8 @@ class Randomness:
 
     def draws_so_far(self) -> object:
         """It changes when the job draws numbers that should follow from a key."""
-        return self._given, [
-            state_of(generator) for generator in global_generators().values()
-        ] if self.is_seeded else []
+        states = [state_of(generator) for generator in global_generators().values()] if self.is_seeded else []
+        return self._given, states
 
 
 def _name_of(generator: Generator) -> str:

@@ -273,7 +273,7 @@ def test_a_missing_extra_is_named(cli, tmp_path):
     (tmp_path / "s3fs.py").write_text("raise ModuleNotFoundError('s3fs')")
     for places in (["--out", "s3://bucket/x"], ["--out", tmp_path / "cache", "--inputs", "s3://bucket/x"]):
         error = cli("build", f"{JOBS}:Numbers", *places, env={"PYTHONPATH": tmp_path}, status=2).stderr
-        assert 'needs s3fs: pip install ".[s3]"' in error
+        assert 'needs s3fs. In featcache\'s folder, run: pip install ".[s3]"' in error
         assert "Traceback" not in error
 
 

@@ -352,7 +352,7 @@ def test_a_budget_epoch_resumes_on_other_ranks(ds):
 
 @pytest.mark.parametrize(
     ("tag", "budget", "words"),
-    [("seconds", 10.95, "Raise the budget"), ("kind", 10, "no number"), ("seconds", 0, "budget is 0")],
+    [("seconds", 10.95, "Raise the budget"), ("kind", 10, "not numeric"), ("seconds", 0, "budget is 0")],
 )
 def test_a_budget_that_cannot_be_kept_is_refused(ds, tag, budget, words):
     with pytest.raises(fc.UsageError, match=words):

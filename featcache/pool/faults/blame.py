@@ -40,19 +40,26 @@ class Blame:
     def died_computing(self, work: Work, position: int, cause: str) -> Work:
         spot = _Spot(work.place, work.part.start, position)
         self._computing[spot] += 1
-        return _marked(work, position, cause, is_guilty=self._computing[spot] >= _DEATHS_AT_ONE_SAMPLE)
+        if self._computing[spot] >= _DEATHS_AT_ONE_SAMPLE:
+            return _failed(work, position, f"This sample ended its worker twice: the worker {cause}.")
+        return _suspected(work, position)
 
     def died_listing(self, work: Work, position: int, cause: str) -> Work:
         spot = _Spot(work.place, work.part.start, position)
         start = _Spot(work.place, work.part.start, work.cursor)
         self._listing[spot] += 1
         self._listing_from[start] += 1
-        is_stuck = self._listing_from[start] >= _DEATHS_WITHOUT_PROGRESS
-        return _marked(work, LISTING, cause, is_guilty=is_stuck or self._listing[spot] >= _DEATHS_AT_ONE_SAMPLE)
+        if self._listing[spot] >= _DEATHS_AT_ONE_SAMPLE:
+            return _failed(work, LISTING, f"This input ended its worker twice: the worker {cause}.")
+        if (deaths := self._listing_from[start]) >= _DEATHS_WITHOUT_PROGRESS:
+            return _failed(work, LISTING, f"This input ended its worker {deaths} times: the last worker {cause}.")
+        return _suspected(work, LISTING)
 
 
-def _marked(work: Work, position: int, cause: str, *, is_guilty: bool) -> Work:
-    if not is_guilty:
-        return work._replace(suspects=work.suspects | {position})
-    killers = {**work.killers, position: f"This sample ended its worker twice: the worker {cause}."}
-    return work._replace(suspects=work.suspects - {position}, killers=killers)
+def _suspected(work: Work, position: int) -> Work:
+    return work._replace(suspects=work.suspects | {position})
+
+
+def _failed(work: Work, position: int, message: str) -> Work:
+    """The next worker records the failure, and does not try again."""
+    return work._replace(suspects=work.suspects - {position}, killers={**work.killers, position: message})

@@ -24,7 +24,7 @@ class Deaths:
         notices: Notices,
         stop: Callable[[BuildError], None],
     ) -> None:
-        self.wanted = workers  # fewer once no more will set up
+        self.wanted = workers  # lowered if the job's setup keeps failing in further workers
         self.blame = Blame()
         self._source = source
         self._crew = crew
@@ -64,7 +64,8 @@ class Deaths:
     def on_fruitless_death(self, cause: str) -> None:
         self._fruitless_deaths += 1
         if self._fruitless_deaths > 2 * self._workers + 8:
-            self._stop(BuildError(f"Workers keep dying before they commit anything. The last one {cause}."))
+            advice = "Check the node's memory and the cache's storage, then run the same command again."
+            self._stop(BuildError(f"Workers keep dying before they commit anything. The last one {cause}. {advice}"))
 
     def _on_failed_setup(self, cause: Cause) -> None:
         self._failed_setups += 1

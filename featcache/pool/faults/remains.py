@@ -15,7 +15,7 @@ from featcache.pool.tally import Unit
 from featcache.worker.commit.journal import MAX_BYTES, Saved, find_saved
 from featcache.worker.protocol import MAX_ROWS, WorkerConfig, Writing
 
-_CALM_COMMITS = 8  # for each worker, without a death, after which the next death may cost one commit's samples again
+_CALM_COMMITS = 8  # commits for each worker without a death, after which journals are again kept only while cheap
 
 
 class _Remnant(NamedTuple):
@@ -48,7 +48,7 @@ class Remains:
         self._commits_until_calm -= 1
 
     def take_over(self, member: Member) -> None:
-        """Of a worker that is gone. Its units become those that are still to do."""
+        """Keep what a departed worker's journal holds. `member.units` is left with the work that is still to do."""
         scratch = member.process.scratch
         saved = None
         if member.units and not member.has_retired:

@@ -24,8 +24,8 @@ STORAGE_SECONDS = 30.0  # the least that storage gets, however short the --timeo
 _TIMEOUTS = {Stage.SETUP: 10, Stage.LIST: 1, Stage.COMPUTE: 1, Stage.BATCH: 1}  # multiples of --timeout
 _STORAGE_TIMEOUTS = 10
 _SLOWEST_STORAGE = 256 << 10  # bytes a second that are allowed for where no movement can be seen, as in a sync
-_SLOWER = 5  # times the longest step so far
-_REPORTS = 3  # of one build; after those, only of a wait twice as long as any before
+_SLOWER = 5  # a step is reported only once it has taken this many times the longest so far
+_REPORTS = 3  # after so many in one build, a wait is reported only if it is twice as long as any reported before
 _FRAMES = 12
 
 
@@ -98,8 +98,9 @@ class Stalls:
             self._replace(member, now, f"{transfer.action} has made no progress for {show_duration(waited)}")
         elif not wait.is_told and waited > self._patience:
             self._note_told(wait, now)
-            hint = "" if self._timeout else " With --timeout SECONDS, a build stops if it stays so."
-            say(f"{transfer.action} has shown no progress for {show_duration(waited)}. Check that storage.{hint}")
+            advice = "The build keeps waiting. Check the disk, its mount or the network."
+            hint = "" if self._timeout else " To have a build give up on such a wait, pass --timeout SECONDS."
+            say(f"{transfer.action} has shown no progress for {show_duration(waited)}. {advice}{hint}")
         return True
 
     def _transfer_of(self, member: Member) -> _Transfer | None:
@@ -117,7 +118,7 @@ class Stalls:
         return None
 
     def _replace(self, member: Member, now: float, problem: str) -> None:
-        """It is no sample's fault. If a worker that began after one such stall meets another, it is the storage's."""
+        """No sample is blamed. If a worker that started after one stall stalls too, the build stops."""
         member.kill()
         if self._storage_failed_at is None:
             self._storage_failed_at = now
@@ -128,7 +129,8 @@ class Stalls:
 
     @property
     def _patience(self) -> float:
-        return max(STALL_SECONDS, 2 * self._longest_told * (self._told >= _REPORTS))
+        """The seconds that a wait must last to be reported."""
+        return STALL_SECONDS if self._told < _REPORTS else max(STALL_SECONDS, 2 * self._longest_told)
 
     def _note_told(self, wait: _Wait, now: float) -> None:
         wait.is_told = True
@@ -158,7 +160,8 @@ class Stalls:
             if work := self._work_of(member):
                 where = f" on {show_text(work.name)[:200]}"
             lines = [f"A worker has made no progress for {show_duration(now - wait.since)}{where}. It is at:"]
-            say("\n".join([*lines, *_stack(member), "If it hangs, --timeout SECONDS replaces such a worker."]))
+            advice = "If that call is only slow, nothing is wrong. To replace hung workers, pass --timeout SECONDS."
+            say("\n".join([*lines, *_stack(member), advice]))
 
     def _work_of(self, member: Member) -> Work | None:
         at = member.slot.unit - member.settled

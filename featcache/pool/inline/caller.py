@@ -66,7 +66,7 @@ def _thread_controls() -> Iterator[tuple[str, str, Callable[[], int], Callable[[
 
 @contextmanager
 def keeping_process() -> Iterator[None]:
-    """Its environment and its working directory, and the hooks that a worker sets."""
+    """Restores the environment, the working directory, and the hooks that a worker sets."""
     environ = dict(os.environ)
     folder = os.getcwd()
     hooks = sample_rng.provider, random._urandom  # type: ignore[attr-defined]
@@ -83,7 +83,7 @@ def keeping_process() -> Iterator[None]:
 
 @contextmanager
 def keeping_generators(objects: list[Generator]) -> Iterator[None]:
-    """The global ones, and these."""
+    """Restores the states of the global random generators, and of `objects`."""
     known = global_generators()
     states = [(generator, state_of(generator)) for generator in [*known.values(), *objects]]
     cuda = sys.modules["torch"].cuda if "torch" in known else None

@@ -22,8 +22,8 @@ from featcache.worker.traces import kept_state
 
 _turn = threading.RLock()  # a process has one set of global generators, so builds in several threads take turns
 _LEFT_STATE = (
-    "Warning: listing or probing the job has changed its globals, and with --workers 0 the build goes on from them. "
-    "If a sample depends on those before it, use --workers 1."
+    "Warning: the job has already run in this process, to list or check its samples, and that changed its globals. "
+    "With --workers 0, the build starts from the changed values. If the samples depend on them, use --workers 1."
 )
 
 

@@ -19,8 +19,8 @@ from featcache.worker.worker import Worker
 
 _IN_THE_JOB = (Stage.SETUP, Stage.FETCH, Stage.LIST, Stage.COMPUTE, Stage.BATCH)
 _NEEDS_A_PROCESS = (
-    "The job's `samples` lists other samples when it is called again, so the build must go on in a new process. "
-    "Run it again, or with --workers 1 or more. What is computed is kept."
+    "The job's `samples` gave different samples when it was called again for the same input, so the build must go on "
+    "in a new process. Run the same command again, or pass --workers 1 or more. What is computed is kept."
 )
 
 
@@ -46,7 +46,7 @@ class InlineWorker(Worker):
 
     @property
     def is_in_the_job(self) -> bool:
-        """Then an interruption leaves nothing half written."""
+        """Whether the job's code is running, where an interruption leaves nothing half written."""
         return self._slot.stage in _IN_THE_JOB
 
     def serve(self, generators: list[Generator]) -> None:

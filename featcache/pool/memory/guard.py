@@ -44,7 +44,7 @@ class MemoryGuard:
         return self.policy.cap
 
     def _stretch(self, newest: int) -> None:
-        """For a worker that passes the cap at its first sample, and so not by a leak."""
+        """Raise the cap, where allowed, for a worker of `newest` bytes that passes it before it can have leaked."""
         if newest and self._cap < self.base + newest < self._most:
             self.policy.cap = max(self._cap, min(int(_HEADROOM * (self.base + newest)), self._most, usable_memory()))
 
@@ -61,8 +61,8 @@ class MemoryGuard:
         for use in decision.retire:
             use.leaving = True
             if use.grows:
-                growth = f"{show_size(use.early)} to {show_size(use.size)}"
-                self._notices.once("leak", f"Memory: replacing workers that keep growing ({growth}).")
+                growth = f"one went from {show_size(use.early)} to {show_size(use.size)}"
+                self._notices.once("leak", f"Memory: replacing workers that keep growing ({growth}). No work is lost.")
         for use, member in living.items():
             if use.leaving:
                 member.slot.order = Order.RETIRE
@@ -131,10 +131,10 @@ class MemoryGuard:
         self._meter.subprocesses.kill(member.process.pid)
 
     def _shortage(self, need: int, *, may_be_outliers: bool) -> BuildError:
-        advice = " If only the first inputs are that large, allow for them with --max-failures."
+        advice = " If only the first inputs are that large, pass --max-failures N to let them fail and build the rest."
         return BuildError(
             f"Not even one worker fits in {show_size(self._cap)} of memory: one needs {show_size(need)} "
-            f"or more ({show_size(self.base)} of that is shared). Raise --max-memory, or give the node more."
+            f"or more ({show_size(self.base)} of that is shared). Raise --max-memory, or use a node with more memory."
             + (advice if may_be_outliers else "")
         )
 

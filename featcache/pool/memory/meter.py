@@ -43,7 +43,7 @@ class _Reading:
 
 
 class _SubprocessReading(_Reading):
-    """Its own is its part of what it shares too. Most are new programs, which share nothing and soon end."""
+    """A subprocess is also charged its part of the pages that it shares. Most are new programs, which share none."""
 
     def __init__(self, pid: int) -> None:
         super().__init__(pid)

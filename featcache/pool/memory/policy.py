@@ -37,7 +37,9 @@ class Use:
 
     def observe(self, now: float, size: int, samples: int) -> None:
         gain = (size - self.size) * _LEAD / max(now - self.seen, 0.005)
-        self.size, self.peak, self.seen = size, max(self.peak, size), now
+        self.size = size
+        self.peak = max(self.peak, size)
+        self.seen = now
         if self.samples < _EARLY:
             self.early = self.peak
         self.samples = samples
@@ -90,7 +92,8 @@ class Policy:
                 self._learn(now, use.peak)
                 use.peak = use.size
             use.early = min(use.early, use.peak) if use.samples >= _EARLY else use.early
-        decision, total = Decision(), base + sum(use.size for use in uses)
+        decision = Decision()
+        total = base + sum(use.size for use in uses)
 
         alive = sorted(uses, key=lambda use: use.size)
         while alive and total > self.cap * (_GRACE if any(use.leaving for use in alive) else 1):

@@ -60,7 +60,7 @@ _RESIDUE = crc32c(bytes(4))  # of any bytes followed by their crc32c, under any 
 
 
 class _OnDisk(NamedTuple):
-    """A cached file as eviction sees it. The least goes first."""
+    """A cached file as eviction sees it. They sort in the order in which they are removed."""
 
     last_used: float
     cost: int
@@ -158,7 +158,8 @@ class DiskCache:
         try:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:
-            raise UsageError(f"cache_dir is {cache_dir}: {error.strerror}. Give a folder you can write to.") from None
+            advice = "Give a folder that you can write to."
+            raise UsageError(f"Cannot use {cache_dir} as cache_dir: {error.strerror}. {advice}") from None
         return cls(folder, size)
 
     @classmethod
@@ -319,7 +320,8 @@ class DiskCache:
             yield
         except OSError as error:
             if not self._warned:
-                log.warning("Cannot keep local copies in %s: %s. Reading goes on.", self.folder, error.strerror)
+                advice = "Reading goes on, but more slowly. Check that folder's free space and permissions."
+                log.warning("Cannot keep local copies in %s: %s. %s", self.folder, error.strerror, advice)
             self._warned = True
 
 

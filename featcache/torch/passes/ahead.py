@@ -154,6 +154,7 @@ def for_loader(loader: DataLoader[Any], batches: Iterable[list[int]], start: Pla
 
 
 def end_with(owner: object, batches: object) -> None:
+    """Stop prefetching for these batches when `owner` is collected."""
     if isinstance(batches, _Followed):
         weakref.finalize(owner, batches.prefetching.close)
 

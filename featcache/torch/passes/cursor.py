@@ -54,7 +54,7 @@ class Cursor:
     used: bool = False  # whether a pass has used this epoch since it was set
     chosen: bool = False  # whether anybody has ever set an epoch or loaded a place
     looks: int = 0  # passes begun since an epoch was last set or used
-    counts: set[int] = field(default_factory=set)  # that accelerate or Fabric may have for the next pass, left alone
+    counts: set[int] = field(default_factory=set)  # accelerate's or Fabric's next pass number, unless a user sets it
     lead: Advance | None = None  # the pass that `reached` belongs to
     watched: list[Advance] = field(default_factory=list)  # the passes that need a `refresh`
 

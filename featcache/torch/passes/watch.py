@@ -76,9 +76,9 @@ def _follow_wrapper(cursor: Cursor, wrapper: callers.Wrapper, batching: _Batchin
         cursor.next_epoch()
     elif is_resumed and not (cursor.chosen or cursor.used or cursor.epoch):
         warnings.warn(
-            "accelerate is resuming in the middle of an epoch, but does not save which, so this is taken to be epoch "
-            "0. In any other, samples would be repeated and lost. Call prepared_loader.set_epoch(epoch) first, before "
-            "any skip_first_batches.",
+            "accelerate is resuming in the middle of an epoch, but does not save which epoch, so epoch 0 is assumed. "
+            "If it was a later one, some samples are now repeated and others left out. Call "
+            "prepared_loader.set_epoch(epoch) first, before any skip_first_batches.",
             stacklevel=1,
         )
 
@@ -91,7 +91,8 @@ def begin_stock_pass(cursor: Cursor, sampler: object, shuffle: bool) -> None:
     if shuffle and cursor.looks >= FREE_LOOKS:
         warnings.warn(
             "Several passes in a row have begun with the same samples, as next(iter(loader)) does. Keep one iterator "
-            "for the epoch: batches = iter(loader), then next(batches). Call sampler.set_epoch(epoch) before each.",
+            "for the epoch: batches = iter(loader), then next(batches). Call sampler.set_epoch(epoch) before each "
+            "epoch.",
             stacklevel=1,
         )
         if callers.wrapper(sampler) and not cursor.running:

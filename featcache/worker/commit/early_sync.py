@@ -20,7 +20,7 @@ class EarlySync:
         self._error: BaseException | None = None
 
     def start(self, size: int) -> None:
-        """Unless the last one is still under way."""
+        """Begin a sync in the background, unless the last one is still under way."""
         self.due = size + STEP
         if not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(target=self._sync, daemon=True)

@@ -66,7 +66,7 @@ class Journal:
         self._spent = 0.0
 
     def note(self, kind: Step, entry: tuple[int, ...] = _NO_ENTRY, details: object = None) -> None:
-        """Only while it `is_kept`."""
+        """Append a record. Call it only while the journal `is_kept`."""
         before = thread_time()  # by the clock, one wait for a core would use up the allowance
         allowed = _FREE_SECONDS + _FREE_SHARE * (perf_counter() - self._born)
         is_free = self._spent < allowed and self.size < _FREE_BYTES
@@ -103,7 +103,7 @@ class Journal:
 
 
 def _heads(path: str) -> Iterator[tuple[Step, Entry, int]]:
-    """Of each whole record, with where it ends."""
+    """The step and the entry of each whole record, and the offset at which it ends."""
     with suppress(OSError, ValueError), open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         while len(head := file.read(_HEAD.size)) == _HEAD.size:

@@ -82,7 +82,7 @@ class LimitedComputer(Computer):
                 raise Enough
 
     def _generated(self, work: Work, value: object) -> Iterator[ListedSample]:
-        """To look for a next sample would be to compute it. But what a function has returned is all kept."""
+        """A generator is paused as soon as the quota is met, since its next step would compute. A list is all kept."""
         listing = Listing(self._around, work, value, self._glimpses)
         for sample in listing.samples():
             self._count(work, work.chosen is None or holds(work.chosen, sample.position))
