@@ -289,6 +289,28 @@ def test_an_error_reaches_the_trainer_and_its_batch_is_not_counted(cache, worker
     assert ids(running) == list(range(12, 203))
 
 
+class Forwarding:
+    """Changes each sample, and hands all other attributes on."""
+
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __getattr__(self, name):
+        return getattr(self.dataset, name)
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        return {**self.dataset[index], "id": 1000 + index}
+
+
+def test_a_wrappers_own_getitem_is_not_passed_over(ds):
+    batch = next(iter(loader(Forwarding(ds), 4)))
+    assert batch["id"].tolist() == [1000, 1001, 1002, 1003]
+    assert batch["points_mask"].sum(1).tolist() == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [
