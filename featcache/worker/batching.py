@@ -20,7 +20,7 @@ from featcache.worker.protocol import WRITE, Stage, Work
 _ONLY_PRODUCER = 0  # a job with `compute_batch` has no separate features
 _REUSED = Cause(
     "`samples` yielded the same object as the data of two samples. A batch holds both at once, so the second would "
-    "overwrite the first. Yield a new object each time."
+    "overwrite the first. Yield a new one each time."
 )
 _REORDERS = (
     "The job changes the order of the batch that it is given. So that no result goes to the wrong sample, it now gets "
