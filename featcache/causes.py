@@ -41,7 +41,7 @@ def is_builders(file: str) -> bool:
 
 
 def cause_of(error: BaseException) -> Cause:
-    """An `fc.Error` speaks for itself. Any other exception comes with its traceback, without the builder's frames."""
+    """An `fc.Error` gives only its message. Any other exception has its traceback too, without the builder's frames."""
     summary = traceback.TracebackException.from_exception(error)
     own = [f for f in summary.stack if not is_builders(f.filename)]
     summary.stack = traceback.StackSummary.from_list(own)
@@ -67,7 +67,7 @@ def users_code(failure: str) -> Iterator[None]:
 
 
 def death_of(status: int) -> str:
-    """What an exit status says; a negative one is a signal's."""
+    """How a process ended, to follow its name in a sentence. A negative status is the number of a signal."""
     if status >= 0:
         return f"exited with status {status}"
     name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")

@@ -19,16 +19,17 @@ JOB_COMMANDS = ("build", "plan", "check")
 
 
 def _thread_defaults(environ: Mapping[str, str]) -> dict[str, str]:
-    """One thread each, unless the user says. They follow OMP_NUM_THREADS, which each would otherwise override."""
+    """One thread for each library, or as many as OMP_NUM_THREADS says: a library's own variable overrides that one."""
     count = environ.get("OMP_NUM_THREADS", "").partition(",")[0] or "1"
     names = [*(f"{library}_NUM_THREADS" for library in _LIBRARIES), "VECLIB_MAXIMUM_THREADS"]
     return {name: count for name in names if not environ.get(name)}
 
 
 def worker_defaults(environ: Mapping[str, str]) -> dict[str, str]:
-    """Sets of text iterate in another order in every interpreter, unless it starts with a hash seed.
+    """The variables that a worker needs, less those that the user has set.
 
-    `torch.cuda.is_available()` starts CUDA, which no fork survives, unless it may ask NVML instead.
+    Without a fixed hash seed, a set of strings iterates in a different order in every interpreter.
+    Unless it may ask NVML, `torch.cuda.is_available()` starts CUDA, which no fork survives.
     """
     fixed = {"PYTHONHASHSEED": "0", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     return _thread_defaults(environ) | {name: value for name, value in fixed.items() if not environ.get(name)}
@@ -42,7 +43,10 @@ def command() -> str | None:
 
 
 def start_as_a_worker_would() -> None:
-    """For the command line, whose workers fork from it. A build starts its interpreter again, to have the hash seed."""
+    """Gives the command line the variables of the workers that fork from it.
+
+    The hash seed counts only when an interpreter starts, so a command that runs a job restarts its own.
+    """
     lacks_seed = not os.environ.get("PYTHONHASHSEED")
     os.environ.update(worker_defaults(os.environ))
     if lacks_seed and sys.platform == "linux" and command() in JOB_COMMANDS:
@@ -60,7 +64,7 @@ def collecting_rarely() -> Iterator[None]:
     try:
         yield
     finally:
-        if is_raised_here and gc.get_threshold()[0] == _RARELY:  # or else the import has set its own
+        if is_raised_here and gc.get_threshold()[0] == _RARELY:  # unless the import set a threshold itself
             # Many new objects go into the oldest generation at once, which is otherwise two walks away. Few are not
             # worth it, since counting the frozen objects is a walk too.
             if gc.get_count()[0] > _FEW_OBJECTS and not gc.get_freeze_count():

@@ -26,4 +26,4 @@ class StorageError(Error):
 
 
 class GivesMany(UsageError):
-    """A plain function returned several samples for a row. A build takes it up, and starts again on that footing."""
+    """A plain function returned several samples for a row. The build catches this, and restarts expecting that."""

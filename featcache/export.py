@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import zarr
 from numpy.typing import NDArray
 from tqdm import tqdm
@@ -20,6 +21,7 @@ from zarr.storage import MemoryStore
 import featcache as fc
 from featcache.format.chunks.values import Path
 from featcache.format.schema import NUMERIC, Schema
+from featcache.progress import say
 from featcache.storage import Store, open_store, options_for_out
 
 BATCH_BYTES = 32 << 20
@@ -83,7 +85,7 @@ def _choose(schema: Schema) -> tuple[list[Column], dict[str, str]]:
         elif leaf.kind == "str":
             columns.append(Column(path, "str", ()))
         elif leaf.kind in ("bytes", "none") or (leaf.kind == "int" and leaf.low):
-            left_out[_dotted(path)] = "it is no array, number of up to 64 bits, or text"
+            left_out[_dotted(path)] = "only arrays, text and numbers of up to 64 bits are exported"
         elif leaf.low is None or leaf.low != leaf.high:
             left_out[_dotted(path)] = "its shape varies" + (f" from {leaf.low} to {leaf.high}" if leaf.low else "")
         elif 0 in leaf.low:
@@ -107,6 +109,7 @@ def _fill(writer: _ZarrWriter, dataset: fc.Dataset, columns: list[Column], left_
     for name in table.column_names:
         if name not in ("key", "input"):
             tags[writer.add(name, _tag_dtype(table[name]), (), "tag")] = table[name]
+            _warn_if_rounded(name, table[name])
     with tqdm(total=len(dataset), unit=" samples", disable=None, leave=False) as bar:
         for start in range(0, len(dataset), writer.rows):
             rows = range(start, min(start + writer.rows, len(dataset)))
@@ -137,6 +140,15 @@ def _tag_dtype(column: pa.ChunkedArray) -> str:
     return "float64" if pa.types.is_primitive(column.type) else "str"  # a missing number is NaN, as in xarray
 
 
+def _warn_if_rounded(name: str, column: pa.ChunkedArray) -> None:
+    becomes_float = pa.types.is_integer(column.type) and column.null_count
+    if becomes_float and any(abs(extreme or 0) > 2**53 for extreme in pc.min_max(column).as_py().values()):
+        say(
+            f"Warning: some samples lack the tag {name!r}, so it is exported as float64, which rounds its values "
+            f"beyond 2^53. For the exact values, use featcache.open(CACHE).tag({name!r})."
+        )
+
+
 def _as_array(values: list[Any], dtype: str) -> NDArray[Any]:
     if dtype == "str":  # Zarr's text is UTF-8, which has no lone surrogates
         return np.array([value.encode(errors="backslashreplace").decode() for value in values], object)
@@ -159,7 +171,7 @@ class _ZarrWriter:
         self.taken = {"sample", METADATA}  # in lower case, since some disks ignore it
 
     def add(self, wanted: str, dtype: str, shape: tuple[int, ...], kind: str = "") -> str:
-        """A new array, under the wanted name unless that is taken or no file name."""
+        """A new array, under the wanted name unless that is taken or cannot be a file's name."""
         name = re.sub(r'[\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|]', "_", wanted[:60])
         while not name or name.startswith((".", "__")) or self.taken & {n.lower() for n in _axes(name, shape)}:
             name = f"{kind}.{name}"

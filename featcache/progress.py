@@ -28,7 +28,7 @@ class Status(NamedTuple):
     computed: int
     skipped: int
     failed: int
-    fraction: float  # of this run's work; 0 while nothing tells
+    fraction: float  # of this run's work that is done; 0 while that is unknown
     workers: int
     memory: int
 
@@ -39,7 +39,7 @@ class Status(NamedTuple):
 
 @contextmanager
 def reworded(reword: Callable[[str], str]) -> Iterator[None]:
-    """For all that this thread says meanwhile."""
+    """Within the block, passes every text that this thread gives to `say` through `reword`."""
     token = _reword.set(reword)
     try:
         yield
@@ -75,7 +75,7 @@ def _is_debugged(thread: int) -> bool:
 
 
 class Progress:
-    """`beside_job`, the job runs on this thread. A bar would be drawn over what it prints, so there are lines."""
+    """With `beside_job`, the job runs on this thread. A bar would cover what it prints, so lines are written."""
 
     def __init__(self, title: str, *, beside_job: bool = False) -> None:
         self._job_thread = threading.get_ident() if beside_job else None
@@ -114,11 +114,8 @@ class Progress:
         is_known = status.fraction > 1e-9
         if is_known:
             parts.append(f"ETA {show_duration((now - self._started) * max(0, 1 / status.fraction - 1))}")
-        parts += (
-            [show_count(status.workers, "worker"), show_size(status.memory)]
-            if status.workers and not self._job_thread
-            else []
-        )
+        if status.workers and not self._job_thread:
+            parts += [show_count(status.workers, "worker"), show_size(status.memory)]
         parts += [
             f"{count:,} {word}" for count, word in ((status.skipped, "skipped"), (status.failed, "failed")) if count
         ]

@@ -102,6 +102,17 @@ def test_a_damaged_cache_leaves_no_export(cache, cli, tmp_path):
     assert not (tmp_path / "out.zarr").exists()
 
 
+def timed(number):
+    return fc.Sample(None, {"x": number}, {"nanoseconds": 2**60 + 1, "small": 1} if number else {})
+
+
+@needs_zarr
+def test_a_tag_that_float64_rounds_is_named(cli, tmp_path):
+    fc.build(timed, tmp_path / "cache", inputs=range(2), workers=0)
+    (warning,) = cli("export", tmp_path / "cache", tmp_path / "out.zarr").stderr.splitlines()
+    assert "'nanoseconds', so it is exported as float64" in warning
+
+
 @needs_zarr
 def test_the_real_l5kit_samples(shared, cli, tmp_path):
     xarray, data = pytest.importorskip("xarray"), shared / "data/l5kit"

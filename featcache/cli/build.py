@@ -67,7 +67,7 @@ def _counts(report: Report) -> str:
 
 def _next_steps(cache: str, report: Report) -> str:
     if report.failures and not report.samples:
-        return f"That is none, since all failed. `featcache info {shlex.quote(cache)} --failures` says why."
+        return f"The cache is empty, since all failed. `featcache info {shlex.quote(cache)} --failures` says why."
     if not report.samples:
-        return "That is none: the job listed, selected or kept no sample. Check its settings and inputs."
+        return "The cache is empty: the job listed, selected or kept no sample. Check its settings and inputs."
     return f"Look inside with `featcache info {shlex.quote(cache)}`, and train from featcache.open({cache!r})."

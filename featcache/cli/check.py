@@ -1,4 +1,4 @@
-"""`featcache check`: a probe, on request."""
+"""`featcache check`: computes some stored samples again, and compares them."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ def check(samples: int, **arguments: Any) -> None:
         click.echo(f"Not compared: {show_text(problem)}")
     if stale := [feature.name for feature in found.features if feature.stale]:
         raise BuildError(
-            f"The job no longer gives what is stored for {show_some(stale)}. Build with --rebuild, or with "
-            "--redo LABEL if a build sees no change."
+            f"The job no longer gives what is stored for {show_some(stale)}. Build with --rebuild. If that computes "
+            "nothing, the build cannot see the change: build with --redo LABEL, where LABEL is any new word."
         )
     if not found.features:
-        raise BuildError("No sample could be compared.")
+        raise BuildError("No sample could be compared. Fix any problem that is named above, or raise --samples.")
     if found.changes and not any(feature.is_random for feature in found.features):
-        click.echo("These samples are the same. If the change cannot touch any others, build with --keep.")
+        click.echo("These samples are the same. If the change cannot affect any other sample, build with --keep.")
 
 
 def _line(feature: Checked) -> str:
@@ -52,11 +52,8 @@ def _line(feature: Checked) -> str:
     )
     counted = show_count(feature.samples, "sample")
     if feature.stale:
-        return f"DIFFERS on {counted}: {size}" + (
-            ""
-            if feature.stale.startswith(f"{feature.name} (") or feature.stale == feature.name
-            else f"; in {feature.stale}"
-        )
+        is_whole = feature.stale == feature.name or feature.stale.startswith(f"{feature.name} (")
+        return f"DIFFERS on {counted}: {size}" + ("" if is_whole else f"; in {feature.stale}")
     if feature.is_random:
         return f"may differ each time it is computed, so nothing is known: {size} on {counted}"
     return f"equal on {counted}: {size}"

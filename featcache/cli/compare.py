@@ -17,9 +17,9 @@ from featcache.units import show_count, show_text
 @set_option
 @click.option("--samples", type=int, metavar="N", default=16, show_default=True, help="How many to compare.")
 def compare(job: str, inputs: list[str], settings: list[str], samples: int) -> None:
-    """Compute some of nuPlan's native samples with the devkit too. Exits 1 at the first difference, and names it.
+    """Compare the nuplan recipe's native features with the devkit's. Exits 1 at the first difference, and names it.
 
-    The other side is the devkit's and planTF's builders, or yours with --set builders=FILE.py:NAME.
+    Each sample is also computed by the devkit's and planTF's builders, or by yours with --set builders=FILE.py:NAME.
     """
     if job != "nuplan":
         raise UsageError(f"compare is for the recipe nuplan. `featcache check {job}` compares a job with its cache.")

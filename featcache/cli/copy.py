@@ -78,7 +78,10 @@ def copy(
     if where:
         view = view.filter(**_conditions(view, where))
     if (keys or where) and not len(view):
-        raise UsageError(f"No sample is chosen. `featcache info {public_url(cache)}` shows the tags' values.")
+        given = " and ".join(flag for flag, words in (("--keys", keys), ("--where", where)) if words)
+        raise UsageError(
+            f"No sample is chosen by {given}. `featcache info {public_url(cache)}` shows the tags' values."
+        )
     copied = fc.copy(view, out, workers=workers, storage_options=options_for_out(cache, out, storage_options))
     took = show_duration(time.monotonic() - started)
     click.echo(f"{public_url(out)} holds {show_count(len(copied), 'sample')}; copied in {took}.")
@@ -101,7 +104,7 @@ def _with_keys(view: Dataset, keys: list[str]) -> Dataset:
     except KeyError:
         absent = [repr(key) for key, row in zip(keys, view._search(keys)) if row < 0]
         raise UsageError(
-            f"--keys has {show_count(len(absent), 'key')} of no sample: {show_some(absent)}. Take them out."
+            f"--keys names {show_count(len(absent), 'key')} that the cache lacks: {show_some(absent)}. Take them out."
         ) from None
 
 
@@ -115,7 +118,7 @@ def _conditions(view: Dataset, words: tuple[str, ...]) -> dict[str, list[object]
         try:
             wanted.setdefault(name, []).append(_value(text, kind))
         except (KeyError, ValueError):
-            raise UsageError(f"--where {word}: the tag {name!r} is {kind}, and {text!r} is no such value.") from None
+            raise UsageError(f"--where {word}: the tag {name!r} is {kind}. Give a value of that type.") from None
     return wanted
 
 

@@ -15,7 +15,7 @@ from featcache.units import show_count, show_text
 def export(cache: str, storage_options: dict[str, Json] | None, out: str) -> None:
     """Write the fixed-shape features, keys and tags as one Zarr group, which xarray opens.
 
-    OUT.zarr is a folder or a URL where nothing is yet.
+    OUT.zarr is a folder or a URL that does not exist yet.
     """
     try:
         import zarr
@@ -23,8 +23,8 @@ def export(cache: str, storage_options: dict[str, Json] | None, out: str) -> Non
         zarr = None  # type: ignore[assignment]
     if zarr is None or zarr.__version__.startswith("2."):
         raise UsageError(
-            'export needs zarr 3, which needs Python 3.11 or newer. Run it there, after pip install "zarr>=3.1": '
-            "any Python reads the same cache."
+            "export needs zarr 3, which needs Python 3.11 or newer. It reads caches that any Python has built. "
+            'Switch to such a Python. In featcache\'s folder, run: pip install "."'
         )
     from featcache.export import write_group
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _LEAVES = 40  # shown of a feature
 _VALUES = 5  # shown of a tag
+_SOURCES = 20  # names of each kind that a feature was built from; --json has all
 
 
 class TagFacts(TypedDict, total=False):
@@ -32,9 +33,6 @@ class TagFacts(TypedDict, total=False):
     max: Tag | None
     distinct: int
     common: list[tuple[Tag | None, int]]  # values, with their counts
-
-
-_SOURCES = 20  # names of each kind that a feature was built from; --json has all
 
 
 @click.command()
@@ -138,7 +136,7 @@ def _lines(facts: dict[str, Any], causes: list[str], is_served: bool) -> Iterato
 
 def _tag_line(name: str, tag: TagFacts) -> str:
     parts = [f"{tag['min']} to {tag['max']}"] if "min" in tag else []
-    # Numbers that each occur once are told by their range.
+    # Where no number occurs twice, the range alone is shown.
     if "common" in tag and (not parts or any(count > 1 for _, count in tag["common"])):
         common = ", ".join(f"{show_text(value)[:60]} ({count:,})" for value, count in tag["common"])
         more = ", ..." if tag["distinct"] > _VALUES else ""
@@ -163,8 +161,10 @@ def _source_lines(producer: dict[str, Any]) -> Iterator[str]:
         "values": spelled(producer["values"], " = "),
         "libraries": spelled(producer["libraries"], " "),
         "since": producer["changed_since"],
-        "kept": ["--keep let results stand across a change"] if producer["kept"] else [],
-        "unknown": ["some samples are from an earlier release, which noted less"] if producer["unrecorded"] else [],
+        "kept": ["results from before a change were kept with --keep"] if producer["kept"] else [],
+        "unknown": ["some samples are from an earlier release, which did not record this"]
+        if producer["unrecorded"]
+        else [],
         "MIXED": [f"its nodes differ in {reason}" for reason in producer["conflicts"]],
     }
     if any(parts.values()):

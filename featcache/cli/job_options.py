@@ -1,4 +1,4 @@
-"""The arguments that `build` and `plan` share."""
+"""The arguments of the commands that run a job: `build`, `plan`, `check` and `compare`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from featcache.job.api import Job
 
 _MANY = ("--inputs", "--rows", "--set")
-_ONLY_ROWS = re.compile(r"@.+\.(parquet|tar|tgz|tar\.\w+|zip)", re.IGNORECASE)  # given as a list, which it cannot be
+# These files cannot be lists of inputs, so `--inputs @FILE` is taken for `--rows FILE`.
+_ONLY_ROWS = re.compile(r"@.+\.(parquet|tar|tgz|tar\.\w+|zip)", re.IGNORECASE)
 inputs_option = click.option(
     "--inputs",
     metavar="GLOB|DIR|@LIST ...",
@@ -32,10 +33,12 @@ _OPTIONS = [
         "--rows",
         metavar="FILE|GLOB|CACHE ...",
         multiple=True,
-        help="Each row is an input: of JSON Lines, CSV, Parquet, tar or zip, of a cache, or of a dataset FILE.py:NAME.",
+        help="JSON Lines, CSV, Parquet, tar or zip files, a cache, or a dataset FILE.py:NAME. Each row is an input.",
     ),
-    click.option("--key", metavar="COLUMN", help="Where --rows have their keys.  [default: FILE/ROW]"),
-    click.option("--root", metavar="DIR", help="What inputs are named relative to.  [default: their common parent]"),
+    click.option("--key", metavar="COLUMN", help="The column of --rows that holds the keys.  [default: FILE/ROW]"),
+    click.option(
+        "--root", metavar="DIR", help="Name the inputs relative to this folder.  [default: their common parent]"
+    ),
     set_option,
     click.option("--batch-size", type=int, metavar="N", help="Give a plain function lists of up to N inputs."),
     click.option(
@@ -43,35 +46,58 @@ _OPTIONS = [
         "--threads-per-node",
         type=int,
         metavar="N",
-        help="The most worker processes; 0 runs the job in this one, as for breakpoint().  [default: the usable cores]",
+        help="At most this many worker processes. 0 runs the job in this process, where breakpoint() works.  "
+        "[default: the usable cores]",
     ),
     click.option(
-        "--max-memory", metavar="40G|80%", help="A cap for all processes together.  [default: 85% of what is usable]"
+        "--max-memory",
+        metavar="40G|80%",
+        help="A cap for all of this node's processes together.  [default: 85% of what is usable]",
     ),
     click.option(
-        "--node-rank", type=int, metavar="R", help="This node, from 0.  [default: NODE_RANK, or the launcher's]"
+        "--node-rank",
+        type=int,
+        metavar="R",
+        help="This node's number, from 0.  [default: NODE_RANK, or the launcher's]",
     ),
     click.option(
-        "--num-nodes", type=int, metavar="N", help="How many there are.  [default: NUM_NODES, or the launcher's]"
+        "--num-nodes", type=int, metavar="N", help="The number of nodes.  [default: NUM_NODES, or the launcher's]"
     ),
     click.option(
-        "--elastic", is_flag=True, help="Share the work with any nodes that run this command, until it is indexed."
+        "--elastic",
+        is_flag=True,
+        help="Share the work with all nodes that run this command, until the cache is indexed.",
     ),
     click.option(
-        "--timeout", type=float, metavar="SECONDS", help="Replace a worker that takes longer over one sample."
+        "--timeout", type=float, metavar="SECONDS", help="Replace a worker that spends longer than this on one sample."
     ),
     click.option("--limit", type=int, metavar="N", help="Build only the first N samples. A later build keeps them."),
     max_failures,
-    click.option("--keep", is_flag=True, help="Old results stand, though the job or the inputs' times changed."),
-    click.option("--rebuild", is_flag=True, help="Compute again what a changed job or changed times outdate."),
-    click.option("--redo", metavar="[FEATURE=]LABEL", multiple=True, help="Compute again, once for each new label."),
+    click.option(
+        "--keep", is_flag=True, help="Keep the stored results, although the job or the inputs' times changed."
+    ),
+    click.option("--rebuild", is_flag=True, help="Compute results again where the job or the inputs' times changed."),
+    click.option(
+        "--redo",
+        metavar="[FEATURE=]LABEL",
+        multiple=True,
+        help="Compute everything, or one feature, again. Each new label does so once.",
+    ),
     click.option("--seed", type=int, metavar="N", help="Seed Python, numpy and torch for each sample, from its key."),
     click.option("--prune", is_flag=True, help="Drop the inputs and features that are no longer given."),
     click.option(
-        "--shard-size", metavar="SIZE", default="256M", show_default=True, help="Where a worker ends a shard."
+        "--shard-size",
+        metavar="SIZE",
+        default="256M",
+        show_default=True,
+        help="The size at which a worker ends a shard.",
     ),
     click.option(
-        "--codec", metavar="lz4|zstd|none", default="lz4", show_default=True, help="The compression, where it pays."
+        "--codec",
+        metavar="lz4|zstd|none",
+        default="lz4",
+        show_default=True,
+        help="The compression, used where it saves space.",
     ),
     storage_options,
 ]
@@ -84,7 +110,7 @@ def job_options(command: Command) -> Command:
 
 
 class JobCommand(click.Command):
-    """Lets some flags take many words, as from a glob that the shell expanded, and helps with a job."""
+    """Lets some flags take many words, as from a glob that the shell expanded. --help adds the job's settings."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         valued = {name for param in self.params if not getattr(param, "is_flag", True) for name in param.opts}
@@ -108,7 +134,7 @@ class JobCommand(click.Command):
             loose.append(given.pop())
         ctx.meta["job"] = loose[0] if loose else None
         left = super().parse_args(ctx, rest + loose)
-        # click is quadratic in the number of words.
+        # These words go round click, whose time is quadratic in their number.
         ctx.params.update({param.name or "": many[param.opts[0]] for param in self.params if param.opts[0] in many})
         return left
 
@@ -126,13 +152,12 @@ class JobCommand(click.Command):
         formatter.write_text(f"{ctx.meta['job']}: {inspect.cleandoc(job.__doc__ or '')}")
         rows = []
         for name, setting in settings_of(job).items():
-            default = (
-                ",".join(map(str, setting.default)) if isinstance(setting.default, (list, tuple)) else setting.default
-            )
-            default = "required" if default is REQUIRED else f"default: {default}"
-            rows += (
-                [(name, f"{setting.help}  [{show_kind(setting.kind)}; {default}]".strip())] if setting.settable else []
-            )
+            default = setting.default
+            if isinstance(default, (list, tuple)):
+                default = ",".join(map(str, default))
+            note = "required" if default is REQUIRED else f"default: {default}"
+            if setting.settable:
+                rows.append((name, f"{setting.help}  [{show_kind(setting.kind)}; {note}]".strip()))
         if rows:
             with formatter.section("Settings, for --set NAME=VALUE"):
                 formatter.write_dl(rows)

@@ -15,7 +15,7 @@ from featcache.units import show_count, show_duration, show_size, show_some, sho
 if TYPE_CHECKING:
     from featcache.builder.estimate import DryRun, Estimate
 
-_NODES, _VALUES = 32, 100  # that are listed one by one
+_NODES, _VALUES = 32, 100  # the most nodes, and values of a tag, that are listed one by one
 
 
 @click.command(cls=JobCommand)
@@ -23,7 +23,7 @@ _NODES, _VALUES = 32, 100  # that are listed one by one
 @job_options
 @click.option("--save", is_flag=True, help="Keep the job's selection in the cache, for all nodes to use.")
 def plan(save: bool, **arguments: Any) -> None:
-    """Show what a build would do, and from a few trial samples the time, disk and memory it will need.
+    """Show what a build would do, and estimate its time, disk and memory from a few trial samples.
 
     It takes the arguments of `build`, and without --save changes nothing.
     """

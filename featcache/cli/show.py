@@ -24,14 +24,12 @@ CHARACTERS = 200
 @click.command()
 @cache_argument
 @click.argument("key", required=False)
-@click.option(
-    "--index", type=int, metavar="N", help="The sample's place in the cache, in place of KEY; -1 is the last."
-)
+@click.option("--index", type=int, metavar="N", help="Show the sample at this place, from 0; -1 is the last.")
 @click.option("--png", metavar="FILE", help="Also draw the sample into this file.")
 def show(
     cache: str, storage_options: dict[str, Json] | None, key: str | None, index: int | None, png: str | None
 ) -> None:
-    """Print a sample as a tree, and draw it. Without KEY or --index, it is the first."""
+    """Print a sample as a tree, and with --png draw it. Without KEY or --index, the first sample is shown."""
     import featcache as fc
 
     if key is not None and index is not None:

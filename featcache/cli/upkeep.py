@@ -14,7 +14,7 @@ from featcache.units import parse_duration, show_count, show_size, show_text
 
 @click.command()
 @cache_argument
-@click.option("--repair", is_flag=True, help="Give up what is damaged, so that the next build computes it again.")
+@click.option("--repair", is_flag=True, help="Drop what is damaged, so that the next build computes it again.")
 def verify(cache: str, storage_options: dict[str, Any] | None, repair: bool) -> None:
     """Check every checksum, and name the damaged samples."""
     from tqdm import tqdm
@@ -30,14 +30,11 @@ def verify(cache: str, storage_options: dict[str, Any] | None, repair: bool) -> 
     for damage in found.damaged:
         click.echo(f"{store.where(damage.target.file.path)} {damage.problem}:")
         click.echo("\n".join(f"  {show_text(key)}" for key in damage.keys))
-    for problem in dict(found.others):
+    others = dict(found.others)
+    for problem in others:
         click.echo(problem)
     keys = {key for damage in found.damaged for key in damage.keys}
-    parts = [
-        show_count(count, noun)
-        for count, noun in ((len(keys), "sample"), (len(dict(found.others)), "other file"))
-        if count
-    ]
+    parts = [show_count(count, noun) for count, noun in ((len(keys), "sample"), (len(others), "other file")) if count]
     if not parts:
         click.echo(f"Intact: {show_count(found.files, 'data file')}, {show_size(found.size)}.")
     elif repair:
@@ -45,7 +42,7 @@ def verify(cache: str, storage_options: dict[str, Any] | None, repair: bool) -> 
         again = "Run the build again: it computes only what was lost, and then indexes."
         if verification.is_copy:
             again = "Run the same copy again: it copies only what was lost."
-        click.echo(f"Dealt with {' and '.join(parts)}. {again}")
+        click.echo(f"Dealt with the damage to {' and '.join(parts)}. {again}")
     else:
         again = "copy again" if verification.is_copy else "build again to recompute what was lost"
         raise CorruptError(
@@ -60,11 +57,11 @@ def verify(cache: str, storage_options: dict[str, Any] | None, repair: bool) -> 
     "--older-than",
     metavar="7d",
     default="7d",
-    help="Keep what manifests replaced within this time need.  [default: 7d]",
+    help="Keep the files of any manifest that was replaced less than this long ago.  [default: 7d]",
 )
 @click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
 def clean(cache: str, storage_options: dict[str, Any] | None, older_than: str, dry_run: bool) -> None:
-    """Remove what nothing refers to: outdated results, and the leavings of killed runs."""
+    """Remove what nothing refers to: outdated results, and files that killed runs left behind."""
     from featcache.ledger.heartbeat import show_runs
     from featcache.ledger.upkeep.clean import find_litter
 
@@ -79,6 +76,9 @@ def clean(cache: str, storage_options: dict[str, Any] | None, older_than: str, d
         f"{'Would remove' if dry_run else 'Removed'} {len(paths):,} files and folders, {show_size(litter.size)}."
     )
     if litter.spared:
-        click.echo(f"Kept what {show_count(litter.spared, 'replaced manifest')} may serve; --older-than 0 removes it.")
+        click.echo(
+            f"Kept the files of {show_count(litter.spared, 'replaced manifest')}, which a training run may still be "
+            "reading. --older-than 0 removes them."
+        )
     if litter.live:
         click.echo(f"A build is running ({show_runs(litter.live)}), so outdated results stay until it ends.")

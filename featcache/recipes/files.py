@@ -35,7 +35,7 @@ class PartlyReadError(fc.Error):
 class Files(fc.Job):
     """One sample from each .npz, .npy, .safetensors or .pt file, keyed by its path.
 
-    A file's names become the features. A lone value becomes `data`.
+    Each named value in a file becomes a feature. A file with one unnamed value gives the feature `data`.
     """
 
     trust: bool = field(
@@ -82,7 +82,10 @@ class Files(fc.Job):
                     "if you trust these files, add --set trust=true."
                 ) from None
             if isinstance(error, (ImportError, AttributeError)):
-                raise fc.Error(f"{path} holds an object whose class cannot be imported here: {error}") from None
+                raise fc.Error(
+                    f"{path} holds an object whose class cannot be imported here: {error}. Install its package, or "
+                    "add its folder to PYTHONPATH."
+                ) from None
             raise fc.Error(f"{path} is cut off, damaged or no {suffix} file: {str(error) or repr(error)}") from None
         if suffix != ".safetensors" and _holds_more(data, file.tell()):
             raise PartlyReadError(

@@ -68,9 +68,9 @@ class Kitti(LidarJob):
         boxes = frame.boxes(_to_camera(frame))
         if _is_in_lidars_frame(frame, boxes):
             raise fc.Error(
-                f"{beside(frame.path, self.LABEL_FOLDER)} seems to locate its boxes in the lidar's frame: only read "
-                "so do they hold points. KITTI's labels give the middle of a box's bottom in the camera's frame. "
-                "Export them that way."
+                f"{beside(frame.path, self.LABEL_FOLDER)} seems to locate its boxes in the lidar's frame, since they "
+                "hold points only in that frame. KITTI's labels give the middle of a box's bottom in the camera's "
+                "frame. Export the labels that way."
             )
         return FrameBoxes(boxes, frame.lines.with_boxes.types)
 
@@ -91,7 +91,7 @@ class Kitti(LidarJob):
         if not 0.3 * width < projection[0, 2] < 0.7 * width:
             raise fc.Error(
                 f"{public(image)} is {width} pixels wide, but P2 puts its middle at {projection[0, 2]:.0f}, so "
-                "camera_view would keep the wrong points. Use the images at their first size, or scale P2 with them."
+                "camera_view would keep the wrong points. Use the images at their original size, or scale P2 too."
             )
         with np.errstate(divide="ignore", invalid="ignore"):
             in_camera = to_camera[:, :3] @ frame.points[:, :3].T + to_camera[:, 3:]

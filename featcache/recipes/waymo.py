@@ -20,7 +20,7 @@ MMDETECTION_TYPES = {"Car", "Pedestrian", "Cyclist", "Sign"}
 
 @dataclass
 class Waymo(LidarJob):
-    """Waymo Open perception as Open3D-ML or mmdetection3d converts it: a sample per frame or, with objects=true, box.
+    """Waymo Open perception as Open3D-ML or mmdetection3d converts it: a sample per frame or per box (objects=true).
 
     Inputs are `velodyne/<frame>.bin` files, or any folders above them; `calib` and `label_all` lie beside `velodyne`.
     Points are x, y, z, intensity, elongation, and the converter's sixth value. Boxes are x, y, z (the centre), length,
@@ -85,8 +85,8 @@ def _to_camera(frame: LidarFrame) -> Array:
 def _is_in_cameras_frame(frame: LidarFrame) -> bool:
     """Open3D-ML's labels are in the vehicle's frame, and mmdetection3d's in the front camera's.
 
-    No file says which. The types' names are a hint, but people rename them, and Open3D-ML's first converter had its
-    own names with the camera's frame. So the points decide.
+    No file says which. The types' names are a hint, but people rename them, and Open3D-ML's first converter wrote its
+    own names with the camera's frame. So the frame in which more boxes hold points is taken.
     """
     types = set(frame.lines.with_boxes.types)
     has_their_types = bool(types) and types <= MMDETECTION_TYPES

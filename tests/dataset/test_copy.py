@@ -254,7 +254,7 @@ def test_the_command_chooses_features_and_samples(cache, tmp_path, cli):
         (["--where", "step=one"], "'step' is int"),
         (["--where", "steps=1"], "no tag 'steps'"),
         (["--where", "log=log77"], "No sample is chosen"),
-        (["--keys", "0-0", "77-7"], "1 key of no sample: '77-7'"),
+        (["--keys", "0-0", "77-7"], "1 key that the cache lacks: '77-7'"),
         (["--features", "poses"], "no feature 'poses'"),
         (["--workers", "0"], "1 or more"),
     ]:

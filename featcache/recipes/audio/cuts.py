@@ -163,7 +163,7 @@ class CutSounds:
                 found = self._read(source, start, None if to_end else duration, file_rate)
                 rows += [row for row, channel in zip(found, source["channels"]) if channel in wanted]
         if not rows or len(rows) != len(wanted):
-            raise fc.Error(f"its recording's sound does not have the channels {wanted}.")
+            raise fc.Error(f"its recording's sound does not have the channels {wanted}. Correct the manifest.")
         longest = max(map(len, rows))
         if longest - min(map(len, rows)) > TOLERANCE * file_rate:
             raise fc.Error("the files of its channels differ in length. One of them may be cut off.")

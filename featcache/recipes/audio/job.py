@@ -28,7 +28,7 @@ PART = 256  # cuts to an input: about an hour of speech
 class Clip(NamedTuple):
     where: str  # for messages
     cut: cuts.Cut
-    folder: str  # its manifest's
+    folder: str  # the one that holds its manifest
     data: Optional[bytes] = None  # of its sound file, where that lies in an archive
 
 
@@ -51,7 +51,7 @@ class Audio(fc.Job):
         default=None, metadata={"help": "Resample to this many Hz; by default each clip keeps its own rate."}
     )
     channels: Literal["first", "mean", "all"] = field(
-        default="first", metadata={"help": "Of several channels: the first (as lhotse), their mean, or each."}
+        default="first", metadata={"help": "Use the first channel (as lhotse does), the mean, or all."}
     )
     audio_root: Optional[str] = field(
         default=None,
@@ -114,7 +114,7 @@ class Audio(fc.Job):
             where += f" ({key})"
             with _blame(where):
                 return self._sample(key, Clip(where, cuts.as_cut(entry), folder))
-        except fc.Error as error:  # raised here, it would take the rest of its part with it
+        except fc.Error as error:  # `compute` raises it. Raised here, it would fail the rest of the part too.
             return fc.Sample(key, error)
 
     def _sample(self, key: str | None, clip: Clip) -> fc.Sample:

@@ -14,6 +14,8 @@ import featcache as fc
 Floats = NDArray[np.float32]
 
 PRE_EMPHASIS = 0.97
+CROSSINGS = 6  # of zero, on each side of the resampling filter
+ROLLOFF = 0.99  # that filter's cutoff, as a share of the lower Nyquist frequency
 BLOCK = 64  # frames at a time: they stay in the processor's cache, and the allocator reuses their memory
 
 
@@ -30,7 +32,9 @@ class Filterbank:
                 "Change low_freq or high_freq, or set sampling_rate."
             )
         if self.shift < 1 or self.length < 3:
-            raise fc.Error(f"At {rate} Hz, frame_length and frame_shift hold too few samples. They are in seconds.")
+            raise fc.Error(
+                f"At {rate} Hz, frame_length and frame_shift hold too few samples. Raise them; both are in seconds."
+            )
         self.size = 1 << (self.length - 1).bit_length()
         self.buffer = np.zeros((BLOCK, self.size))  # a float32 transform would blur the quietest bins
         self.window = (np.hanning(self.length) ** 0.85).astype(np.float32)  # Povey's
@@ -97,11 +101,11 @@ def resample(sound: Floats, old: int, new: int) -> Floats:
 
 
 @lru_cache(maxsize=16)
-def _sinc_filters(old: int, new: int, crossings: int = 6, rolloff: float = 0.99) -> tuple[Floats, int]:
+def _sinc_filters(old: int, new: int) -> tuple[Floats, int]:
     if old * new > 50_000_000:
         raise fc.Error(f"Resampling by {new}/{old} needs too many filters. Use rates with a larger common divisor.")
-    cutoff = rolloff * min(old, new)
-    reach = math.ceil(crossings * old / cutoff)
+    cutoff = ROLLOFF * min(old, new)
+    reach = math.ceil(CROSSINGS * old / cutoff)
     phase = cutoff * (np.arange(-reach, reach + old)[:, None] / old - np.arange(new) / new)
-    hann = np.where(np.abs(phase) < crossings, np.cos(np.pi * phase / (2 * crossings)) ** 2, 0)
+    hann = np.where(np.abs(phase) < CROSSINGS, np.cos(np.pi * phase / (2 * CROSSINGS)) ** 2, 0)
     return (np.sinc(phase) * hann * cutoff / old).astype(np.float32), reach

@@ -35,7 +35,7 @@ class Av2(fc.Job):
     )
     agents: Literal["present", "history", "all"] = field(
         default="present",
-        metadata={"help": "present: the tracks seen at the last observed step. history: at any observed step. all."},
+        metadata={"help": "Keep the tracks seen at the last observed step (present), at any (history), or all."},
     )
     radius: float = field(default=150.0, metadata={"help": "Keep lanes and crossings within this many metres."})
     lane_points: int = field(default=10, metadata={"help": "Evenly spaced points along each lane."})

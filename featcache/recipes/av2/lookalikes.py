@@ -12,9 +12,9 @@ FARTHEST_MAP = 200  # metres from all tracks. A scenario's map is cut out around
 
 
 def oddity_of(scenario: Av2Scenario) -> str | None:
-    """What sets it apart from Argoverse 2's own, as a sentence's predicate."""
+    """How it differs from Argoverse 2's own scenarios, in words that follow its path in a sentence."""
     if scenario.last_observed != NOW:
-        return f"is observed up to timestep {scenario.last_observed}, and not {NOW}, where the history ends"
+        return f"is observed up to timestep {scenario.last_observed}, but Argoverse 2's history ends at {NOW}"
     return _odd_motion(scenario) or _odd_map(scenario)
 
 

@@ -112,7 +112,7 @@ def _tracks(data: bytes) -> dict[str, Any]:
 
 
 def _last_observed(table: pa.Table, step: Array) -> int:
-    """A file that does not part the past from the future is taken to follow the format."""
+    """NOW, for a file that does not mark where its past ends."""
     if "observed" not in table.column_names:
         return NOW
     observed = step[table["observed"].to_numpy().astype(bool)]

@@ -25,7 +25,7 @@ class Packed(NamedTuple):
 def samples_in(
     row: ArchiveRow, choices: Sequence[tuple[str, ...]], sample: Callable[[Packed], fc.Sample]
 ) -> fc.Sample | list[fc.Sample]:
-    """One for each member that ends in the first choice of suffixes that any of them has."""
+    """A sample for each member with one of the suffixes. Of `choices`, the first that matches any member is used."""
     members = [Packed(f"{row.key}.{extension}", row.archive, data) for extension, data in row.items()]
     for suffixes in choices:
         if samples := [sample(member) for member in members if member.name.endswith(suffixes)]:

@@ -20,7 +20,10 @@ def files_below(path: str) -> list[str]:
 
 
 def find(path: str, *choices: tuple[str, ...]) -> list[str]:
-    """A file itself; or, below a folder, the files that end in the first choice of suffixes that any file has."""
+    """The file `path`, or the files below the folder `path` that end in one of some suffixes.
+
+    Each of `choices` is a tuple of suffixes, and the first that matches any file is used.
+    """
     tree = _tree(path)
     if _is_file(tree, path):
         return [path]
@@ -52,7 +55,10 @@ def folder_name(path: str) -> str:
 
 
 def folder_tag_companions(path: str) -> list[str]:
-    """Release 1 took a folder's name with any login or query in it. This changes the stamps of just those inputs."""
+    """Release 1 could store a URL's login or query in the tag that names a file's folder.
+
+    Such an input gets itself as a companion. That changes its stamp, so it is built again with a clean tag.
+    """
     held_secret = is_url(path) and folder_name(path) != os.path.basename(os.path.dirname(path))
     return [path] if held_secret else []
 
@@ -82,8 +88,8 @@ def read_if_there(path: str) -> bytes | None:
 
 
 def read(path: str, what: str) -> bytes:
-    """A file's bytes. `what` says what the file is, for the error if it is missing."""
+    """A file's bytes. `what` names the file in the error if it is missing, such as `a scan`."""
     data = read_if_there(path)
     if data is None:
-        raise fc.Error(f"{public(path)} is missing: it is {what}. Copy or unpack the dataset again.")
+        raise fc.Error(f"{public(path)} is missing. It should hold {what}. Copy or unpack the dataset again.")
     return data

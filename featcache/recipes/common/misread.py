@@ -10,7 +10,7 @@ from featcache.format.plan import Plan
 from featcache.inputs.filesystem import public
 from featcache.job.release1.errata import Erratum
 
-LOOKED_AT = 32  # inputs of one batch. One program wrote them all, so these few speak for the rest.
+LOOKED_AT = 32  # inputs of each batch. One program wrote a whole batch, so a few of its inputs are enough.
 
 
 def misread_among(
@@ -23,7 +23,8 @@ def misread_among(
 ) -> Erratum | None:
     """`fault_of` says what the first release got wrong in an input, in whole sentences.
 
-    A plan that has `added_setting` was made since the fault was corrected.
+    A plan that has `added_setting` was made since the fault was corrected. `batch_of` gives equal values for the
+    inputs that one program wrote.
     """
     if any(added_setting in producer.settings for producer in plan.producers):
         return None

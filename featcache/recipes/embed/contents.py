@@ -18,7 +18,7 @@ _FILES = (
 
 
 def contents_of(model: str, revision: str) -> Contents:
-    """A model that is out of reach is no change, since a finished cache needs none."""
+    """A folder's digest, or a hub model's commit. A model out of reach counts as unchanged."""
     folder = Path(os.path.expanduser(model))
     if folder.is_dir():
         return Contents(files=_digest(folder))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def encoder_for(job: Embed) -> Encoder | SentenceEncoder:
-    """The model alone decides which, so that nodes with other libraries installed cannot differ."""
+    """The model's files choose the encoder. The installed libraries do not, since they may differ between nodes."""
     published = read_published(job)
     if published.is_partial:
         say(
@@ -43,7 +43,9 @@ class Encoder:
         self.takes_images = self.paired or model.main_input_name == "pixel_values"
         self.takes_text = self.paired or model.main_input_name == "input_ids"
         if not self.takes_images and not self.takes_text:
-            raise fc.UsageError(f"{job.model} takes neither images nor text, but {model.main_input_name}.")
+            raise fc.UsageError(
+                f"{job.model} takes neither images nor text, but {model.main_input_name}. Choose another model."
+            )
         if self.paired and job.pooling != "auto":
             raise fc.UsageError(f"{job.model} projects images and text into one space itself. Leave pooling at auto.")
         has_decoder = (

@@ -99,7 +99,8 @@ class Embed(fc.Job):
 
         faults = faults_with(self, has_text=not all(isinstance(item, str) and _is_image(item) for item in inputs))
         if faults is None:
-            # A finished cache needs no model. This leaves no line in the plan, so a build that has one asks again.
+            # The model is out of reach, and a finished cache needs none. An empty Contents leaves `corrections` out
+            # of the plan, so the next build that can reach the model checks again.
             self.corrections = Contents()
         if not faults:
             return None
@@ -135,7 +136,7 @@ class Embed(fc.Job):
         if not isinstance(path, str) or not (os.path.isabs(path) or is_url(path)):
             raise fc.Error(f"{item!r} is no file. Give a file of lines as --inputs lines.txt, without an @.")
         if not (encoder.takes_images if _is_image(path) else encoder.takes_text):
-            given, wanted = ("an image", "text") if _is_image(path) else ("no image", "images")
+            given, wanted = ("an image", "text") if _is_image(path) else ("not an image", "images")
             raise fc.Error(f"{path} is {given}, but {self.model} takes {wanted}. Narrow --inputs with a glob.")
         tags = {"class": folder_name(path)}
         if _is_image(path):

@@ -53,7 +53,7 @@ def token_limit(job: Embed, config: Any, tokenizer_limit: int = 1 << 20) -> int:
     """The most tokens that the model takes. Refuses a max_length beyond that."""
     limit = min(tokenizer_limit, getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 20)
     if job.max_length and job.max_length > limit:
-        raise fc.UsageError(f"max_length is {job.max_length}, but {job.model} takes {limit} tokens at most.")
+        raise fc.UsageError(f"max_length is {job.max_length}, but {job.model} takes {limit} tokens at most. Lower it.")
     return limit
 
 
@@ -85,5 +85,6 @@ def to_store(job: Embed, rows: list[torch.Tensor]) -> list[torch.Tensor]:
     rows = [unit_length(row) if job.normalize else row for row in rows]
     rows = [row.to("cpu", getattr(torch, job.dtype), copy=True) for row in rows]
     if not all(row.isfinite().all() for row in rows):
-        raise fc.Error(f"{job.model} gives values that are not finite in {job.dtype}. Try a wider dtype.")
+        fix = "Check its weights." if job.dtype == "float32" else "Try --set dtype=float32."
+        raise fc.Error(f"{job.model} gives values that are not finite in {job.dtype}. {fix}")
     return rows

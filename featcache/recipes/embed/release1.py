@@ -1,4 +1,4 @@
-"""The models whose embeddings the first release got wrong. Their small files tell, so no weights are loaded."""
+"""The models whose embeddings the first release got wrong. Only their configs are read, and no weights."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def faults_with(job: Embed, *, has_text: bool) -> list[str] | None:
-    """What it did with this model and these settings, each as a sentence's predicate. None if the files cannot tell."""
+    """Its faults with this model and these settings, each to follow "the first release". None if files are missing."""
     try:
         published = read_published(job)
         return _faults(job, published, has_text=has_text) or (None if published.is_partial else [])

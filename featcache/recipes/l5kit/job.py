@@ -56,11 +56,16 @@ class L5kit(fc.Job):
     fetch = False  # a range of scenes needs a few chunks of a huge store
 
     def __post_init__(self) -> None:
+        if self.kind not in ("agent", "ego"):
+            raise fc.UsageError(f"kind is {self.kind!r}. Give agent or ego.")
         for name in ("history_num_frames", "future_num_frames", "min_frame_history", "min_frame_future"):
             if getattr(self, name) < 0:
                 raise fc.UsageError(f"{name} counts frames, so it cannot be {getattr(self, name)}.")
         if self.min_frame_history == self.min_frame_future == 0:
-            raise fc.UsageError("Set min_frame_history or min_frame_future to 1 or more, or no row is filtered out.")
+            raise fc.UsageError(
+                "Set min_frame_history or min_frame_future to 1 or more. With both at 0, every row would become a "
+                "sample, even one that the filters reject."
+            )
         if not 0 <= self.filter_agents_threshold < 1:
             raise fc.UsageError(f"filter_agents_threshold must be in [0, 1); got {self.filter_agents_threshold}.")
 
@@ -94,7 +99,7 @@ class L5kit(fc.Job):
         if table.dtype["label_probabilities"].shape < (AGENT_LABELS[-1] + 1,):
             raise fc.Error(
                 f"{table.path} has fewer labels than Lyft's 17, so it was converted from another dataset, and the "
-                "recipe cannot tell its road users. Write Lyft's labels, or use kind=ego."
+                "recipe cannot tell its road users. Convert it with Lyft's labels, or add --set kind=ego."
             )
         starts, stops = frames["agent_index_interval"].T
         if (starts[1:] != stops[:-1]).any() or (stops < starts).any():

@@ -24,7 +24,9 @@ class ZarrTable:
 
     def __init__(self, store: str, name: str) -> None:
         self.path = f"{store}/{name}"
-        text = read(f"{self.path}/.zarray", f"the description of the store's {name} (a hidden file, which `*` omits)")
+        text = read(
+            f"{self.path}/.zarray", f"the description of the store's {name} (a hidden file, which `cp *` skips)"
+        )
         try:
             meta = json.loads(text)
             (self.length,), (self.chunk_length,) = meta["shape"], meta["chunks"]

@@ -70,16 +70,16 @@ def read_points(path: str, columns: int) -> Array:
     data = read(path, "a scan")
     if not data or len(data) % (4 * columns):
         raise fc.Error(
-            f"{path} is cut off, or is no scan of this dataset: its {len(data)} bytes are not a whole, positive "
-            f"number of points of {columns} float32 values. Copy it again, or check the recipe."
+            f"{path} is cut off, or is no scan of this dataset: it has {len(data)} bytes, and each point takes "
+            f"{4 * columns} ({columns} float32 values). Copy it again, or check the recipe's name."
         )
     points = np.frombuffer(data, "<f4").reshape(-1, columns)
     # The format has no header, but other bytes read as float32 soon give a wild number.
     start = points[:256, :3]
     if (np.abs(start[np.isfinite(start)]) > 1e5).any():
         raise fc.Error(
-            f"{path} does not hold points of {columns} float32 values: read so, it has coordinates beyond "
-            "100 km. Copy it again, or check the recipe."
+            f"{path} does not hold points of {columns} float32 values: some coordinates would lie beyond "
+            "100 km. Copy it again, or check the recipe's name."
         )
     return points
 

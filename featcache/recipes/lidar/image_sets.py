@@ -42,8 +42,8 @@ def image_set_of(scan: str, names: Sequence[str]) -> str:
     ]
     if len(found) > 1:
         raise fc.Error(
-            f"{public(scan)} is in the image sets {' and '.join(found)}, but a frame has one tag. Name sets that do "
-            "not overlap in image_sets."
+            f"{public(scan)} is in the image sets {' and '.join(found)}, but its tag image_set can name only one. "
+            "Give image_sets lists that do not overlap."
         )
     return found[0] if found else ""
 

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 HELP = {
     "objects": "Build the object database, one sample per box, in place of frames.",
-    "classes": "The classes that labels number. Any other class gets the number after the last.",
+    "classes": "The classes, whose labels are 0, 1, 2 and so on. Any other class gets the number after the last.",
     "margin": "Metres added to a box's four upright sides when finding its points.",
     "point_range": "Crop to xmin,ymin,zmin,xmax,ymax,zmax in metres. Boxes are kept by their centre's x and y.",
     "pillars": "Add PointPillars' pillars. Without point_range, this crops to that model's usual range.",
@@ -166,7 +166,7 @@ class LidarJob(fc.Job, ABC):
         if width := other_width(frame.points):
             raise fc.Error(
                 f"{path} holds points of {width} values, and this recipe reads {self.COLUMNS}. It is another "
-                f"dataset in the same layout: write its scans with {self.COLUMNS} columns, or a job of your own."
+                f"dataset in the same layout. Save its scans with {self.COLUMNS} columns, or write a job of your own."
             )
         boxes, types = self._boxes(frame)
         points, view = self._visible_points(frame)
@@ -218,8 +218,8 @@ class LidarJob(fc.Job, ABC):
         for name in set(types):
             if name.casefold() not in numbers and _is_oversight(name, tuple(self.classes), type(self).classes):
                 warn_once(
-                    f"Boxes of the class {name} get the label {len(numbers)}, for any other class, since it is not in "
-                    f"classes={','.join(self.classes)}."
+                    f"Boxes of the class {name} get the label {len(numbers)}, which stands for every class that is not "
+                    f"in classes={','.join(self.classes)}. Add {name} there to give it a label of its own."
                 )
         return np.array([numbers.get(name.casefold(), len(numbers)) for name in types], np.int64)
 

@@ -48,7 +48,7 @@ def parse_labels(data: bytes, path: str) -> LabelLines:
             )
         numbers = _numbers(fields[: NUMBERS + 1], where)[:NUMBERS]
         if min(numbers[7:10]) < 0 and name.casefold() != "dontcare":
-            raise fc.Error(f"{where}: the {name} has a negative size, so no 3-D box. Correct it, or type it DontCare.")
+            raise fc.Error(f"{where}: the {name} has a negative size. Correct it, or change its type to DontCare.")
         types.append(name)
         rows.append(numbers)
     return LabelLines(types, np.array(rows, float).reshape(-1, NUMBERS))
@@ -102,7 +102,7 @@ def _lines(data: bytes, path: str) -> Iterator[tuple[str, list[str]]]:
     for number, line in enumerate(text.splitlines(), 1):
         fields = line.partition("#")[0].split()
         if "," in line:
-            # Where something else parts the numbers, a comma within one is a decimal comma.
+            # Where spaces separate the numbers, a comma within one is a decimal comma.
             decimal = len(fields) > 3 and not any(field.count(",") > 1 or field.endswith(",") for field in fields)
             fields = " ".join(fields).replace(",", "." if decimal else " ").split()
         if fields:

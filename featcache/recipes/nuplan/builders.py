@@ -29,12 +29,12 @@ def find_builders(source: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     for builder, is_target in found:
         if isinstance(builder, type) or not _is_builder(builder):
             raise fc.UsageError(
-                f"builders should be {_FORMS}, but {builder!r:.100} is no builder: an instance with "
+                f"builders should be {_FORMS}, but {builder!r:.100} is no builder. A builder is an instance with "
                 "get_feature_unique_name, and get_features_from_scenario or get_targets."
             )
         name = builder.get_feature_unique_name()
         if features.get(name, builder) is not builder or targets.get(name, builder) is not builder:
-            raise fc.UsageError(f"Two builders are named {name!r}, and a name is one feature. Rename one of them.")
+            raise fc.UsageError(f"Two builders are named {name!r}, but each feature needs its own name. Rename one.")
         (targets if is_target else features)[name] = builder
     if not found:
         raise fc.UsageError(f"builders should be {_FORMS}, but it has no builder.")

@@ -50,7 +50,7 @@ def read_yaml(path: str | os.PathLike[str], section: str, known: Collection[str]
     options = {name: value for name, value in options.items() if name not in ("_target_", "_convert_")}
     for name in options:
         if name == "defaults":
-            raise fc.UsageError(f"{path}: Hydra's `defaults` list is not followed. Write those options in the file.")
+            raise fc.UsageError(f"{path}: Hydra's `defaults` list is not supported. Copy its options into the file.")
         if name not in known:
             close = difflib.get_close_matches(str(name), known, 1)
             hint = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(known)}."

@@ -9,13 +9,13 @@ from pathlib import Path
 import featcache as fc
 
 
-def open_read_only(path: str, name: str, if_foreign: str) -> sqlite3.Connection:
-    """Errors call the file `name`. `if_foreign` ends the one for a file of another kind."""
+def open_read_only(path: str, name: str, kind: str, fix: str) -> sqlite3.Connection:
+    """Errors call the file `name`. `kind` is what it should be, and `fix` what to do if it is something else."""
     with open(path, "rb") as file:
         header = file.read(100)
         size = os.fstat(file.fileno()).st_size
     if not b"SQLite format 3\0".startswith(header[:16]):
-        raise fc.Error(f"{name} is no SQLite database, so {if_foreign}.")
+        raise fc.Error(f"{name} is no SQLite database, so it cannot be a nuPlan {kind}. {fix}")
     page_size = int.from_bytes(header[16:18], "big")
     whole = (65536 if page_size == 1 else page_size) * int.from_bytes(header[28:32], "big")
     if size < max(whole, 100):

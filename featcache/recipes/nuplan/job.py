@@ -55,7 +55,7 @@ class ScenarioData:
     @property
     def anchor(self) -> int:
         if self.row.anchor is None:
-            raise fc.Error(f"The window of {self.row.type} lies outside the log. Check scenario_mapping.")
+            raise fc.Error(f"The time window of the type {self.row.type} lies outside the log. Check scenario_mapping.")
         return self.row.anchor
 
 
@@ -68,9 +68,9 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
     """
 
     future_poses: int = setting("Poses in `trajectory`.", 16, compare=True)
-    future_horizon: float = setting("Seconds that they span.", 8.0, compare=True)
+    future_horizon: float = setting("Seconds that the future poses span.", 8.0, compare=True)
     past_poses: int = setting("Poses before the present in `agents` and `generic_agents`.", 4, compare=True)
-    past_horizon: float = setting("Seconds that they span.", 1.5, compare=True)
+    past_horizon: float = setting("Seconds that the past poses span.", 1.5, compare=True)
     object_type: str = setting("The type of object in `agents`.", "VEHICLE", compare=True)
     agent_features: tuple[str, ...] = setting("The types of object in `generic_agents`.", OBJECT_TYPES, compare=True)
     precise: bool = setting("Skip the devkit's float32 rounding of map coordinates.", False, compare=True)
@@ -79,7 +79,8 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
     map_version: str = setting("The maps' version.", "nuplan-maps-v1.0", compare=True)
     sensor_root: Optional[str] = setting("The sensor blobs, for builders.")
     native: Optional[list[str]] = setting(  # noqa: RUF009
-        f"Any of {', '.join(NATIVE_FEATURES)}. If unset, the first three; with builders, if the cache has them."
+        f"The built-in features to compute: any of {', '.join(NATIVE_FEATURES)}. If unset, the first three. "
+        "With builders, only those of the three that the cache already has."
     )
     # The maps' contents, not their folder, are what the features depend on.
     map_contents: Optional[Contents] = field(default=None, init=False, repr=False, compare=False)
@@ -248,4 +249,7 @@ def _check_sampling(side: str, poses: int, seconds: float, least: int) -> None:
     if poses < least:
         raise fc.UsageError(f"{side}_poses should be {least} or more; got {poses}.")
     if not FRAME_SECONDS <= seconds < math.inf or frame_step(poses, seconds) < 1:
-        raise fc.UsageError(f"{side}_poses={poses} do not fit in {side}_horizon={seconds} s, at 20 frames a second.")
+        raise fc.UsageError(
+            f"{side}_poses={poses} do not fit in {side}_horizon={seconds} s, at 20 frames a second. "
+            "Set fewer poses, or a longer horizon."
+        )

@@ -23,7 +23,7 @@ OBJECT_TYPES = ("VEHICLE", "PEDESTRIAN", "BICYCLE", "TRAFFIC_CONE", "BARRIER", "
 MOVING_TYPES = 3  # the first ones; the devkit gives the rest no velocity
 _TABLES = {"log", "lidar", "lidar_pc", "ego_pose", "scene", "scenario_tag", "lidar_box", "track", "category"}
 _KEPT_FRAMES = 512  # more than any history, so a pass through the log reads each frame's boxes once
-_DENSE_FRAMES = 40  # between two scenarios, up to which it pays to read whole frames and keep them for the next
+_DENSE_FRAMES = 40  # for scenarios at most this far apart, it pays to read whole frames and keep them for the next
 
 Route = tuple[Union[int, str], ...]  # ids of roadblocks; one that is no number stays text, and is on no map
 
@@ -50,7 +50,7 @@ class Log:
         self._indexed: set[tuple[str, str]] = set()
         self._private = False
         self._followed: int | None = None  # the first frame of the last call of `follow`
-        self.db = open_read_only(path, os.path.basename(path), "no nuPlan log. Leave it out of --inputs")
+        self.db = open_read_only(path, os.path.basename(path), "log", "Leave it out of --inputs.")
         try:
             self._read_frames()
         except BaseException:

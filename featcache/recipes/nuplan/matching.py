@@ -66,6 +66,7 @@ _FIXED_IN_PLANTF = {
     "width": 2.297,
     "length": 5.176,
 }
+_USE_BUILDERS = "Build the cache with `--set builders=FILE.py:NAME`."
 _UNSET = ("None", "False", "0", "0.0", "[]")
 
 
@@ -143,7 +144,7 @@ def _compare(name: str, builder: Any, records: _Records) -> Mismatches:
     if records.ids[name] in _likely_ids(name, builder):
         return Mismatches([], [])
     return Mismatches(
-        [], ["its settings cannot be read here. Open the cache where its plans/ can be listed, to check."]
+        [], ["its settings cannot be read here. To check them, open the cache from a disk or an object store."]
     )
 
 
@@ -164,7 +165,7 @@ def _compare_with(known: Identity, name: str, builder: Any, records: _Records) -
 
 
 def _compare_attributes(settings: Mapping[str, str], builder: Any) -> Mismatches:
-    """Names are compared without their class's."""
+    """An attribute's name starts with that of its class, which is left out of the comparison."""
     cls = type(builder).__name__
     cached_cls = next((name for name, text in settings.items() if text == HAS_PARTS and name.isidentifier()), cls)
     cached = {cls + name.removeprefix(cached_cls): text for name, text in settings.items() if _is_of(name, cached_cls)}
@@ -239,7 +240,7 @@ def _with_code(found: Mismatches, recorded: list[Fingerprint], name: str, builde
 
 
 def native_settings(name: str, builder: Any) -> dict[str, Any] | None:
-    """Those that give what this builder does. None unless it is like the devkit's."""
+    """The settings with which the native feature equals this builder's. None unless it is like the devkit's."""
     if name not in _NATIVE or not all(hasattr(builder, attribute) for attribute in _NATIVE[name].values()):
         return None
     if name == "plantf" and hasattr(builder, "build_reference_line"):  # PLUTO's, which has planTF's attributes too
@@ -247,13 +248,9 @@ def native_settings(name: str, builder: Any) -> dict[str, Any] | None:
     settings = {setting: getattr(builder, attribute) for setting, attribute in _NATIVE[name].items()}
     if "object_type" in settings:
         settings["object_type"] = getattr(settings["object_type"], "name", settings["object_type"])
-    for setting in (
-        "agent_features",
-        "vector_map_scales",
-        "vector_set_map_layers",
-    ):  # Hydra's lists are of its own class
+    for setting in ("agent_features", "vector_map_scales", "vector_set_map_layers"):
         if settings.get(setting) is not None:
-            settings[setting] = list(settings[setting])
+            settings[setting] = list(settings[setting])  # Hydra's lists are of its own class
     if name == "vector_set_map":
         for limit in ("vector_set_map_max_elements", "vector_set_map_max_points"):
             settings[limit] = {layer: settings[limit][layer] for layer in settings["vector_set_map_layers"]}
@@ -263,8 +260,8 @@ def native_settings(name: str, builder: Any) -> dict[str, Any] | None:
 def _compare_native(settings: Mapping[str, str], name: str, builder: Any) -> Mismatches:
     wanted = native_settings(name, builder)
     if wanted is None:
-        doubt = f"it holds the native feature, and {type(builder).__name__} is not the devkit's builder of that."
-        return Mismatches([], [f"{doubt} Build the cache with `--set builders=`."])
+        doubt = f"it holds the native feature, and {type(builder).__name__} is not the devkit's builder for it."
+        return Mismatches([], [f"{doubt} {_USE_BUILDERS}"])
     found = Mismatches([], [])
     if _is_altered(name, builder):
         found.doubts.append(
@@ -288,7 +285,7 @@ def _unlike_plantf(builder: Any) -> Iterator[str]:
         value: Any = getattr(builder, attribute, native)
         value = [getattr(kind, "name", kind) for kind in value] if isinstance(native, list) else round(value, 6)
         if value != native:
-            yield f"{attribute}: {native!r} in every native cache, {value!r} here. Build with `--set builders=`."
+            yield f"{attribute}: {native!r} in every native cache, {value!r} here. {_USE_BUILDERS}"
 
 
 def _is_altered(name: str, builder: Any) -> bool:
@@ -317,7 +314,7 @@ def _stages(name: str, builder: Any, **settings: Any) -> Stages:
 
 
 def _as_release_1(name: str, builder: Any, **settings: Any) -> list[Identity]:
-    """Its digest took in a module's mode."""
+    """The builder's identities in release 1, whose digest depended on whether a torch module was in training mode."""
     variants = [builder]
     if isinstance(vars(builder).get("training") if hasattr(builder, "__dict__") else None, bool):
         variants.append(copy.copy(builder))

@@ -39,7 +39,10 @@ def history(log: Log, anchor: int, poses: int, seconds: float, precise: bool) ->
     step = int(frame_step(poses, seconds))
     frames = range(anchor - min(poses, anchor // step) * step, anchor + 1, step)
     if len(frames) < 3:
-        raise fc.Error(f"The log starts {len(frames) - 1} poses before this scenario, and a history needs 2.")
+        raise fc.Error(
+            f"The log starts {len(frames) - 1} poses before this scenario, and a history needs 2. "
+            "Set a shorter past_horizon, or leave such samples out with --max-failures."
+        )
     present = log.boxes(anchor)
     # Going back in time, a track without a box keeps its state from the next later frame.
     latest = np.empty((log.num_tracks, 7))

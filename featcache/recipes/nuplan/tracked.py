@@ -26,7 +26,7 @@ class Stencil(NamedTuple):
 
 
 class _LazyPart:
-    """Stands on a class, where Python looks only for an attribute that the object itself does not have yet."""
+    """A class attribute that copies a part when it is first read. The object's own attribute then hides it."""
 
     def __init__(self, name: str, copier: Callable[[object], object]) -> None:
         self._name, self._copier = name, copier

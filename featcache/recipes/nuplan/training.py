@@ -98,7 +98,7 @@ def _native_classes(names: Sequence[str]) -> dict[str, Any]:
     for name in names:
         if name not in _DEVKIT_CLASSES:
             cause = "has its class in planTF" if name == "plantf" else "is no native feature, so its class is unknown"
-            raise fc.UsageError(f"{name} {cause}. Pass the builders or model.")
+            raise fc.UsageError(f"{name} {cause}. Pass the builders or model, as in ScenarioDataset(dataset, model).")
         module = devkit_module(f"nuplan.planning.training.preprocessing.features.{name}")
         if module is None:
             raise fc.UsageError(

@@ -141,7 +141,7 @@ def test_workers_take_the_gpus_in_turn(convnet, monkeypatch):
     [
         ("a.jpg", b"", "a.jpg is empty, or no image"),
         ("a.ppm", b"P6 9 9 255 abc", "a.ppm is cut off"),
-        ("a.txt", b"a cat", "a.txt is no image, but .* takes images"),
+        ("a.txt", b"a cat", "a.txt is not an image, but .* takes images"),
         ("a.csv", b"text\na cat", "a.csv is a table"),
     ],
 )

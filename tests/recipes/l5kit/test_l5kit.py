@@ -190,7 +190,12 @@ def test_a_bad_file_is_named(tmp_path, file, damage, message):
 
 @pytest.mark.parametrize(
     "options",
-    [{"future_num_frames": -1}, {"min_frame_history": 0, "min_frame_future": 0}, {"filter_agents_threshold": 2}],
+    [
+        {"kind": "Ego"},
+        {"future_num_frames": -1},
+        {"min_frame_history": 0, "min_frame_future": 0},
+        {"filter_agents_threshold": 2},
+    ],
 )
 def test_bad_settings_are_refused(options):
     with pytest.raises(fc.UsageError, match=next(iter(options))):

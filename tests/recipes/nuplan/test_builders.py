@@ -126,7 +126,7 @@ def test_one_log_keeps_two_workers_busy(logs, calls, tmp_path, settings):
         ({"builders": "absent.py:builders"}, "There is no file .*absent.py"),
         ({"builders": "absent.module:builders"}, "Cannot import absent.module"),
         ({"builders": "tests.recipes.nuplan.nuplan_model:absent"}, "defines no absent"),
-        ({"builders": [Scene]}, "is no builder: an instance"),
+        ({"builders": [Scene]}, "is no builder. A builder is an instance"),
         ({"builders": []}, "it has no builder"),
         ({"builders": [Goal(), Goal(2.0)]}, "Two builders are named 'goal'"),
         ({"builders": [Goal()], "past_poses": 8}, "past_poses sets the native features only"),

@@ -175,7 +175,7 @@ def test_a_damaged_map_is_named_with_its_fault(maps, script, message):
     [
         (os.remove, "Cannot read the map .*map.gpkg: No such file"),
         (lambda path: os.truncate(path, 9000), "map.gpkg is cut off: it has 9,000 of"),
-        (lambda path: path.write_text("<html>"), "map.gpkg is no SQLite database, so no nuPlan map"),
+        (lambda path: path.write_text("<html>"), "map.gpkg is no SQLite database, so it cannot be a nuPlan map"),
     ],
 )
 def test_an_unreadable_map_fails_its_city_alone_until_it_is_back(maps, damage, message):

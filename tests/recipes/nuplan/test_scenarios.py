@@ -133,7 +133,7 @@ def test_a_token_of_digits_in_a_filter_file_stays_text(log, tmp_path):
         ("timestamp_treshold_s: 8", "Did you mean timestamp_threshold_s"),
         ("log_names: ${splitter.log_splits.val}", "Add --set splitter=FILE.yaml"),
         ("map_names: ${maps}", "map_names uses a Hydra interpolation"),
-        ("defaults: [all_scenarios]", "`defaults` list is not followed"),
+        ("defaults: [all_scenarios]", "`defaults` list is not supported"),
         ("scenario_types: stationary", "scenario_types should be a list"),
         ("shuffle: true\nshuffle: false", "shuffle is given twice"),
         ("- a", "should hold the devkit's scenario_filter options"),

@@ -33,7 +33,7 @@ class Agreement:
     builder: Any
     equal: int = 0  # samples
     largest: float = 0.0  # absolute difference among those
-    absent: Counter[str] = field(default_factory=Counter)  # the samples that neither side gives, by our cause
+    absent: Counter[str] = field(default_factory=Counter)  # the samples that neither side gives, by the native cause
 
 
 class Compared(NamedTuple):
@@ -76,7 +76,8 @@ def _sides(settings: Mapping[str, object]) -> tuple[NuPlan, dict[str, Any]]:
         )
     if not wanted:
         raise fc.UsageError(
-            f"No native feature stands for {', '.join(offered)}. There are: {', '.join(NATIVE_FEATURES)}."
+            f"No native feature stands for {', '.join(offered)}. Give a builder of one of these: "
+            f"{', '.join(NATIVE_FEATURES)}."
         )
     if others := [name for name in offered if name not in wanted]:
         say(f"Not compared: {', '.join(others)}.")
@@ -107,7 +108,9 @@ def _spelled(job: NuPlan) -> list[str]:
 def _logs(job: NuPlan, inputs: Sequence[str]) -> list[str]:
     found = find_inputs(job, list(inputs) or None, None, None, out=os.devnull, typed=True)
     if found.remote.any():
-        raise fc.UsageError("compare reads logs from a disk. Copy a few of them there.")
+        raise fc.UsageError(
+            "compare cannot read logs at a URL. Copy a few to a local disk, and give those as --inputs."
+        )
     return [path for path in found.values if job.log_names is None or log_name(path) in job.log_names]
 
 

@@ -33,16 +33,20 @@ def _limits(text: str, defaults: dict[str, int]) -> Any:
 @dataclass
 class MapFeatureSettings:
     vector_map_radius: float = setting("Metres around the ego.", 50.0, compare=True)
-    vector_map_scales: Optional[tuple[int, ...]] = setting("Hops in its connections.", (1, 2, 3, 4), compare=True)
+    vector_map_scales: Optional[tuple[int, ...]] = setting(
+        "Connect segments this many hops apart.", (1, 2, 3, 4), compare=True
+    )
     vector_set_map_radius: float = setting("Metres around the ego.", 35.0, compare=True)
-    vector_set_map_layers: tuple[str, ...] = setting("The layers.", tuple(MAX_ELEMENTS), compare=True)
-    vector_set_map_max_elements: dict[str, int] = _limits("Elements by layer", MAX_ELEMENTS)
-    vector_set_map_max_points: dict[str, int] = _limits("Points of an element by layer", MAX_POINTS)
-    vector_set_map_interpolation: Optional[str] = setting("Of lines: linear, area or none.", "linear", compare=True)
+    vector_set_map_layers: tuple[str, ...] = setting("The map layers to include.", tuple(MAX_ELEMENTS), compare=True)
+    vector_set_map_max_elements: dict[str, int] = _limits("The most elements in each layer", MAX_ELEMENTS)
+    vector_set_map_max_points: dict[str, int] = _limits("The points of an element in each layer", MAX_POINTS)
+    vector_set_map_interpolation: Optional[str] = setting(
+        "How lines are resampled: linear, area or none.", "linear", compare=True
+    )
     plantf_radius: float = setting("Metres around the ego.", 100.0, compare=True)
     plantf_max_agents: int = setting("The most agents beside the ego.", 32, compare=True)
     plantf_history_horizon: float = setting("Seconds before the present.", 2.0, compare=True)
-    plantf_future_horizon: float = setting("Seconds after it.", 8.0, compare=True)
+    plantf_future_horizon: float = setting("Seconds after the present.", 8.0, compare=True)
     plantf_sample_interval: float = setting("Seconds between two steps.", 0.1, compare=True)
     plantf_float32: bool = setting(
         "Store float32, which the model trains on, in place of float64.", False, compare=True

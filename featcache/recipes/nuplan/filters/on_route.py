@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def with_routes_checked(
     rows: list[ScenarioRow], log: Log, city: Callable[[], City], radius: float
 ) -> list[ScenarioRow]:
-    """A row passes no more unless a lane of its route is in reach. The map is opened only if some row still passes."""
+    """A row still passes only if a lane of its route is in reach. The map is not opened if no row passed before."""
     anchors: dict[Route, dict[int, int]] = {}  # by route, then by place in `rows`
     for place, row in enumerate(rows):
         if row.candidate and row.passes and row.anchor is not None:

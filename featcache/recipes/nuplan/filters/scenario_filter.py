@@ -77,7 +77,9 @@ class ScenarioFilter:
     """None stands for "not given": the filter file decides, and without one the option is off."""
 
     filter: Optional[str] = setting("A ScenarioFilter YAML of the devkit. Settings override its options.")
-    scenario_types: Optional[list[str]] = _option("Keep frames with one of these tags; the greatest is the type.")
+    scenario_types: Optional[list[str]] = _option(
+        "Keep frames of these types. A frame of several gets the last by name."
+    )
     scenario_tokens: Optional[list[str]] = _option("Keep these tokens.")
     log_names: Optional[list[str]] = _option("Keep these logs; the others are not opened.")
     map_names: Optional[list[str]] = _option("Keep the logs of these maps.")
@@ -90,13 +92,20 @@ class ScenarioFilter:
     ego_stop_speed_threshold: Optional[float] = _option("The ego's speed must fall to this, in m/s.")
     speed_noise_tolerance: Optional[float] = _option("A smaller change of speed is no start or stop; 0.1 if unset.")
     token_set_path: Optional[str] = _option("A JSON list of frame tokens.")
-    fraction_in_token_set_threshold: Optional[float] = _option("More of a scenario's frames must be in that list.")
+    fraction_in_token_set_threshold: Optional[float] = _option(
+        "More than this share of a scenario's frames must be in token_set_path."
+    )
     ego_route_radius: Optional[float] = _option(
         "A lane of the route must lie within this many metres. It needs map_root."
     )
-    shuffle: Optional[bool] = _option("Draw the two limits' scenarios at random, by `seed`, not evenly spaced.")
+    shuffle: Optional[bool] = _option(
+        "num_scenarios_per_type and limit_total_scenarios draw at random by `seed`, and not at even steps."
+    )
     seed: int = setting("Seeds `shuffle`.", 0)
-    expand_scenarios: Optional[bool] = setting("True if unset. False anchors features by the mapping.", compare=True)
+    expand_scenarios: Optional[bool] = setting(
+        "If true or unset, a scenario is one frame. If false, its present is the start of its scenario_mapping window.",
+        compare=True,
+    )
     scenario_mapping: Optional[str] = setting("A ScenarioMapping YAML of the devkit; its stock one if unset.")
     splitter: Optional[str] = setting("A splitter YAML of the devkit, for a filter's ${splitter.log_splits.val}.")
     # The mapping's contents, not its path, are what features depend on.

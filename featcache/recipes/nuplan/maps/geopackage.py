@@ -40,7 +40,7 @@ class GeoPackage:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with closing(open_read_only(str(path), str(path), "no nuPlan map. Copy or download it again")) as db:
+            with closing(open_read_only(str(path), str(path), "map", "Copy or download it again.")) as db:
                 self.projection = self._read_projection(db)
                 self.crs, geometry_columns = self._read_layers(db)
                 self.layers = {name: _read_columns(db, name, geometry_columns[name]) for name in _LAYERS}

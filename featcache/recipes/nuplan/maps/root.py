@@ -45,7 +45,7 @@ class MapRoot:
                 self.faults[name] = str(error)
 
     def is_outdated(self) -> bool:
-        """Whether a file has been touched since this process read them. A worker's copy is never: it checks digests."""
+        """Whether a map has been touched since this process read it. Never in a worker, which checks digests."""
         return os.getpid() == self._process and self._stamped() != self._stamps
 
     def _stamped(self) -> list[tuple[Path, int, int]]:

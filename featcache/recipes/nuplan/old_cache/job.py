@@ -32,7 +32,7 @@ class NuPlanCache(fc.Job):
     """
 
     names: Optional[list[str]] = field(
-        default=None, metadata={"help": "The features to convert. By default, all that a spread of samples has."}
+        default=None, metadata={"help": "The features to convert. By default, those found in a few of the samples."}
     )
     trust: bool = field(
         default=False, compare=False, metadata={"help": "Load any pickled object, which lets the files run code."}
