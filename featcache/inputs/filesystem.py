@@ -38,7 +38,7 @@ class Stamp(NamedTuple):
 
 
 def batches(values: Iterable[T]) -> Iterator[list[T]]:
-    """What is worked out for each input need not be held for a million at once."""
+    """Lists of a few thousand, so that what is worked out for each input is not held for a million at once."""
     rest = iter(values)
     return iter(lambda: list(islice(rest, 4096)), [])
 

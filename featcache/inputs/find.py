@@ -36,7 +36,7 @@ from featcache.inputs.filesystem import (
 )
 from featcache.inputs.names import Item, common_parents, item_name, names_of, without_repeats
 from featcache.inputs.paths_or_items import as_paths, find_base, spellings, text_of
-from featcache.job.api import Job
+from featcache.job.api import Job, overrides
 from featcache.storage import is_remote
 from featcache.units import show_some, show_text
 
@@ -78,7 +78,7 @@ class Inputs:
     change_tokens: NDArray[np.int64]  # each changes with its input's content, and with its companions'
     remote: NDArray[np.bool_]  # a file or folder at a URL
     numbering: str = ""  # as a plan has it
-    parents: str = ""  # likewise
+    parents: str = ""  # as a plan has it
     named: Optional[NamedFiles] = None
 
     @property
@@ -105,7 +105,7 @@ def find_inputs(
     if given is None:
         raise UsageError("No inputs were given. Pass --inputs (inputs= in Python) a folder, a glob or an @list.")
     if root is not None and not isinstance(root, (str, os.PathLike)):
-        raise UsageError(f"--root is a folder's path or URL; got {root!r}.")
+        raise UsageError(f"--root must be a folder's path or URL; got {root!r}.")
     files = FileTree(out, storage_options, fetches=bool(getattr(job, "fetch", True)))
     finder = _Finder(job, None if root is None else absolute(os.fspath(root)), files)
     if isinstance(given, (str, os.PathLike)):
@@ -137,7 +137,7 @@ def _as_a_glob_sorts(words: Sequence[Item]) -> Sequence[Item]:
 
 def _reads_only_files(job: Job) -> bool:
     """Whether the job says so: it expands paths, and its `samples` is annotated to take a path or a (path, part)."""
-    if getattr(job.expand, "__func__", None) is Job.expand:
+    if not overrides(job, "expand"):
         return False
     kind = next((parameter.annotation for parameter in inspect.signature(job.samples).parameters.values()), None)
     return kind in (str, "str") or str(kind).startswith("tuple[str,")
@@ -165,7 +165,7 @@ class _Finder:
     """Collects inputs source by source. Files are named last, when their common parent is known."""
 
     def __init__(self, job: Job, root: str | None, files: FileTree) -> None:
-        self.expand = None if getattr(job.expand, "__func__", None) is Job.expand else job.expand
+        self.expand = job.expand if overrides(job, "expand") else None
         self.job = job
         self.root = root
         self.files = files
@@ -207,9 +207,8 @@ class _Finder:
                     raise self._unmatched(missing[0])
             if len(self.values) == before:
                 empty.append(text)
-        # One empty folder beside others may be a disk that is not mounted.
         if self.values and (folders := [public(text) for text in empty if self._is_hollow(text)]):
-            log.warning(f"No inputs are in {show_some(folders)}.")
+            log.warning(f"No inputs are in {show_some(folders)}. If there should be, check that its disk is mounted.")
 
     def _is_jobs_list(self, text: str) -> bool:
         """Whether it is a dataset's own list, such as of frames' names, which only its recipe can turn into paths."""
@@ -366,8 +365,8 @@ class _Finder:
         """Each input's change token as receipts hold it: a file's own is spread, and its companions' mixed in."""
         tokens = np.array(self.change_tokens, np.int64)
         tokens[np.frombuffer(self.is_file, bool)] *= _SPREAD
-        companions = self.job.companions
-        if getattr(companions, "__func__", None) is not Job.companions:
+        if overrides(self.job, "companions"):
+            companions = self.job.companions
             for rows in batches(row for row, is_file in enumerate(self.is_file) if is_file):
                 paths = [_path(self.values[row]) for row in rows]
                 others = {path: [absolute(os.fspath(p)) for p in companions(path) or ()] for path in set(paths)}

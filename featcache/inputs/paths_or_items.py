@@ -89,8 +89,8 @@ def find_base(
     if not (certain or 2 * len(here) >= count or 2 * shaped > count):
         if here:
             log.warning(
-                f"{source} is taken as items, not paths: most name no file, though these do: {show_some(list(here))}. "
-                "If they are all paths, say where they are with --root."
+                f"{source}: most entries name no file, so the job gets all of them as plain text, even those that do "
+                f"({show_some(list(here))}). If they are all paths, say where they are with --root."
             )
         return None
     for other, there in found.items():

@@ -135,6 +135,11 @@ class Job:
         return {method.name or name: method for name, method in marked.items()}
 
 
+def overrides(job: Job, method: str) -> bool:
+    found = getattr(job, method, None)
+    return found is not None and getattr(found, "__func__", None) is not getattr(Job, method)
+
+
 class FunctionJob(Job):
     """A job whose `samples` is a function of the input and of its settings."""
 

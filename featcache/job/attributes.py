@@ -24,7 +24,7 @@ _FEW = 16  # items of a list that is written out
 
 def attributes_spelled(version: object) -> dict[str, str]:
     """Each under a name such as `Builder.radius`. Numbers and words are written out, and all else is a digest."""
-    describer = Describer(lambda code: str(getattr(code, "__name__", "")))
+    describer = Describer()
     if _parts(version) is not None:
         describer.leave_out(version)
     return {

@@ -73,7 +73,7 @@ def all_at_hand(items: list[object]) -> list[object]:
 
 
 def fresh_copies(rows: list[Any]) -> list[Any]:
-    """That a job's changes to the rows do not reach: of their containers and arrays, and not of other objects."""
+    """Copies that a job may change freely. Containers and arrays are copied, and other objects are shared."""
     kinds = set(map(type, rows))
     if kinds <= _IMMUTABLE:
         return rows.copy()

@@ -54,7 +54,7 @@ def _text(value: object) -> str:
 
 
 def pack(bindings: Iterable[Binding], most: int = 1 << 20, scratch: str | None = None) -> list[PickledValue]:
-    """`most` bytes of each. Children of this process can ask for a larger one, while the folder `scratch` exists.
+    """Pickles each value of up to `most` bytes. A child process can ask for a larger one while `scratch` exists.
 
     What is in the script itself, or in a notebook, is pickled with the job already.
     """

@@ -108,7 +108,7 @@ def restore(generator: Generator, state: bytes) -> None:
 
 
 def reseed(generator: Generator, seed: bytes) -> None:
-    """With 16 bytes."""
+    """`seed` has 16 bytes."""
     number = int.from_bytes(seed, "little")
     if isinstance(generator, random.Random):
         generator.seed(number)
@@ -126,7 +126,7 @@ def reseed(generator: Generator, seed: bytes) -> None:
 
 
 def seeded_states() -> dict[str, bytes]:
-    """Those of the global generators that a seed may have been set on."""
+    """The states of those global generators that may have been seeded."""
     return {name: state_of(generator) for name, generator in global_generators().items() if not is_unseeded(generator)}
 
 

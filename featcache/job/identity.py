@@ -32,8 +32,8 @@ from featcache.storage.secrets import is_credential, is_shown, may_be_credential
 SOURCE = "source"  # in place of a version
 OBJECT = "object"  # the version is one: its attributes are among the settings, and its code is followed
 REDO = "--redo"  # among the settings: the labels that the producer has been computed again for
-_DIGEST = re.compile(r"(source|version) [0-9a-f]{24}$")  # in release 1's text for code
 SEED = "--seed"  # among them too, if it is given
+_DIGEST = re.compile(r"(source|version) [0-9a-f]{24}$")  # in release 1's text for code
 _UNION = re.compile(r"\.(None|\w+(\|\w+)+)(?= = \d)")  # the name of several flags, which Python 3.11 added
 _NESTING = 3  # levels of an object that are spelled part by part
 _UNREADABLE = "unreadable"
@@ -55,7 +55,7 @@ def identities(stages: Stages, seed: int | None = None) -> list[Identity]:
         defaults: list[str] = []
         for setting in sorted(used):
             if setting not in known:
-                raise UsageError(f"The feature {name!r} names the setting {setting!r}, which {stages.name} lacks.")
+                raise UsageError(f"{stages.name} has no setting {setting!r}. Fix `settings=` of the feature {name!r}.")
             settings |= spelling(setting)
             default = known[setting].default
             # Contents that only one of two builds knows are no change, just as a setting at its default is none.
@@ -70,7 +70,7 @@ def identities(stages: Stages, seed: int | None = None) -> list[Identity]:
 
 
 def spares_among(stored: Sequence[Identity], stages: Stages, *, rebuild: bool) -> list[str]:
-    """Those that a build goes on with. --rebuild replaces a cache of nothing else, as it does any other job's."""
+    """The recipe's spare features that the cache holds. If it holds nothing else, --rebuild drops them."""
     codes = {name: _version(stages, feature)[0] for name, feature in stages.spares.items()}
     spares = [known.name for known in stored if known.name and known.code == codes.get(known.name)]
     return [] if rebuild and len(spares) == len(stored) else spares
@@ -178,7 +178,7 @@ class Settled(NamedTuple):
 
 
 def reconcile(old: Sequence[Identity], stages: Stages, flags: Flags) -> Settled:
-    """Refuses what the flags do not allow."""
+    """Which stored results each producer may use. It refuses a difference that the flags do not allow."""
     before = {identity.name: identity for identity in old}
     inherited = sorted({label for identity in old for label in _labels(identity) if "=" not in label})
     settled = Settled([], set())
@@ -250,7 +250,7 @@ def _bare(label: str) -> str:
 
 
 def as_release_1(stages: Stages, name: str | None) -> list[Identity]:
-    """What it would have made of a producer on this Python, and on an earlier one where that differs."""
+    """The identity that release 1 would give a producer on this Python, and on an earlier one if that differs."""
     kinds = [Release1Describer, *([EarlierPythonDescriber] if sys.version_info >= (3, 14) else [])]
     with contextlib.suppress(Exception):  # release 1 could not have built what it cannot describe
         return [release1.identities(stages, kind)[stages.producers.index(name)] for kind in kinds]

@@ -64,7 +64,8 @@ def make_job(source: Any, settings: Mapping[str, object] | None, batch_size: int
     source = find_job(source) if isinstance(source, str) else source
     name, known = name_of(source), settings_of(source)
     is_class = isinstance(source, type) and issubclass(source, Job)
-    if not (is_class or isinstance(source, Job) or (callable(source) and not isinstance(source, type))):
+    is_function = callable(source) and not isinstance(source, (type, Job))
+    if not (is_class or is_function or isinstance(source, Job)):
         shown = f"the class {name}" if isinstance(source, type) else f"a {type(source).__name__}"
         raise UsageError(f"A job is a function of one input, or a dataclass that inherits fc.Job; got {shown}.")
     if not isinstance(settings or {}, Mapping):
@@ -72,14 +73,14 @@ def make_job(source: Any, settings: Mapping[str, object] | None, batch_size: int
     _check_fields(source if is_class else type(source))
     values = read_settings(name, known, settings or {})
     if batch_size is not None:
-        _check_batch_size(batch_size, name, takes_it=not (is_class or isinstance(source, Job)) or "batch_size" in known)
-        values |= {"batch_size": batch_size} if is_class or isinstance(source, Job) else {}
+        _check_batch_size(batch_size, name, takes_it=is_function or "batch_size" in known)
+        values |= {} if is_function else {"batch_size": batch_size}
     if isinstance(source, Job) and not values:
         return source
     needed = [key for key, setting in known.items() if setting.default is REQUIRED and setting.settable]
     if not isinstance(source, Job) and (missing := [key for key in needed if key not in values]):
         raise UsageError(f"{name} needs " + " ".join(f"--set {key}=..." for key in missing))
-    if not is_class and not isinstance(source, Job):
+    if is_function:
         if inspect.iscoroutinefunction(source) or inspect.isasyncgenfunction(source):
             raise UsageError(f"{name} is async. Wrap it in a plain function that calls asyncio.run.")
         return FunctionJob(source, values, int(batch_size or 0))
@@ -97,7 +98,7 @@ def _check_batch_size(size: object, name: str, *, takes_it: bool) -> None:
         raise UsageError(f"--batch-size is {size!r}. Give a whole number, 1 or more.")
     if not takes_it:
         raise UsageError(
-            f"--batch-size gives lists to a plain function, and {name} is a Job. Give it a `compute_batch` method and "
+            f"--batch-size was given, but the Job {name} has no such setting. Give it a `compute_batch` method and "
             "a field such as `batch_size: int = 32`."
         )
 

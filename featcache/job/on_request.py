@@ -77,7 +77,7 @@ def _write(value: object, path: Path) -> str:
     """Returns the suffix that says how it went."""
     try:
         with path.open("r+b") as file:
-            ship.dump(value, file, copies_maps=False)
+            ship.dump(value, file)
     except OSError as error:
         return ".full" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else ".failed"
     except Exception:

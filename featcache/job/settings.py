@@ -127,7 +127,8 @@ def read_settings(job: str, known: Mapping[str, Setting], given: Mapping[str, ob
         name = spelled.strip().replace("-", "_")
         if name not in names:
             close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, names, 1))
-            have = f"It has: {', '.join(names)}." if names else "It has none; they are the fields of a @dataclass."
+            how = "A setting is a function's parameter after the input, or a field of a Job that is a @dataclass."
+            have = f"It has: {', '.join(names)}." if names else how
             raise UsageError(f"{job} has no setting {spelled!r}.{close} {have}")
         try:
             values[name] = _read(value, known[name].kind) if isinstance(value, str) else value

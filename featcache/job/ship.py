@@ -143,8 +143,8 @@ def dump_dataset(dataset: object, file: IO[bytes]) -> None:
         ) from None
 
 
-def dump(value: object, file: IO[bytes], *, copies_maps: bool) -> None:
-    _Pickler(file, copies_maps=copies_maps).dump(value)
+def dump(value: object, file: IO[bytes]) -> None:
+    _Pickler(file, copies_maps=False).dump(value)
 
 
 def dumps(value: object, *, copies_maps: bool = True, most: float = math.inf) -> bytes:
@@ -175,9 +175,9 @@ def dump_job(job: Job) -> bytes:
             return pickle.dumps(([os.path.abspath(folder) for folder in sys.path], dumps(job)))
     except Exception as error:
         raise UsageError(
-            f"Cannot send the job {name_of(job)} to the workers: {error}. Make what will not pickle inside the job: "
-            "in the function itself, or in the setup() of an fc.Job. What a script opens at its top can also move to a "
-            "module that it imports."
+            f"Cannot send the job {name_of(job)} to the workers: {error}. Create the object that will not pickle "
+            "inside the job's function, or in the setup() of an fc.Job. If it is a global of your script, you can also "
+            "move it to a module that the script imports."
         ) from None
 
 

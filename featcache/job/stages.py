@@ -18,7 +18,7 @@ from featcache.errors import Error, UsageError
 from featcache.format.chunks.values import MAX_BYTES, MAX_NODES, fields_of, flatten, too_large
 from featcache.format.shard_writer import Features
 from featcache.format.tags import MAX_KEY, check_key, check_tags, default_key
-from featcache.job.api import Feature, Function, FunctionJob, Job, Sample, Skip
+from featcache.job.api import Feature, Function, FunctionJob, Job, Sample, Skip, overrides
 from featcache.job.blocks import NO_TAGS, Deferred, MapStyleDataset, RowBlock, Skipped, Tags, at_hand
 from featcache.job.load import name_of
 from featcache.job.results import Labelled, features_in, holds_samples, one_for_each
@@ -33,15 +33,10 @@ class Reordered(Exception):
 
 class ListingNotes(Protocol):
     def note_size(self, size: int, are_made: bool = False, /) -> None:
-        """Before an input's first sample, if their number shows. They `are_made` if to list them runs no job."""
+        """Before an input's first sample, if their number is known. `are_made`: no job code runs to list them."""
 
     def note_row(self, key: str) -> None:
         """Before the job is given a row of a block."""
-
-
-def overrides(job: Job, method: str) -> bool:
-    found = getattr(job, method, None)
-    return found is not None and getattr(found, "__func__", None) is not getattr(Job, method)
 
 
 class Stages:
@@ -70,7 +65,7 @@ class Stages:
         self._source = self.name if isinstance(job, FunctionJob) else "compute" if computes else "samples"
 
     def take_up(self, names: Container[Optional[str]]) -> None:
-        """Make features of the spares among these, unless the job has others of their names."""
+        """Compute the spare features that are among `names`, unless the job has its own feature of that name."""
         taken = {name: self.spares[name] for name in self.spares if name in names and name not in self.features}
         self.features = taken | self.features
         self.producers = [*taken, *self.producers]
@@ -79,7 +74,10 @@ class Stages:
         """Follow the supervisor's order: a class that was pickled by value has its methods in another."""
         self.take_up(producers)
         if set(producers) != set(self.producers):
-            raise UsageError(f"features() gave {producers} at first, and {self.producers} in a worker. It must repeat.")
+            raise UsageError(
+                f"features() gave {list(filter(None, producers))} when the build began, but {list(self.features)} in "
+                "a worker. Make it give the same names in every process."
+            )
         self.producers = producers
 
     def take_rows(self, dataset: MapStyleDataset | None) -> None:
@@ -103,7 +101,7 @@ class Stages:
             yield key, tags, row, False
 
     def _samples_of_rows(self, block: RowBlock, notes: ListingNotes) -> Iterator[Named]:
-        """A row that fails does so as one more sample, so that the block goes on."""
+        """A row that fails is listed as one failing sample, so that the rest of the block goes on."""
         for row_key, brought, row in block.rows(self.dataset):
             if type(row) is Skipped:
                 yield "", NO_TAGS, row, False
@@ -170,7 +168,7 @@ class Stages:
         return self.flat(self.job.compute(data))
 
     def compute_batch(self, items: list[object]) -> list[object]:
-        """A result for each, of `all_at_hand`. An exception stands for a sample that has failed, or is skipped."""
+        """A result for each item that `all_at_hand` gave. An exception stands for a failed or skipped sample."""
         given = [item for item in items if type(item) is not Deferred]
         if len(given) < len(items):
             results = iter(self.compute_batch(given) if given else ())
@@ -180,9 +178,7 @@ class Stages:
         else:
             found = self.job.compute_batch(given)  # type: ignore[assignment]
             if isinstance(found, dict) or found is None or len(found := list(found)) != len(items):
-                raise Error(
-                    f"compute_batch must return a list with one dict for each of the {len(items)} items it got."
-                )
+                raise Error(f"compute_batch got {len(items)} items, and did not return a list with one dict for each.")
         if any(map(operator.is_not, given, items)) and sorted(map(id, given)) == sorted(map(id, items)):
             raise Reordered
         return found
@@ -200,16 +196,17 @@ class Stages:
         if type(result) is not dict and not isinstance(result, Mapping):
             if (fields := fields_of(result)) is not None:
                 return self.flat(fields)
-            hint = "Keys and tags come from `samples`." if isinstance(result, Sample) else 'Return {"name": value}.'
+            hint = "Only `samples` may give an fc.Sample." if isinstance(result, Sample) else 'Return {"name": value}.'
             if hasattr(result, "_asdict"):
                 hint = "Return `value._asdict()`."
             raise Error(f"{self._source} gave a {type(result).__name__} where a dict of features belongs. {hint}")
         if len(result) > MAX_NODES:
-            raise Error(f"A sample has {len(result):,} features, over the limit of {MAX_NODES:,}. Stack them.")
+            raise Error(f"A sample has {len(result):,} features; the limit is {MAX_NODES:,}. Stack them in arrays.")
         features, size = {}, 0
         for name, value in result.items():
             if not isinstance(name, str) or name in self.features:
-                raise Error(f"{self._source} gave a feature named {name!r}. Each needs a str of its own as its name.")
+                problem = "an @fc.feature has that name too" if isinstance(name, str) else "a name must be a str"
+                raise Error(f"{self._source} gave a feature named {name!r}, but {problem}. Rename it.")
             flat = features[name] = flatten(value, name)
             for array in flat[1]:
                 size += array.nbytes
@@ -273,7 +270,7 @@ def _features(job: Job) -> dict[str, Feature]:
         feature = function if isinstance(function, Feature) else Feature(function)
         name = given or feature.name or getattr(feature.function, "__name__", "<lambda>")
         if not isinstance(name, str) or name == "<lambda>" or name in features:
-            raise UsageError(f"features() gave a feature named {name!r}. Return a dict, with a str for each.")
+            raise UsageError(f"features() gave the invalid or repeated name {name!r}. Return {{'name': function}}.")
         features[name] = feature
     return features
 
@@ -290,5 +287,5 @@ def _batch_size(job: Job) -> int:
         return 0
     size = getattr(job, "batch_size", None)
     if not isinstance(size, int) or size < 1:
-        raise UsageError(f"A job with compute_batch needs a field such as `batch_size: int = 32`; it is {size!r}.")
+        raise UsageError(f"The job has compute_batch, but its batch_size is {size!r}. Write `batch_size: int = 32`.")
     return size

@@ -137,7 +137,7 @@ def test_entries(name, text, expected):
         ("a.csv", "id,id\n1,2\n", "two columns are named 'id'"),
         ("a.csv", CSV + "000126,Reno, NV\n", "line 5: 3 cell"),
         ("a.csv", 'id,city\n1,a\n2,"b\n3,c\n', "line 3: a quote is never closed"),
-        ("a.csv", "id,,city\n1,x,a\n2,y,b\n", "line 2: a value stands in a column without a name"),
+        ("a.csv", "id,,city\n1,x,a\n2,y,b\n", "line 2: a value is in a column without a name"),
         ("a.csv", CSV + "Total,3\n", "line 5: .*totals"),
         ("a.csv", "id,speed\n,m/s\n001,1\n002,2\n", "line 2: .*units"),
         ("a.csv", CSV.encode("cp1252"), "line 2: this is not UTF-8"),

@@ -82,7 +82,7 @@ def read_table(text: str, source: str, usual: str | None) -> list[dict[str, str]
 
 
 def hinted_delimiter(text: str) -> tuple[str, int] | None:
-    """That of Excel's first line `sep=;`, and where that line ends."""
+    """The delimiter that Excel names in a first line such as `sep=;`, and where that line ends."""
     hint = re.match(r'"?sep=([^\r\n"])"?[^\r\n]*', text)
     return (hint[1], hint.end()) if hint else None
 
@@ -111,7 +111,7 @@ def _fit(text: str, delimiter: str) -> tuple[int, int]:
 
 
 def pass_over(rows: Iterator[Row], header: Row, splitter: Splitter) -> None:
-    """Those above the header."""
+    """Count the rows above the header as left out."""
     for row in takewhile(lambda row: row.line < header.line, rows):
         if row.is_comment and row.next_line == header.line:
             refuse_commented_names(row, header, splitter)
@@ -132,8 +132,8 @@ def check_header_is_meant(header: Row, below: Sequence[Row], source: str, *, is_
     heads_phrases = 2 * max(words.values(), default=0) > len(below)
     if not (is_plain or heads_phrases or is_promised):
         raise UsageError(
-            f"{source} can be read in two ways: as a table with the header {shown(header)}, or as lines of text of "
-            "which that is one. Give a table as a .csv or .tsv file with a header, and such lines as a JSON list."
+            f"{source} can be read in two ways: as a table with the header {shown(header)}, or as plain lines of text. "
+            "If it is a table, give it as a .csv or .tsv file. If each line is one input, give them as a JSON list."
         )
     if below and (not is_plain or heads_data(below[0], below[1:])):
         say(f"{source}: line {header.line}, {shown(header)}, is taken as the header, and the rows below it as inputs.")
@@ -169,7 +169,10 @@ def _records(text: str, header: Row, below: Sequence[Row], splitter: Splitter) -
             hashed.append(row.line)
     spanning.refuse_stray_quotes()
     if hashed:
-        say(f"{source}: lines that start with # and have a full row's cells are inputs: line {show_some(hashed)}.")
+        say(
+            f"{source}: these lines start with #, but have a cell for each column, so they are inputs: line "
+            f"{show_some(hashed)}. If they are comments, remove them."
+        )
     if len(table) > 2 and below and all(is_data(row.cells[0]) for row in below[1:-1]):
         if not below[0].cells[0] and not re.search(r"\d", "".join(below[0].cells)):
             raise _input_or("units", below[0], source)
@@ -179,7 +182,7 @@ def _records(text: str, header: Row, below: Sequence[Row], splitter: Splitter) -
 
 
 def cells_by_name(row: Row, names: list[str], splitter: Splitter, common: dict[str, str]) -> dict[str, str]:
-    """A cell that is in `common` is that very object."""
+    """To save memory, a cell whose text is in `common` shares that string."""
     cells = dict(zip(names, [*map(common.get, row.cells, row.cells), *[""] * (len(names) - len(row.cells))]))
     for column, written, is_quoted in row.spaced:
         if is_quoted and column < len(names):
@@ -195,7 +198,9 @@ def cells_by_name(row: Row, names: list[str], splitter: Splitter, common: dict[s
 
 def _leave_out_nameless(row: Row, names: list[str], splitter: Splitter) -> None:
     if any(cell and not name for name, cell in zip(names[1:], row.cells[1:])):
-        raise UsageError(f"{splitter.source}, line {row.line}: a value stands in a column without a name. Name it.")
+        raise UsageError(
+            f"{splitter.source}, line {row.line}: a value is in a column without a name. Name the column in the header."
+        )
     if row.cells[0] and not names[0]:  # as pandas writes its index
         example = left_out.line_of(splitter.source, row.line, row.cells[0])
         left_out.note("cell", example, "of a first column that has no name (name it to keep it)")

@@ -100,7 +100,8 @@ def refuse_commented_names(comment: Row, header: Row, splitter: Splitter) -> Non
         if are_names and (_is_prose(header, splitter) or not _is_prose(comment, splitter)):
             raise UsageError(
                 f"{splitter.source}, line {comment.line} can be read in two ways: {shown(comment)} is the header, or "
-                f"it is a comment and the header is {shown(header)}. Remove its #, or remove the line."
+                f"it is a comment and the header is {shown(header)}. If it is the header, remove its #. If it is a "
+                "comment, remove the line."
             )
 
 

@@ -40,7 +40,7 @@ def read_json(text: str, source: str, *, lines: bool) -> list[Item]:
     except UsageError:
         raise
     except (RecursionError, ValueError):
-        raise UsageError(f"{source} is nested too deeply, or holds a number too long, to be a list.") from None
+        raise UsageError(f"Cannot read {source}: it is nested too deeply, or a number has too many digits.") from None
     whole = len(documents) == 1 and (not lines or isinstance(documents[0], list))
     entries = _unwrap(documents[0], source) if whole else documents
     if comments and (first := _COMMENT.search(written)):
@@ -77,7 +77,7 @@ def read_yaml(text: str, source: str) -> list[Item]:
         where = f", line {mark.line + 1}" if mark else ""
         raise UsageError(f"{source}{where}: not valid YAML ({getattr(error, 'problem', None) or error}).") from None
     except RecursionError:
-        raise UsageError(f"{source} is nested too deeply, or repeats its aliases too often, to be a list.") from None
+        raise UsageError(f"Cannot read {source}: it is nested too deeply, or repeats its aliases too often.") from None
     for number, line in enumerate(text.split("\n") if "#" in text else ()):
         if line.lstrip().startswith("#") and number not in in_scalars:
             left_out.note("comment line", left_out.line_of(source, number + 1, line))
@@ -120,7 +120,7 @@ def _yaml_value(node: Node, budget: Iterator[int], source: str) -> Item:
         return [_yaml_value(child, budget, source) for child in node.value]
     for key, _ in node.value:
         if not isinstance(key, yaml.ScalarNode):
-            raise UsageError(f"{source}, line {key.start_mark.line + 1}: a list or a mapping is a key. Quote it.")
+            raise UsageError(f"{source}, line {key.start_mark.line + 1}: a key is a list or a mapping. Quote it.")
     pairs = _mapping(source, [(key.value, _yaml_value(value, budget, source)) for key, value in node.value])
     merged = pairs.get("<<")
     if isinstance(merged, dict):

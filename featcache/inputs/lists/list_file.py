@@ -41,7 +41,7 @@ def read_list(location: str, source: str, storage_options: Mapping[str, Any] | N
         entries: list[Item] = [entry for entry in text.split("\0") if entry.strip()]
     elif "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise UsageError(f"{source}, line {line}: a NUL character stands in the text. Remove it.")
+        raise UsageError(f"{source}, line {line}: a NUL character is in the text. Remove it.")
     else:
         entries = _parse(text, suffix, source)
     # A file's name may be any bytes. Other text in an unknown encoding would reach the job garbled.
@@ -88,7 +88,9 @@ def _decode(data: bytes, source: str) -> str:
     try:
         text = data.decode(encoding, "surrogateescape" if encoding == UTF_8 else "strict")
     except UnicodeError:
-        raise UsageError(f"{source} starts as {encoding} text but is cut off or mixed. Save it as UTF-8.") from None
+        raise UsageError(
+            f"{source} starts as {encoding} text, but is cut off or mixes encodings. Save it as UTF-8."
+        ) from None
     if re.search("[\x01-\x08]|\0\0", text[:4096]):
         raise UsageError(f"{source} is a binary file, not a list. If it is an input itself, give it without the @.")
     return text.lstrip("\ufeff").rstrip("\x1a")

@@ -26,7 +26,7 @@ from featcache.units import show_some
 def rows(source: object, key: str | int | None = None) -> GivenRows:
     """Each row of `source` as an input of `fc.build`, in order, equal rows included.
 
-    `source` is files (a path, a URL, a glob, a folder or a list of those) of JSON Lines, CSV, Parquet, tar or zip; a
+    `source` is files (a path, a URL, a glob, a folder or a list of files) of JSON Lines, CSV, Parquet, tar or zip; a
     list, a DataFrame or an Arrow table; a map-style dataset; or a cache from `fc.open`. `key` names the column that
     has the samples' keys. Without it they are `<file name>/<row>` or `<row>`, and a cache's samples keep theirs.
     """

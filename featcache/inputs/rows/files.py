@@ -38,7 +38,7 @@ class RowFile(NamedTuple):
     keying: Keying
     header: str
     partition: dict[str, object]  # the columns that a partitioned table keeps in its folders' names
-    finding: str  # a new id for each build, since the caller's process may have the file open from an earlier one
+    build_id: str  # new for each build, since the caller's process may have the file open from an earlier one
 
 
 class FileBlock(RowBlock):

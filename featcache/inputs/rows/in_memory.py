@@ -63,7 +63,7 @@ class _ListReader(RowReader[list[object]]):
         return rows
 
     def lanes(self, taken: list[object]) -> list[Lane]:
-        text = Describer(lambda code: str(getattr(code, "__name__", "")), hides_secrets=False).text
+        text = Describer(hides_secrets=False).text
         texts = [",".join(map(text, [*row, *row.values()])) if type(row) is dict else text(row) for row in taken]
         return ["\n".join([*texts, ""]).encode("utf-8", "surrogatepass")]
 

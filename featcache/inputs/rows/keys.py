@@ -63,5 +63,8 @@ def key_text(value: Any, column: KeyColumn) -> str:
         elif isinstance(value, (str, int, uuid.UUID)) and not isinstance(value, bool):
             value = str(value)
     if not isinstance(value, str) or not value:
-        raise Error(f"The row's {column!r} is {value!r:.80}, but a key must be text or a whole number.")
+        raise Error(
+            f"The row's {column!r} is {value!r:.80}, but a key must be a whole number or text that is not empty. "
+            "Correct the row, or take the keys from another column."
+        )
     return check_key(value)

@@ -17,8 +17,8 @@ from featcache.inputs.rows.scan import Cutting, Scan, ScannedBlock
 from featcache.job.blocks import MapStyleDataset, RowBlock
 from featcache.job.fingerprint.reach import BehindRows
 
-# A block has one row for so many before it. Where a job gives many samples for a row, a probe or a crash takes a
-# whole block with it, so blocks are smaller.
+# A block's size is the number of rows before it, divided by one of these. Where a job gives many samples for a row, a
+# probe or a crash takes a whole block with it, so blocks are smaller.
 _COARSE = 128
 _FINE = 8192
 

@@ -26,6 +26,7 @@ from featcache.job.describe.libraries import KNOWN, PRINTED, transformers_tokeni
 from featcache.job.describe.objects import (
     SCALARS,
     attributes_of,
+    bare_name,
     is_code,
     is_plumbing,
     member_name,
@@ -49,7 +50,7 @@ class Describer:
 
     def __init__(
         self,
-        code: Callable[[object], str],
+        code: Callable[[object], str] = bare_name,
         known: dict[int, tuple[object, str]] | None = None,
         *,
         hides_secrets: bool = True,
@@ -81,7 +82,7 @@ class Describer:
             return self._seen[id(value)][1]
         if depth > _DEPTH:
             return "..."
-        self.leave_out(value)  # from itself
+        self.leave_out(value)  # in case it holds itself
         try:
             text = self._compound(value, functools.partial(self.text, depth=depth + 1))
         except BuildError:

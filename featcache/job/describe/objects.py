@@ -34,6 +34,11 @@ def package_of(value: object) -> str:
     return str(type(value).__module__).partition(".")[0]
 
 
+def bare_name(code: object) -> str:
+    """The name of a function or a class, without its module."""
+    return str(getattr(code, "__name__", ""))
+
+
 def is_code(value: object) -> bool:
     """A function, a class or a module. A method that is bound to some object is not, since the object counts too."""
     owner = value.__self__ if isinstance(value, types.BuiltinFunctionType) else None

@@ -37,7 +37,7 @@ from featcache.storage.secrets import is_credential, may_be_credential
 
 Scope = Mapping[str, object]
 _NESTING = 4  # levels of a configuration that are named part by part
-_LOCAL = (Kind.PLACE, Kind.DEVICE)  # to a node, however they are written
+_LOCAL = (Kind.PLACE, Kind.DEVICE)  # these may differ between nodes, so they are no code even as constants
 
 
 class Follower:

@@ -10,6 +10,7 @@ from functools import partial
 
 from featcache.errors import Error
 from featcache.format.fingerprint import Kind, Value
+from featcache.job.describe.objects import bare_name
 from featcache.job.fingerprint.libraries import Origin, Packages, version_of
 from featcache.job.fingerprint.source import Sources
 from featcache.job.fingerprint.syntax import ANY_ATTRIBUTE
@@ -50,7 +51,7 @@ class Found:
         self._shared = shared
         self.code: dict[str, str] = {}
         self.values: dict[str, Value] = {}
-        self.paths: dict[str, str] = {}  # by name, the text that may be one
+        self.paths: dict[str, str] = {}  # by name, each text that may be a path
         self.file_lists: dict[str, list[str]] = {}
         self.has_generator = False  # of random numbers
         self.makes_sets = False
@@ -79,7 +80,7 @@ class Found:
 
     def foreign(self, value: object, module: object, level: Level) -> str:
         """The text for a function or class that is not the user's. The standard library moves them between modules."""
-        name = str(getattr(value, "__name__", ""))
+        name = bare_name(value)
         return f"{module}.{name}" if isinstance(module, str) and self.note_library(module, level) else name
 
 

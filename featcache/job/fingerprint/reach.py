@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from featcache.format.document import digest
 from featcache.format.fingerprint import ROOT, Fingerprint, Kind, Value
-from featcache.job.api import Feature, FunctionJob, Job
+from featcache.job.api import Feature, FunctionJob, Job, overrides
 from featcache.job.callers_values import Binding
 from featcache.job.fingerprint import members
 from featcache.job.fingerprint.follow import Follower
@@ -22,7 +22,7 @@ from featcache.job.fingerprint.found import Level, Memo
 from featcache.job.fingerprint.values import is_plain, salted
 from featcache.job.load import importing, name_of
 from featcache.job.settings import CHOOSERS, TUNING, settings_in, version_of
-from featcache.job.stages import Stages, overrides
+from featcache.job.stages import Stages
 from featcache.progress import say
 
 _BUILDER_METHODS = {"get_features_from_scenario", "get_targets", "get_feature_type"}  # that the nuPlan recipe calls
@@ -31,14 +31,14 @@ _SET_ORDER = "the order of sets (PYTHONHASHSEED)"
 
 class Reach(NamedTuple):
     fingerprint: Fingerprint  # without files, which are stamped once the inputs are known
-    paths: dict[str, str]  # by name, the text that may be one
+    paths: dict[str, str]  # by name, each text that may be a path
     file_lists: dict[str, list[str]]  # by name, some of the paths that a value holds
     has_generator: bool
     may_probe: bool
     makes_sets: bool
 
     def with_own_hash_seed(self) -> Reach:
-        """For a job that runs in a process which started without one, and so orders sets of text as no other does."""
+        """For a job that runs in a process without PYTHONHASHSEED, which orders sets of text as no other does."""
         if not (self.makes_sets and sys.flags.hash_randomization):
             return self
         values = self.fingerprint.values | {_SET_ORDER: Value(Kind.CLOCK, f"#{hash(_SET_ORDER):x}")}
@@ -169,7 +169,10 @@ class _Traversal:
     def _finish(self, roots: list[str], *, is_pinned: bool = False, may_probe: bool = False) -> Reach:
         self._follower.agenda.finish()
         for fault in dict.fromkeys(self._follower.agenda.faults):
-            say(f"Warning: a part of the job could not be followed, so a change to it is not noticed ({fault}).")
+            say(
+                f"Warning: a part of the job's code could not be followed ({fault}), so a change to that part will not "
+                "be noticed. After such a change, pass --redo LABEL."
+            )
         found = self._follower.found
         code = {ROOT: digest(sorted(filter(None, roots)))} | found.code if found.code else {}
         fingerprint = Fingerprint(code, found.values, is_pinned)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import dis
-import hashlib
 import importlib.util
 import linecache
 import os
@@ -20,6 +19,7 @@ from typing import NamedTuple, Optional, Union
 import psutil
 
 from featcache.errors import BuildError
+from featcache.job.describe.checksums import hashed
 from featcache.job.fingerprint.syntax import Import, NameChain, Uses, dump, imports_of, uses_of
 
 Function = Union[ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda]
@@ -41,7 +41,7 @@ class Parsed(NamedTuple):
 
 
 def short_digest(text: str) -> str:
-    return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:16]
+    return hashed(text)[:16]
 
 
 class SourceFile:

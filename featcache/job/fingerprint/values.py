@@ -75,7 +75,7 @@ class Constant(NamedTuple):
 
 def text_of(value: object) -> str:
     """With only the names of the functions and classes that it holds."""
-    return Describer(lambda code: str(getattr(code, "__name__", ""))).text(value)
+    return Describer().text(value)
 
 
 def is_plain(value: object) -> bool:

@@ -80,7 +80,7 @@ def _row(archive: str, files: _Members, contents: Sequence[bytes]) -> ArchiveRow
             "`tar --dereference --hard-dereference` does."
         )
     if len(members) < len(files):
-        raise Error(f"{key} in {archive} has two members with the same extension. Pack it again without one.")
+        raise Error(f"{key} in {archive} has two members with the same extension. Remove or rename one.")
     return ArchiveRow(archive, key, members)
 
 
@@ -166,8 +166,8 @@ class TarReader(RowReader[list[_Members]]):
         if set(self._seen.get(key, extensions)).isdisjoint(extensions):
             self._seen = None
             say(
-                f"Warning: in {self._name}, members such as those of {show_text(key)} do not follow each other, so "
-                "they are separate rows. If they belong together, pack it again with `tar --sort=name`."
+                f"Warning: in {self._name}, the members named {show_text(key)}.* are not next to each other, so "
+                "they become separate rows. If they belong together, pack it again with `tar --sort=name`."
             )
         elif len(self._seen) < _REMEMBERED:
             self._seen[key] = extensions

@@ -21,7 +21,7 @@ class Mark(NamedTuple):
 
 
 class Unreadable(Exception):
-    """The rest of a file. The text goes on from the file's name, as in "is cut off"."""
+    """The rest of a file cannot be read. In a message, the text follows the file's name, as in "is cut off"."""
 
     def __init__(self, problem: str, *, spoils_all: bool = False) -> None:
         super().__init__(problem)
@@ -45,7 +45,7 @@ class RowReader(ABC, Generic[Taken]):
 
     @abstractmethod
     def lanes(self, taken: Taken) -> list[Lane]:
-        """Their content. A lane of many rows is the same lane of each, end to end, wherever blocks are cut."""
+        """The rows' content as byte strings, to checksum. Each lane is the same bytes wherever blocks are cut."""
 
     @abstractmethod
     def rows(self, taken: Taken) -> Iterator[object]:

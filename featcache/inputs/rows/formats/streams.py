@@ -77,7 +77,7 @@ def as_utf8(file: BinaryIO) -> BinaryIO:
             for text in codecs.iterdecode(iter(lambda: file.read(_CHUNK), b""), encoding, "surrogateescape"):
                 yield (text.replace("\r", "\n") if ends_in_returns else text).encode("utf-8", "surrogateescape")
         except UnicodeError:
-            raise Unreadable(f"starts as {encoding} text, but is cut off or mixed") from None
+            raise Unreadable(f"starts as {encoding} text, but is cut off or mixes encodings") from None
 
     return io.BufferedReader(_Chunks(chunks), _CHUNK)
 

@@ -54,7 +54,8 @@ def dicts_of(table: pa.Table) -> Iterator[object]:
         rows: list[object] = table.to_pylist()
     except (ValueError, OverflowError) as error:
         if len(table) == 1:
-            return iter([Deferred.failing(Error(f"The row has a value that Python cannot hold: {error}"))])
+            fault = Error(f"The row has a value that Python cannot hold ({error}). Correct it, or cast its column.")
+            return iter([Deferred.failing(fault)])
         return (row for at in range(len(table)) for row in dicts_of(table.slice(at, 1)))
     return iter(rows)
 
