@@ -48,8 +48,8 @@ def one_for_each(results: Any, count: int, name: str) -> list[object]:
             is_column = isinstance(column, Sized) and not isinstance(column, (str, bytes, Mapping))
             if not is_column or getattr(column, "ndim", 1) == 0 or len(column) != count:
                 raise Error(
-                    f"{name} was given {count} inputs, and its {feature!r} is no list or array of {count} values. Return "
-                    "one value for each input. To give more or fewer samples, drop batch_size and yield them."
+                    f"{name} was given {count} inputs, and its {feature!r} is no list or array of {count} values. "
+                    "Return one value for each input. To give more or fewer samples, drop batch_size and yield them."
                 )
         return [dict(zip(results, values)) for values in zip(*results.values())]
     found = list(results) if isinstance(results, Iterable) and not isinstance(results, Mapping) else None
