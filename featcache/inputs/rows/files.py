@@ -24,12 +24,13 @@ from featcache.inputs.rows.formats.reader import RowReader, Unreadable, checksum
 from featcache.inputs.rows.keys import KeyColumn, Keying
 from featcache.inputs.rows.memos import ScanTask
 from featcache.inputs.rows.scan import Cutting, Scan, ScannedBlock, scan_rows
-from featcache.inputs.rows.source import BlockInput, Finding, RowSource, as_inputs, blocks_of
+from featcache.inputs.rows.source import BlockInput, Finding, RowSource, as_inputs, blocks_of, refuse_repeated
 from featcache.job.blocks import KeyedRow, MapStyleDataset, RowBlock
 from featcache.storage import is_remote
 from featcache.units import show_count, show_size, show_some
 
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_NUMBER = re.compile(r"0|-?[1-9]\d*")
 _LARGE = 32 << 20  # bytes
 
 
@@ -122,7 +123,10 @@ class FileRows(RowSource):
         with left_out.counting():
             places = self._places_with_rows(files)
             scans = _scans(files, places, finding)
-        blocks = [block for place, scan in zip(places, scans) for block in _blocks(files, place, scan, self.keying)]
+        partitions = _partitions_of([files.names[place] for place in places])
+        blocks = []
+        for place, scan, partition in zip(places, scans, partitions):
+            blocks += _blocks(files, place, scan, self.keying, partition)
         contents = [(files.names[place], scan.content) for place, scan in zip(places, scans)]
         numbering = document.digest(contents) if self.keying.column is None else ""
         return as_inputs(blocks, show_some(list(map(public, self.words))), numbering)
@@ -159,7 +163,7 @@ def with_archives_as_rows(inputs: Inputs, finding: Callable[[], Finding]) -> Inp
     rows: list[tuple[str, object, int, int, bool]] = []
     columns = inputs.names, inputs.values, inputs.sizes.tolist(), inputs.change_tokens.tolist(), inputs.remote.tolist()
     for place, row in enumerate(zip(*columns)):
-        blocks = _blocks(inputs, place, scans[place], Keying(None)) if place in scans else None
+        blocks = _blocks(inputs, place, scans[place], Keying(None), {}) if place in scans else None
         rows += [row] if blocks is None else [(name, block, block.count, token, False) for name, block, token in blocks]
     if not rows:
         raise UsageError(f"{show_some(inputs.names)} has no members with an extension: there are no inputs to build.")
@@ -198,22 +202,36 @@ def _scan_file(path: str, cutting: Cutting, prefix: str) -> Scan:
         raise StorageError(f"Cannot read {public(path)}: {error.strerror or 'it is gone'}.") from None
 
 
-def _partition_of(name: str) -> dict[str, object]:
-    """As in `lang=en/year=2020/part-0.parquet`."""
-    pairs = (folder.partition("=") for folder in name.split("/")[:-1])
-    texts = {column: unquote(value) for column, is_pair, value in pairs if is_pair and column}
-    return {
-        column: None if text == _NO_PARTITION else int(text) if re.fullmatch(r"0|-?[1-9]\d*", text) else text
-        for column, text in texts.items()
-    }
+def _partitions_of(names: list[str]) -> list[dict[str, object]]:
+    """The columns of each file, as in `lang=en/year=2020/part-0.parquet`.
+
+    A column has one type in all files: beside `month=09`, `month=10` is text too.
+    """
+    written = []
+    for name in names:
+        pairs = (folder.partition("=") for folder in name.split("/")[:-1])
+        written.append({column: unquote(value) for column, is_pair, value in pairs if is_pair and column})
+    cells = {cell for texts in written for cell in texts.items()}
+    text_columns = {column for column, text in cells if text != _NO_PARTITION and not _NUMBER.fullmatch(text)}
+
+    def value_of(column: str, text: str) -> object:
+        if text == _NO_PARTITION:
+            return None
+        return text if column in text_columns else int(text)
+
+    return [{column: value_of(column, text) for column, text in texts.items()} for texts in written]
 
 
-def _blocks(files: Inputs, place: int, scan: Scan, keying: Keying) -> list[BlockInput]:
+def _blocks(files: Inputs, place: int, scan: Scan, keying: Keying, partition: dict[str, object]) -> list[BlockInput]:
     path = files.values[place]
     keying = keying._replace(prefix=files.names[place] + "/")
-    partition = _partition_of(files.names[place])
+    refuse_repeated(scan.columns or [], public(path))
     keying.check(scan.columns and [*scan.columns, *partition], public(path))
-    blocks = blocks_of(scan, keying, partial(FileBlock, RowFile(path, keying, scan.header, partition, new_id())))
+    file = RowFile(path, keying, scan.header, partition, new_id())
+    # Other files decide whether a number in this one's name is text, so the name alone does not tell of a change.
+    as_text = [column for column, value in partition.items() if isinstance(value, str) and _NUMBER.fullmatch(value)]
+    stamped = scan._replace(header=scan.header + ascii(as_text)) if as_text else scan
+    blocks = blocks_of(stamped, keying, partial(FileBlock, file))
     if scan.damage:
         rest = f"Only its first {show_count(scan.rows, 'row')} can be read. " if scan.rows else ""
         damaged = DamagedBlock(f"{public(path)} {scan.damage}. {rest}Copy it again.")

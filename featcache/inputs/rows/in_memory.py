@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from featcache.errors import UsageError
 from featcache.inputs.find import Inputs
 from featcache.inputs.rows.formats.reader import Lane, Mark, RowReader
 from featcache.inputs.rows.formats.tables import TableReader, dicts_of
 from featcache.inputs.rows.keys import KeyColumn, Keying
 from featcache.inputs.rows.scan import ScannedBlock, scan_rows
-from featcache.inputs.rows.source import Finding, RowSource, as_inputs, blocks_of
+from featcache.inputs.rows.source import Finding, RowSource, as_inputs, blocks_of, refuse_repeated
 from featcache.job.blocks import KeyedRow, MapStyleDataset, RowBlock, fresh_copies
 from featcache.job.describe.describer import Describer
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+_NUMPY_BACKED = ("NumpyExtensionArray", "PandasArray")
 Between = Callable[[int, int], Any]  # a list or an Arrow table of the rows from one number to another
 
 
@@ -109,7 +109,7 @@ def rows_of_table(table: pa.Table, key: KeyColumn) -> HeldRows:
             [pa.concat_arrays(column.chunks) for column in sliced(start, end).columns], schema=table.schema
         )
 
-    _refuse_repeated(table.column_names)
+    refuse_repeated(table.column_names, "The table")
     return HeldRows(partial(TableReader, sliced, table.schema, len(table)), copied, "The table", key)
 
 
@@ -117,7 +117,7 @@ def rows_of_frame(frame: Any, key: KeyColumn) -> HeldRows:
     """A pandas DataFrame. An index that has a name counts as a column."""
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     names = [*named, *frame.columns]
-    _refuse_repeated(names)
+    refuse_repeated(names, "The DataFrame")
     series = [*map(frame.index.get_level_values, named), *(column for _, column in frame.items())]
     # Slicing a DataFrame takes far longer than slicing its columns' arrays.
     columns = [each.to_numpy() if type(each.array).__name__ in _NUMPY_BACKED else each.array for each in series]
@@ -126,11 +126,3 @@ def rows_of_frame(frame: Any, key: KeyColumn) -> HeldRows:
         return [dict(zip(names, cells)) for cells in zip(*(column[start:end].tolist() for column in columns))]
 
     return HeldRows(partial(_ListReader, between, names), between, "The DataFrame", key)
-
-
-_NUMPY_BACKED = ("NumpyExtensionArray", "PandasArray")
-
-
-def _refuse_repeated(names: list[object]) -> None:
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise UsageError(f"The table has two columns named {repeated[0]!r}. Rename one.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Optional
 
@@ -54,6 +55,12 @@ class RowSource(ABC):
 
     @abstractmethod
     def inputs(self, finding: Finding) -> Inputs: ...
+
+
+def refuse_repeated(columns: Iterable[object], source: str) -> None:
+    """A row is a dict, which would keep only one of the two."""
+    if repeated := [name for name, count in Counter(columns).items() if count > 1]:
+        raise UsageError(f"{source} has two columns named {repeated[0]!r}. Rename one.")
 
 
 def blocks_of(scan: Scan, keying: Keying, make: Callable[[ScannedBlock], RowBlock]) -> list[BlockInput]:

@@ -346,3 +346,16 @@ def test_a_partitioned_table_has_its_folders_columns():
     pq.write_to_dataset(pa.Table.from_pylist(rows), "table", partition_cols=["year", "lang"])
     build("table")
     assert list(fc.open("cache")) == rows
+
+
+def test_a_partition_column_has_one_type_in_all_files():
+    for month, expected in [("10", [10]), ("09", ["09", "10"])]:
+        pq.write_to_dataset(pa.table({"month": [month], "n": [1]}), "table", partition_cols=["month"])
+        build("table")
+        assert [sample["month"] for sample in fc.open("cache")] == expected
+
+
+def test_parquet_with_two_columns_of_one_name_is_refused():
+    pq.write_table(pa.table([[1], [2]], names=["n", "n"]), "a.parquet")
+    with pytest.raises(fc.UsageError, match=r"a\.parquet has two columns named 'n'"):
+        build("a.parquet")
