@@ -170,7 +170,7 @@ def test_text_stays_text(items):
 
 def test_a_word_that_happens_to_name_a_folder_stays_a_word_with_a_warning(caplog):
     assert find(["big", "data", "sets"]).values == ["big", "data", "sets"]
-    assert "these do: data" in caplog.text
+    assert "even those that do (data)" in caplog.text
 
 
 def test_items_are_their_own_names():

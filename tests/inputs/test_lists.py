@@ -238,7 +238,7 @@ def test_a_quote_that_is_out_of_place_is_kept():
         ("a.csv", 'id,text\n1,"Where\n2,He said "no" twice\n', "line 2: a quote is never closed"),
         ("a.csv", 'id;text\n1;"Where\n2;to\n', "line 2: a quote is never closed"),
         ("-", 'id,text\n1,"Where\n2,to\n', "line 2: a quote is never closed"),
-        ("a.txt", "cat\tchat\ndog\tchien\n", "as a table .* or as lines"),
+        ("a.txt", "cat\tchat\ndog\tchien\n", "as a table .* or as plain lines"),
         ("a.csv", "tags\nred;big\nblue;small\n", "`tags` is the header, or it is a title .* `red;big`"),
         ("a.csv", "text\nhello, world\nbye, now\n", "`text` is the header, or it is a title"),
         ("a.csv", "full name\n\nann\nbo\n", "`full name` is the header, or it is a title"),
