@@ -22,6 +22,7 @@ from featcache.dataset.reader import Reader
 from featcache.dataset.rows import Rows
 from featcache.dataset.shared import Shared, spawning
 from featcache.dataset.source import open_newest
+from featcache.dataset.wrappers import skipped_wrapper
 from featcache.errors import UsageError
 from featcache.format import document, schema
 from featcache.format.chunks.record_batch import Scratch
@@ -185,10 +186,12 @@ class Dataset:
 
     def __getitems__(self, indices: Sequence[int] | Sequence[str]) -> Batch:
         """The samples of one batch. From an object store, their requests run at once."""
-        batch = Batch(self._chain.read_many(self._resolve(indices)))
+        wrapper = skipped_wrapper(self)
+        samples = self._chain.read_many(self._resolve(indices)) if wrapper is None else [wrapper[i] for i in indices]
+        batch = Batch(samples)
         batch.schema = self._item_schema
-        batch.transformed = self.transform is not None
-        batch.restored = self._is_restored
+        batch.transformed = self.transform is not None or wrapper is not None
+        batch.restored = self._is_restored and wrapper is None
         return batch
 
     def __iter__(self) -> Iterator[Any]:

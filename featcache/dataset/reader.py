@@ -225,7 +225,7 @@ class Reader:
             name = f"number {row}"
         return CorruptError(
             f"Cannot read the sample {name}: {store.where(file.path)} {damage}. Restore that file, or run "
-            f"`featcache verify {store.url} --repair` and build again to recompute what was lost."
+            f"`featcache verify {store.url} --repair` and build again. If the cache is a copy, copy it again."
         )
 
 

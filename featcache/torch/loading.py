@@ -70,6 +70,8 @@ def loader(
     settings = {"shuffle": shuffle, "seed": seed, "rank": rank, "num_replicas": num_replicas}
     given = [name for name, value in settings.items() if value is not None]
     if sampler is None and batches is None:
+        if shuffle and seed is None and options.get("generator") is not None:
+            warnings.warn("generator= does not choose this loader's order. Give seed= for that.", stacklevel=2)
         seed = 0 if seed is None else seed
         sampler = Sampler(
             dataset, shuffle=bool(shuffle), seed=seed, drop_last=drop_last, rank=rank, num_replicas=num_replicas
@@ -109,15 +111,6 @@ def _has_columns(dataset: MapStyle) -> TypeGuard[Dataset]:
     return hasattr(type(dataset), "_gather")
 
 
-def _reads_batches(dataset: MapStyle) -> bool:
-    """Whether it has a `__getitems__` that stands for its `__getitem__`. One that a wrapper hands on would skip it."""
-    for owner in (dataset, *type(dataset).__mro__):
-        names = getattr(owner, "__dict__", {})
-        if "__getitems__" in names or "__getitem__" in names:
-            return names.get("__getitems__") is not None
-    return False
-
-
 class _BatchMaker:
     """The dataset as workers see it: a list of indices gives a finished batch."""
 
@@ -127,21 +120,18 @@ class _BatchMaker:
         self.slabs = slabs
         self.scratch = Scratch()
         self.collator: Collator | None = None
-        self.reads_batches = _reads_batches(dataset)
         is_ours = getattr(collate_fn, "func", collate_fn) is collate
-        forms = getattr(collate_fn, "keywords", {})
         if is_ours and _has_columns(dataset):
+            forms = getattr(collate_fn, "keywords", {})
             restored = getattr(dataset, "_is_restored", False)
             schema = dataset._item_schema if restored else dataset.schema
             self.collator = collator_for(schema, dataset.transform is not None, restored, slabs.empty, forms)
-        elif is_ours and not self.reads_batches and hasattr(dataset, "_item_schema"):  # A wrapper is like a transform.
-            self.collator = collator_for(dataset._item_schema, True, False, slabs.empty, forms)
 
     def __getitem__(self, indices: Indices) -> object:
         return self.slabs.make(partial(self._read, indices))
 
     def _read(self, indices: Indices) -> object:
-        dataset: Any = self.dataset
+        dataset = self.dataset
         if isinstance(indices, Foreseeing) and _has_columns(dataset):
             stored.expect(dataset, indices.later)
         if self.collator and _has_columns(dataset) and dataset.transform is None:
@@ -149,7 +139,7 @@ class _BatchMaker:
                 with suppress(Damage):  # Decoding each record alone then names the sample.
                     return self.collator.columns(dataset._gather(indices, self.slabs.empty, self.scratch))
             return self.collator.columns(dataset.columns(indices, empty=self.slabs.empty))
-        samples = dataset.__getitems__(indices) if self.reads_batches else [dataset[i] for i in indices]
+        samples = dataset.__getitems__(indices) if hasattr(dataset, "__getitems__") else [dataset[i] for i in indices]
         return self.collator.rows(samples) if self.collator else self.collate_fn(samples)
 
 

@@ -149,3 +149,15 @@ def test_labels_are_part_of_the_digest(cache):
     ds = fc.open(cache)
     digests = [ds.with_tags({"key": [key], "a": [value]}).digest for key in KEYS[:2] for value in ("x", "y", "x")]
     assert len({ds.digest, *digests}) == 5
+
+
+def test_nan_is_a_missing_label(cache):
+    ds = fc.open(cache).with_tags({"key": KEYS[:3], "b": [1.0, float("nan"), 0.0]}, types={"b": bool})
+    assert ds.tags["b"].to_pylist()[:3] == [True, None, False]
+
+
+def test_integers_that_json_would_round_are_refused(cache, tmp_path):
+    rows = [{"key": key, "id": value} for key, value in zip(KEYS, [2**53 + 1, 2**63])]
+    (tmp_path / "ids.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(fc.UsageError, match="holds 9007199254740993, which would be rounded"):
+        fc.open(cache).with_tags(tmp_path / "ids.jsonl")

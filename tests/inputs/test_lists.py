@@ -117,6 +117,7 @@ def test_tables_as_spreadsheets_export_them(text):
         ("a.jsonl", '[{"a": 1}, {"a": 2}]\n', [{"a": 1}, {"a": 2}]),
         ("a.yaml", "logs:\n  - 1\n  - 2\n", [1, 2]),
         ("a.yaml", "[12345, 0123a]", ["12345", "0123a"]),
+        ("a.yaml", "[&a {x: 1}, &b {x: 2, y: 3}, {<<: [*a, *b]}]", [{"x": 1}, {"x": 2, "y": 3}, {"x": 1, "y": 3}]),
         (
             "a.yaml",
             "- {n: 2, x: 1.5, v: 1.10, ok: true, t: 12:30}",

@@ -305,8 +305,16 @@ class Forwarding:
         return {**self.dataset[index], "id": 1000 + index}
 
 
-def test_a_wrappers_own_getitem_is_not_passed_over(ds):
-    batch = next(iter(loader(Forwarding(ds), 4)))
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda wrapper: loader(wrapper, 4),
+        lambda wrapper: torch.utils.data.DataLoader(wrapper, 4, collate_fn=collate),
+        lambda wrapper: torch.utils.data.DataLoader(torch.utils.data.Subset(wrapper, range(9)), 4, collate_fn=collate),
+    ],
+)
+def test_a_wrappers_own_getitem_is_not_passed_over(ds, make):
+    batch = next(iter(make(Forwarding(ds))))
     assert batch["id"].tolist() == [1000, 1001, 1002, 1003]
     assert batch["points_mask"].sum(1).tolist() == [0, 1, 2, 3]
 
@@ -345,3 +353,8 @@ def test_large_samples_are_decoded_in_threads_and_damage_is_still_named(tmp_path
             next(iter(loader(fc.open(tmp_path), 40)))
     finally:
         torch.set_num_threads(threads)
+
+
+def test_a_generator_is_not_silently_taken_for_the_seed(ds):
+    with pytest.warns(UserWarning, match="Give seed="):
+        loader(ds, 4, shuffle=True, generator=torch.Generator().manual_seed(1))

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from json import loads
 from typing import Any
 
 import pyarrow as pa
@@ -107,6 +108,8 @@ def _converted(name: str, column: str, values: pa.ChunkedArray, kind: str) -> pa
             values = pc.utf8_trim_whitespace(values.cast(pa.string()))
             if kind == "int":  # pandas writes 2.0 in a column of integers that has a gap
                 values = pc.replace_substring_regex(values, r"^(-?\d+)\.0*$", r"\1")
+        if kind != "float" and pa.types.is_floating(values.type):  # NaN is how pandas and numpy spell a gap
+            values = pc.if_else(pc.is_nan(values), None, values)
         return values.cast(arrow_type(kind))
     except pa.ArrowException as error:
         raise UsageError(
@@ -173,6 +176,19 @@ def _stray_quote(data: bytes, delimiter: str) -> int | None:
     return None
 
 
+def _refuse_rounded(name: str, data: bytes, table: pa.Table) -> None:
+    """pyarrow reads a column of JSON as floats if one value is a fraction or exceeds int64, and rounds its integers."""
+    for column, values in zip(table.column_names, table.columns):
+        if pa.types.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 2**53:
+            for line in filter(None, map(bytes.strip, data.splitlines())):
+                value = loads(line).get(column)
+                if isinstance(value, int) and value != float(value):
+                    raise UsageError(
+                        f"The column {column!r} of {name} holds {value}, which would be rounded, since not all of its "
+                        "values are 64-bit integers. Write them as text, in quotes."
+                    )
+
+
 def _parse(name: str, data: bytes, suffix: str) -> pa.Table:
     from pyarrow import csv, json, parquet
 
@@ -181,6 +197,7 @@ def _parse(name: str, data: bytes, suffix: str) -> pa.Table:
     if suffix in _JSON_LINES:
         reading = json.ReadOptions(block_size=_BLOCK)
         table = json.read_json(pa.BufferReader(data), reading)
+        _refuse_rounded(name, data, table)
         # pyarrow takes text that looks like a date for a time, and would spell it otherwise.
         texts = [(field.name, pa.string()) for field in table.schema if pa.types.is_timestamp(field.type)]
         if not texts:

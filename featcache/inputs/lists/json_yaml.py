@@ -123,9 +123,11 @@ def _yaml_value(node: Node, budget: Iterator[int], source: str) -> Item:
             raise UsageError(f"{source}, line {key.start_mark.line + 1}: a key is a list or a mapping. Quote it.")
     pairs = _mapping(source, [(key.value, _yaml_value(value, budget, source)) for key, value in node.value])
     merged = pairs.get("<<")
-    if isinstance(merged, dict):
+    parents = merged if isinstance(merged, list) else [merged]
+    if parents and all(isinstance(parent, dict) for parent in parents):
         del pairs["<<"]
-        return {**merged, **pairs}
+        inherited = {name: value for parent in reversed(parents) for name, value in parent.items()}  # the first wins
+        return {**inherited, **pairs}
     return pairs
 
 

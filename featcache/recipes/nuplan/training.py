@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import featcache as fc
+from featcache.dataset.wrappers import skipped_wrapper
 from featcache.recipes.nuplan import config
 from featcache.recipes.nuplan.builders import find_builders
 from featcache.recipes.nuplan.devkit import BareScenario, devkit_module
@@ -73,6 +74,8 @@ class ScenarioDataset:
 
     def __getitems__(self, indices: Sequence[int]) -> list[Item]:
         """A DataLoader reads a batch through this, which from an object store asks for its samples side by side."""
+        if (wrapper := skipped_wrapper(self)) is not None:
+            return [wrapper[index] for index in indices]
         return list(map(self._item, indices, self.dataset.__getitems__(indices)))
 
     def _item(self, index: int, sample: Mapping[str, Any]) -> Item:
