@@ -1,0 +1,36 @@
+"""Changes that stand beside something harmless, which must not hide them."""
+
+from tests.builder.change.scripts import build, write
+
+
+def refusal(project, text):
+    write(project, text, 0)
+    build(project)
+    write(project, text, 1)
+    return build(project, status=1)
+
+
+def test_a_changed_array_in_a_list_with_unchanged_ones(project):
+    text = "K = int('«1|2»')\ndef job(n):\n    return {'x': [np.ones(2), np.full(2, K), np.ones(2)]}"
+    assert "differ in: x" in refusal(project, text)
+
+
+def test_the_fallback_for_a_key_that_an_unchanged_dict_lacks(project):
+    text = "CONFIG = {'k': 1}\nSIZE = «4|8»\ndef job(n):\n    return {'x': CONFIG.get('size', SIZE)}"
+    assert "SIZE: 4 → 8" in refusal(project, text)
+
+
+def test_after_keep_a_clock_is_excused_but_not_a_number_that_changes_with_it(project):
+    text = """
+        START = float(os.environ["START"])
+        K = int(os.environ["K"])
+
+        def job(n):
+            return {"x": (n + «1|2») * K + 0 * int(START)}
+    """
+    write(project, text, 0)
+    build(project, env={"START": "1700000001.5", "K": "1"})
+    write(project, text, 1)
+    build(project, "--keep", env={"START": "1700000001.5", "K": "1"})
+    build(project, env={"START": "1700000002.5", "K": "1"})
+    assert "K: 1 → 2" in build(project, env={"START": "1700000003.5", "K": "2"}, status=1)
