@@ -16,6 +16,7 @@ import pytest
 import featcache as fc
 from featcache.job.load import make_job
 from featcache.job.release1.identity import identities
+from featcache.job.release1.text import EarlierPythonDescriber
 from featcache.job.stages import Stages
 
 SOURCE = """
@@ -81,7 +82,8 @@ def ids(tmp_path, monkeypatch):
         file = tmp_path / str(len(list(tmp_path.iterdir()))) / "identified.py"
         file.parent.mkdir()
         file.write_text(textwrap.dedent(source))
-        return {identity.name: identity.id for identity in identities(Stages(make_job(f"{file}:job", None)))}
+        stages = Stages(make_job(f"{file}:job", None))
+        return {identity.name: identity.id for identity in identities(stages, EarlierPythonDescriber)}
 
     return of
 
