@@ -74,6 +74,9 @@ def death_of(status: int) -> str:
     return f"was killed by {name}" + {"SIGKILL": " (out of memory?)", "SIGSEGV": " (a segfault)"}.get(name, "")
 
 
+_BLOCK_OF_ROWS = re.compile(r".+\.(jsonl?|ndjson|[ct]sv|parquet|tar|zip)(\.\w+)?/\d+")
+
+
 class Failure(NamedTuple):
     input: str
     key: Optional[str]  # None where the input itself failed
@@ -90,7 +93,11 @@ class FailureKind:
 
 
 def label(failure: Failure) -> str:
-    return failure.input if failure.key in (None, failure.input) else f"{failure.key} (in {failure.input})"
+    if failure.key in (None, failure.input):
+        return failure.input
+    if _BLOCK_OF_ROWS.fullmatch(failure.input):  # its number would be taken for that of the failed row
+        return f"{failure.key} (among the rows from {failure.input} on)"
+    return f"{failure.key} (in {failure.input})"
 
 
 def grouped(failures: Iterable[Failure]) -> list[FailureKind]:

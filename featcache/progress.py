@@ -49,6 +49,8 @@ def reworded(reword: Callable[[str], str]) -> Iterator[None]:
 
 def say(text: str) -> None:
     text = _reword.get()(text)
+    if not text:
+        return
     try:
         if _bars:
             _bars[-1].write(text, file=sys.stderr)

@@ -19,7 +19,7 @@ from featcache.builder.running import announce, compute
 from featcache.builder.selection import find_selection
 from featcache.builder.tasks import backlog_of, can_split
 from featcache.environment import collecting_rarely
-from featcache.errors import GivesMany
+from featcache.errors import BuildError, GivesMany
 from featcache.format import layout
 from featcache.job.api import FunctionJob, Job
 from featcache.job.load import make_job
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from featcache.builder.executors import Submitter
 
 _NO_LIMIT = 1 << 60  # so that sums with a limit fit in 64 bits
+FLAGS_IN_PYTHON = "\nIn Python, each of these flags is a keyword of fc.build, as in rebuild=True."
 
 
 def build(
@@ -90,11 +91,16 @@ def build(
         limit=limit,
     )
     made = make_job(job, settings, batch_size)
-    if executor is not None:
-        from featcache.builder.executors import build_on
+    try:
+        if executor is not None:
+            from featcache.builder.executors import build_on
 
-        return build_on(executor, made, options, build_node)
-    return build_node(made, options)
+            return build_on(executor, made, options, build_node)
+        return build_node(made, options)
+    except BuildError as error:
+        if "--rebuild" in str(error):
+            error.args = (f"{error}{FLAGS_IN_PYTHON}",)
+        raise
 
 
 def build_node(job: Job, options: Options, *, concludes: bool = True) -> Report:

@@ -278,9 +278,13 @@ def test_a_stock_loader_takes_a_view_that_the_parent_has_read(cache, method):
     assert view[1]["id"] == 20
 
 
+def failing_at_nine(sample):
+    return {**sample, "x": 1 / (sample["id"] - 9)}
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_error_reaches_the_trainer_and_its_batch_is_not_counted(cache, workers):
-    batches = loader(fc.open(cache, transform=lambda s: {**s, "x": 1 / (s["id"] - 9)}), 4, num_workers=workers)
+    batches = loader(fc.open(cache, transform=failing_at_nine), 4, num_workers=workers)
     running = iter(batches)
     assert ids(running, 2) == list(range(8))
     with pytest.raises(ZeroDivisionError):

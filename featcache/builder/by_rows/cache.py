@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from featcache.builder.build import build
+from featcache.builder.build import FLAGS_IN_PYTHON, build
 from featcache.builder.by_rows.item_form import ItemMaker, UnknownClass
 from featcache.builder.by_rows.items import DatasetMaker, Items
 from featcache.causes import users_code
@@ -32,6 +32,8 @@ from featcache.progress import reworded
 from featcache.storage.secrets import public_url
 
 _IN_OUR_WORDS = {
+    re.escape(FLAGS_IN_PYTHON): "",
+    r"^Elastic node: .*": "",
     r" ?`featcache check`[^.]*\.": "",
     r", or pass --max-failures \d+ to go on without them": "",
     r"(pass|with) --redo LABEL": r"\1 rebuild=True",

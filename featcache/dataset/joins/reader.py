@@ -91,8 +91,8 @@ class Join:
         for link, side in zip(self.links, sides):
             if not isinstance(side, Mapping):
                 raise UsageError(
-                    f"fc.join merges dicts, but the transform of {link.chain.places} gives a {type(side).__name__}. "
-                    "Open that cache without the transform, and pass transform= to fc.join instead."
+                    f"fc.join merges dicts, but an item of {link.chain.places} is a {type(side).__name__}, as fc.cache "
+                    "or a transform made it. Join fc.open(path) instead, and pass any transform= to fc.join."
                 )
             if self.transforms and (twice := sample.keys() & side.keys()):
                 if self.clash == "refuse":

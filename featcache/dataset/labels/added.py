@@ -56,7 +56,7 @@ def labelled(chain: Chain, rows: Ints, table: LabelTable) -> Chain:
     if on == "key" and numbering_of(chain):
         warnings.warn(
             f"The keys of {chain.places} are only row numbers, so the labels are right only if {table.name} numbers "
-            "the same rows in the same order. To be safe, build the cache with ids as keys: fc.rows(source, key=...).",
+            "the same rows in the same order. Check that it does, or key the cache by ids, as fc.rows(key=...) does.",
             stacklevel=3,
         )
     lacking = int((places[rows] < 0).sum())
@@ -109,7 +109,8 @@ def _places_in(table: LabelTable, chain: Chain, on: str) -> np.ndarray:
         if len(own) and not is_used.any():
             raise UsageError(
                 f"{problem} The samples have values such as {own[0].as_py()!r}. Write the column {table.on!r} in "
-                "that form, or match by another column with on=."
+                "that form, or match by another column with on=. If the keys are numbers and the rows have names, "
+                f"first add each sample's name: with_tags({{'key': range(len(names)), {table.on!r}: names}})."
             )
         warnings.warn(problem, stacklevel=4)
     return places
