@@ -137,7 +137,7 @@ def test_each_side_keeps_its_transform_and_the_join_may_have_one(cache, scores):
     assert ds.__getitems__([13, 0]) == [109, 0]
     assert len(stored.transforms(ds)) == 2
     assert names([stored.plain(ds)[13]]) == ["1-3"]
-    with pytest.raises(fc.UsageError, match="gives a tuple"):
+    with pytest.raises(fc.UsageError, match="is a tuple"):
         fc.join([fc.open(cache, transform=tuple), right])[0]
 
 
