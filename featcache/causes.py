@@ -32,8 +32,8 @@ class Cause(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """Equal for causes that differ only in a name, a path or a number."""
-        return re.sub(r"'[^']*'|\"[^\"]*\"|\S*[\d/]\S*", "_", self.line)
+        """Equal for causes that differ only in a name, a path or a number. An apostrophe opens no name."""
+        return re.sub(r"(?<!\w)b?'[^']*'|\"[^\"]*\"|\S*[\d/]\S*", "_", self.line)
 
 
 def is_builders(file: str) -> bool:

@@ -216,8 +216,9 @@ class EpochSampler(DistributedSampler[Item]):
         ]
         if differences:
             raise UsageError(
-                f"This state is from another dataset or sampler: {'; '.join(differences)}. Use the same cache, view "
-                f"and settings, or leave the state out and start an epoch afresh with set_epoch({state['epoch']})."
+                f"This state is from another dataset or sampler: {'; '.join(differences)}. Use the same cache (or a "
+                "plain copy of its files), view and settings. "
+                f"Or leave the state out and start an epoch afresh with set_epoch({state['epoch']})."
             )
         place = Place(
             whole(state["epoch"], "The state's epoch", 0),

@@ -178,7 +178,7 @@ class Board:
                 self._write([f"{self._run}.ended"])
                 done = self.ended | {run for run, peer in self.peers.items() if peer.is_gone}
                 self._remove([name for name in self._listed if name[:RUN] in done])
-            self._remove([*self._posted, self._beat_name])
+            self._remove([name for name in (*self._posted, self._beat_name) if name])  # empty before the first beat
 
     @contextlib.contextmanager
     def _closing(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from featcache.recipes.nuplan import config
 from featcache.recipes.nuplan.builders import find_builders
 from featcache.recipes.nuplan.devkit import BareScenario, devkit_module
 from featcache.recipes.nuplan.matching import cached_name, check_builders
+from featcache.units import show_some
 
 Item = tuple[dict[str, Any], dict[str, Any], list[Any]]
 _DEVKIT_CLASSES = {
@@ -138,7 +140,14 @@ def type_weights(dataset: fc.Dataset, weights: Mapping[str, float]) -> dict[str,
     for kind, weight in weights.items():
         if isinstance(weight, bool) or not isinstance(weight, (int, float, np.number)) or not 0 <= weight < math.inf:
             raise fc.UsageError(f"weights should map scenario types to numbers from 0 up; got {kind}: {weight!r}.")
-    return {kind: count * float(weights.get(kind, 1)) for kind, count in _counts(dataset, "type").items()}
+    counts = _counts(dataset, "type")
+    if absent := [repr(kind) for kind, weight in weights.items() if kind not in counts and weight != 1]:
+        warnings.warn(
+            f"No sample has the type {show_some(absent)}, so that weight does nothing. The dataset's types are "
+            f"{show_some(sorted(counts), limit=80)}.",
+            stacklevel=2,
+        )
+    return {kind: count * float(weights.get(kind, 1)) for kind, count in counts.items()}
 
 
 def _codes(dataset: fc.Dataset, tag: str) -> tuple[NDArray[Any], list[str]]:

@@ -199,3 +199,5 @@ def test_type_weights_set_how_often_a_loader_draws_each_sample(dataset):
     assert collections.Counter(kind for batch in batches for kind in batch) == +draws
     with pytest.raises(fc.UsageError, match="unknown: -1"):
         type_weights(view, {"unknown": -1})
+    with pytest.warns(UserWarning, match="No sample has the type 'stationery'"):
+        type_weights(view, {"stationery": 0.2})
