@@ -104,13 +104,16 @@ def build(
 
 
 def build_node(job: Job, options: Options, *, concludes: bool = True) -> Report:
-    """Unless it `concludes`, the failures and indexing of a fixed share are left to the caller."""
+    """With `concludes=False`, a node with a fixed share leaves it to the caller to judge failures and to index."""
     try:
         return _build_node(job, options, concludes=concludes)
     except GivesMany:  # only a call can show that, and what is built so far stands
         assert isinstance(job, FunctionJob)
         job = FunctionJob(job.function, job.settings, gives_many=True)
-    say("The function returns several samples for a row, so the build starts again. `yield from` spares it that.")
+    say(
+        "The function returned several samples for one row, so the build starts again and keeps what it has built. "
+        "To avoid the restart, `yield` the samples instead of returning them."
+    )
     return _build_node(job, dataclasses.replace(options, owns_process=False), concludes=concludes)
 
 
@@ -170,7 +173,7 @@ def _introduction(placement: Placement) -> str:
 
 
 def _build_share(node: Node, outlook: Outlook, store: Store, heart: Heartbeat, *, splits: bool = True) -> Outlook:
-    """Returns the outlook after it."""
+    """Compute what is left of a fixed share, and return the outlook afterwards."""
     if outlook.opening:
         outlook.opening.write(store)
     splits = splits and can_split(node, outlook.inputs)
@@ -182,7 +185,7 @@ def _build_share(node: Node, outlook: Outlook, store: Store, heart: Heartbeat, *
     if has_cut:  # a part that began a new revision alone leaves its input untried
         mixed = mixed | (~ledger.tried & ~(ledger.inputs.unsteady & backlog.is_divided))
     if (has_cut or backlog.is_divided) and (mixed & outlook.share.own).any():
-        say("The workers that shared an input did not list the same samples, so one worker takes each such input.")
+        say("Workers that shared an input listed different samples for it, so one worker takes each such input again.")
         outlook = look_up(node, outlook.inputs, outlook.present, outlook.plan, outlook.share, ledger.all_receipts)
         return _build_share(node, outlook, store, heart, splits=False)
     return dataclasses.replace(outlook, ledger=ledger)

@@ -38,8 +38,11 @@ def _unfinished(ledger: Ledger, own: Mask, store: Store) -> str:
     places = np.flatnonzero(own & ~ledger.tried)
     names = ledger.plan.show(places)
     if ledger.inputs.unsteady[places].any():
-        return f"`samples` listed different keys or tags each time for {names}. It must be repeatable: sort, and seed."
-    return f"Another run changed {store.url} meanwhile, and these are unfinished: {names}. Run the build again."
+        return (
+            f"`samples` listed different keys or tags each time for {names}. It must list the same every time: sort "
+            "what it lists, and use fc.rng() for random numbers."
+        )
+    return f"Another run changed {store.url} during this build, and left inputs unfinished: {names}. Build again."
 
 
 def index_cache(node: Node, ledger: Ledger, store: Store, report: Report) -> Report:

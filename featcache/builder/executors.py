@@ -31,7 +31,7 @@ from featcache.units import show_text
 _SENT_BYTES = 64 << 20  # of one value, to each rank
 _GRACE_SECONDS = 15.0  # for the elastic nodes that are running to see the end too, and report what they computed
 _lock = threading.Lock()
-_left: list[str] = []  # for each rank that runs in this process, the folder that it found
+_left: list[str] = []  # for each rank that runs in this process, the working folder to go back to
 
 
 class Pending(Protocol):
@@ -51,7 +51,7 @@ def build_on(executor: Submitter, job: Job, options: Options, build_node: Callab
     from featcache.ledger.index import index
 
     if options.node_rank is not None or not isinstance(options.num_nodes, int) or options.num_nodes < 1:
-        raise UsageError("With executor=, give num_nodes=, the number of ranks to run on it, and no node_rank=.")
+        raise UsageError("With `executor`, set `num_nodes` to the number of ranks to run, and leave `node_rank` out.")
     inputs = list(options.inputs) if isinstance(options.inputs, Iterator) else options.inputs
     ranks = [
         dataclasses.replace(options, inputs=inputs, node_rank=rank, seeded_states=seeded_states())

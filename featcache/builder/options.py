@@ -76,6 +76,7 @@ def redo_words(redo: object) -> list[str]:
         return [f"{feature}={label}" for feature, label in redo.items()]
     if isinstance(redo, bool):
         raise UsageError(
-            'redo is a label, such as "fix-1", so that a second run or another node does not redo it again.'
+            f'redo is a label, such as "fix-1", and not {redo}. The cache records the label, so that other nodes and '
+            "later runs do not compute the samples yet again."
         )
     return [] if redo is None else [str(word) for word in (redo if isinstance(redo, (list, tuple, set)) else [redo])]

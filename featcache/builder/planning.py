@@ -75,7 +75,7 @@ def read_earlier(node: Node) -> Earlier:
 
 
 def find_node_inputs(node: Node, *, may_write: bool = False) -> Inputs:
-    """All that it `may_write` is what it has found in sources of rows, for later builds and other nodes."""
+    """With `may_write`, what it finds out about sources of rows is saved for later builds and other nodes."""
     options, job = node.options, node.stages.job
     find = partial(
         find_inputs,
@@ -206,7 +206,8 @@ def look_up(
 
         findings = findings_of(inputs, ledger, node.store)
         if count := int((findings.unseen & share.own).sum()):
-            say(f"Warning: the files named by {show_count(count, 'input')} are out of reach. Stored samples are kept.")
+            lacking = show_count(count, "input")
+            say(f"Warning: the files named by {lacking} cannot be found. The samples stored for them are kept.")
     revised = revise(ledger, inputs, share, reviser, node.provenance(), findings)
     earlier = {pattern.context for pattern in ledger.receipts.pattern_list}
     if contexts is None and earlier and earlier.isdisjoint(present.contexts):

@@ -76,7 +76,7 @@ def compute(
                 BuildError(
                     f"Stopped: the first {status.failed:,} attempts all failed, on "
                     f"{show_some(sorted(failures.inputs), limit=3)}.\n{failures.first.text}\n"
-                    "Fix the job or its inputs. If only the first are bad, leave them out or raise --max-failures."
+                    "Fix the job or its inputs. If only these inputs are bad, leave them out or raise --max-failures."
                 )
             )
 
@@ -89,7 +89,7 @@ def compute(
         try:
             supervisor.run()
         except (KeyboardInterrupt, SystemExit):
-            say("Stopped. The same command goes on from what is committed.")
+            say("Stopped. Finished work is kept: run the same command to go on.")
             raise
     if supervisor.draws:
         is_whole = node.placement.recorded_nodes == 1 and not outlook.ledger.counts().samples
@@ -101,13 +101,13 @@ def _warn_of_draws(draws: list[Drew | DrewOnce]) -> None:
     if shared := sorted({drew.name for drew in draws if isinstance(drew, Drew)}):
         say(
             f"Warning: several workers drew from {show_some(shared)}, which is seeded, so each got the same numbers. "
-            "That is right for something fixed, such as a projection. For numbers of each sample's own, use fc.rng()."
+            "That is right for something fixed, such as a projection. For new numbers in each sample, use fc.rng()."
         )
     if once := sorted({drew.name for drew in draws if isinstance(drew, DrewOnce)}):
         say(
-            f"Warning: workers drew from the global generator of {show_some(once)} only at first, and each got other "
-            "numbers. If that made something fixed, such as a projection, the cache holds several of them: make it "
-            "at import or in the job's setup, and pass --redo LABEL."
+            f"Warning: workers drew from the global generator of {show_some(once)} only at first, and each got "
+            "different numbers. If they made something that should be fixed, such as a projection, the samples now "
+            "mix several versions of it. Make it at import or in the job's setup, and pass --redo LABEL."
         )
 
 

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from featcache.builder.node import Node
+from featcache.builder.planning import Outlook
 from featcache.builder.present import Present
 from featcache.builder.tasks import WorkMaker, worker_config
 from featcache.errors import UsageError
 from featcache.format import document
-from featcache.format.plan import Selection, saved_selection
+from featcache.format.plan import UNLISTED, Selection, saved_selection
 from featcache.inputs.find import Inputs
 from featcache.job import identity
 from featcache.job.fingerprint.values import text_of
@@ -26,7 +27,7 @@ from featcache.pool.backlog import Backlog
 from featcache.pool.supervisor import Supervisor
 from featcache.pool.tally import Tally
 from featcache.progress import Progress, say
-from featcache.worker.protocol import ListOnly, Returned
+from featcache.worker.protocol import Listings, ListOnly, Returned
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -88,12 +89,25 @@ def choose(node: Node, inputs: Inputs, patience: float = math.inf) -> Chosen | N
     from featcache.builder.sample_table import SampleTable
 
     table = SampleTable(inputs.texts)
-    if not list_inputs(node, inputs, np.arange(len(inputs.sizes)), table.add, patience):
+    if not _list_inputs(node, inputs, np.arange(len(inputs.sizes)), table.add, patience):
         return None
     return Chosen(*table.select(node.stages.job if node.stages.selects else None))
 
 
-def list_inputs(
+def listed_differently(node: Node, outlook: Outlook, places: Ints) -> list[int]:
+    """List some inputs again, and return those whose keys or tags are not the stored ones."""
+    stored = outlook.ledger.inputs.listing
+    differing: set[int] = set()
+
+    def compare(found: Returned) -> None:
+        assert isinstance(found, Listings)
+        differing.update(place for place, digest in found.digests.items() if digest not in (stored[place], UNLISTED))
+
+    _list_inputs(node, outlook.inputs, places, compare)
+    return sorted(differing)
+
+
+def _list_inputs(
     node: Node, inputs: Inputs, places: Ints, receive: Callable[[Returned], None], patience: float = math.inf
 ) -> bool:
     """Returns whether all were listed in time."""

@@ -99,8 +99,8 @@ class Leftovers:
         self._maker = WorkMaker(node, outlook.inputs, outlook.present.context + node.run * self._is_one_run)
         self._ledger = ledger = outlook.ledger
         self._stored = Stored(node.store, ledger) if node.store else None
-        # A setting that changes a tag may change the sample too. Only the code of `samples` is known not to, for the
-        # features that have versions or that --keep speaks for.
+        # New tags may go on stored samples only if the samples themselves still stand. A changed setting may change
+        # both. An edit to `samples` changes only tags, if the feature has a version or --keep vouches for it.
         self._stands = [node.options.keep or producer.code != SOURCE for producer in outlook.plan.producers]
         present = outlook.present
         is_alike = ledger.receipts.having(lambda pattern: present.listing and present.has_settings_of(pattern.context))
@@ -134,7 +134,7 @@ class Leftovers:
 
     @cached_property
     def _computed(self) -> list[Spans]:
-        return [Spans.of(pieces.starts, pieces.ends) for pieces in self._ledger.pieces]
+        return [pieces.spans for pieces in self._ledger.pieces]
 
     def _bounds(self, spans: Spans, place: int) -> Bounds:
         return spans.bounds(self._ledger.line.item(place), self._ledger.line.item(place + 1))
@@ -154,7 +154,7 @@ def tally_of(outlook: Outlook) -> Tally:
     counts = np.where(ledger.inputs.closed, ledger.inputs.listed, UNKNOWN)
     if ledger.plan.selection:
         counts = ledger.plan.selection.counts.astype(np.int64)
-    held = np.diff((ledger.built | ledger.skipped).below(ledger.line))
+    held = (ledger.built | ledger.skipped).counts_between(ledger.line)
     return Tally(outlook.share.weights, counts, held)
 
 

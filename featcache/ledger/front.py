@@ -16,7 +16,7 @@ from featcache.ledger.spans import Spans
 class Front(NamedTuple):
     samples: int  # that are built, up to the limit or the first that is not tried
     is_reached: bool  # whether it has all that the limit asks for, or all that there are
-    ledger: Ledger  # with those samples and the ones that are served already, and only the failures among the former
+    ledger: Ledger  # cut down to the front's samples and failures, and the samples that are served already
 
 
 def front_of(ledger: Ledger, limit: int) -> Front:
@@ -24,10 +24,10 @@ def front_of(ledger: Ledger, limit: int) -> Front:
     gap = _first_untried(ledger)
     built = ledger.built & _up_to(gap)
     samples = min(limit, built.length)
-    end = built.points_at(np.array([limit - 1])).item() + 1 if samples == limit else gap
+    end = built.point_at(limit - 1) + 1 if samples == limit else gap
 
     shown = ledger.built & (_up_to(end) | ledger.kept)
-    has_all = np.diff(shown.below(ledger.line)) == np.diff(ledger.built.below(ledger.line))
+    has_all = shown.counts_between(ledger.line) == ledger.built.counts_between(ledger.line)
     failed = ledger.failed
     cut = replace(
         ledger,
@@ -41,7 +41,7 @@ def front_of(ledger: Ledger, limit: int) -> Front:
 
 
 def spare_failures(budget: FailureBudget, limit: int, inputs: int) -> int:
-    """How many the front may have. A percentage is of the whole cache, whose samples nobody has counted."""
+    """The failures that the front may have. A percentage is of the whole cache, whose size can only be guessed."""
     return budget.most + math.floor(budget.fraction * max(limit, inputs) + 1e-9)
 
 

@@ -8,7 +8,7 @@ import os
 import socket
 import threading
 import time
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 
 import psutil
 
@@ -104,8 +104,11 @@ class Heartbeat:
     """The first beat is written before any shard, so `clean` can never meet a file of a run that it cannot see."""
 
     def __init__(self, store: Store, run: Run) -> None:
-        self._store, self._run, self._ended = store, run, threading.Event()
-        run.host, run.pid, run.born, run.started = _host(), os.getpid(), psutil.Process().create_time(), time.time()
+        self._store = store
+        self._run = replace(
+            run, host=_host(), pid=os.getpid(), born=psutil.Process().create_time(), started=time.time()
+        )
+        self._ended = threading.Event()
         self._thread = threading.Thread(target=self._beat, daemon=True)
 
     def __enter__(self) -> Heartbeat:

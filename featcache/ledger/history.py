@@ -15,6 +15,7 @@ from featcache.ledger.ledger import Ledger
 from featcache.ledger.spans import groups_of
 from featcache.units import show_some
 
+SETTLING = (Result.EQUAL, Result.UNKNOWN, Result.ADOPTED, Result.KEPT)  # the results that let samples stand
 _HARMLESS_TWICE = 2  # probes, after which a name that changes at every run causes no more
 
 
@@ -50,11 +51,8 @@ class ProducerHistory:
     @property
     def volatile(self) -> set[str]:
         """The names that are made anew in every run, such as a clock, and have made no difference twice."""
-        times = Counter(
-            name
-            for names in {(of, tuple(v.names)) for of, v in self.verdicts if v.samples and v.result != Result.DIFFERS}
-            for name in names[1]
-        )
+        harmless = {(of, tuple(v.names)) for of, v in self.verdicts if v.samples and v.result != Result.DIFFERS}
+        times = Counter(name for _, names in harmless for name in names)
         return {
             name
             for name, count in times.items()
@@ -66,6 +64,10 @@ class ProducerHistory:
     @property
     def random_fields(self) -> set[str]:
         return {field for _, verdict in self.verdicts for field in verdict.random}
+
+    @property
+    def all_runs(self) -> list[Provenance]:
+        return [run for some in self.runs.values() for run in some]
 
     def recorded(self, maker: str) -> str | None:
         return self.adopter if maker == UNRECORDED else maker
@@ -99,7 +101,7 @@ class ProducerHistory:
                 if one < other and other not in linked[one]:
                     changed = differences(self.fingerprints[one], self.fingerprints[other])
                     if code := [difference for difference in changed if difference.kind is None]:
-                        found.append(Conflict(one, other, f"their code: {show_differences(code)}"))
+                        found.append(Conflict(one, other, f"their code ({show_differences(code)})"))
         return [conflict for conflict in found if conflict.other not in kept[conflict.one]]
 
     def _told_apart_by_a_third(self, makers: set[str | None]) -> list[Conflict]:
@@ -119,7 +121,7 @@ class ProducerHistory:
         ]
 
     def uncompared(self) -> list[Difference]:
-        """How makers differ that no verdict links, as when a node was killed before it could probe."""
+        """The differences between makers that no verdict links, as when a node was killed before it could probe."""
         groups = self.groups(SETTLING)
         firsts = list({groups[maker]: maker for maker in self.makers if maker != UNRECORDED}.values())
         ignored = self.outputs | self.volatile
@@ -150,9 +152,6 @@ def show_nodes(runs: Collection[Provenance]) -> str:
     return " and ".join(parts)
 
 
-SETTLING = (Result.EQUAL, Result.UNKNOWN, Result.ADOPTED, Result.KEPT)
-
-
 def history_of(ledger: Ledger, producer: int, provenance: Iterable[Provenance]) -> ProducerHistory:
     """The samples of a run whose provenance was not read are left to other nodes, and to `index`."""
     wanted = ledger.plan.producers[producer].id
@@ -175,7 +174,7 @@ def history_of(ledger: Ledger, producer: int, provenance: Iterable[Provenance]) 
 
 
 def _makers(ledger: Ledger, producer: int, of_run: dict[str, str | None]) -> dict[str, list[int]]:
-    """In the order of their first receipts. A run that has None is left out."""
+    """In the order of their first receipts. `of_run` gives each run's fingerprint, or None to leave the run out."""
     numbers = ledger.receipts_with_results(producer)
     runs, run_numbers = ledger.receipts.runs
     places: dict[str | None, int] = {}

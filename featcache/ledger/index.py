@@ -28,7 +28,7 @@ from featcache.ledger.ledger import Counts, Ledger, ledger_of
 from featcache.ledger.merge.footer import footer_of
 from featcache.ledger.merge.rows import write_rows
 from featcache.ledger.receipts.summary import write_summary
-from featcache.ledger.report import FailureBudget, Report, too_many_failures
+from featcache.ledger.report import MAKE_NODES_ALIKE, FailureBudget, Report, too_many_failures
 from featcache.ledger.served import Served, digest_of, read_served
 from featcache.ledger.shares import share_of
 from featcache.progress import say
@@ -84,9 +84,9 @@ def _awaited(store: Store, wait: float) -> Ledger:
         time.sleep(min(pause, left))
 
 
-def index_ledger(store: Store, ledger: Ledger, budget: FailureBudget, *, allow_partial: bool = False) -> bool:
+def index_ledger(store: Store, ledger: Ledger, budget: FailureBudget) -> bool:
     """Index the cache as it is by now, of which `ledger` is an earlier view. Returns whether it is complete."""
-    return _index_afresh(store, ledger, budget, allow_partial).complete
+    return _index_afresh(store, ledger, budget, allow_partial=False).complete
 
 
 def index_front(store: Store, ledger: Ledger, budget: FailureBudget, limit: int) -> Report:
@@ -120,8 +120,8 @@ def _index_afresh(
         if limit and ledger.served and ledger.served.footer.rows > counts.samples:
             say(
                 f"Warning: fc.open still serves the {show_count(ledger.served.footer.rows, 'sample')} of an earlier "
-                "build, as they were then, since --limit never shrinks a manifest. To see this build's, raise the "
-                "limit to that, leave it out, or use another --out."
+                "build, because --limit never makes a cache smaller. To read this build's samples, pass --limit "
+                f"{ledger.served.footer.rows} or more, leave --limit out, or use another --out."
             )
             return replace(report, complete=False, partial=False)
         footer = footer_of(store, shown, counts.unfinished if allowed else int((~shown.done).sum()))
@@ -135,7 +135,7 @@ def _index_afresh(
         rivals = _written_since(store, before, footer.digest)
         newer = _newest(store, ledger, rivals)
         if newer:
-            # It may just have been overwritten, and a build that has begun since may keep it from being made again.
+            # The copy above may have replaced it. Put it back: if a build has begun since, nobody can index it again.
             store.copy(newer, layout.MANIFEST)
         elif highest_plans(store) == plans and not (rivals and report.complete):
             return report
@@ -145,7 +145,7 @@ def _front(store: Store, ledger: Ledger, budget: FailureBudget, limit: int) -> L
     """The ledger itself, where the limit cuts nothing off a complete cache."""
     front = front_of(ledger, limit)
     if not front.is_reached:
-        raise BuildError(f"Another run changed {store.url} meanwhile. Run the build again.")
+        raise BuildError(f"Another run changed {store.url} during this build. Run the build again.")
     is_whole = front.ledger.tried.all() and budget.allows(ledger.counts(), len(ledger.plan))
     return ledger if is_whole else front.ledger
 
@@ -202,18 +202,17 @@ def _refuse_mixtures(store: Store, ledger: Ledger) -> None:
         for one, other, reason in history.conflicts():
             raise BuildError(
                 f"{store.url} mixes two kinds of result for {producer.label}: those of {history.whose(one)} and "
-                f"of {history.whose(other)} differ in {reason}. Make the nodes alike, and build again with "
-                "--rebuild; or with --keep, if both are right."
+                f"of {history.whose(other)} differ in {reason}. {MAKE_NODES_ALIKE}"
             )
         if uncompared := history.uncompared():
             say(
                 f"Warning: the runs that built {producer.label} differ ({show_differences(uncompared)}), and none has "
-                "compared their samples. Run `featcache build` once more, which does."
+                "compared their samples. To compare them, run `featcache build` once more."
             )
 
 
 def _warn_of_other_listings(ledger: Ledger) -> None:
-    """A build has its job's own context, and has listed all inputs under it. Without one, nothing can be compared."""
+    """Only for `index`. A build knows its job's context, and has listed every input under it."""
     if ledger.contexts is not None or ledger.plan.selection:
         return
     receipts = ledger.receipts
@@ -236,21 +235,21 @@ def _unfinished(store: Store, ledger: Ledger, counts: Counts) -> str:
     names = ledger.plan.show(places)
     runs = read_runs(store)
     whose = ""
-    again = "for those ranks, or with any number of nodes"
+    where = "on any number of nodes"
+    without_limit = ""
     if runs and (nodes := runs[-1].num_nodes):
         ranks = np.unique(share_of(ledger.plan, 0, nodes).owners[places]).tolist()
         whose = f" They are the share of rank{'s' * (len(ranks) > 1)} {show_some(ranks, limit=40)} of {nodes}."
-    elif runs:
-        again = "again, on any number of nodes"
+        where = "on those ranks or on any number of nodes"
     if live := [run for run in runs if run.is_live]:
         whose += f" Still running: {show_runs(live, limit=40)}."
     if ledger.served and ledger.served.footer.unfinished:
         whose += f" fc.open serves a partial manifest, of {show_count(ledger.served.footer.rows, 'sample')}."
-        again += ", with no --limit"
+        without_limit = " with no --limit"
     return (
         f"{store.url} is incomplete: {counts.unfinished:,} of {show_count(counts.inputs, 'input')} are not built: "
-        f"{names}.{whose} Run `featcache build` {again}; or pass --wait SECONDS to wait for them, or --allow-partial "
-        "to index what exists."
+        f"{names}.{whose} Run `featcache build` again{without_limit}, {where}. Or pass --wait SECONDS to wait for "
+        "the nodes, or --allow-partial to index what exists."
     )
 
 
@@ -270,7 +269,7 @@ def _check_files(store: Store, footer: Footer) -> None:
     else:
         sizes = {f"{layout.SHARDS}/{entry.name}": entry.size for entry in store.entries(layout.SHARDS, recursive=True)}
     wrong = [
-        f"{store.where(path)} " + (f"has {size:,} bytes of {wanted:,}" if size is not None else "is missing")
+        f"{store.where(path)} " + (f"has {size:,} bytes instead of {wanted:,}" if size is not None else "is missing")
         for path, wanted in expected.items()
         if (size := sizes.get(path)) != wanted
     ]

@@ -57,6 +57,10 @@ class Outcomes(NamedTuple):
     def points(self) -> Spans:
         return Spans.of(self.point, self.point + 1)
 
+    def inputs(self, count: int) -> Mask:
+        """Which of `count` inputs have an outcome of their own, and not only of some samples."""
+        return mask_of(self.place[self.of_input], count)
+
 
 class Counts(NamedTuple):
     inputs: int
@@ -109,7 +113,7 @@ class Ledger:
         """By default, of the cache's own plan. The receipts that are `known` are not read again."""
         served = read_served(store)
         plan = current_plan(store) if plan is None else plan
-        # What a node with a focus lacks of a later look is its own new receipts, which no summary has yet.
+        # When a node with a focus looks again, it lacks only its own new receipts, and no summary has those yet.
         reader = ReceiptReader(store, Receipts.of(known), tries_summary=not (focus and known))
         if focus:
             return replace(_focused(plan, reader, contexts, served, focus), focus=focus)
@@ -155,8 +159,8 @@ class Ledger:
         return Counts(
             inputs=int(share.sum()),
             unfinished=int((share & ~self.tried).sum()),
-            samples=int(_in_each_input(self.built, self.line)[share].sum()),
-            skipped=int(_in_each_input(self.skipped, self.line)[share].sum()),
+            samples=int(self.built.counts_between(self.line)[share].sum()),
+            skipped=int(self.skipped.counts_between(self.line)[share].sum()),
             failed_inputs=int(of_input.sum()),
             failed_samples=int((~of_input).sum()),
         )
@@ -226,14 +230,14 @@ def ledger_of(
 
 
 def _standing(ledger: Ledger) -> Standing:
-    has_failed = mask_of(ledger.failed.place[ledger.failed.of_input], len(ledger.plan))
+    has_failed = ledger.failed.inputs(len(ledger.plan))
     return Standing(
         is_done=ledger.done,
         has_ended=ledger.tried & ~has_failed,
         failures=np.bincount(ledger.failed.place, minlength=len(ledger.plan)),
         has_failed=has_failed,
-        is_served=_in_each_input(ledger.kept, ledger.line) > 0,
-        samples=_in_each_input(ledger.built, ledger.line),
+        is_served=ledger.kept.counts_between(ledger.line) > 0,
+        samples=ledger.built.counts_between(ledger.line),
     )
 
 
@@ -274,8 +278,8 @@ def _account(
 
     failures = outcomes.at(outcomes.failed)
     untried = missing & ~failures.at(~failures.of_input).points
-    ended = is_listed & (_in_each_input(untried, line) == 0)
-    broken = mask_of(failures.place[failures.of_input], len(plan)) & ~ended  # none of their samples is served
+    ended = is_listed & (untried.counts_between(line) == 0)
+    broken = failures.inputs(len(plan)) & ~ended  # none of their samples is served
     sound = ~_stretches(line, broken)
     failures = failures.at(np.where(failures.of_input, broken[failures.place], (missing & sound).holds(failures.point)))
     return Ledger(
@@ -294,15 +298,11 @@ def _account(
         kept=kept_in_part,
         built=settled & ~skipped & sound,
         skipped=wanted & skipped & sound,
-        done=is_listed & (_in_each_input(missing, line) == 0),
+        done=is_listed & (missing.counts_between(line) == 0),
         tried=ended | broken,
         skips=skips,
         failed=failures.at(np.unique(failures.point, return_index=True)[1]),
     )
-
-
-def _in_each_input(spans: Spans, line: Ints) -> Ints:
-    return np.diff(spans.below(line))
 
 
 def _stretches(line: Ints, inputs: Mask) -> Spans:

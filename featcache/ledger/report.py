@@ -13,6 +13,11 @@ from featcache.ledger.spans import Mask
 from featcache.storage import Store
 from featcache.units import parse_percent, show_count
 
+MAKE_NODES_ALIKE = (
+    "Give all nodes the same code, data and libraries, and build again with --rebuild. If both results are right, "
+    "build again with --keep."
+)
+
 
 class FailureBudget(NamedTuple):
     """How many failures a complete cache may have."""
@@ -28,7 +33,7 @@ class FailureBudget(NamedTuple):
         return cls(int(str(value)), 0) if share is None else cls(0, share)
 
     def allows(self, counts: Counts, inputs: int) -> bool:
-        """An input may hold any number of samples, so a fraction holds for each of the two on its own.
+        """A fraction applies to failed inputs and to failed samples separately, as an input's size is not known.
 
         `inputs` is the number in the whole cache: a node with ten of a thousand may have the only bad one.
         """
@@ -66,14 +71,14 @@ def too_many_failures(ledger: Ledger, counts: Counts, store: Store, share: Mask 
         failed.append(f"{counts.failed_inputs:,} of {show_count(counts.inputs, 'input')}")
     if counts.failed_samples:
         failed.append(f"{counts.failed_samples:,} of {show_count(counts.tried_samples, 'sample')}")
-    built = show_count(counts.samples, "sample")
-    lines = [f"{show_count(counts.failures, 'failure')} ({', '.join(failed)}), beside {built} built and kept:"]
+    lines = [f"{show_count(counts.failures, 'failure')} ({', '.join(failed)}):"]
     lines += show_groups(grouped(ledger.failures(share)), trace=True)
     if _is_indexed(store):
-        lines.append("The manifest of an earlier build is still what fc.open serves.")
+        lines.append("fc.open still serves the samples of an earlier build.")
     if ledger.counts().samples:
         fix = (
-            f"Run the build again to retry only those, or pass --max-failures {counts.failures} to go on without them."
+            f"The finished work ({show_count(counts.samples, 'sample')}) is kept. Run the build again to retry only "
+            f"the failures, or pass --max-failures {counts.failures} to go on without them."
         )
     else:
         fix = "No sample was built. Fix the job or its inputs, and run the build again."

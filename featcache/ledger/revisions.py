@@ -127,7 +127,7 @@ def _has_token(ledger: Ledger, tokens: Ints, ignored_bits: int = 0) -> Mask:
 
 
 def _has_only(ledger: Ledger, token: int) -> Mask:
-    """Whether that is all that each input's revision knows of it, its companions aside."""
+    """Whether each input's revision has this change token and no other. The bits of its companions are ignored."""
     entries = ledger.entries
     is_it = entries.change_token >> COMPANION_BITS == token >> COMPANION_BITS
     return mask_of(entries.place[is_it], len(ledger.plan)) & ~mask_of(entries.place[~is_it], len(ledger.plan))
@@ -147,10 +147,10 @@ def _built_alike(ledger: Ledger, inputs: Stamped, node: Reviser, provenance: Seq
 
 
 def _accepted_as_copies(
-    ledger: Ledger, inputs: Stamped, own: Mask, among: Mask, no_copies: Mask, node: Reviser
+    ledger: Ledger, inputs: Stamped, own: Mask, had_token: Mask, no_copies: Mask, node: Reviser
 ) -> Mask:
     """Where most files have new times and their old sizes, the data was probably copied. A flag must say what to do."""
-    files = among & (ledger.inputs.revision != ABSENT) & (inputs.change_tokens >> COMPANION_BITS != 0)
+    files = had_token & (ledger.inputs.revision != ABSENT) & (inputs.change_tokens >> COMPANION_BITS != 0)
     retimed: Mask = files & ~ledger.inputs.stale & ~_has_token(ledger, inputs.change_tokens, COMPANION_BITS)
     retimed &= ~no_copies
     most_are_retimed = 2 * retimed.sum() > files.sum() and 2 * (retimed & own).sum() > (files & own).sum()

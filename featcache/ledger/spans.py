@@ -13,9 +13,9 @@ Mask = NDArray[np.bool_]
 _END = 1 << 62
 
 
-def joined(parts: Sequence[ArrayLike], width: int | None = None) -> Ints:
+def joined(parts: Sequence[ArrayLike]) -> Ints:
     """`np.concatenate` for a list that may be empty."""
-    return np.concatenate([np.zeros((0,) if width is None else (0, width), np.int64), *parts])
+    return np.concatenate([np.zeros(0, np.int64), *parts])
 
 
 def offsets(lengths: Ints | Sequence[int]) -> Ints:
@@ -36,13 +36,13 @@ def unrolled(starts: Ints, lengths: Ints) -> Ints:
 
 
 def distinct(values: NDArray[Any]) -> NDArray[Any]:
-    """As `np.unique`, which imports `numpy.ma` first, and takes longer for that than a short build for its ledger."""
+    """As `np.unique`, without its import of `numpy.ma`, which takes longer than a short build's whole ledger."""
     in_order = np.sort(values)
     return np.concatenate([in_order[:1], in_order[1:][in_order[1:] != in_order[:-1]]])
 
 
 def among(values: NDArray[Any], others: ArrayLike) -> Mask:
-    """As `np.isin`, which calls `np.unique`."""
+    """As `np.isin`, without its call of `np.unique`."""
     in_order = np.sort(others)
     if not (len(in_order) and len(values)):
         return np.zeros(len(values), bool)
@@ -118,6 +118,10 @@ class Spans(NamedTuple):
         part = np.maximum(0, points - joined([self.starts, [_END]])[whole])
         counts: Ints = offsets(self.ends - self.starts)[whole] + part
         return counts
+
+    def counts_between(self, bounds: Ints) -> Ints:
+        """How many of the set's integers lie from each bound to the next. With a ledger's line: in each input."""
+        return np.diff(self.below(bounds))
 
     def points_at(self, ranks: Ints) -> Ints:
         """The reverse of `below`: the set's integers that have so many of the others before them."""

@@ -114,7 +114,7 @@ def test_a_changed_setting_is_refused_with_both_sides_and_rebuild_computes_one_f
 
 def test_keep_lets_old_results_stand_until_a_rebuild(built):
     built.write(LINES.replace("word.upper()", "word.title()"))
-    assert "feature 'loud', code" in built.again(status=1).stderr
+    assert "feature 'loud': its code has changed" in built.again(status=1).stderr
     on_two_nodes(built, "--keep")
     built.again()
     assert built.contents() == expected(WORDS) and not built.calls()

@@ -24,7 +24,7 @@ def logs(*shapes):
 
 def test_failed_inputs_are_held_against_inputs(tmp_path):
     inputs = logs(*[(200, 0), (200, -1)] * 2)
-    with pytest.raises(fc.BuildError, match=r"2 failures \(2 of 4 inputs\), beside 400 samples"):
+    with pytest.raises(fc.BuildError, match=r"(?s)2 failures \(2 of 4 inputs\):.*\(400 samples\) is kept"):
         fc.build(Logs(), tmp_path, inputs=inputs, workers=1, max_failures="1%")
     with pytest.raises(fc.BuildError, match="2 of 4 inputs"):
         fc.index(tmp_path, max_failures="49%")
@@ -53,4 +53,4 @@ def test_when_everything_failed_no_allowance_is_suggested(tmp_path, shapes):
     with pytest.raises(fc.BuildError, match="Fix the job or its inputs") as caught:
         fc.build(Logs(), tmp_path, inputs=logs(*shapes), workers=1)
     # An early stop cannot know that the rest would fail too, so it names the flag with a condition.
-    assert "max-failures" not in str(caught.value).partition("If only the first are bad")[0]
+    assert "max-failures" not in str(caught.value).partition("If only these inputs are bad")[0]

@@ -36,6 +36,7 @@ _IN_OUR_WORDS = {
     r"^Elastic node: .*": "",
     r" ?`featcache check`[^.]*\.": "",
     r", or pass --max-failures \d+ to go on without them": "",
+    r" If only these inputs are bad[^.]*\.": "",
     r"(pass|with) --redo LABEL": r"\1 rebuild=True",
     r"--(rebuild|keep)\b": r"\1=True",
     r"another --out": "another path",
@@ -105,7 +106,7 @@ def cached_dataset(item: Sample) -> Sample:
 
 
 def _in_our_words(message: str) -> str:
-    """A script has no flags to pass, and no job."""
+    """A build's message as it applies to `fc.cache`, whose caller has a dataset and keywords, not a job and flags."""
     for pattern, words in _IN_OUR_WORDS.items():
         message = re.sub(pattern, words, message)
     return message
@@ -124,7 +125,7 @@ class _CachedRows(DatasetRows):
         super().__init__(original, None)
         self._is_pinned = is_pinned
         self._is_decided = is_decided  # what to do about a change
-        with users_code("The dataset failed while it was looked at."):
+        with users_code("The dataset raised an error while featcache inspected it."):
             self.dataset = Items(self._maker or original, length_of(original))
             if self._maker:
                 self._maker.order = self.order
@@ -148,8 +149,8 @@ class _CachedRows(DatasetRows):
     def advised(self, message: str) -> str:
         if self._maker and message.startswith("Cannot send the dataset"):
             return (
-                f"{message.partition('. Give')[0].replace('dataset', 'function', 1)}. Let it use plain values, "
-                "and not `self` or the dataset itself, as in functools.partial(MyDataset, self.root)."
+                f"{message.partition('. Give')[0].replace('dataset', 'function', 1)}. Give one that holds only "
+                "plain values, such as functools.partial(MyDataset, self.root), and not `self` or the dataset itself."
             )
         return message + _SEED_IT if re.search("Another node|different plans|node and another", message) else message
 

@@ -21,7 +21,7 @@ from featcache.pool.processes import Pool
 
 def source_of(given: RowInputs, options: Options, scratch: str) -> tuple[RowSource, BehindRows]:
     assert isinstance(given, GivenRows)
-    with users_code("The dataset failed while it was looked at."):
+    with users_code("The dataset raised an error while featcache inspected it."):
         source = given.source(options.storage_options)
         return source, source.behind(str(options.out or scratch))
 

@@ -131,12 +131,15 @@ def _subclasses() -> Iterator[type]:
 
 
 def _class_named(module: str, name: str) -> type:
-    """Nothing is imported, since the name is a cache's word."""
+    """Nothing is imported: the name comes from a cache, which must not be able to run code."""
     found = getattr(sys.modules.get(module), name, None)
     if not isinstance(found, type):  # it is defined inside a function or a class
         own = [cls for cls in _subclasses() if cls.__qualname__ == name and cls.__module__ == module]
         if not own:
-            raise UnknownClass(f"The cache's items hold a {module}.{name}, which this program does not define.")
+            raise UnknownClass(
+                f"The cache's items hold a {module}.{name}, which this program does not define. Import that class "
+                "before calling fc.cache. If it was renamed or moved, cache the dataset at another path."
+            )
         found = own[-1]
     return found
 
@@ -194,7 +197,7 @@ def _make_dict(parts: dict[object, object], forms: list[tuple[object, Form]]) ->
 
 
 def _make_object(parts: object, cls: type, form: Form) -> object:
-    """Its constructor has run once already."""
+    """Without calling the constructor, which ran when the item was first made."""
     made: object = object.__new__(cls)
     for name, part in _put_together(parts, form).items():
         object.__setattr__(made, name, part)

@@ -10,7 +10,7 @@ import numpy as np
 
 from featcache.builder.by_rows.item_form import features_of
 from featcache.builder.change.compare import Leeway, compare
-from featcache.builder.change.probe import decoded
+from featcache.builder.change.probe import FIRST_CALLS, decoded
 from featcache.errors import Error
 from featcache.format.chunks.values import flatten
 from featcache.format.tags import FORM, VARIES
@@ -19,8 +19,7 @@ from featcache.job.api import Sample
 from featcache.job.blocks import MapStyleDataset, Tags
 from featcache.job.describe.datasets import order_of
 
-_READ_TWICE = 6  # items. With one flip of a coin each, a generator that is not seen goes unnoticed once in 64 times.
-_PROBED = 4
+_READ_TWICE = 6  # items. A random flip, drawn from a generator that we cannot see, then goes unnoticed 1 time in 64.
 _TOLERANCE = 1e-4  # of an array's largest magnitude
 
 
@@ -67,7 +66,7 @@ class Items:
         self._dataset = dataset
         self._length = length
         spread = {(2 * step + 1) * length // (2 * _READ_TWICE) for step in range(_READ_TWICE)}
-        probed = set(np.linspace(0, length - 1, _PROBED).round().tolist())  # a probe would read those twice too
+        probed = set(np.linspace(0, length - 1, FIRST_CALLS).round().tolist())  # a probe would read those twice too
         self._read_twice = spread - probed or spread
 
     def __len__(self) -> int:

@@ -50,7 +50,7 @@ def doubts(
 ) -> dict[str, list[Difference]]:
     """For each maker, the differences that no probe can clear: in data, or where a probe has told nothing.
 
-    With `is_strict`, all in values that a person has typed.
+    With `is_strict`, every difference in a value that a person has typed counts too.
     """
     kept = history.groups([Result.KEPT] if honours_keep else [])
     untested = {name for _, verdict in history.verdicts if verdict.result is Result.UNKNOWN for name in verdict.names}

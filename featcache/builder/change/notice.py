@@ -9,16 +9,16 @@ from dataclasses import replace
 import numpy as np
 
 from featcache.builder.change.judge import open_questions
-from featcache.builder.change.review import Review, answer, ask, keep
+from featcache.builder.change.review import Review, answer, ask, keep, show_change
 from featcache.builder.node import Node
 from featcache.builder.planning import Earlier, Outlook, look_up, served_features
 from featcache.builder.present import Present
-from featcache.builder.selection import list_inputs
+from featcache.builder.selection import listed_differently
 from featcache.errors import BuildError
 from featcache.format import layout
 from featcache.format.document import digest
 from featcache.format.fingerprint import differences, show_differences
-from featcache.format.plan import UNLISTED, Identity, Plan
+from featcache.format.plan import Identity, Plan
 from featcache.format.provenance import ProducerRun, Provenance
 from featcache.format.receipt import UNKNOWN
 from featcache.job.identity import REDO, SEED, SOURCE, Settled, as_release_1
@@ -26,6 +26,7 @@ from featcache.ledger.heartbeat import is_live
 from featcache.ledger.history import history_of, show_nodes
 from featcache.ledger.ledger import Ledger
 from featcache.ledger.receipts.focus import runs_of, sample_of
+from featcache.ledger.report import MAKE_NODES_ALIKE
 from featcache.ledger.revisions import view_of
 from featcache.progress import say
 from featcache.units import show_some
@@ -87,7 +88,7 @@ def notice_changes(node: Node, outlook: Outlook, earlier: Earlier, settled: Sett
 
 
 def _with_listings_checked(node: Node, outlook: Outlook) -> Outlook:
-    """Under a version, release 1 missed an edit to `samples`. So a node lists its share once, to see."""
+    """Release 1 missed an edit to `samples` where the job had a version. So each node lists its share again, once."""
     present, ledger = outlook.present, outlook.ledger
     places = np.flatnonzero(outlook.share.own & ledger.done & (ledger.inputs.pairing == UNKNOWN))
     has_versions = any(producer.code != SOURCE for producer in ledger.plan.producers)
@@ -95,9 +96,7 @@ def _with_listings_checked(node: Node, outlook: Outlook) -> Outlook:
     is_costly = outlook.inputs.remote.any() and not node.options.rebuild
     if not (len(places) and present.listing and len(present.contexts) > 1 and has_versions) or has_run or is_costly:
         return outlook
-    digests: dict[int, int] = {}
-    list_inputs(node, outlook.inputs, places, lambda found: digests.update(getattr(found, "digests", {})))
-    if all(found in (ledger.inputs.listing[place], UNLISTED) for place, found in digests.items()):
+    if not listed_differently(node, outlook, places):
         return outlook
     return _looked_up_again(node, outlook, replace(present, contexts=[present.context]), outlook.plan)
 
@@ -111,15 +110,14 @@ def _review(
 ) -> None:
     has_work = bool(outlook.left.any())
     for review in reviews:
-        runs = [run for some in review.history.runs.values() for run in some]
-        is_planned = review.identity.id in planned or any(run.plan > earlier.number for run in runs)
-        review.rebuilds = node.options.rebuild or not is_planned  # results from further back are only an offer
+        is_planned = review.identity.id in planned or any(run.plan > earlier.number for run in review.history.all_runs)
+        review.rebuilds = node.options.rebuild or not is_planned  # an older plan's results are used only if they stand
         review.is_strict = node.options.rebuild and node.stages.dataset is not None  # fc.cache has no --redo
         is_unconfirmed = review.identity.id in unconfirmed
         ask(review, probes_unrecorded=has_work or review.rebuilds or is_unconfirmed)
         _reject_running_code(node, review)
         if is_unconfirmed and not review.reach.may_probe:
-            review.reject("code: it is not the same as an earlier release found it", [], is_code=True)
+            review.reject("its code has changed since an earlier release built it", [], is_code=True)
         if node.options.keep and is_planned:
             keep(review)
         _reject_doubts(node, review)
@@ -135,7 +133,7 @@ def _reject_running_code(node: Node, review: Review) -> None:
         code = [found for found in differences(fingerprint, review.mine) if found.kind is None]
         is_open = code and name not in history.makers and not review.outdated
         if is_open and any(_is_live(node, run) for run in reversed(history.runs[name])):
-            review.reject(f"code: {show_differences(code)}, in a build that is running", [name], is_code=True)
+            review.reject(f"{show_change(code)}, compared with a build that is still running", [name], is_code=True)
 
 
 def _is_live(node: Node, run: Provenance) -> bool:
@@ -168,14 +166,18 @@ def _reject_doubts(node: Node, review: Review) -> None:
     is_newcomer = review.mine.digest not in review.history.runs and _is_served(node, review.identity)
     for maker, found in doubts.items():
         if is_newcomer or not any(_is_sibling(node, run) for run in review.history.runs[maker]):
-            review.reject(show_differences(found), [maker])
+            review.reject(show_change(found), [maker])
+
+
+def _reasons(outdated: Sequence[Review]) -> str:
+    return "".join(f"\n  {review.identity.label}: {review.outdated}" for review in outdated)
 
 
 def _refuse_unless_rebuilding(node: Node, outdated: Sequence[Review]) -> None:
     url = node.store.url if node.store else ""
     if refused := [review for review in outdated if not review.rebuilds]:
-        lines = "".join(f"\n  {review.identity.label}, {review.outdated}" for review in refused)
-        flags = "Pass --rebuild to compute what differs again, --keep if the old results still stand, or another --out."
+        lines = _reasons(refused)
+        flags = "Pass --rebuild to compute these again, --keep if the stored results are still right, or another --out."
         if any(review.is_code for review in refused):
             hint = "`featcache check`, with the arguments of this build, shows whether the values differ."
             raise BuildError(
@@ -183,15 +185,15 @@ def _refuse_unless_rebuilding(node: Node, outdated: Sequence[Review]) -> None:
             )
         raise BuildError(f"{url} holds a different job, and is stale:{lines}\n{flags} Nothing was changed.")
     for review in outdated:
-        runs = [run for some in review.history.runs.values() for run in some]
+        runs = review.history.all_runs
         others = [run for maker in review.against for run in review.history.runs.get(maker, ()) if run.rebuilds]
         # An elastic build goes on when some of its nodes are gone.
         some_or_all = any if node.placement.is_elastic else all
         if others and some_or_all(_is_sibling(node, run) for run in runs) and not _is_served(node, review.identity):
             raise BuildError(
-                f"{show_nodes(others).capitalize()} has begun to rebuild {url}, and this node "
-                f"disagrees with it: {review.identity.label}, {review.outdated}. Make the nodes alike. If it is this "
-                "node that is right, start again on all of them with --redo LABEL. Nothing was changed."
+                f"{show_nodes(others).capitalize()} has begun to rebuild {url}, and this node would compute other "
+                f"results:{_reasons([review])}\nGive all nodes the same code, data and libraries. If this node is the "
+                "right one, start all nodes again with --redo LABEL. Nothing was changed."
             )
 
 
@@ -248,9 +250,9 @@ def _tell(review: Review) -> None:
     review.rebuilds = False
     if found := list({d.name: d for some in review.doubts.values() for d in some}.values()):
         say(
-            f"Warning: since some samples of {review.identity.label} were computed, {show_differences(found)}. "
-            "They may be stale, as a probe can miss a change that touches few samples. Pass --rebuild to compute "
-            "them again, or --keep if they are still right."
+            f"Warning: some samples of {review.identity.label} may be stale, because they were computed before a "
+            f"change ({show_differences(found)}). Testing a few samples cannot prove that the rest are right. Pass "
+            "--rebuild to compute them again, or --keep if they are still right."
         )
 
 
@@ -296,10 +298,9 @@ def _compare(node: Node, outlook: Outlook, provenance: Provenance, reviews: list
         for note in dict.fromkeys(review.notes):
             say(note)
     if outdated := [review for review in reviews if review.outdated]:
-        lines = "".join(f"\n  {review.identity.label}, {review.outdated}" for review in outdated)
         raise BuildError(
-            f"This node and another do not compute the same, so {node.store.url} cannot be indexed:{lines}\n"
-            "Make the nodes alike, and build again with --rebuild; or with --keep, if both are right."
+            f"This node and another do not compute the same results, so {node.store.url} cannot be indexed:"
+            f"{_reasons(outdated)}\n{MAKE_NODES_ALIKE}"
         )
 
 
@@ -328,4 +329,4 @@ def note_outputs(node: Node, present: Present, provenance: Provenance) -> None:
     if outputs:
         replace(provenance, outputs=outputs, producers=[]).write(node.store)
     if watched := [name for name in outputs if any(name in mine.values for mine in present.fingerprints)]:
-        say(f"Taking {show_some(watched)} for the job's own output, as it grew during the build: it is not watched.")
+        say(f"Changes to {show_some(watched)} are ignored from now on: it grew during the build, as a log does.")

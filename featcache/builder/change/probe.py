@@ -105,7 +105,7 @@ class _Runner:
         self._expected = expected
         self._conditions = conditions
         self._maker = WorkMaker(node, outlook.inputs)
-        self._problem = "the worker ended, or took too long"
+        self._problem = "the worker died, or took too long"
 
     def _work(self, trial: Trial, *, singly: bool) -> Work:
         work = self._maker.whole(trial.place)._replace(singly=singly)

@@ -22,8 +22,6 @@ from featcache.units import show_count, show_some
 if TYPE_CHECKING:
     from featcache.builder.change.probe import Comparison, Conditions
 
-_OLDER = "an earlier release, which noted too little of the job, built it"
-
 
 @dataclass
 class Review:
@@ -35,7 +33,7 @@ class Review:
     mine: Fingerprint
     history: ProducerHistory
     rebuilds: bool = False  # whether what is in doubt is to be computed again, whatever `--keep` once said
-    is_strict: bool = False  # whether a rebuild then takes no probe's word for any typed value
+    is_strict: bool = False  # whether any changed typed value then causes a rebuild, whatever a probe finds
     questions: list[Question] = field(default_factory=list)  # for a probe
     verdicts: list[Verdict] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -58,15 +56,25 @@ class Review:
         return doubts(history, self.mine, honours_keep=not self.rebuilds, is_strict=self.rebuilds and self.is_strict)
 
 
+def show_change(found: Sequence[Difference]) -> str:
+    """Why stored samples are in question, as a clause. There are no differences where no fingerprint was recorded."""
+    if not found:
+        return "an earlier release built the cache, and recorded too little about the job"
+    if all(difference.kind is None for difference in found):
+        has_names = any(difference.name for difference in found)
+        return "its code has changed" + (f" ({show_differences(found)})" if has_names else "")
+    return f"the stored samples were computed under other circumstances ({show_differences(found)})"
+
+
 def ask(review: Review, *, probes_unrecorded: bool) -> None:
     """Settle all that needs no probe."""
     history = review.history
     for one, other, reason in history.conflicts():
         nodes = f"{history.whose(one)} and {history.whose(other)}"
-        review.reject(f"{nodes} computed it differently, for they differ in {reason}", [one, other])
+        review.reject(f"{nodes} computed it differently, because they differ in {reason}", [one, other])
     for question in open_questions(history, review.mine, honours_keep=not review.rebuilds):
         if question.code:
-            review.reject(f"code: {show_differences(question.code)}", question.makers, is_code=True)
+            review.reject(show_change(question.code), question.makers, is_code=True)
         elif question.differences:
             review.questions.append(question)
         else:
@@ -74,7 +82,7 @@ def ask(review: Review, *, probes_unrecorded: bool) -> None:
             changed = differences(history.fingerprints[question.reference], review.mine, history.outputs)
             if changed:
                 names = show_some([difference.name for difference in changed])
-                review.notes.append(f"Ignoring what changes at every run and has made no difference: {names}.")
+                review.notes.append(f"Ignoring values that change at every run and have made no difference: {names}.")
     if UNRECORDED not in history.makers:
         return
     was_kept = any(verdict.against == UNRECORDED and verdict.result is Result.KEPT for _, verdict in history.verdicts)
@@ -85,8 +93,8 @@ def ask(review: Review, *, probes_unrecorded: bool) -> None:
         review.verdicts.append(Verdict(UNRECORDED, Result.ADOPTED, []))
         if is_users:
             review.notes.append(
-                f"An earlier release built {review.identity.label}, and noted less of what it reaches. Changes are "
-                "noticed from now on; `featcache check` shows whether any came before."
+                f"An earlier release built {review.identity.label}, and recorded less about the code and values "
+                "that it uses. Changes are noticed from now on. `featcache check` shows whether there were any before."
             )
 
 
@@ -98,15 +106,15 @@ def keep(review: Review) -> None:
         names = list(dict.fromkeys(difference.name for difference in found))
         makers = [maker for maker in review.history.makers if maker != review.mine.digest]
         review.verdicts += [Verdict(maker, Result.KEPT, names) for maker in makers]
-        reason = review.outdated or show_differences(list(dict.fromkeys(found))) or _OLDER
-        review.notes.append(f"--keep: the stored results of {review.identity.label} stand ({reason}).")
+        reason = review.outdated or show_change(found)
+        review.notes.append(f"--keep: keeping the results of {review.identity.label}, although {reason}.")
     review.outdated = ""
     review.questions = []
 
 
 def _subject(questions: Sequence[Question]) -> str:
     found = {difference.name: difference for question in questions for difference in question.differences}
-    return show_differences(list(found.values())) or _OLDER
+    return show_change(list(found.values()))
 
 
 def answer(node: Node, outlook: Outlook, reviews: Collection[Review]) -> None:
@@ -121,15 +129,18 @@ def answer(node: Node, outlook: Outlook, reviews: Collection[Review]) -> None:
         review.verdicts += [Verdict(q.reference, Result.UNKNOWN, q.names) for q in review.questions]
         reason = "has a version" if review.mine.is_pinned else "has probe = False"
         review.notes.append(
-            f"Warning: {_subject(review.questions)}. As {review.identity.label} {reason}, nothing is computed to see "
-            "whether that matters. `featcache check` does so on request."
+            f"Warning: {_subject(review.questions)}. Whether that matters was not tested, because "
+            f"{review.identity.label} {reason}. `featcache check`, with the arguments of this build, tests it."
         )
     if not asked:
         return
     from featcache.builder.change.probe import FIRST_CALLS, probe  # most builds need none
     from featcache.builder.change.trials import Stock
 
-    say(f"Probing, since {_subject([q for _, q in asked])}: the job is called up to {2 * FIRST_CALLS} times.")
+    say(
+        f"Probing, since {_subject([q for _, q in asked])}. To see whether that matters, a few samples are computed "
+        f"again, in up to {2 * FIRST_CALLS} calls of the job."
+    )
     stocks = [
         Stock(review.number, sorted(number for maker in question.makers for number in review.history.makers[maker]))
         for review, question in asked
@@ -179,17 +190,23 @@ def _conclude(review: Review, question: Question, comparison: Comparison) -> Non
         differs = verdict._replace(result=Result.DIFFERS, differing=sorted(comparison.stale))
         review.verdicts += [differs._replace(against=maker) for maker in makers]
         fields = show_fields(comparison.stale, comparison)
-        review.reject(f"{subject}. Computed again, {counted} differ in: {fields}", question.makers)
+        reason = f"{subject}. A probe computed {counted} again, and the results differ in: {fields}"
+        review.reject(reason, question.makers)
         return
     unknown = comparison.random | comparison.unsure | comparison.stale
     if not (unknown or comparison.problem):
         review.verdicts.append(verdict)
         is_typed = any(difference.kind is Kind.SCALAR for difference in question.differences)
-        hint = " If it could touch only others, as a limit on length may, pass --redo LABEL." if is_typed else ""
-        review.notes.append(f"No difference on {counted} of {label}, though {subject}.{hint}")
+        note = f"No difference on {counted} of {label}, though {subject}."
+        if is_typed:
+            note += " If the change could affect only untested samples, as a limit on length can, pass --redo LABEL."
+        review.notes.append(note)
         return
     review.verdicts.append(verdict._replace(result=Result.UNKNOWN))
     reason = f"the probe failed ({comparison.problem})"
     if unknown:
         reason = f"{show_some(sorted({show_field(name) for name in unknown}))} may differ each time it is computed"
-    review.notes.append(f"Warning: {subject}. Whether that matters to {label} is not known: {reason}.")
+    review.notes.append(
+        f"Warning: {subject}. Whether that matters to {label} is not known, because {reason}. The stored samples "
+        "are kept. To compute them again, pass --redo LABEL."
+    )

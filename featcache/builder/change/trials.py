@@ -43,7 +43,7 @@ class Expected(NamedTuple):
 
 
 def _spread(total: int, count: int) -> Ints:
-    """The first and the last among them, where an input that was put in or taken out shows."""
+    """Up to `count` places out of `total`, evenly spaced. An added or removed input shows at the ends."""
     return np.unique(np.linspace(total - 1, 0, min(count, total)).round().astype(np.int64))
 
 
@@ -67,7 +67,7 @@ class Holdings:
         self._by_sample = by_sample
         self._pieces = ledger.pieces[stock.producer]
         own = self._pieces.at(np.isin(self._pieces.receipts, stock.receipts))
-        self._computed = Spans.of(own.starts, own.ends) & ledger.wanted
+        self._computed = own.spans & ledger.wanted
         skips = ledger.skips.at(np.isin(ledger.skips.receipt, stock.receipts))
         self._skipped = skips.at(skips.producer == stock.producer).points & ledger.wanted
         entries = ledger.entries.at(np.isin(ledger.entries.receipt, stock.receipts))
@@ -88,7 +88,7 @@ class Holdings:
         return list(map(Trial, places.tolist(), (points - line[places]).tolist()))
 
     def _largest(self, places: Ints) -> Ints:
-        """None where all are alike. An item has no size, but its name is all of it."""
+        """The largest of these inputs, or nothing where all are alike. An item's size is the length of its name."""
         plan = self._ledger.plan
         sizes = (plan.sizes if plan.sizes.any() else plan.texts["lengths"])[places]
         return places[[sizes.argmax()]] if len(places) and sizes.max() > 1.5 * np.median(sizes) else places[:0]

@@ -6,11 +6,10 @@ import numpy as np
 
 from featcache.builder.node import Node
 from featcache.builder.planning import Outlook
-from featcache.builder.selection import list_inputs
+from featcache.builder.selection import listed_differently
 from featcache.errors import BuildError
-from featcache.format.plan import UNLISTED, newest_digests
+from featcache.format.plan import newest_digests
 from featcache.storage import Store
-from featcache.worker.protocol import Listings, Returned
 
 _SOME = 16  # inputs
 
@@ -18,8 +17,8 @@ _SOME = 16  # inputs
 def refuse_another_plan(outlook: Outlook, store: Store) -> None:
     if newest_digests(store) - {outlook.plan.digest}:
         raise BuildError(
-            f"Another node builds {store.url} with other inputs, files of other sizes, another job or other settings, "
-            "so this one stops. Give all nodes the same command and data, and run it again; finished work is kept."
+            f"Another node is building {store.url} with a different job, settings, inputs or file sizes, so this node "
+            "stops. Give all nodes the same command and data, and run it again. Finished work is kept."
         )
 
 
@@ -35,16 +34,9 @@ def refuse_other_listings(node: Node, outlook: Outlook, *, in_full: bool) -> Non
     places = np.flatnonzero(ledger.tried & ledger.inputs.closed & ~ledger.with_contexts(own).tried)
     if len(places) > _SOME and (outlook.inputs.remote.any() or not in_full):
         places = places[np.linspace(0, len(places) - 1, _SOME).astype(np.int64)]
-    differing: list[int] = []
-
-    def compare(found: Returned) -> None:
-        assert isinstance(found, Listings)
-        stored = ledger.inputs.listing
-        differing.extend(place for place, digest in found.digests.items() if digest not in (stored[place], UNLISTED))
-
-    list_inputs(node, outlook.inputs, places, compare)
-    if differing:
+    if differing := listed_differently(node, outlook, places):
         raise BuildError(
-            f"This node and another list different samples or tags for {outlook.plan.show(np.sort(differing))}: their "
-            "compare=False settings, or the values that `samples` uses, differ. Make the nodes alike, and build again."
+            f"This node and another list different samples or tags for {outlook.plan.show(np.array(differing))}. They "
+            "differ in a compare=False setting, or in a value that `samples` uses. Give all nodes the same settings "
+            "and values, and build again."
         )

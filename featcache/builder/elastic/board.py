@@ -172,7 +172,7 @@ class Board:
             self._write_beat(self._beat._replace(state=State.LEFT, starved=0))
 
     def end(self, *, tells: bool) -> None:
-        """The build is over. The node that `tells` so leaves one file, and clears away those of nodes that are gone."""
+        """The build is over. With `tells`, leave a file that says so, and remove the files of nodes that are gone."""
         with self._closing():
             if tells:
                 self._write([f"{self._run}.ended"])

@@ -64,7 +64,8 @@ class Commons:
     def take_over(self, own: Spans, position: float) -> Spans:
         """Read for lapsed claims until something is free, beginning at this node's `position` among them.
 
-        Returns what to claim so that no other node need read the same: all of them but the longest free stretch.
+        Returns what to claim, so that no other node need read the same receipts: the claims of the nodes that are
+        gone, except their longest free stretch.
         """
         taken = own | self.held
         unread = {run: spans & ~taken for run, spans in sorted(self._unread().items())}

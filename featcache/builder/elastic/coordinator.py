@@ -195,7 +195,7 @@ class Coordinator:
     def _uncontested(self, wanted: Spans) -> Spans:
         """A node posts its claim and then looks, so of two that claim at once, at least one sees the other.
 
-        That one withdraws. But if its id is the lower, it first gives the other the time to.
+        That one withdraws. But if its id is the lower, it first waits a moment for the other to withdraw.
         """
         board, commons = self.board, self.commons
         own = self._claims()

@@ -16,7 +16,7 @@ from featcache.pool.crew import Member
 from featcache.pool.supervisor import Supervisor
 
 _COMMIT_SECONDS = 0.5  # to wait for a worker that may have nothing to commit, or be too stuck to
-_SECOND_OPINION = 10  # times the usual patience, where another node has found the same work slow
+_SECOND_OPINION = 10  # times the usual wait before an offer, where another node has found the same work slow
 
 
 class Need(NamedTuple):

@@ -69,13 +69,13 @@ def _goes_on(free: Spans, unclaimed: Spans, point: int) -> bool:
 
 
 def share_to_release(mine: Beat, workers: int, starved: Sequence[Beat]) -> float:
-    """Of what this node has left, so that it ends together with the nodes that have nothing."""
+    """The fraction of this node's work to give up, so that it and the nodes that have none finish together."""
     theirs = sum(beat.starved * (mine.step / beat.step if mine.step and beat.step else 1) for beat in starved)
     return theirs / (theirs + workers)
 
 
 def units_to_release(units: int, mine: Beat, workers: int, starved: Sequence[Beat]) -> int:
-    """A last odd one goes too, unless it would only take longer there."""
+    """Rounded up, unless the waiting nodes are much slower than this one."""
     exact = units * share_to_release(mine, workers, starved)
     return int(exact) if all(_is_much_slower(beat, mine) for beat in starved) else math.ceil(exact)
 
@@ -102,5 +102,5 @@ def pause(elapsed: float, nodes: int, looking_seconds: float = 0) -> float:
 
 
 def commit_seconds(elapsed: float) -> float:
-    """A killed node loses a small part of its work, however short the build."""
+    """Seconds between commits: few enough that a killed node loses a small part of its work, even in a short build."""
     return max(3, min(elapsed / 6, COMMIT_SECONDS))

@@ -79,7 +79,7 @@ def _with_the_rest_done(node: Node, remainder: Remainder, store: Store, heart: H
     places = np.flatnonzero(~remainder.outlook.ledger.tried)
     if not len(places):
         return remainder
-    say(f"The nodes left {show_count(len(places), 'input')} unfinished, so one worker of this node takes each.")
+    say(f"The nodes left {show_count(len(places), 'input')} unfinished, so this node builds the rest.")
     backlog = Backlog(places, tally_of(remainder.outlook), remainder.work)
     compute(node, remainder.outlook, backlog, store, heart, splits=False)
     return remainder.refreshed(store)

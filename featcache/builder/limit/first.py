@@ -17,7 +17,7 @@ from featcache.format.provenance import Provenance
 from featcache.ledger.front import front_of, spare_failures
 from featcache.ledger.heartbeat import Heartbeat
 from featcache.ledger.report import FailureBudget, Report, too_many_failures
-from featcache.ledger.spans import Mask, mask_of, offsets
+from featcache.ledger.spans import Mask, offsets
 from featcache.pool.supervisor import Supervisor
 from featcache.progress import Status
 from featcache.storage import Store
@@ -65,8 +65,9 @@ def _with_front_built(limit: int, spare: int, node: Node, outlook: Outlook, stor
         fruitless += counts.tried_samples <= before.tried_samples and counts.unfinished >= before.unfinished
         if fruitless == _FRUITLESS_ROUNDS or outlook.ledger.inputs.stale[left.argmax()]:
             raise BuildError(
-                f"{outlook.plan.show(np.flatnonzero(left)[:1])} stays unfinished: `samples` lists it differently each "
-                f"time, or another run is changing {store.url}. Run the build again."
+                f"The input {outlook.plan.show(np.flatnonzero(left)[:1])} could not be finished. Either `samples` "
+                f"lists it differently each time, or another run is changing {store.url}. Make `samples` repeatable "
+                "or let that run end, and build again."
             )
 
 
@@ -75,20 +76,20 @@ def _run_round(
 ) -> None:
     ledger = outlook.ledger
     leftovers = Leftovers(node, outlook)
-    skipped = np.diff(ledger.skipped.below(ledger.line))
-    has_failed = mask_of(ledger.failed.place[ledger.failed.of_input], len(left))
+    skipped = ledger.skipped.counts_between(ledger.line)
+    has_failed = ledger.failed.inputs(len(left))
 
     def describe(place: int, quota: int) -> Work:
         work = leftovers.of(place)
         if not has_failed[place]:
             return work._replace(quota=quota + skipped.item(place))  # a worker cannot tell those from stored ones
-        # An input's failure stands until its end is reached, or it begins again. Whichever wastes less.
+        # An input's failure is cleared only by reaching its end or by beginning it again. Do whichever wastes less.
         if node.stages.lists_cheaply and work.checkpoint.listed > limit:
             return work._replace(quota=NO_QUOTA)
         return work.restarted()._replace(quota=quota)
 
     places = np.flatnonzero(left)
-    lacking = limit - offsets(np.diff(ledger.built.below(ledger.line)) * ~left)[places]
+    lacking = limit - offsets(ledger.built.counts_between(ledger.line) * ~left)[places]
     source = LeadingInputs(places, lacking, spare, tally_of(outlook), describe)
     wanted = max(1, limit - front_of(ledger, limit).samples)
 

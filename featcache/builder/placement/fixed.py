@@ -78,7 +78,7 @@ def _disagreement(given: Launch, launch: Launch) -> UsageError:
     return UsageError(
         f"{given.name} say node {given.rank} of {given.size}, but {launch.name} makes this process {launch.rank} of "
         f"{launch.size}, on node {launch.node} of {launch.nodes}. Unset NODE_RANK and NUM_NODES to follow "
-        f"{launch.name}, or pass --node-rank and --num-nodes, which are final."
+        f"{launch.name}, or pass --node-rank and --num-nodes, which override all variables."
     )
 
 
@@ -169,8 +169,8 @@ def _array(env: Mapping[str, str], count: int | None, count_name: str) -> Launch
         return Launch("Slurm array", ids.index(task), len(ids), ids.index(task), len(ids))
     if count is None:
         raise UsageError(
-            f"This is task {task} of a Slurm array that is no whole, evenly spaced range, so the number of shares is "
-            f"unknown. Submit --array=0-N; or set NUM_NODES, and each task's id is its rank; {_ALONE}."
+            f"This is task {task} of a Slurm array whose ids are not a complete, evenly spaced range, so the number of "
+            f"nodes is unknown. Submit --array=0-N, or set NUM_NODES to make each task's id its rank, {_ALONE}."
         )
     check_range(task, "SLURM_ARRAY_TASK_ID", count, count_name)
     return Launch(f"Slurm array id/{count_name}", task, count, task, count)

@@ -40,7 +40,7 @@ def _training_step(env: Mapping[str, str]) -> Launch | None:
 
 
 def _is_interactive(env: Mapping[str, str]) -> bool:
-    """Whether the task is a shell or an interpreter that was given no script, which ends at once with no terminal."""
+    """Whether the task is a shell or an interpreter with no script. Its siblings have no terminal, so they end."""
     try:
         task = psutil.Process(int(env["SLURM_TASK_PID"]))
         return bool(task.terminal()) and all(word.startswith("-") for word in task.cmdline()[1:])

@@ -53,7 +53,7 @@ def footer_of(store: Store, ledger: Ledger, unfinished: int) -> Footer:
 
 
 def _numbering(plan: Plan) -> str:
-    """A file or a block of rows may be named by a number, as the items of a range are. Only those have no size."""
+    """Files and blocks of rows may have numbers for names, as a range's items do. Unlike those, they have a size."""
     looks_counted = len(plan) and plan.sizes[0] and plan.name(0).isdecimal()
     return plan.numbering or (UNNUMBERED if looks_counted else "")
 

@@ -134,7 +134,7 @@ def _repeated(file: IO[bytes], count: int) -> Ints:
 
 
 def _refuse_repeats(file: str, rows: Ints) -> None:
-    """Unless it was only the hashes that were equal."""
+    """Raises if two of these rows have the same key, and not only the same hash."""
     seen: dict[str, str] = {}
     with pq.ParquetFile(file) as written:
         for group in np.unique(rows // ROW_GROUP).tolist():
@@ -144,7 +144,7 @@ def _refuse_repeats(file: str, rows: Ints) -> None:
                     raise BuildError(
                         f"Two samples have the key {row['key']!r}: one from the input {show_text(seen[row['key']])} "
                         f"and one from {show_text(row['input'])}. A key must be unique in the cache: put the input's "
-                        "name in it, or drop one of the inputs with --prune. For rows, which are named by their "
-                        "block's first, take the keys from another column or remove the repeats."
+                        "name in it, or leave one of the inputs out and pass --prune. With fc.rows, an input is a "
+                        "block of rows: take the keys from another column, or remove the repeated rows."
                     )
                 seen[row["key"]] = row["input"]

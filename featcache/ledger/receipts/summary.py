@@ -31,7 +31,7 @@ _COLUMNS = {
 
 
 def write_summary(store: Store, receipts: Receipts) -> None:
-    """Unless it would spare a reader little."""
+    """Writes nothing where a summary would save readers little."""
     size = sum(column.values.nbytes for column in receipts.columns.values()) + sum(map(len, receipts.patterns))
     if (~receipts.is_summarized).sum() < WORTH_A_SUMMARY or size > min(_MOST_BYTES, _LARGE_RECEIPT * len(receipts)):
         return
@@ -40,7 +40,7 @@ def write_summary(store: Store, receipts: Receipts) -> None:
         "patterns": receipts.pattern_numbers,
         **{name: {"values": column.values, "counts": column.counts} for name, column in receipts.columns.items()},
     }
-    with suppress(StorageError):  # a full or read-only disk is for the writes that matter to report
+    with suppress(StorageError):  # if the disk is full or read-only, the writes that matter will say so
         store.write(SUMMARY, document.dump({"patterns": list(receipts.patterns)}, columns))
         receipts.is_summarized[:] = True
 

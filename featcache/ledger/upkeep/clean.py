@@ -47,8 +47,8 @@ class Litter:
             except StorageError:
                 if not data:
                     raise
-                # Nothing serves it. If this is cut short, receipts promise files that are gone: `index` would refuse
-                # to serve those, and the next `clean` ends the job.
+                # Make room by removing data that nothing serves. If this is cut short, receipts promise files that are
+                # gone: `index` would refuse to serve those, and the next `clean` removes the receipts.
                 store.remove(data)
                 data = []
                 successor.write(store)

@@ -90,10 +90,11 @@ class Overview:
 
     def _built_from(self) -> list[dict[str, object]]:
         """For each producer, what the runs that made its samples could reach. Only numbers and versions are stored."""
-        provenance = read_all_provenance(self._store) if self._ledger else []
+        if not self._ledger:
+            return []
+        provenance = read_all_provenance(self._store)
         found: list[dict[str, object]] = []
-        for number, producer in enumerate(self._ledger.plan.producers if self._ledger else ()):
-            assert self._ledger
+        for number, producer in enumerate(self._ledger.plan.producers):
             history = history_of(self._ledger, number, provenance)
             makers = [history.fingerprints[name] for name in history.fingerprints if name in history.makers]
             values: dict[Kind, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))

@@ -59,7 +59,8 @@ class Verification:
 
     def __init__(self, store: Store) -> None:
         layout.require_cache(store)
-        self._store, self.findings = store, Findings()
+        self._store = store
+        self.findings = Findings()
         self._receipts: dict[str, Receipt] = {}
         self._footer: Footer | None = None
         self._used: dict[Target, list[tuple[Ints, Ints]]] = defaultdict(list)
@@ -70,7 +71,8 @@ class Verification:
             self._add_build()
         elif self._footer is None and not self.findings.others:
             raise layout.unfinished_copy(store)
-        self.findings.files, self.findings.size = len(self._used), sum(target.file.size for target in self._used)
+        self.findings.files = len(self._used)
+        self.findings.size = sum(target.file.size for target in self._used)
 
     def _add_build(self) -> None:
         try:

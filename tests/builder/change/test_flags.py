@@ -79,7 +79,9 @@ def test_changed_data_that_a_probe_misses_is_warned_of_until_a_flag_settles_it(p
     build(project)
     project.calls()
     for calls in (4, 0):
-        assert "Warning: since some samples of the job were computed, TABLE changed" in build(project, env={"AT": "1"})
+        assert "may be stale, because they were computed before a change (TABLE changed)" in build(
+            project, env={"AT": "1"}
+        )
         assert count(project) == calls
     assert "since     TABLE changed" in project.run("info", "cache").stdout
     build(project, flag, env={"AT": "1"})

@@ -23,8 +23,11 @@ def helper(source, expression="helpers.scale(n)", importing="import helpers"):
 
 # For each: the project, and the words in which the refusal must name the change. Code is refused with no call.
 CODE = {
-    "the job": (job("", "n + «1|2»"), "code: job"),
-    "one of two lambdas on a line": ("A, B = (lambda x: x + 1), (lambda x: x * «2|3»)" + job("", "B(n)"), "code: B"),
+    "the job": (job("", "n + «1|2»"), "code has changed (job"),
+    "one of two lambdas on a line": (
+        "A, B = (lambda x: x + 1), (lambda x: x * «2|3»)" + job("", "B(n)"),
+        "code has changed (B",
+    ),
     "a constant": (job("SIZE = «4|8»", "n < SIZE + 100"), "SIZE: 4 → 8"),
     "a constant made of another": (job("UNIT = «2|3»\nSIZE = 10 * UNIT", "SIZE"), "SIZE: 20 → 30"),
     "a regular expression": (job("import re\nP = re.compile(r'\\«w|d»+')", "P.findall('a1')"), "P"),
@@ -258,12 +261,12 @@ PROBED = {
     "a rank": (job("RANK = int('«0|1»')", "n + 0 * RANK"), "No difference on 4 samples"),
     "a new column": (
         job("import pandas as pd\ndf = pd.DataFrame({'y': range(6)«|, 'fold': 0»})", "int(df.loc[n, 'y'])"),
-        "though df's columns changed",
+        "though the stored samples were computed under other circumstances (df's columns changed)",
     ),
     "an unused part of an object that the job is bound to": (
         job("import functools, types", "cfg.k").replace("(n):", "(n, cfg):")
         + "job = functools.partial(job, cfg=types.SimpleNamespace(k=2, lr=«0.1|0.2»))",
-        "though cfg.lr: 0.1 → 0.2",
+        "though the stored samples were computed under other circumstances (cfg.lr: 0.1 → 0.2)",
     ),
     "a clock": (job("START = time.time()", "n + 0 * START"), "START"),
     "a device, with its rounding": (
