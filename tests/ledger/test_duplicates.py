@@ -172,3 +172,14 @@ def test_clean_works_on_a_full_disk(tmp_path, has_leavings):
     find_litter(store, 0).remove(store)
     assert sorted(os.listdir(cache / "shards")) == shards and Overview(store).facts()["indexed"]
     assert not find_litter(store, 0).receipts
+
+
+def test_many_repeated_keys_are_found_in_a_large_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("featcache.ledger.merge.rows._HASHES", 512)  # 8,200 samples then stand for millions
+
+    def job(count):
+        for n in range(count):
+            yield fc.Sample(f"{'same' if count < 1000 else 'other'}-{n}", {"x": n})
+
+    with pytest.raises(fc.BuildError, match="Two samples have the key 'same-"):
+        fc.build(job, tmp_path, inputs=[250, 251, 7700], workers=0)

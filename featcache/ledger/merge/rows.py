@@ -127,7 +127,7 @@ def _repeated(file: IO[bytes], count: int) -> Ints:
         part = joined([block[block & (passes - 1) == remainder] for block in blocks()])
         part.sort()
         found.append(distinct(part[1:][part[1:] == part[:-1]])[:4])
-    twice = joined(found)
+    twice = joined(found)[:4]  # so few that a block's first 64 rows with these hashes must have one of them twice
     if not len(twice):
         return twice
     return joined([np.flatnonzero(np.isin(block, twice))[:64] + n * _HASHES for n, block in enumerate(blocks())])
