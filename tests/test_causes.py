@@ -12,4 +12,4 @@ def test_causes_with_apostrophes_are_told_apart_and_names_are_not(project):
     (project.folder / "names.txt").write_text("a\nb\nc\nd\ne\n")
     project.build("--inputs", "@names.txt", "--workers", 1, status=1)
     causes = json.loads(project.run("info", "cache", "--json").stdout)["causes"]
-    assert sorted(cause["count"] for cause in causes) == [2, 3]
+    assert sorted(count for _, count in causes) == [2, 3]

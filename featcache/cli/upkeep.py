@@ -73,7 +73,8 @@ def clean(cache: str, storage_options: dict[str, Any] | None, older_than: str, d
     else:
         litter.remove(store)
     click.echo(
-        f"{'Would remove' if dry_run else 'Removed'} {len(paths):,} files and folders, {show_size(litter.size)}."
+        f"{'Would remove' if dry_run else 'Removed'} {len(paths):,} "
+        f"{'file or folder' if len(paths) == 1 else 'files and folders'}, {show_size(litter.size)}."
     )
     if litter.spared:
         click.echo(
