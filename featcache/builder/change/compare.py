@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 SAME_DEVICE = 1e-5  # of a field's largest magnitude
 ACROSS_DEVICES = 1e-2  # and for floats of 16 bits
+_LARGEST_DOUBLE_GAP = 1e-3
 Path = tuple[object, ...]
 Samples = dict[str, Mapping[str, object]]  # features by key
 
@@ -89,7 +91,19 @@ def _gap(old: object, new: object, tolerance: float, folders: Sequence[str]) -> 
         magnitude = float(np.abs(before[np.isfinite(before)].astype(np.float64)).max(initial=0))
     if not math.isfinite(size):
         return _UNLIKE
-    return Gap(size, before.dtype.kind != "f" or size > tolerance * magnitude)
+    if before.dtype.kind != "f":
+        return Gap(size, True)
+    allowed = tolerance * magnitude
+    if _needs_doubles(before):  # 1e-5 of a map coordinate is tens of metres, and of a Unix time, hours
+        allowed = min(allowed, max(_LARGEST_DOUBLE_GAP, tolerance**2 * magnitude))
+    return Gap(size, size > allowed)
+
+
+def _needs_doubles(values: NDArray[np.float64]) -> bool:
+    """Not so for the results of float32 arithmetic that are only stored as float64."""
+    finite = values[np.isfinite(values)]
+    with np.errstate(over="ignore"):
+        return values.dtype == np.float64 and bool((finite != finite.astype(np.float32)).any())
 
 
 def _differ_by_a_path(old: str, new: str, folders: Sequence[str]) -> bool:

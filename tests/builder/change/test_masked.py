@@ -34,3 +34,8 @@ def test_after_keep_a_clock_is_excused_but_not_a_number_that_changes_with_it(pro
     build(project, "--keep", env={"START": "1700000001.5", "K": "1"})
     build(project, env={"START": "1700000002.5", "K": "1"})
     assert "K: 1 → 2" in build(project, env={"START": "1700000003.5", "K": "2"}, status=1)
+
+
+def test_a_map_coordinate_that_moves_by_a_metre(project):
+    text = "SHIFT = float('«0|1.5»')\ndef job(n):\n    return {'x': np.array([664_433.1, 3_996_021.7 + n]) + SHIFT}"
+    assert "differ in: x" in refusal(project, text)
