@@ -109,5 +109,5 @@ def without_repeats(names: list[str], values: list[Item]) -> list[int] | None:
     if len(first) < len(names):
         example = next(name for row, name in enumerate(names) if first[name] != row)
         remark = "of an earlier input" + " (fc.rows keeps equal rows)" * isinstance(values[0], Mapping)
-        left_out.note("repeat", example, remark, len(names) - len(first))
+        left_out.note("repeat", example[:200] + "…" * (len(example) > 200), remark, len(names) - len(first))
     return list(first.values())

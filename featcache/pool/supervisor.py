@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from featcache.causes import death_of
+from featcache.causes import Failure, death_of, label
 from featcache.errors import StorageError
 from featcache.pool import signals
 from featcache.pool.backlog import WorkSource
@@ -342,7 +342,7 @@ class Supervisor:
 
     def _on_failed(self, failed: Failed) -> None:
         if self.failures.add(failed):
-            name = failed.input if failed.key in (None, failed.input) else f"{failed.key} of {failed.input}"
+            name = label(Failure(*failed))
             self._notices.fault(f"Failed: {show_text(name)}: {show_text(failed.cause.line)}")
 
     def _on_exit(self, member: Member, status: int) -> None:
