@@ -39,7 +39,7 @@ def _unfinished(ledger: Ledger, own: Mask, store: Store) -> str:
     names = ledger.plan.show(places)
     if ledger.inputs.unsteady[places].any():
         return (
-            f"`samples` listed different keys or tags each time for {names}. It must list the same every time: sort "
+            f"`samples` listed different keys or tags each time for {names}. It must be repeatable: sort "
             "what it lists, and use fc.rng() for random numbers."
         )
     return f"Another run changed {store.url} during this build, and left inputs unfinished: {names}. Build again."
