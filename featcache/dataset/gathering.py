@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
 
@@ -19,6 +21,8 @@ from featcache.format.shard import Array
 Sample = dict[str, Any]
 Column = Union[list[Any], NDArray[Any], RecordColumn]  # one feature of a batch
 Empty = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
+_LARGE = 256 << 10  # bytes of an array, from which it pays to decompress in threads
+_MOST_THREADS = 4
 
 
 class ArrayFeatures(NamedTuple):
@@ -48,7 +52,9 @@ def stacking_features(schema: Schema) -> dict[str, tuple[tuple[int, ...], str]]:
 
 
 class Gathering:
-    """`fixed` is from `stacking_features`. With `scratch`, records are decoded together."""
+    """`fixed` is from `stacking_features`. With `scratch`, records and large arrays are decoded together, in `finish`,
+    whose Damage names no sample.
+    """
 
     def __init__(
         self, count: int, fixed: Mapping[str, tuple[tuple[int, ...], str]], empty: Empty, scratch: Scratch | None
@@ -60,6 +66,7 @@ class Gathering:
         self._columns: dict[str, list[Any] | NDArray[Any]] = {}
         self._filled: dict[str, int] = {}
         self._records: dict[tuple[tuple[str, ...], bool], _Records] = {}
+        self._large: list[tuple[Chunk, NDArray[np.uint8]]] = []  # each with the row that it is to fill
         if scratch is not None:
             scratch.clear()
 
@@ -75,6 +82,9 @@ class Gathering:
         is_compressed = features.array.codec.name != "none"
         if self.stacks(features):
             rows = self._bytes_of(features.names[0], places)
+            if is_compressed and self._scratch is not None and rows.shape[1] >= _LARGE and _threads() > 1:
+                self._large += [(chunk, rows[place]) for place, chunk in zip(places, chunks)]
+                return
             decode = _inflate if is_compressed else _copy
             for place, chunk in zip(places, chunks):
                 decode(chunk, rows[place])
@@ -91,6 +101,8 @@ class Gathering:
 
     def finish(self, names: Sequence[str]) -> dict[str, Column]:
         """Those of these features that every sample has."""
+        if self._large:
+            _inflate_in_threads(self._large)
         together: dict[str, Column] = {}
         for (own, tensors), records in self._records.items():
             fields = self._decode_records(own, tensors, records)
@@ -150,3 +162,24 @@ def _copy(chunk: Chunk, row: NDArray[np.uint8]) -> None:
 
 def _inflate(chunk: Chunk, row: NDArray[np.uint8]) -> None:
     decompress(chunk, len(row), row)
+
+
+def _threads() -> int:
+    """As many as torch may use, which is one in a loader's worker."""
+    torch = sys.modules.get("torch")
+    return min(int(torch.get_num_threads()), _MOST_THREADS) if torch else 1
+
+
+def _inflate_in_threads(pairs: list[tuple[Chunk, NDArray[np.uint8]]]) -> None:
+    """Blosc releases the GIL."""
+    waiting = iter(pairs)
+
+    def work() -> None:
+        for chunk, row in waiting:
+            _inflate(chunk, row)
+
+    with ThreadPoolExecutor(_MOST_THREADS) as threads:
+        helpers = [threads.submit(work) for _ in range(_threads() - 1)]
+        work()
+    for helper in helpers:
+        helper.result()

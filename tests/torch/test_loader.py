@@ -362,3 +362,20 @@ def test_large_samples_are_decoded_in_threads_and_damage_is_still_named(tmp_path
 def test_a_generator_is_not_silently_taken_for_the_seed(ds):
     with pytest.warns(UserWarning, match="Give seed="):
         loader(ds, 4, shuffle=True, generator=torch.Generator().manual_seed(1))
+
+
+def raster(number):
+    image = np.zeros((2, 200, 200), np.float32)
+    image[number % 2, number] = number + 1
+    return {"image": image}
+
+
+def test_large_arrays_that_threads_decompress_keep_their_places(tmp_path):
+    fc.build(raster, tmp_path, inputs=range(40), workers=0)
+    order, before = list(range(39, -1, -2)), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        (batch,) = loader(fc.open(tmp_path), 20, sampler=order)
+    finally:
+        torch.set_num_threads(before)
+    np.testing.assert_array_equal(batch["image"], [raster(number)["image"] for number in order])
