@@ -53,6 +53,13 @@ def _call(method: str, *args: Any) -> Any:
     return getattr(_trials, method)(*args)
 
 
+def _wait_until_idle() -> None:
+    """After its turn, a loader's workers go on filling their queues, which would slow the library that comes next."""
+    for _ in range(40):
+        if psutil.cpu_percent(0.05) * (os.cpu_count() or 1) < 30:  # of one core
+            return
+
+
 class Hosts:
     """Processes that run a method of `Trials` when asked, and sleep in between.
 
@@ -94,6 +101,7 @@ class Hosts:
         results: dict[Library, list[Any]] = {library: [] for library in order}
         for turn in range(rounds):
             for library in order[turn:] + order[:turn]:
+                _wait_until_idle()
                 results[library].append(self.call(library, *calls[library]))
         return {library: values for library, values in results.items() if library not in self.failed}
 
