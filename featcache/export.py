@@ -21,6 +21,7 @@ from zarr.storage import MemoryStore
 import featcache as fc
 from featcache.format.chunks.values import Path
 from featcache.format.schema import NUMERIC, Schema
+from featcache.format.tags import EXACT_IN_FLOAT
 from featcache.progress import say
 from featcache.storage import Store, open_store, options_for_out
 
@@ -142,7 +143,7 @@ def _tag_dtype(column: pa.ChunkedArray) -> str:
 
 def _warn_if_rounded(name: str, column: pa.ChunkedArray) -> None:
     becomes_float = pa.types.is_integer(column.type) and column.null_count
-    if becomes_float and any(abs(extreme or 0) > 2**53 for extreme in pc.min_max(column).as_py().values()):
+    if becomes_float and any(abs(extreme or 0) > EXACT_IN_FLOAT for extreme in pc.min_max(column).as_py().values()):
         say(
             f"Warning: some samples lack the tag {name!r}, so it is exported as float64, which rounds its values "
             f"beyond 2^53. For the exact values, use featcache.open(CACHE).tag({name!r})."

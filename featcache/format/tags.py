@@ -27,7 +27,7 @@ FORM = "item_form"
 VARIES = "item_varies"
 TYPES = ("bool", "int", "float", "str")  # each can hold the ones before it, but see `exact_type`
 _DTYPES = {"bool": np.bool_, "int": np.int64, "float": np.float64}
-_EXACT = 1 << 53  # up to here, a float64 holds every integer
+EXACT_IN_FLOAT = 1 << 53  # up to here, a float64 holds every integer
 
 Tag = Union[bool, int, float, str, None]
 
@@ -160,13 +160,15 @@ def exact_type(name: str, integers: Iterable[NDArray[np.int64]], floats: Iterabl
 
     Then it is `int`, where a NaN stands for a missing value and the other floats are whole. Anything else is refused.
     """
-    large = (number for some in integers for number in some[(some > _EXACT) | (some < -_EXACT)].tolist())
+    large = (
+        number for some in integers for number in some[(some > EXACT_IN_FLOAT) | (some < -EXACT_IN_FLOAT)].tolist()
+    )
     rounded = next((number for number in large if float(number) != number), None)
     if rounded is None:
         return "float"
     for some in floats:
-        # A float past `_EXACT` may be an integer that has been rounded already.
-        unfit = some[(np.abs(some) >= _EXACT) | (np.floor(some) < some)]
+        # A float past `EXACT_IN_FLOAT` may be an integer that has been rounded already.
+        unfit = some[(np.abs(some) >= EXACT_IN_FLOAT) | (np.floor(some) < some)]
         if len(unfit):
             raise UsageError(
                 f"The tag {name!r} holds both the integer {rounded} and the float {unfit[0]}, and as a float that "

@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from featcache.errors import UsageError
+from featcache.format.tags import EXACT_IN_FLOAT
 
 if TYPE_CHECKING:
     from featcache.format.schema import Leaf
 
 NUMBERS = (bool, int, float, np.number, np.bool_)
-_EXACT = 2**53  # A float64 holds every integer up to this.
 # torch has had the wide unsigned types since 2.3.
 _WIDER = {} if hasattr(torch, "uint16") else {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
 
@@ -39,7 +39,8 @@ def numbers_as_array(value: Any, types: set[type]) -> NDArray[Any] | None:
         return None if int in types else array
     if array.dtype.kind == "O":
         return None
-    return array if all(abs(int(each)) <= _EXACT for each in value if isinstance(each, (int, np.integer))) else None
+    integers = (int(each) for each in value if isinstance(each, (int, np.integer)))
+    return array if all(abs(each) <= EXACT_IN_FLOAT for each in integers) else None
 
 
 def conform(values: list[Any], leaf: Leaf, name: str) -> list[NDArray[Any]]:
@@ -62,7 +63,7 @@ def conform(values: list[Any], leaf: Leaf, name: str) -> list[NDArray[Any]]:
 def _is_exact(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
     if array.dtype.kind not in "iu" or dtype.kind != "f" or not array.size:
         return True
-    return int(array.min()) >= -_EXACT and int(array.max()) <= _EXACT
+    return int(array.min()) >= -EXACT_IN_FLOAT and int(array.max()) <= EXACT_IN_FLOAT
 
 
 def as_tensor(array: NDArray[Any], is_bfloat16: bool = False) -> torch.Tensor:

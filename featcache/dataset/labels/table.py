@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from featcache.dataset.source import column_digest
 from featcache.errors import UsageError
 from featcache.format import document
-from featcache.format.tags import KEY_HASH, TYPES, arrow_type
+from featcache.format.tags import EXACT_IN_FLOAT, KEY_HASH, TYPES, arrow_type
 from featcache.storage import open_store
 from featcache.units import show_some, show_text
 
@@ -179,7 +179,7 @@ def _stray_quote(data: bytes, delimiter: str) -> int | None:
 def _refuse_rounded(name: str, data: bytes, table: pa.Table) -> None:
     """pyarrow reads a column of JSON as floats if one value is a fraction or exceeds int64, and rounds its integers."""
     for column, values in zip(table.column_names, table.columns):
-        if pa.types.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 2**53:
+        if pa.types.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= EXACT_IN_FLOAT:
             for line in filter(None, map(bytes.strip, data.splitlines())):
                 value = loads(line).get(column)
                 if isinstance(value, int) and value != float(value):
