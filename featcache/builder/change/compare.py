@@ -94,7 +94,8 @@ def _gap(old: object, new: object, tolerance: float, folders: Sequence[str]) -> 
     if before.dtype.kind != "f":
         return Gap(size, True)
     allowed = tolerance * magnitude
-    if _needs_doubles(before):  # 1e-5 of a map coordinate is tens of metres, and of a Unix time, hours
+    # 1e-5 of a map coordinate is tens of metres, and of a Unix time, hours.
+    if before.dtype == np.float64 and _needs_doubles(before):
         allowed = min(allowed, max(_LARGEST_DOUBLE_GAP, tolerance**2 * magnitude))
     return Gap(size, size > allowed)
 
@@ -103,7 +104,7 @@ def _needs_doubles(values: NDArray[np.float64]) -> bool:
     """Not so for the results of float32 arithmetic that are only stored as float64."""
     finite = values[np.isfinite(values)]
     with np.errstate(over="ignore"):
-        return values.dtype == np.float64 and bool((finite != finite.astype(np.float32)).any())
+        return bool((finite != finite.astype(np.float32)).any())
 
 
 def _differ_by_a_path(old: str, new: str, folders: Sequence[str]) -> bool:
