@@ -181,9 +181,8 @@ def _build_share(node: Node, outlook: Outlook, store: Store, heart: Heartbeat, *
     announce(node, outlook)
     has_cut = compute(node, outlook, backlog, store, heart, splits=splits)
     ledger = outlook.ledger.refreshed(store) if outlook.left.any() else outlook.ledger
-    mixed = ledger.inputs.reordered
-    if has_cut:  # a part that began a new revision alone leaves its input untried
-        mixed = mixed | (~ledger.tried & ~(ledger.inputs.unsteady & backlog.is_divided))
+    # A part that began a new revision alone leaves its input untried, whether it was cut before the run or during it.
+    mixed = ledger.inputs.reordered | (~ledger.tried & ~(ledger.inputs.unsteady & backlog.is_divided))
     if (has_cut or backlog.is_divided) and (mixed & outlook.share.own).any():
         say("Workers that shared an input listed different samples for it, so one worker takes each such input again.")
         outlook = look_up(node, outlook.inputs, outlook.present, outlook.plan, outlook.share, ledger.all_receipts)
