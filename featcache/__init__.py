@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from featcache.environment import collecting_rarely as _collecting_rarely
 from featcache.errors import BuildError, CacheError, CorruptError, Error, StorageError, UsageError
@@ -58,7 +58,7 @@ _LAZY = {
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module 'featcache' has no attribute {name!r}")
         with _collecting_rarely():

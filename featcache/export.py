@@ -6,6 +6,7 @@ import contextlib
 import math
 import re
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +47,7 @@ class Exported:
     left_out: dict[str, str]  # each other leaf, and why
 
 
-def write_group(cache: str, out: str, options: dict[str, Any] | None) -> Exported:
+def write_group(cache: str, out: str, options: Mapping[str, object] | None) -> Exported:
     """Write the fixed-shape features, keys and tags of `cache` to `out`, where nothing may be yet."""
     dataset = fc.open(cache, storage_options=options)
     store = open_store(out, options_for_out(cache, out, options))

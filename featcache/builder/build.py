@@ -6,7 +6,7 @@ import dataclasses
 import importlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from featcache.builder.change.notice import compare_with_others, note_outputs, notice_changes, record
 from featcache.builder.conclusion import index_cache, report_of
@@ -55,7 +55,7 @@ def build(
     prune: bool = False,
     shard_size: str | int = "256M",
     codec: str = "lz4",
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
     executor: Submitter | None = None,
     redo: str | Sequence[str] | Mapping[str, str] | None = None,
     seed: int | None = None,

@@ -7,7 +7,7 @@ import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Optional, Union
+from typing import Optional, Union
 
 from featcache.errors import UsageError
 from featcache.format.chunks.codec import CODECS
@@ -33,7 +33,7 @@ class Options:
     prune: bool = False
     shard_size: Union[str, int] = "256M"
     codec: str = "lz4"
-    storage_options: Optional[Mapping[str, Any]] = None
+    storage_options: Optional[Mapping[str, object]] = None
     redo: Sequence[str] = ()  # each LABEL or FEATURE=LABEL
     seed: Optional[int] = None
     elastic: bool = False

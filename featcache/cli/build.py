@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from featcache.cli.job_options import JobCommand, job_options, read_job
-from featcache.cli.options import cache_argument, max_failures
+from featcache.cli.options import Json, cache_argument, max_failures
 from featcache.storage.secrets import public_url
 from featcache.units import show_count, show_duration
 
@@ -48,11 +48,16 @@ def build(**arguments: Any) -> None:
 @max_failures
 @click.option("--allow-partial", is_flag=True, help="Index what exists, even if the cache is incomplete.")
 @click.option("--wait", type=float, default=0, metavar="SECONDS", help="Wait this long for the nodes to finish.")
-def index(cache: str, **options: Any) -> None:
+def index(
+    cache: str, storage_options: dict[str, Json] | None, max_failures: str, allow_partial: bool, wait: float
+) -> None:
     """Merge the nodes' work into the manifest that training opens."""
     import featcache as fc
 
-    report, cache = fc.index(cache, **options), public_url(cache)
+    report = fc.index(
+        cache, max_failures=max_failures, allow_partial=allow_partial, wait=wait, storage_options=storage_options
+    )
+    cache = public_url(cache)
     click.echo(
         f"{cache} holds {_counts(report)}{'' if report.complete else ', and is partial'}.\n{_next_steps(cache, report)}"
     )

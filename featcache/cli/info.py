@@ -7,7 +7,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 import click
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from featcache.draw.values import Tag
+    from featcache.ledger.upkeep.facts import CacheFacts, FeatureFacts, LeafFacts, NodeFacts, SourceFacts
 
 _LEAVES = 40  # shown of a feature
 _VALUES = 5  # shown of a tag
@@ -48,13 +49,12 @@ def info(cache: str, storage_options: dict[str, Json] | None, as_json: bool, fai
     if failures and not as_json:
         lines = overview.failure_lines()
     else:
-        facts["tags"] = _tags(cache, storage_options) if overview.served else {}
-        if failures:
-            facts["failed"] = overview.failure_rows()
+        tags = _tags(cache, storage_options) if overview.served else {}
         if as_json:
-            click.echo(json.dumps(facts, indent=2))
+            failed = {"failed": overview.failure_rows()} if failures else {}
+            click.echo(json.dumps({**facts, "tags": tags, **failed}, indent=2))
             return
-        lines = _lines(facts, overview.cause_lines(), bool(overview.served))
+        lines = _lines(facts, tags, overview.cause_lines(), bool(overview.served))
     for line in lines:
         click.echo(line)
 
@@ -98,7 +98,7 @@ def _finite(value: Tag | None) -> Tag | None:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN
 
 
-def _lines(facts: dict[str, Any], causes: list[str], is_served: bool) -> Iterator[str]:
+def _lines(facts: CacheFacts, tags: dict[str, TagFacts], causes: list[str], is_served: bool) -> Iterator[str]:
     state = "complete" if facts["complete"] else "incomplete"
     if facts["complete"] and not facts["indexed"]:
         state += ", not indexed as it stands (run `featcache index`)"
@@ -121,9 +121,9 @@ def _lines(facts: dict[str, Any], causes: list[str], is_served: bool) -> Iterato
     yield "features"
     for name, feature in facts["features"].items():
         yield from _feature_lines(name, feature)
-    if facts["tags"]:
+    if tags:
         yield "tags"
-        yield from (_tag_line(name, tag) for name, tag in facts["tags"].items())
+        yield from (_tag_line(name, tag) for name, tag in tags.items())
     if facts["skipped"]:
         yield f"skipped   {facts['skipped']:,}"
         yield from (f"  {count:,} × {show_text(why)}" for why, count in facts["skips"])
@@ -144,7 +144,7 @@ def _tag_line(name: str, tag: TagFacts) -> str:
     return f"  {show_text(name)}  {tag['type']}, {'; '.join(parts)}"
 
 
-def _source_lines(producer: dict[str, Any]) -> Iterator[str]:
+def _source_lines(producer: SourceFacts) -> Iterator[str]:
     def spelled(values: dict[str, list[str]], between: str) -> list[str]:
         """A digest tells a person nothing, except that there were several."""
         shown = {name: [text for text in texts if not text.startswith("#")] for name, texts in values.items()}
@@ -172,7 +172,7 @@ def _source_lines(producer: dict[str, Any]) -> Iterator[str]:
     yield from (f"  {title:<10}{show_some(names, limit=_SOURCES)}" for title, names in parts.items() if names)
 
 
-def _feature_lines(name: str, feature: dict[str, Any]) -> Iterator[str]:
+def _feature_lines(name: str, feature: FeatureFacts) -> Iterator[str]:
     is_smaller = feature["raw_bytes"] > feature["bytes"] > 0
     ratio = f", {feature['raw_bytes'] / feature['bytes']:.1f}× smaller" if is_smaller else ""
     stored = f"{show_size(feature['bytes'])} ({', '.join(feature['codecs'])}{ratio})" if feature["codecs"] else ""
@@ -183,13 +183,13 @@ def _feature_lines(name: str, feature: dict[str, Any]) -> Iterator[str]:
         yield f"    and {len(leaves) - _LEAVES:,} more"
 
 
-def _leaf(leaf: dict[str, Any]) -> str:
+def _leaf(leaf: LeafFacts) -> str:
     from featcache.format.schema import describe
 
     return describe(leaf["kind"], leaf["dtype"], leaf["min_shape"], leaf["max_shape"])
 
 
-def _node_line(node: dict[str, Any]) -> str:
+def _node_line(node: NodeFacts) -> str:
     if node["state"] == "not started":
         return f"node {node['rank']:<4} not started"
     name = f"node {node['rank']:<4}" if node["num_nodes"] else "elastic  "

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import click
 
-from featcache.cli.options import cache_argument
+from featcache.cli.options import Json, cache_argument
 from featcache.errors import CorruptError
 from featcache.storage import open_store
 from featcache.units import parse_duration, show_count, show_size, show_text
@@ -15,7 +13,7 @@ from featcache.units import parse_duration, show_count, show_size, show_text
 @click.command()
 @cache_argument
 @click.option("--repair", is_flag=True, help="Drop what is damaged, so that the next build computes it again.")
-def verify(cache: str, storage_options: dict[str, Any] | None, repair: bool) -> None:
+def verify(cache: str, storage_options: dict[str, Json] | None, repair: bool) -> None:
     """Check every checksum, and name the damaged samples."""
     from tqdm import tqdm
 
@@ -60,7 +58,7 @@ def verify(cache: str, storage_options: dict[str, Any] | None, repair: bool) -> 
     help="Keep the files of any manifest that was replaced less than this long ago.  [default: 7d]",
 )
 @click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
-def clean(cache: str, storage_options: dict[str, Any] | None, older_than: str, dry_run: bool) -> None:
+def clean(cache: str, storage_options: dict[str, Json] | None, older_than: str, dry_run: bool) -> None:
     """Remove what nothing refers to: outdated results, and files that killed runs left behind."""
     from featcache.ledger.heartbeat import show_runs
     from featcache.ledger.upkeep.clean import find_litter

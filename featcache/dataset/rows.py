@@ -43,7 +43,7 @@ def pick(rows: Rows, indices: Sequence[object] | NDArray[Any]) -> NDArray[np.int
     return places * rows.step + rows.start if isinstance(rows, range) else rows[places].astype(np.int64)
 
 
-def in_order(samples: Iterable[Any]) -> Any:
+def in_order(samples: Iterable[object]) -> Any:
     """What `subset` is given, as a list or an array."""
     if isinstance(samples, str):
         return [samples]

@@ -123,7 +123,7 @@ class Receipt:
         store.write(path_of(self.id), len(head).to_bytes(8, "little") + head + body)
 
 
-def arrays_to_json(arrays: list[Written]) -> list[Any]:
+def arrays_to_json(arrays: list[Written]) -> list[object]:
     return [(array, size, schema.to_json(leaves), sizes) for array, size, leaves, sizes in arrays]
 
 

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Union
+from typing import NamedTuple, Union
 
 from featcache.errors import StorageError
 from featcache.inputs.content import save_content
@@ -34,7 +34,7 @@ def usual_spelling(url: str) -> str:
 
 
 @contextmanager
-def fsspec_defaults(storage_options: Mapping[str, Any] | None, urls: Iterable[str]) -> Iterator[None]:
+def fsspec_defaults(storage_options: Mapping[str, object] | None, urls: Iterable[str]) -> Iterator[None]:
     """Lets a job's own `fsspec.open(url)` use the build's options, for the protocols of these URLs."""
     protocols = {url.partition("://")[0] for url in urls} if storage_options else set()
     if not protocols:
@@ -51,7 +51,7 @@ def fsspec_defaults(storage_options: Mapping[str, Any] | None, urls: Iterable[st
         conf.update(before)
 
 
-def options_in_force(url: str) -> dict[str, Any]:
+def options_in_force(url: str) -> dict[str, object]:
     """The options that `fsspec_defaults`, or the user's own fsspec settings, give for a URL.
 
     fsspec would apply them unasked, but a Store must know them: to hide them, and to share no client of other options.
@@ -66,7 +66,7 @@ def options_in_force(url: str) -> dict[str, Any]:
 
 
 @contextmanager
-def fetched(value: FileInput, scratch: str, storage_options: Mapping[str, Any] | None) -> Iterator[FileInput]:
+def fetched(value: FileInput, scratch: str, storage_options: Mapping[str, object] | None) -> Iterator[FileInput]:
     """The file, folder or `(path, part)` at a URL, copied below `scratch` with its base name, and removed after."""
     url = value[0] if isinstance(value, tuple) else value
     store = open_store(url, storage_options)

@@ -11,7 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from featcache.errors import StorageError
 from featcache.format.many_files import in_threads
@@ -120,7 +120,7 @@ def _joint_token(stamps: Iterable[Stamp | None]) -> int:
 class FileTree:
     """The file systems as one listing of inputs sees them: without the cache `out`, and asking a server only once."""
 
-    def __init__(self, out: str | None, storage_options: Mapping[str, Any] | None, *, fetches: bool = True) -> None:
+    def __init__(self, out: str | None, storage_options: Mapping[str, object] | None, *, fetches: bool = True) -> None:
         self.options = storage_options
         self._fetches = fetches  # whether the job is given copies of remote files
         self.out = absolute(out) if out else ""

@@ -96,7 +96,7 @@ def find_inputs(
     job: Job,
     given: object,
     root: str | os.PathLike[str] | None,
-    storage_options: Mapping[str, Any] | None,
+    storage_options: Mapping[str, object] | None,
     *,
     out: str,
     typed: bool,

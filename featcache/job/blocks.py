@@ -82,7 +82,7 @@ def fresh_copies(rows: list[Any]) -> list[Any]:
     return [_fresh(row, 0) for row in rows]
 
 
-def _fresh(value: Any, depth: int) -> object:
+def _fresh(value: object, depth: int) -> object:
     if type(value) in _IMMUTABLE or depth > _DEEPEST:
         return value
     if isinstance(value, (dict, list, tuple)) and len(value) <= _MOST_PARTS:

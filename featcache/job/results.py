@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import is_dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from featcache.errors import Error, GivesMany
 from featcache.format.tags import check_key, check_tags
@@ -41,7 +41,7 @@ def features_in(result: object, sample: Labelled, name: str, *, may_be_many: boo
     return result.data
 
 
-def one_for_each(results: Any, count: int, name: str) -> list[object]:
+def one_for_each(results: object, count: int, name: str) -> list[object]:
     """From a list with a result for each input, or from a dict with such a list or array for each feature."""
     if isinstance(results, Mapping) and results:
         for feature, column in results.items():

@@ -27,7 +27,7 @@ _LISTS = (list, tuple, set, frozenset, collections.abc.Sequence, collections.abc
 
 
 class Setting(NamedTuple):
-    kind: Any  # its annotation, evaluated
+    kind: object  # its annotation, evaluated
     default: object
     help: str = ""
     compared: bool = True
@@ -82,7 +82,7 @@ def value_in(job: Job, name: str) -> object:
     return getattr(job, name, None)
 
 
-def _from_field(cls: type, field: dataclasses.Field[Any]) -> Setting:
+def _from_field(cls: type, field: dataclasses.Field[object]) -> Setting:
     default = REQUIRED if field.default is dataclasses.MISSING else field.default
     if field.default_factory is not dataclasses.MISSING:
         default = field.default_factory()
@@ -105,7 +105,7 @@ def _evaluate(annotation: object, scope: dict[str, object], default: object) -> 
     return Any if default is None or default is REQUIRED else type(default)
 
 
-def show_kind(kind: Any) -> str:
+def show_kind(kind: object) -> str:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in _UNIONS:
         return " or ".join(map(show_kind, arguments))
@@ -115,8 +115,8 @@ def show_kind(kind: Any) -> str:
         if origin is tuple and arguments and ... not in arguments:
             return f"list ({', '.join(map(show_kind, arguments))})"
         return f"list of {show_kind(arguments[0])}" if arguments else "list"
-    names = {Any: "text", str: "text", type(None): "none", bool: "true or false"}
-    return str(names.get(kind) or getattr(origin or kind, "__name__", kind))
+    names: dict[object, str] = {Any: "text", str: "text", type(None): "none", bool: "true or false"}
+    return names.get(kind) or str(getattr(origin or kind, "__name__", kind))
 
 
 def read_settings(job: str, known: Mapping[str, Setting], given: Mapping[str, object]) -> dict[str, object]:
@@ -141,7 +141,7 @@ def read_settings(job: str, known: Mapping[str, Setting], given: Mapping[str, ob
     return values
 
 
-def _read(value: object, kind: Any) -> object:
+def _read(value: object, kind: object) -> object:
     """`value` is text as typed, or a part of some JSON."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     text = value if isinstance(value, str) else json.dumps(value)
@@ -158,7 +158,7 @@ def _read(value: object, kind: Any) -> object:
     if origin is Literal:
         return {str(option): option for option in arguments}[text.strip()]
     if isinstance(kind, enum.EnumMeta):
-        members: dict[str, Any] = dict(kind.__members__)
+        members: dict[str, enum.Enum] = dict(kind.__members__)
         return ({str(member.value): member for member in members.values()} | members)[text.strip()]
     if (origin or kind) in _LISTS:
         return _read_list(value, origin or kind, arguments)
@@ -184,7 +184,7 @@ def _read_dict(found: object, kinds: tuple[object, ...]) -> dict[object, object]
     return {_read(key, kinds[0]): _read(part, kinds[1]) for key, part in found.items()}
 
 
-def _read_list(value: Any, container: Any, kinds: tuple[object, ...]) -> object:
+def _read_list(value: Any, container: object, kinds: tuple[object, ...]) -> object:
     if isinstance(value, str):
         try:
             parts = json.loads(value)

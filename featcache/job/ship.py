@@ -78,7 +78,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _array_bytes(value: Any) -> int:
+def _array_bytes(value: object) -> int:
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         return int(value.numel() * value.element_size())

@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -43,7 +42,7 @@ def index(
     max_failures: str | int = 0,
     allow_partial: bool = False,
     wait: float = 0,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Report:
     """Write the manifest that `fc.open` reads, as `featcache index` does.
 

@@ -70,7 +70,7 @@ class Backend:
         self.is_flat = all(isinstance(fs, fsspec.asyn.AsyncFileSystem) and fs.async_impl for fs in layers)
         self._thread = ThreadPoolExecutor(1, "featcache-storage")
 
-    def _connect(self, url: str, options: dict[str, Any]) -> AbstractFileSystem:
+    def _connect(self, url: str, options: dict[str, object]) -> AbstractFileSystem:
         filesystem, self._root = fsspec.core.url_to_fs(url, **options)
         return filesystem
 
@@ -238,7 +238,7 @@ class Gcs(_Buckets):
     needs = ("gcsfs", "gcs")
     credentials = "GOOGLE_APPLICATION_CREDENTIALS, `gcloud auth application-default login`, or storage_options"
 
-    def _connect(self, url: str, options: dict[str, Any]) -> AbstractFileSystem:
+    def _connect(self, url: str, options: dict[str, object]) -> AbstractFileSystem:
         if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default"):
             options.setdefault("token", "anon")  # as Google's own clients do
         if "session_kwargs" not in options:  # older releases wait for ever

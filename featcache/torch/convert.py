@@ -43,7 +43,7 @@ def numbers_as_array(value: Any, types: set[type]) -> NDArray[Any] | None:
     return array if all(abs(each) <= EXACT_IN_FLOAT for each in integers) else None
 
 
-def conform(values: list[Any], leaf: Leaf, name: str) -> list[NDArray[Any]]:
+def conform(values: list[object], leaf: Leaf, name: str) -> list[NDArray[Any]]:
     """Values that were stored in several forms, such as 0 and 1.5, in the one that holds them all."""
     shape = leaf.low or ()
     conformed = []
@@ -60,7 +60,7 @@ def conform(values: list[Any], leaf: Leaf, name: str) -> list[NDArray[Any]]:
     return conformed
 
 
-def _is_exact(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
+def _is_exact(array: NDArray[Any], dtype: np.dtype[np.generic]) -> bool:
     if array.dtype.kind not in "iu" or dtype.kind != "f" or not array.size:
         return True
     return int(array.min()) >= -EXACT_IN_FLOAT and int(array.max()) <= EXACT_IN_FLOAT

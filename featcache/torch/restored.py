@@ -51,7 +51,7 @@ class RestoredCollator(Collator):
         ]
         return _Collated(getattr(first, "_make", list)(batches), {})
 
-    def _dataclasses(self, values: list[Any], field: _Field) -> _Collated:
+    def _dataclasses(self, values: list[object], field: _Field) -> _Collated:
         if len(set(map(type, values))) > 1:
             raise _misfit(field.name, "types", (type(value).__name__ for value in values))
         batch = copy.copy(values[0])  # its __init__ may check or convert what it is given

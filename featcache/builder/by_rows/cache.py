@@ -60,7 +60,7 @@ def cache(
     transform: Callable[[Any], object] | None = None,
     workers: int | None = None,
     max_memory: str | int | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> Dataset:
     """The same items as a map-style `dataset`, from a cache at `path`. What the cache lacks is computed first.
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Optional
 
 import numpy as np
+from numpy.typing import NDArray
 
 from featcache.errors import Error
 from featcache.job.describe.objects import attributes_of
@@ -102,7 +103,7 @@ def _sequence(values: list[object] | tuple[object, ...]) -> tuple[object, Form]:
     return tuple(parts), ["namedtuple", _named(type(values)), form] if hasattr(values, "_fields") else form
 
 
-def _mapping(values: Mapping[Any, object]) -> tuple[dict[Any, object], Form]:
+def _mapping(values: Mapping[Any, object]) -> tuple[dict[object, object], Form]:
     pairs = {name: _taken_apart(value) for name, value in values.items()}
     forms = [[name if isinstance(name, str) else int(name), form] for name, (_, form) in pairs.items() if form]
     return {name: part for name, (part, _) in pairs.items()}, ["dict", forms] if forms else None
@@ -185,7 +186,7 @@ def _put_together(value: object, form: Form) -> Any:
     return value if form is None else _MAKERS[form[0]](value, *form[1:])
 
 
-def _make_tensor(array: Any, is_bfloat16: bool) -> object:
+def _make_tensor(array: NDArray[np.generic], is_bfloat16: bool) -> object:
     import torch
 
     tensor = torch.from_numpy(array)
@@ -204,7 +205,7 @@ def _make_object(parts: object, cls: type, form: Form) -> object:
     return made
 
 
-def _make_image(pixels: Any, mode: str, palette: str, transparency: object) -> object:
+def _make_image(pixels: NDArray[np.generic], mode: str, palette: str, transparency: object) -> object:
     from PIL import Image
 
     image = Image.frombytes("L" if mode == "1" else mode, pixels.shape[1::-1], pixels.tobytes())

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from featcache.dataset.chain import Chain, Ints, Transform
 from featcache.dataset.gathering import Gathering, Sample
@@ -86,7 +87,7 @@ class Join:
     def _plain_links(self) -> list[Link]:
         return self.plain().links
 
-    def _merged(self, sides: Sequence[Any]) -> Sample:
+    def _merged(self, sides: Sequence[object]) -> Sample:
         sample: Sample = {}
         for link, side in zip(self.links, sides):
             if not isinstance(side, Mapping):
@@ -140,7 +141,7 @@ def _tag_of(link: Link, name: str, rows: Ints, dictionary: bool) -> pa.ChunkedAr
     return column if is_there.all() else take(column, np.where(is_there, np.cumsum(is_there) - 1, -1))
 
 
-def _differ(one: pa.ChunkedArray, other: pa.ChunkedArray) -> np.ndarray[Any, np.dtype[np.bool_]]:
+def _differ(one: pa.ChunkedArray, other: pa.ChunkedArray) -> NDArray[np.bool_]:
     import pyarrow.compute as pc
 
     types = {getattr(column.type, "value_type", column.type) for column in (one, other)}

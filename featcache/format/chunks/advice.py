@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 _ANY_OBJECT = "Return a dict or a dataclass of the parts that you need: arrays, tensors, numbers, str, bytes or None."
@@ -90,7 +88,7 @@ def for_object(value: object) -> str:
     return _ANY_OBJECT
 
 
-def for_dtype(dtype: np.dtype[Any]) -> str:
+def for_dtype(dtype: np.dtype[np.generic]) -> str:
     if dtype.names:
         return "Use `{name: value[name] for name in value.dtype.names}`."
     return _FOR_DTYPE.get(dtype.kind, "Use `value.astype(...)`: arrays hold bool, int, uint or float up to 64 bits.")

@@ -111,7 +111,7 @@ def too_large(size: int) -> Unstorable:
     return Unstorable(f"{show_size(size)}, over the limit of {MAX_BYTES >> 20:,} MB", "Split it into several samples.")
 
 
-def fields_of(value: Any) -> dict[str, object] | None:
+def fields_of(value: object) -> dict[str, object] | None:
     """A dataclass instance's fields, uncopied. None for anything else, and for an `fc.Sample`, which is no value."""
     kind = type(value)
     if not dataclasses.is_dataclass(kind) or _is_a(value, "featcache.job.api", "Sample"):

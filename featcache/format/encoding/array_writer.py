@@ -7,7 +7,7 @@ import os
 import struct
 from collections.abc import Callable
 from functools import partial
-from typing import Any, BinaryIO, NamedTuple, Optional
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Optional
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from featcache.format.encoding.columns import Columns
 from featcache.format.encoding.records import RecordEncoder, encode_features
 from featcache.format.schema import Schema
 from featcache.format.shard import Array
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 _SMALL = 1024  # bytes of a chunk
 AROUND_A_CHUNK = CHECKSUM + ENTRY  # bytes
@@ -44,7 +47,7 @@ class _Reopening(io.RawIOBase):
     def writable(self) -> bool:
         return True
 
-    def write(self, data: Any) -> int:
+    def write(self, data: ReadableBuffer) -> int:
         with open(self._path, "r+b") as file:  # "ab" would silently create a deleted file again
             file.seek(0, os.SEEK_END)
             return file.write(data)

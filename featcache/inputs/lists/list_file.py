@@ -10,7 +10,6 @@ import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any
 
 from featcache.errors import UsageError
 from featcache.inputs import left_out
@@ -33,7 +32,7 @@ _NOT_YAML = re.compile(r"^(?![\s#]|- |---|[\w-]+:(\s*$| \d)|$)", re.M)  # a line
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-def read_list(location: str, source: str, storage_options: Mapping[str, Any] | None) -> list[Item]:
+def read_list(location: str, source: str, storage_options: Mapping[str, object] | None) -> list[Item]:
     """The entries of the file at `location`, or of standard input for `-`. Messages call it `source`."""
     text = _decode(_read(location, source, storage_options), source)
     suffix = os.path.splitext(public(location).lower().removesuffix(".gz"))[1]
@@ -57,7 +56,7 @@ def _may_stay(entry: Item) -> bool:
     return not _UNDECODED.search(json.dumps(entry, ensure_ascii=False))
 
 
-def _read(location: str, source: str, storage_options: Mapping[str, Any] | None) -> bytes:
+def _read(location: str, source: str, storage_options: Mapping[str, object] | None) -> bytes:
     try:
         if location == "-":
             if sys.stdin is None or sys.stdin.isatty():

@@ -63,7 +63,7 @@ class GivenRows(RowInputs):
         source = show_some(list(map(public, self.words))) or f"a {type(self.held).__name__}"
         return f"<featcache.rows of {source}>"
 
-    def source(self, storage_options: Mapping[str, Any] | None) -> RowSource:
+    def source(self, storage_options: Mapping[str, object] | None) -> RowSource:
         if isinstance(self.held, RowSource):  # fc.cache makes its own
             return self.held
         if len(self.words) == 1 and _is_cache(self.words[0], storage_options):
@@ -73,7 +73,7 @@ class GivenRows(RowInputs):
         return FileRows(self.words, self.key) if self.words else _held_source(self.held, self.key)
 
 
-def _is_cache(word: str, storage_options: Mapping[str, Any] | None) -> bool:
+def _is_cache(word: str, storage_options: Mapping[str, object] | None) -> bool:
     if kind_of_file(word) or is_pattern(word) or "{" in word or word.startswith("@") or word == "-":
         return False
     may_be_one = is_remote(word) or os.path.isdir(os.path.expanduser(word))

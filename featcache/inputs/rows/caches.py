@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from crc32c import crc32c
+from numpy.typing import NDArray
 
 from featcache.dataset import stored
 from featcache.dataset.dataset import Dataset
@@ -104,7 +105,7 @@ class CacheRows(RowSource):
         return replace(found, parents=parents_of(view._chain))
 
 
-def _runs(inputs: pa.ChunkedArray) -> tuple[list[str], Any]:
+def _runs(inputs: pa.ChunkedArray) -> tuple[list[str], NDArray[np.intp]]:
     """The name and the first row of each block: a run of samples of one input, or a part of a long run."""
     inputs = inputs.unify_dictionaries().combine_chunks()
     codes = numpy_numbers(inputs.indices.cast("int64"), np.int64)

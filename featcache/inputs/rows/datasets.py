@@ -25,7 +25,7 @@ from featcache.units import show_count, show_size
 _LARGE = 256 << 20  # bytes
 
 
-def check_map_style(dataset: Any, function: str) -> None:
+def check_map_style(dataset: object, function: str) -> None:
     kinds = {cls.__name__ for cls in type(dataset).__mro__}
     name = type(dataset).__name__
     if isinstance(dataset, Mapping):

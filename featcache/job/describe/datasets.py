@@ -98,7 +98,7 @@ def _spread(column: Any, end: int) -> list[object]:
     return list(some.rows() if hasattr(some, "rows") else some)
 
 
-def leaves_of(entry: Any, depth: int = 0) -> Iterator[object]:
+def leaves_of(entry: object, depth: int = 0) -> Iterator[object]:
     """Of one row's entry. An object that holds no plain values has none."""
     if isinstance(entry, os.PathLike):
         yield os.fspath(entry)

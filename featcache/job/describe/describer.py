@@ -13,7 +13,7 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -182,7 +182,7 @@ class Describer:
         mask = text(np.ma.getmaskarray(array)) if type(array).__name__ == "MaskedArray" else ""
         return f"{array.dtype}{list(array.shape)} {self._known[id(array)][1]}{mask}"
 
-    def _container(self, value: Any, text: Callable[[object], str]) -> str:
+    def _container(self, value: Collection[object], text: Callable[[object], str]) -> str:
         if isinstance(value, Mapping) and isinstance(value.get(TARGET), str):
             self.targets.append(value[TARGET])
         elif isinstance(value, (list, tuple)):

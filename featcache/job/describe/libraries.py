@@ -41,7 +41,7 @@ def _arrow(value: Any) -> object:
     return [str(value.type), value.to_numpy(zero_copy_only=False) if is_flat else value.to_pylist()]
 
 
-def _polars(value: Any) -> object:
+def _polars(value: object) -> object:
     return value.to_arrow() if hasattr(value, "to_arrow") else str(value)
 
 

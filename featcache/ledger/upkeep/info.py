@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
-from typing import Any
 
 from featcache.causes import Failure, grouped, label, show_groups, show_trace
 from featcache.errors import CacheError, UsageError
@@ -22,6 +20,7 @@ from featcache.ledger.ledger import Counts, Ledger
 from featcache.ledger.merge.footer import footer_of
 from featcache.ledger.served import hex_ids
 from featcache.ledger.spans import Ints, groups_of
+from featcache.ledger.upkeep.facts import CacheFacts, FailureFacts, FeatureFacts, LeafFacts, NodeFacts, SourceFacts
 from featcache.storage import Store
 from featcache.storage.secrets import is_shown
 from featcache.units import show_text
@@ -29,10 +28,22 @@ from featcache.units import show_text
 _BETWEEN_BUILDS = 3600  # seconds
 
 
-def _node_facts(run: Run) -> dict[str, Any]:
-    state = "lost" if run.state == "running" and not run.is_live else run.state
-    facts = {name: value for name, value in asdict(run).items() if name not in ("id", "born")}
-    return facts | {"state": state, "host": run.host_name}
+def _node_facts(run: Run) -> NodeFacts:
+    return NodeFacts(
+        rank=run.rank,
+        num_nodes=run.num_nodes,
+        state="lost" if run.state == "running" and not run.is_live else run.state,
+        host=run.host_name,
+        pid=run.pid,
+        started=run.started,
+        updated=run.updated,
+        computed=run.computed,
+        skipped=run.skipped,
+        failed=run.failed,
+        fraction=run.fraction,
+        workers=run.workers,
+        memory=run.memory,
+    )
 
 
 class Overview:
@@ -51,7 +62,7 @@ class Overview:
             if self.served is None:
                 raise
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> CacheFacts:
         ledger, footer = self._ledger, self.served
         if ledger:
             counts, footer = ledger.counts(), footer_of(self._store, ledger, 0)
@@ -88,12 +99,12 @@ class Overview:
             "nodes": self._nodes(),
         }
 
-    def _built_from(self) -> list[dict[str, object]]:
+    def _built_from(self) -> list[SourceFacts]:
         """For each producer, what the runs that made its samples could reach. Only numbers and versions are stored."""
         if not self._ledger:
             return []
         provenance = read_all_provenance(self._store)
-        found: list[dict[str, object]] = []
+        found: list[SourceFacts] = []
         for number, producer in enumerate(self._ledger.plan.producers):
             history = history_of(self._ledger, number, provenance)
             makers = [history.fingerprints[name] for name in history.fingerprints if name in history.makers]
@@ -116,7 +127,7 @@ class Overview:
             )
         return found
 
-    def _features(self, footer: Footer) -> dict[str, Any]:
+    def _features(self, footer: Footer) -> dict[str, FeatureFacts]:
         """A packed record's bytes are shared out by its features' uncompressed sizes."""
         stored: dict[str, float] = defaultdict(float)
         raw: Counter[str] = Counter()
@@ -133,13 +144,13 @@ class Overview:
                 stored[feature] += float((file_sizes * ((raw_sizes.get(feature, 0) + 1) / total)).sum())
                 codecs[feature].add("uncompressed" if array.codec.name == "none" else array.codec.name)
         features = {
-            name: {"bytes": round(stored[name]), "raw_bytes": raw[name], "codecs": sorted(codecs[name]), "leaves": {}}
+            name: FeatureFacts(bytes=round(stored[name]), raw_bytes=raw[name], codecs=sorted(codecs[name]), leaves={})
             for name in footer.features
         }
         for path, leaf in schema.settle(footer.schema).items():
             spelled = "".join("[]" if step is None else f".{step}" for step in path)[1:]
-            described = {"kind": leaf.kind, "dtype": leaf.dtype, "min_shape": leaf.low, "max_shape": leaf.high}
-            features[path[0]]["leaves"][spelled] = described  # type: ignore[index]
+            described = LeafFacts(kind=leaf.kind, dtype=leaf.dtype, min_shape=leaf.low, max_shape=leaf.high)
+            features[path[0]]["leaves"][spelled] = described
         return features
 
     def _arrays(self, footer: Footer) -> Iterator[tuple[Array, Ints, dict[str, Ints]]]:
@@ -156,14 +167,12 @@ class Overview:
                     if array in arrays:
                         yield array, numbers[:, size], {name: numbers[:, place] for name, place in raw.items()}
 
-    def _nodes(self) -> list[dict[str, Any]]:
+    def _nodes(self) -> list[NodeFacts]:
         """The newest run of each rank, a live one first; and then the elastic runs of the latest build."""
         if not self._runs:
             return []
         count = self._runs[-1].num_nodes
-        nodes: dict[int, dict[str, Any]] = {
-            rank: {"rank": rank, "state": "not started"} for rank in range(min(count, 4096))
-        }
+        nodes = {rank: NodeFacts(rank=rank, state="not started") for rank in range(min(count, 4096))}
         for run in sorted(self._runs, key=lambda run: run.is_live):
             if run.num_nodes and (run.num_nodes == count or run.is_live):
                 nodes[run.rank] = _node_facts(run)
@@ -192,7 +201,7 @@ class Overview:
     def cause_lines(self) -> list[str]:
         return show_groups(grouped(self._failures()), limit=20)
 
-    def failure_rows(self) -> list[dict[str, Any]]:
+    def failure_rows(self) -> list[FailureFacts]:
         return [
             {"key": f.key, "input": f.input, "cause": f.cause.line, "traceback": f.cause.trace}
             for f in self._failures()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Callable
 
 from featcache.dataset.dataset import Dataset
@@ -34,7 +34,7 @@ class _Prefetching:
         self.all_at_once: list[AllAtOnce] = []
         self.by_window: list[ByWindow] = []
 
-    def follow(self, batches: Iterable[list[Any]], handed_out: Callable[[int], int]) -> Iterator[list[Any]]:
+    def follow(self, batches: Iterable[list[Item]], handed_out: Callable[[int], int]) -> Iterator[list[Item]]:
         """`handed_out` gives the batches that training has had, from those that were drawn."""
         first_batches = 0 if any(source.prefetch for source in self.dataset._chain.sources) else FIRST_BATCHES
         try:
@@ -66,7 +66,7 @@ class _Prefetching:
 class _ForOurSampler(_Prefetching):
     """Our samplers can say what they will draw."""
 
-    def __init__(self, dataset: Dataset, lead: int, sampler: EpochSampler[Any], start: Place) -> None:
+    def __init__(self, dataset: Dataset, lead: int, sampler: EpochSampler[Item], start: Place) -> None:
         super().__init__(dataset, lead)
         self.sampler = sampler
         self.start = start
@@ -87,7 +87,7 @@ class _ForOurSampler(_Prefetching):
         for each in self.all_at_once:
             each.order(wanted)
 
-    def _draw(self, batch: list[Any]) -> None:
+    def _draw(self, batch: Sequence[object]) -> None:
         turn = self.drawn - self.skipped
         for each in self.by_window:
             each.advance(turn - (self.lead + 1) * len(batch), turn + len(batch))
@@ -111,7 +111,7 @@ class _ForAnotherSampler(_Prefetching):
         chance = min(1, samples * ranks.processes_here(ranks.launched_as()[1]) / max(1, len(self.dataset)))
         self.all_at_once = prefetch.all_at_once(needs.of_pass(self.dataset, [(range(len(self.dataset)), chance)]))
 
-    def _draw(self, batch: list[Any]) -> None:
+    def _draw(self, batch: list[int]) -> None:
         self.drawn += len(batch)
         if any(each.unordered for each in self.all_at_once):
             try:
@@ -142,7 +142,7 @@ def _may_prefetch(dataset: Sized) -> bool:
     return isinstance(dataset, Dataset) and any(map(needs.may_prefetch, dataset._chain.sources))
 
 
-def for_loader(loader: DataLoader[Any], batches: Iterable[list[int]], start: Place | None) -> Iterable[list[int]]:
+def for_loader(loader: DataLoader[object], batches: Iterable[list[int]], start: Place | None) -> Iterable[list[int]]:
     """The same batches. With a `start` they are those of our sampler, from that place on."""
     dataset: Any = loader.dataset
     if not _may_prefetch(dataset):
