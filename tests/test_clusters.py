@@ -9,13 +9,18 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 import featcache as fc
+from tests.manual import blocks_for, code_in, run, stand_in
+from tests.recipes.av2.av2_files import write_scenario
+from tests.storage.conftest import s3, s3_server  # noqa: F401
 
 JOBS = Path(__file__).parent.parent / "jobs"
 NUMBERS = list(range(12))
@@ -32,6 +37,8 @@ def square(n):
         raise ValueError("five")
     return {"square": n * n}
 """
+SCENARIOS = ["a", "b", "c"]
+SLURM, TORCHRUN, DASK, SUBMITIT, ELASTIC = blocks_for(__file__)
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +66,14 @@ def start():
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+@pytest.fixture
+def av2():
+    """The inputs of the manual's examples, and a training script that prints the keys of their cache."""
+    for name in SCENARIOS:
+        write_scenario(Path("data/av2"), name)
+    Path("train.py").write_text("import featcache as fc\nprint('Trained on', *fc.open('data/cache').tag('key'))")
 
 
 def finish(process, status=0):
@@ -95,6 +110,18 @@ def test_torchrun_with_two_nodes_of_unequal_size(start, tmp_path):
     assert (squares(), calls()) == ([n * n for n in NUMBERS], NUMBERS)
 
 
+def test_the_manuals_torchrun_command_trains_once_both_nodes_are_done(av2, tmp_path):
+    """torchrun is a stand-in that sets its variables, since the real one would look for the host node0."""
+    variables = "GROUP_RANK=0 RANK=0 LOCAL_RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1"
+    stand_in(tmp_path, "torchrun", f'while [[ $1 == --* ]]; do shift; done\n{variables} exec python "$@"')
+    fc.build("av2", "data/cache", inputs=tmp_path / "data/av2", node_rank=1, num_nodes=2, workers=0)
+    assert run(tmp_path, TORCHRUN, INDEX_WAIT=60).endswith("Trained on a b c\n")
+
+
+def test_the_manuals_elastic_command_trains_once_the_cache_is_complete(av2, tmp_path):
+    assert run(tmp_path, ELASTIC).endswith("Trained on a b c\n")
+
+
 def test_index_waits_for_the_first_node_and_for_the_last(start, cli):
     waiting = start("featcache", "index", "my cache", "--wait", "250")
     assert "no node has started" in waiting.stdout.readline()
@@ -119,14 +146,18 @@ def test_an_ambiguous_rank_is_refused_before_any_work(cli, env, message):
     assert not (calls() or os.path.exists("my cache"))
 
 
-def test_a_dask_cluster():
+def test_a_dask_cluster(av2, s3):  # noqa: F811
     distributed = pytest.importorskip("distributed")
     quiet = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     with (
         distributed.LocalCluster(n_workers=2, threads_per_worker=1, **quiet) as cluster,
         distributed.Client(cluster) as client,
     ):
-        options = {"executor": client, "num_nodes": 3, "workers": 1}
+        s3._replace(url="s3://bucket/av2").put(Path("data/av2"))
+        exec(DASK.code, {"fc": fc, "distributed": SimpleNamespace(Client=lambda address: client)})
+        assert fc.open("s3://bucket/cache").tag("key").to_pylist() == SCENARIOS
+
+        options = {"executor": client, "num_nodes": 1, "workers": 1}
         report = fc.build(lambda n: {"square": n * n}, "my cache", inputs=iter(NUMBERS), **options)
         assert (report.samples, report.computed, report.complete) == (12, 12, True)
         assert squares() == [n * n for n in NUMBERS]
@@ -143,12 +174,17 @@ def test_a_dask_cluster():
         assert squares("elastic") == squares()
 
 
-@pytest.mark.parametrize("elastic", [False, True])
-def test_submitit(elastic):
+def test_the_manuals_submitit_example(av2, tmp_path):
+    local = partial(pytest.importorskip("submitit").AutoExecutor, cluster="local")  # also where Slurm is installed
+    exec(code_in(tmp_path, SUBMITIT), {"fc": fc, "submitit": SimpleNamespace(AutoExecutor=local)})
+    assert fc.open("data/cache").tag("key").to_pylist() == SCENARIOS
+
+
+def test_an_elastic_build_under_submitit():
     submitit = pytest.importorskip("submitit")
     executor = submitit.AutoExecutor("logs", cluster="local")
     executor.update_parameters(timeout_min=5)
-    options = {"executor": executor, "num_nodes": 2, "workers": 1, "elastic": elastic}
+    options = {"executor": executor, "num_nodes": 2, "workers": 1, "elastic": True}
     assert fc.build("job.py:square", "my cache", inputs=NUMBERS, **options).complete
     assert (squares(), calls()) == ([n * n for n in NUMBERS], NUMBERS)
 
@@ -176,6 +212,24 @@ def test_the_slurm_launcher_submits_an_array_and_then_an_index_that_work(start):
         assert f"Node {task} of 2 (Slurm array" in finish(start("bash", *array[4:], **array_task(task, 2), NODE_RANK=7))
     assert "11 samples (1 failed)" in finish(start("bash", *index[4:]))
     assert squares() == [n * n for n in NUMBERS if n != 5]
+
+
+def test_the_manuals_slurm_commands_build_index_and_train(av2, tmp_path):
+    """sbatch is a stand-in that runs each job at once, and an array's tasks side by side."""
+    sbatch = """
+echo "$@" >>submitted
+last=0
+while [[ $1 == --* ]]; do [[ $1 != --array=* ]] || last=${1##*-}; shift; done
+export SLURM_ARRAY_TASK_MIN=0 SLURM_ARRAY_TASK_MAX=$last SLURM_ARRAY_TASK_COUNT=$((last + 1))
+for task in $(seq 0 $last); do SLURM_ARRAY_TASK_ID=$task bash "$@" >>log 2>&1 & done
+wait
+wc -l <submitted
+"""
+    stand_in(tmp_path, "sbatch", sbatch)
+    Path("train.sbatch").write_text("python train.py")
+    run(tmp_path, SLURM)
+    assert Path("submitted").read_text().endswith("--dependency=afterok:2 train.sbatch\n")
+    assert Path("log").read_text().endswith("Trained on a b c\n")
 
 
 def array_task(task, tasks):

@@ -1,4 +1,4 @@
-"""The two example scripts learn from the recipes' batches."""
+"""jobs/train_kitti.py pastes objects, and learns from them."""
 
 import re
 from pathlib import Path
@@ -7,25 +7,16 @@ import numpy as np
 import pytest
 
 import featcache as fc
-from featcache.recipes.av2 import Av2
 from featcache.recipes.kitti import Kitti
 from tests.recipes.lidar.lidar_files import plain_inside, random_frame, write_kitti
 
 pytest.importorskip("torch")
 
-from jobs import train_av2, train_kitti
+from jobs import train_kitti
 
 
 def printed(capsys, pattern):
     return [float(number) for number in re.findall(pattern, capsys.readouterr().out)]
-
-
-def test_the_forecaster_learns(shared, tmp_path, capsys):
-    fc.build(Av2(agents="history", map_details=True), tmp_path, inputs=shared / "data/av2", workers=0)
-    train_av2.main([str(tmp_path), "--steps", "15"])
-    errors = printed(capsys, r"minADE (\S+)")
-    assert len(errors) == 15
-    assert errors[-1] < 0.8 * errors[0]
 
 
 @pytest.fixture(scope="module")

@@ -275,16 +275,3 @@ def test_a_missing_extra_is_named(cli, tmp_path):
         error = cli("build", f"{JOBS}:Numbers", *places, env={"PYTHONPATH": tmp_path}, status=2).stderr
         assert 'needs s3fs. In featcache\'s folder, run: pip install ".[s3]"' in error
         assert "Traceback" not in error
-
-
-def test_nodes_without_shared_storage_merge_by_copying(tmp_path):
-    for rank in range(3):
-        fc.build(jobs.Numbers(), tmp_path / f"node{rank}", node_rank=rank, num_nodes=3, workers=1)
-    for rank in (2, 0, 1):
-        if rank == 1:
-            with pytest.raises(fc.BuildError, match="rank 1 of 3"):
-                fc.index(tmp_path / "whole")
-        shutil.copytree(tmp_path / f"node{rank}", tmp_path / "whole", dirs_exist_ok=True)
-    fc.index(tmp_path / "whole")
-    check(fc.open(tmp_path / "whole"))
-    assert fc.build(jobs.Numbers(), tmp_path / "whole").computed == 0

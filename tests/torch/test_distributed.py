@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import featcache as fc
+from tests.manual import blocks_for, run
 
 torch = pytest.importorskip("torch")
 
@@ -20,6 +21,8 @@ from featcache.torch import Sampler  # noqa: E402
 pytestmark = pytest.mark.usefixtures("rare_gc")
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "jobs" / "train_ddp.py"
+ON_THE_CPU = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+(TRAINING_ON_TWO_PROCESSES,) = blocks_for(__file__)
 
 
 def free_port():
@@ -29,40 +32,28 @@ def free_port():
 
 
 def python(*args, cwd):
-    loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
-    env = {**os.environ, **loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+    loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    env = {**os.environ, **loopback, **ON_THE_CPU, "HF_HUB_OFFLINE": "1"}
     result = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
-def test_torchrun_stopped_and_resumed_ends_where_one_process_does(tmp_path, cli):
-    cli("build", f"{SCRIPT}:toy", "--out", tmp_path / "cache", "--inputs", SCRIPT, "--workers", 1)
-
-    def train(processes, checkpoint, *options):
-        launch = ["--nproc-per-node", processes, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-        options = [
-            "--workers",
-            processes - 1,
-            "--checkpoint",
-            checkpoint,
-            "--batch-size",
-            64 // processes,
-            "--epochs",
-            2,
-            *options,
-        ]
-        return python("-m", "torch.distributed.run", *launch, SCRIPT, "cache", *options, cwd=tmp_path)
-
-    output = train(2, "a.pt", "--stop-after", 13) + train(2, "a.pt")
-    assert "stopped at step 13\nresumed at step 13\n" in output
-    (first, count), (second, _) = re.findall(r"loss (\S+) on (\d+) samples", output)
+def test_torchrun_stopped_and_resumed_on_more_processes_ends_where_the_manuals_run_does(tmp_path):
+    launch = {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": free_port()}
+    output = run(tmp_path, TRAINING_ON_TWO_PROCESSES, **launch, **ON_THE_CPU)
+    (first, count), (second, _), _ = re.findall(r"loss (\S+) on (\d+) samples", output)
     assert float(second) < float(first) / 3
-    assert int(count) == len(fc.open(tmp_path / "cache").split({"train": 0.9, "val": 0.1}, by="log", seed=0)["val"])
+    assert int(count) == len(fc.open(tmp_path / "toy").split({"train": 0.9, "val": 0.1}, by="log", seed=0)["val"])
 
+    def train(processes, *options):
+        launch = ["--nproc-per-node", processes, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+        options = ["--workers", 0, "--checkpoint", "resumed.pt", "--batch-size", 64 // processes, *options]
+        return python("-m", "torch.distributed.run", *launch, SCRIPT, "toy", *options, cwd=tmp_path)
+
+    assert "stopped at step 13\nresumed at step 13\n" in train(1, "--stop-after", 13) + train(2)
     # Two ranks' batches together are one rank's of twice the size, so one repeated or lost batch would show here.
-    train(1, "b.pt")
-    resumed, straight = (torch.load(tmp_path / name) for name in ("a.pt", "b.pt"))
+    resumed, straight = (torch.load(tmp_path / name) for name in ("resumed.pt", "model.pt"))
     assert resumed["step"] == straight["step"]
     torch.testing.assert_close(resumed["model"], straight["model"], rtol=0, atol=1e-5)
 

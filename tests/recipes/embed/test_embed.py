@@ -1,4 +1,5 @@
 import os
+import tarfile
 import zipfile
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 
 import featcache as fc
 from featcache.recipes.embed import Embed
+from tests.manual import blocks_for, run
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 Image = pytest.importorskip("PIL.Image")
@@ -13,6 +15,7 @@ Image = pytest.importorskip("PIL.Image")
 TEXT_MODEL, IMAGE_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "facebook/dinov2-small"
 LINES = ["a cat", "Grüße aus 東京, with a much longer line to pad the others", "word " * 400 + "end"]
 TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+FROM_FILES, FROM_ARCHIVES = blocks_for(__file__)
 
 
 def download(name):
@@ -49,33 +52,56 @@ def text(tmp_path):
     return tmp_path / "lines.txt"
 
 
-def test_lines_equal_the_model_called_directly(tokens, text, tmp_path, cli):
-    out = tmp_path / "cache"
-    cli("build", "embed", "--inputs", text, "--out", out, "--workers", 1, "--set", f"model={TEXT_MODEL}")
-    ds = fc.open(out)
+@pytest.fixture(scope="module")
+def pooled():
+    """The image model's own output for some images."""
+    model, processor = download(IMAGE_MODEL), transformers.AutoImageProcessor.from_pretrained(IMAGE_MODEL)
+
+    @torch.no_grad()
+    def pooled(images):
+        return model(**processor([image.convert("RGB") for image in images], return_tensors="pt")).pooler_output
+
+    return pooled
+
+
+def test_the_manuals_images_and_lines_equal_the_models_called_directly(pooled, tokens, text, tmp_path):
+    from featcache.torch import loader
+
+    folder = tmp_path / "imagenet/train"
+    images = {"cat/a.png": picture(0), "cat/b.PNG": picture(1).convert("L"), "dog/a.png": picture(2).convert("RGBA")}
+    for name, image in images.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        image.save(folder / name)
+    (folder / "README.txt").write_text("Pets")
+    text.rename(tmp_path / "queries.txt")
+    run(tmp_path, FROM_FILES)
+
+    ds = fc.open(tmp_path / "images")
+    assert [(row["key"], row["class"]) for row in ds.tags.to_pylist()] == [(name, name[:3]) for name in images]
+    (batch,) = loader(ds, 3, num_workers=0)
+    np.testing.assert_allclose(batch["embedding"], pooled(images.values()), atol=1e-3)
+
+    ds = fc.open(tmp_path / "queries")
     assert ([sample["text"] for sample in ds], ds.tags["line"].to_pylist()) == (LINES, [1, 3, 5])
     for sample, row in zip(ds, tokens):  # as its model card says: the mean, at length 1, of at most 256 tokens
         np.testing.assert_allclose(sample["embedding"], row.mean(0) / row.mean(0).norm(), atol=1e-5)
 
 
-def test_images_equal_the_model_called_directly_and_a_bad_one_fails_alone(tmp_path):
-    from featcache.torch import loader
+def test_the_manuals_archives_give_embeddings_and_filterbanks(pooled, tmp_path):
+    soundfile = pytest.importorskip("soundfile")
+    picture(0).save(tmp_path / "cat.png")
+    soundfile.write(tmp_path / "cat.wav", np.sin(np.arange(8000)), 16000)
+    (tmp_path / "cat.txt").write_text("miaow")
+    (tmp_path / "shards").mkdir()
+    with tarfile.open(tmp_path / "shards/0.tar", "w") as archive:
+        for name in "cat.png", "cat.txt", "cat.wav":
+            archive.add(tmp_path / name, name)
+    run(tmp_path, FROM_ARCHIVES)
 
-    model, processor = download(IMAGE_MODEL), transformers.AutoImageProcessor.from_pretrained(IMAGE_MODEL)
-    images = {"cat/a.png": picture(0), "cat/b.PNG": picture(1).convert("L"), "dog/a.png": picture(2).convert("RGBA")}
-    for name, image in images.items():
-        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
-        image.save(tmp_path / "data" / name)
-    (tmp_path / "data/cat/c.png").write_bytes((tmp_path / "data/cat/a.png").read_bytes()[:500])
-    (tmp_path / "data/README.txt").write_text("Pets")
-    job = Embed(model=IMAGE_MODEL, batch_size=2)
-    assert fc.build(job, tmp_path / "cache", inputs=tmp_path / "data", workers=1, max_failures=1).failures == 1
-    ds = fc.open(tmp_path / "cache")
-    assert [(row["key"], row["class"]) for row in ds.tags.to_pylist()] == [(name, name[:3]) for name in images]
-    with torch.no_grad():
-        wanted = model(**processor([image.convert("RGB") for image in images.values()], return_tensors="pt"))
-    (batch,) = loader(ds, 3, num_workers=0)
-    np.testing.assert_allclose(batch["embedding"], wanted.pooler_output, atol=1e-3)
+    (image,) = fc.open(tmp_path / "pictures")
+    np.testing.assert_allclose(image["embedding"], pooled([picture(0)])[0], atol=1e-3)
+    sound = fc.open(tmp_path / "speech")["cat"]
+    assert (sound["fbank"].shape, sound["text"]) == ((50, 80), "miaow")
 
 
 def test_other_poolings(tokens, text):
@@ -104,6 +130,17 @@ def test_images_are_read_as_a_viewer_shows_them(convnet, tmp_path):
     picture(1).transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=turned)
     for got, image in zip(embedded(convnet[0], tmp_path), (grey.convert("RGB"), picture(1))):
         np.testing.assert_allclose(got, convnet[1](image), atol=1e-5)
+
+
+def test_a_bad_image_fails_alone(convnet, tmp_path):
+    (tmp_path / "data").mkdir()
+    for seed in range(3):
+        picture(seed).save(tmp_path / f"data/{seed}.png")
+    (tmp_path / "data/1.png").write_bytes((tmp_path / "data/1.png").read_bytes()[:500])
+    job = Embed(model=str(convnet[0]), batch_size=2)
+    assert fc.build(job, tmp_path / "cache", inputs=tmp_path / "data", workers=0, max_failures=1).failures == 1
+    for sample, seed in zip(fc.open(tmp_path / "cache"), (0, 2)):
+        np.testing.assert_allclose(sample["embedding"], convnet[1](picture(seed)), atol=1e-5)
 
 
 @pytest.mark.usefixtures("tokens")

@@ -1,7 +1,5 @@
 """From native features on a generated map to batches: in a builder's class, and as the manual's plain tensors."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -10,11 +8,12 @@ pytest.importorskip("shapely")
 import featcache as fc
 from featcache.recipes.nuplan import ScenarioDataset
 from jobs.make_nuplan_map import write_logs_and_maps
-from tests.conftest import ROOT
+from tests.manual import blocks_for
 from tests.recipes.nuplan.nuplan_logs import assert_same, build
 from tests.recipes.nuplan.nuplan_model import Builder, Feature
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+PADDING_PLANTF, UNWRAPPING = blocks_for(__file__)
 
 
 class WholeFeature(Feature):
@@ -67,19 +66,18 @@ def test_other_builders_do_not_get_plantf_unasked(cache):
         ScenarioDataset(fc.open(cache, features=["plantf"]))
 
 
-def last_batch_of_example(number, cache, monkeypatch):
+def last_batch_of(example, cache, monkeypatch):
     pytest.importorskip("torch")
     from featcache.torch import loader
 
-    section = (ROOT / "docs/nuplan-training.md").read_text("utf-8").partition("### Without the devkit")[2]
     monkeypatch.chdir(cache.parent)
     scope = {"fc": fc, "loader": lambda *given, **options: loader(*given, **{**options, "shuffle": False})}
-    exec(re.findall(r"```python\n(.*?)```", section, re.S)[number], scope)
+    exec(example.code, scope)
     return scope["batch"]
 
 
 def test_the_default_loader_pads_plantf_and_its_masks_hide_the_padding(cache, monkeypatch):
-    batch = last_batch_of_example(0, cache, monkeypatch)["plantf"]
+    batch = last_batch_of(PADDING_PLANTF, cache, monkeypatch)["plantf"]
     samples = [sample["plantf"] for sample in fc.open(cache)]
     for part in ("agent", "map"):
         assert len({len(sample[part]["valid_mask"]) for sample in samples}) > 1
@@ -92,7 +90,7 @@ def test_the_default_loader_pads_plantf_and_its_masks_hide_the_padding(cache, mo
 
 
 def test_the_manuals_transform_pads_the_devkits_features(cache, monkeypatch):
-    batch = last_batch_of_example(1, cache, monkeypatch)
+    batch = last_batch_of(UNWRAPPING, cache, monkeypatch)
     assert (batch["ego"].shape, batch["lanes"].shape) == ((32, 5, 3), (32, 30, 20, 2))
     for row, sample in enumerate(fc.open(cache)):
         assert_same(batch["agents"][row][:, batch["agents_mask"][row]].numpy(), sample["agents"]["agents"][0])
