@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# A build then starts one worker. For a few inputs, a second one would only repeat the imports.
+ONE_CORE = {"SLURM_CPUS_PER_TASK": 1, "OMP_NUM_THREADS": 1}
 
 
 class Block(NamedTuple):

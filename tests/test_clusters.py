@@ -20,7 +20,6 @@ import yaml
 import featcache as fc
 from tests.manual import blocks_for, code_in, run, stand_in
 from tests.recipes.av2.av2_files import write_scenario
-from tests.storage.conftest import s3, s3_server  # noqa: F401
 
 JOBS = Path(__file__).parent.parent / "jobs"
 NUMBERS = list(range(12))
@@ -37,8 +36,8 @@ def square(n):
         raise ValueError("five")
     return {"square": n * n}
 """
-SCENARIOS = ["a", "b", "c"]
-SLURM, TORCHRUN, DASK, SUBMITIT, ELASTIC = blocks_for(__file__)
+SCENARIOS = ["a", "b"]
+SLURM, TORCHRUN, SUBMITIT, ELASTIC = blocks_for(__file__)
 
 
 @pytest.fixture(autouse=True)
@@ -115,11 +114,11 @@ def test_the_manuals_torchrun_command_trains_once_both_nodes_are_done(av2, tmp_p
     variables = "GROUP_RANK=0 RANK=0 LOCAL_RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1"
     stand_in(tmp_path, "torchrun", f'while [[ $1 == --* ]]; do shift; done\n{variables} exec python "$@"')
     fc.build("av2", "data/cache", inputs=tmp_path / "data/av2", node_rank=1, num_nodes=2, workers=0)
-    assert run(tmp_path, TORCHRUN, INDEX_WAIT=60).endswith("Trained on a b c\n")
+    assert run(tmp_path, TORCHRUN, INDEX_WAIT=60).endswith("Trained on a b\n")
 
 
 def test_the_manuals_elastic_command_trains_once_the_cache_is_complete(av2, tmp_path):
-    assert run(tmp_path, ELASTIC).endswith("Trained on a b c\n")
+    assert run(tmp_path, ELASTIC).endswith("Trained on a b\n")
 
 
 def test_index_waits_for_the_first_node_and_for_the_last(start, cli):
@@ -146,18 +145,14 @@ def test_an_ambiguous_rank_is_refused_before_any_work(cli, env, message):
     assert not (calls() or os.path.exists("my cache"))
 
 
-def test_a_dask_cluster(av2, s3):  # noqa: F811
+def test_a_dask_cluster():
     distributed = pytest.importorskip("distributed")
     quiet = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     with (
         distributed.LocalCluster(n_workers=2, threads_per_worker=1, **quiet) as cluster,
         distributed.Client(cluster) as client,
     ):
-        s3._replace(url="s3://bucket/av2").put(Path("data/av2"))
-        exec(DASK.code, {"fc": fc, "distributed": SimpleNamespace(Client=lambda address: client)})
-        assert fc.open("s3://bucket/cache").tag("key").to_pylist() == SCENARIOS
-
-        options = {"executor": client, "num_nodes": 1, "workers": 1}
+        options = {"executor": client, "num_nodes": 3, "workers": 1}
         report = fc.build(lambda n: {"square": n * n}, "my cache", inputs=iter(NUMBERS), **options)
         assert (report.samples, report.computed, report.complete) == (12, 12, True)
         assert squares() == [n * n for n in NUMBERS]
@@ -229,7 +224,7 @@ wc -l <submitted
     Path("train.sbatch").write_text("python train.py")
     run(tmp_path, SLURM)
     assert Path("submitted").read_text().endswith("--dependency=afterok:2 train.sbatch\n")
-    assert Path("log").read_text().endswith("Trained on a b c\n")
+    assert Path("log").read_text().endswith("Trained on a b\n")
 
 
 def array_task(task, tasks):

@@ -3,16 +3,18 @@
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import featcache as fc
-from tests.manual import PAGES, ROOT, blocks, blocks_for, run, stand_in, unmarked_blocks
+from tests.manual import ONE_CORE, PAGES, ROOT, blocks, blocks_for, run, stand_in, unmarked_blocks
+from tests.recipes.av2.av2_files import write_scenario
 from tests.recipes.lidar.lidar_files import random_frame, write_kitti, write_waymo
 from tests.storage.conftest import s3, s3_server  # noqa: F401
 
-(MERGING,) = blocks_for(__file__)
+DASK, MERGING = blocks_for(__file__)
 # These pages need files or names from their reader, so each has a test of its own below.
 OWN_TEST = {
     "README.md",
@@ -116,6 +118,16 @@ def test_the_last_of_four_nodes_merges_its_cache_with_the_others(tmp_path, s3, m
     assert fc.build("job.py:points", "s3://bucket/merged", inputs="velodyne/", workers=0).computed == 0
 
 
+def test_a_dask_client_builds_from_a_bucket_into_a_bucket(tmp_path, s3):  # noqa: F811
+    distributed = pytest.importorskip("distributed")
+    write_scenario(tmp_path, "a")
+    s3._replace(url="s3://bucket/av2").put(tmp_path)
+    quiet = {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}, "host": "127.0.0.1"}
+    with distributed.Client(processes=False, protocol="tcp://", threads_per_worker=1, n_workers=1, **quiet) as client:
+        exec(DASK.code, {"fc": fc, "distributed": SimpleNamespace(Client=lambda address: client)})
+    assert keys("s3://bucket/cache") == ["a"]
+
+
 def test_the_page_on_recipes(tmp_path, shared):
     pytest.importorskip("soundfile")
     audio = shared / "data/audio"
@@ -124,7 +136,7 @@ def test_the_page_on_recipes(tmp_path, shared):
     for sound in [*audio.glob("*.wav"), *audio.glob("*.flac")]:
         link(tmp_path, sound.name, sound)
     check = "assert batch['fbank'].shape == (*batch['fbank_mask'].shape, 80)"
-    run(tmp_path, *examples("recipes.md"), check)
+    run(tmp_path, *examples("recipes.md"), check, **ONE_CORE)
     assert [sample["fbank"].shape for sample in fc.open(tmp_path / "dev")] == [(1166, 80)]  # 11.66 seconds
     assert fc.open(tmp_path / "train").tag("sampling_rate").to_pylist() == [16000] * 5
 
@@ -157,7 +169,7 @@ def test_the_page_on_driving_recipes(tmp_path, shared):
     for name in "train_0", "val_0":
         write_waymo(tmp_path / "waymo", name, *random_frame(0, boxes=2, columns=6), ["VEHICLE", "CYCLIST"])
     check = "assert len(drawn) == 15 and batch['points'].shape[2] == 4 and batch['boxes'].shape[2] == 7"
-    printed = run(tmp_path, *examples("driving-recipes.md"), check, OMP_NUM_THREADS=1)
+    printed = run(tmp_path, *examples("driving-recipes.md"), check, **ONE_CORE)
 
     scenarios = sorted(path.parent.name for path in shared.glob("data/av2/*/*.parquet"))
     assert keys(tmp_path / "av2-train") == keys(tmp_path / "av2-qcnet") == scenarios

@@ -1,4 +1,5 @@
 import os
+import shlex
 import tarfile
 import zipfile
 
@@ -6,8 +7,9 @@ import numpy as np
 import pytest
 
 import featcache as fc
+from featcache.cli import featcache as commands
 from featcache.recipes.embed import Embed
-from tests.manual import blocks_for, run
+from tests.manual import ONE_CORE, blocks_for, run
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 Image = pytest.importorskip("PIL.Image")
@@ -74,7 +76,7 @@ def test_the_manuals_images_and_lines_equal_the_models_called_directly(pooled, t
         image.save(folder / name)
     (folder / "README.txt").write_text("Pets")
     text.rename(tmp_path / "queries.txt")
-    run(tmp_path, FROM_FILES)
+    run(tmp_path, FROM_FILES, **ONE_CORE)
 
     ds = fc.open(tmp_path / "images")
     assert [(row["key"], row["class"]) for row in ds.tags.to_pylist()] == [(name, name[:3]) for name in images]
@@ -87,7 +89,7 @@ def test_the_manuals_images_and_lines_equal_the_models_called_directly(pooled, t
         np.testing.assert_allclose(sample["embedding"], row.mean(0) / row.mean(0).norm(), atol=1e-5)
 
 
-def test_the_manuals_archives_give_embeddings_and_filterbanks(pooled, tmp_path):
+def test_the_manuals_archives_give_embeddings_and_filterbanks(pooled, tmp_path, monkeypatch):
     soundfile = pytest.importorskip("soundfile")
     picture(0).save(tmp_path / "cat.png")
     soundfile.write(tmp_path / "cat.wav", np.sin(np.arange(8000)), 16000)
@@ -96,7 +98,10 @@ def test_the_manuals_archives_give_embeddings_and_filterbanks(pooled, tmp_path):
     with tarfile.open(tmp_path / "shards/0.tar", "w") as archive:
         for name in "cat.png", "cat.txt", "cat.wav":
             archive.add(tmp_path / name, name)
-    run(tmp_path, FROM_ARCHIVES)
+    monkeypatch.chdir(tmp_path)
+    for line in FROM_ARCHIVES.code.splitlines():  # in this process, which has imported transformers already
+        _, *arguments = shlex.split(line, comments=True)
+        assert not commands.main([*arguments, "--workers", "0"], standalone_mode=False)
 
     (image,) = fc.open(tmp_path / "pictures")
     np.testing.assert_allclose(image["embedding"], pooled([picture(0)])[0], atol=1e-3)
