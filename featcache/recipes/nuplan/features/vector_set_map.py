@@ -83,7 +83,7 @@ class VectorSetMapSettings:
         if name == "CROSSWALK":
             return city.crosswalks, self._nearest_first(scene, city.crosswalks), city.crosswalk_outlines
         if name == "ROUTE_LANES":
-            route = pruned(scene.route, set(city.blocks_near(scene.axle, self.radius)))
+            route = pruned(scene.route, city.route_blocks_near(scene.route, scene.axle, self.radius))
             return city.lanes, _by_distance(scene, city.lanes, city.lanes_of(route)), city.centres
         lines = {"LANE": city.centres, "LEFT_BOUNDARY": city.lefts, "RIGHT_BOUNDARY": city.rights}
         return city.lanes, lanes, lines[name]
@@ -105,8 +105,8 @@ def _linear(scene: MapScene, points: Points, starts: Rows, counts: Rows, size: i
     places = np.arange(size) * ((counts[:, None] - 1) / (size - 1))
     steps = np.minimum(places.astype(np.intp), counts[:, None] - 2)
     vertices = starts[:, None] + steps
-    before = points[vertices]
-    return scene.local(before + (points[vertices + 1] - before) * (places - steps))
+    before = points.take(vertices)
+    return scene.local(before + (points.take(vertices + 1) - before) * (places - steps))
 
 
 def _averaged(scene: MapScene, points: Points, starts: Rows, counts: Rows, size: int) -> Points:

@@ -10,6 +10,7 @@ import numpy as np
 import shapely
 
 import featcache as fc
+from featcache.recipes.nuplan.log import Route
 from featcache.recipes.nuplan.maps.geopackage import CONNECTOR_POLYGONS, GeoPackage
 from featcache.recipes.nuplan.maps.layer import Layer
 from featcache.recipes.nuplan.maps.shapes import Polylines, Projection, Rows, Shapes, read_geometries
@@ -83,6 +84,9 @@ class City:
         links = package.layers["lane_group_connectors"]
         self.connector_rows = {link: row for row, link in enumerate(links["fid"])}
         self.block_ids = set(self._blocks.ids.tolist())
+        self._block_rows: dict[int | str, list[int]] = {}
+        for row, block in enumerate(self._blocks.ids.tolist()):
+            self._block_rows.setdefault(block, []).append(row)
         self.following: dict[int, list[int]] = {}
         self.preceding: dict[int, list[int]] = {}
         for link, before, after in zip(links["fid"], links["from_lane_group_fid"], links["to_lane_group_fid"]):
@@ -94,6 +98,11 @@ class City:
     def blocks_near(self, point: complex, radius: float) -> list[int]:
         blocks: list[int] = self._blocks.ids[self._blocks.near(point, radius)].tolist()
         return blocks
+
+    def route_blocks_near(self, route: Route, point: complex, radius: float) -> set[int]:
+        """Those of `blocks_near` that are on the route, without a look at the others."""
+        rows = np.array([row for block in route for row in self._block_rows.get(block, ())], np.intp)
+        return set(self._blocks.ids[self._blocks.near_among(rows, point, radius)].tolist())
 
     def nearest_blocks(self, point: complex) -> list[int]:
         layers = (self.roadblocks, self.block_connectors)

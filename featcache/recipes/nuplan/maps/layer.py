@@ -10,7 +10,7 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from featcache.recipes.nuplan.maps.shapes import Points, Rows, Shapes, rectangle_around
+from featcache.recipes.nuplan.maps.shapes import Geometries, Points, Rows, Shapes, rectangle_around
 
 
 class Layer:
@@ -25,13 +25,21 @@ class Layer:
 
     def near(self, point: complex, radius: float) -> Rows:
         """Those that meet the map-aligned square of that half-width, in order."""
-        square = _recent_square(point, radius)
-        rows: Rows = self._tree.query(square)
+        rows: Rows = self._tree.query(_recent_square(point, radius))[1]
         rows.sort()
-        meets = np.abs(self._boxes[rows] - (point.real, point.imag) * 2).max(axis=1) < radius  # its box lies inside
-        unsure = ~meets
-        if unsure.any():
-            meets[unsure] = shapely.intersects(square, self._shapes[rows[unsure]])
+        return self.near_among(rows, point, radius)
+
+    def near_among(self, rows: Rows, point: complex, radius: float) -> Rows:
+        """Those of the rows that `near` would give."""
+        if not len(rows):
+            return rows
+        x, y = point.real, point.imag
+        west, south, east, north = (self._boxes.take(rows, axis=0) - (x, y, x, y)).T
+        meets = np.maximum(np.maximum(east, north), -np.minimum(west, south)) < radius  # its box lies inside
+        touches = np.maximum(np.maximum(west, south), -np.minimum(east, north)) <= radius
+        unsure = (touches ^ meets).nonzero()[0]
+        if len(unsure):
+            meets[unsure] = shapely.intersects(_recent_square(point, radius), self._shapes[rows[unsure]])
         return rows.compress(meets)
 
     def is_near(self, row: int, points: Points, radius: float) -> NDArray[np.bool_]:
@@ -61,9 +69,14 @@ def _square(centre: Any, radius: float) -> Any:
 
 
 # One sample asks several layers about the same place.
-_recent_square = lru_cache(4)(_square)
+@lru_cache(4)
+def _recent_square(centre: complex, radius: float) -> Geometries:
+    """In an array of one, which shapely takes faster than a lone geometry."""
+    square: Geometries = _square(np.array([centre]), radius)
+    return square
 
 
 @lru_cache(4)
-def _recent_point(point: complex) -> Any:
-    return shapely.points(point.real, point.imag)
+def _recent_point(point: complex) -> Geometries:
+    found: Geometries = shapely.points([(point.real, point.imag)])
+    return found
