@@ -20,7 +20,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Callable, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
@@ -34,7 +34,6 @@ SCRIPTS = (ROOT / os.environ.get("FEATCACHE_TEST_DATA", "../shared") / "nuplan")
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 ENVIRONMENT["PYTHONHASHSEED"] = "0"  # as in workers, since the order of PLUTO's static objects follows it
 PLANTF = ("native=plantf", "plantf_float32=true")
-THINNED = "timestamp_threshold_s=8"
 FEW = 60  # scenarios, where all of them would take many minutes
 
 BUILDERS = {
@@ -49,7 +48,7 @@ class Case(NamedTuple):
     name: str
     builders: str  # a function of nuplan_baseline
     settings: tuple[str, ...] | None  # of the native features; None runs the builders themselves
-    apart: int | None  # frames; with None, the settings choose, and featcache's start-up counts
+    apart: int  # frames
     target: float
     most: int | None = None  # scenarios
 
@@ -61,8 +60,8 @@ CASES = [
         "native `vector_map`, `agents`, `trajectory`", "vector_model", ("native=vector_map,agents,trajectory",), 19, 30
     ),
     Case("native `vector_set_map`", "vector_set_map", ("native=vector_set_map",), 19, 30),
-    Case("native defaults, every frame", "builders", (), None, 100),
-    Case(f"native defaults, `{THINNED}`", "builders", (THINNED,), None, 10),
+    Case("native defaults", "builders", (), 19, 10),
+    Case("native defaults, every frame", "builders", (), 1, 100, 1500),
     Case(BUILDERS["plantf"], "plantf", None, 19, 2, FEW),
     Case(BUILDERS["pluto"], "pluto", None, 19, 1.7, FEW),
     Case(BUILDERS["vector_model"], "vector_model", None, 19, 1.8, 2 * FEW),
@@ -133,7 +132,7 @@ class Bench:
         """The whole command's CPU seconds, from its start to the written manifest, and its largest process."""
         shutil.rmtree(self.cache, ignore_errors=True)
         own = [f"builders=benchmarks.nuplan_baseline:{case.builders}"] if case.settings is None else case.settings
-        settings = [*own, f"map_root={self.maps}", *([f"scenario_tokens={','.join(tokens)}"] if tokens else [])]
+        settings = [*own, f"map_root={self.maps}", f"scenario_tokens={','.join(tokens)}"]
         command = [self.python, "-m", "featcache", "build", "nuplan", "--inputs", self.logs, "--out", self.cache]
         command += ["--workers", "1", *(word for setting in settings for word in ("--set", setting))]
         before, peak = os.times(), 0
@@ -150,7 +149,7 @@ class Bench:
     def ours(self, case: Case, tokens: list[str]) -> Cost:
         """Builds of the first scenario and of all take turns. The last stays, to be compared."""
         starts, wholes, peaks = [], [], []
-        for _ in range(1 if self.quick else 2 if case.settings is None else 5):
+        for _ in range(1 if self.quick else 2 if case.settings is None else 9):
             starts.append(self.build(case, tokens[:1])[0])
             seconds, peak = self.build(case, tokens)
             wholes.append(seconds)
@@ -160,32 +159,22 @@ class Bench:
         return Cost(seconds / (len(tokens) - 1), disk_bytes(self.cache) / len(tokens), start, max(peaks))
 
     def measure(self, case: Case) -> Result:
-        log(case.name)
-        if case.apart is None:
-            seconds, peak = self.build(case, [])
-            tokens = fc.open(self.cache).tags["key"].to_pylist()
-            ours = Cost(seconds / len(tokens), disk_bytes(self.cache) / len(tokens), 0, peak)
-            return Result(
-                len(tokens), *self.beside_the_devkit(case, tokens[:6] if self.quick else tokens, lambda: ours)
-            )
-        tokens = self.tokens(case)
-        return Result(len(tokens), *self.beside_the_devkit(case, tokens, lambda: self.ours(case, tokens)))
-
-    def beside_the_devkit(self, case: Case, tokens: list[str], run: Callable[[], Cost]) -> tuple[Cost, Cost | None]:
         """The two sides run at once, so that they meet the same load."""
+        log(case.name)
+        tokens = self.tokens(case)
         if not self.has_other_side(case):
-            return run(), None
+            return Result(len(tokens), self.ours(case, tokens), None)
         old = self.work / "devkit-cache"
         shutil.rmtree(old, ignore_errors=True)
         command = [self.python, "-m", "benchmarks.nuplan_baseline", self.logs, self.maps, old, case.builders, *tokens]
         with subprocess.Popen(command, cwd=ROOT, env=self._environment(case), stdout=subprocess.PIPE) as devkit:
-            ours = run()
+            ours = self.ours(case, tokens)
             printed = devkit.communicate()[0]
         if devkit.returncode:
             sys.exit(f"The devkit ended with status {devkit.returncode}.")
         first, *others = json.loads(printed.splitlines()[-1])
         check_values(fc.open(self.cache), old, tokens, is_native=case.settings is not None)
-        return ours, Cost(statistics.mean(others), disk_bytes(old) / len(tokens), first)
+        return Result(len(tokens), ours, Cost(statistics.mean(others), disk_bytes(old) / len(tokens), first))
 
 
 def check_values(cache: fc.Dataset, old: Path, tokens: list[str], *, is_native: bool) -> None:
@@ -215,8 +204,8 @@ def report(bench: Bench, results: dict[Case, Result]) -> None:
         "sides cache the same ones, and every value is compared. Times are CPU time in all processes, writing "
         "included, without each side's start: imports, opening the map, and the first sample. `plantf` is float32. The "
         "devkit runs once, and its figure is the mean over the scenarios. featcache runs meanwhile, and its figure is "
-        "the median of five builds, or of two where it runs the builders. For the defaults (`trajectory`, `agents` and "
-        "`generic_agents`) featcache runs first, once, and its start counts.\n"
+        "the median of nine builds, or of two where it runs the builders. The defaults are `trajectory`, `agents` and "
+        "`generic_agents`.\n"
     )
     plantf, defaults = results[CASES[0]].ours, results[CASES[4]].ours
     rows.append(limit("native `plantf` on disk, KB a sample", plantf.size / 1e3, 250))
