@@ -29,8 +29,10 @@ def compare(job: str, inputs: list[str], settings: list[str], samples: int) -> N
     click.echo(f"Native side: --set {shlex.join(found.settings)}")
     width = max(map(len, found.agreements))
     for name, agreement in found.agreements.items():
-        equal = f"equal to {type(agreement.builder).__name__} on {show_count(agreement.equal, 'sample')}"
-        click.echo(f"{name:<{width}}  {equal}: largest difference {agreement.largest:.3g}")
+        builder = type(agreement.builder).__name__
+        equal = f"equal to {builder} on {show_count(agreement.equal, 'sample')}"
+        verdict = f"{equal}: largest difference {agreement.largest:.3g}"
+        click.echo(f"{name:<{width}}  {verdict if agreement.equal else f'not shown to equal {builder} on any sample'}")
         for cause, count in agreement.absent.most_common():
             click.echo(f"{'':<{width}}  neither side gives {show_count(count, 'sample')}: {show_text(cause)}")
     if found.difference:

@@ -45,7 +45,8 @@ def _objects_in(self: Any, patch: Any, layer: Any) -> list[Any]:
 
 
 def _places(table: Any, column: str, value: str) -> Any:
-    return np.flatnonzero(table[column].to_numpy().astype(int) == int(value))
+    with np.errstate(invalid="ignore"):  # a NULL id is NaN, and equals no value
+        return np.flatnonzero(table[column].to_numpy().astype(int) == int(value))
 
 
 def _all_rows(table: Any, column: str, value: str) -> Any:

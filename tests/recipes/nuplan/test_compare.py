@@ -91,6 +91,7 @@ def test_the_command_fails_unless_some_samples_were_equal_and_none_differed(shar
     assert "trajectory  equal to Recorded on 1 sample" in same.stdout
     assert "The first difference is in 675dab702d54e274 of" in other.stderr
     assert "neither side gives 1 sample: The log ends" in endless.stdout
+    assert "equal to" not in other.stdout + endless.stdout
 
 
 def differences(native, built, **options):
