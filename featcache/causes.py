@@ -40,6 +40,13 @@ def is_builders(file: str) -> bool:
     return file.startswith((*_BUILDER, *_PLUMBING))
 
 
+def is_debuggers_quit(error: BaseException) -> bool:
+    """From Python 3.14 on, pdb quits a `breakpoint()` by `sys.exit`."""
+    if type(error) is SystemExit:
+        return any(frame.f_code.co_name == "do_quit" for frame, _ in traceback.walk_tb(error.__traceback__))
+    return type(error).__name__ == "BdbQuit"
+
+
 def cause_of(error: BaseException) -> Cause:
     """An `fc.Error` gives only its message. Any other exception has its traceback too, without the builder's frames."""
     summary = traceback.TracebackException.from_exception(error)
@@ -47,7 +54,7 @@ def cause_of(error: BaseException) -> Cause:
     summary.stack = traceback.StackSummary.from_list(own)
     if isinstance(error, Error):
         return Cause(public_url(str(error))[:_TRACE])
-    if type(error).__name__ == "BdbQuit":
+    if is_debuggers_quit(error):
         return Cause("The job reached a breakpoint, and a worker process has no terminal. Pass --workers 0.")
     line = list(summary.format_exception_only())[-1 if isinstance(error, SyntaxError) else 0].strip()
     trace = "".join(summary.format()).rstrip()

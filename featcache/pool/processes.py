@@ -169,10 +169,11 @@ class Pool:
         wait: Callable[[], object]
         with theirs:
             if fork:
-                pid = hazards.fork()
-                if not pid:
-                    ours.close()
-                    forkserver.run(self.stages, theirs, self.scratch)
+                with signals.held_back():
+                    pid = hazards.fork()
+                    if not pid:
+                        ours.close()
+                        forkserver.run(self.stages, theirs, self.scratch)
                 wait = lambda: os.waitpid(pid, 0)  # noqa: E731
             else:
                 launched = self._launch("server", theirs.fileno(), pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)

@@ -37,3 +37,13 @@ def deferred(tell: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def held_back() -> Iterator[None]:
+    """A signal takes effect when the block ends. In a fork's hooks, its exception would be printed and then lost."""
+    received: list[int] = []
+    with deferred(received.append):
+        yield
+    if received:
+        signal.raise_signal(received[0])

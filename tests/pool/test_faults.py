@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import sys
 
 import psutil
 import pytest
@@ -346,3 +347,17 @@ def test_a_batch_that_kills_its_worker_is_narrowed_to_one_sample(project):
     project.build("--workers", 1, "--max-failures", 2)
     assert [sample["number"] for _, sample in project.contents()] == [n for n in range(40) if n not in (13, 22, 30)]
     assert max(map(int, project.calls())) == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is the supervisor forked")
+def test_a_sigterm_in_the_middle_of_a_fork_stops_the_build(project):
+    project.write("""
+        import os, signal, time
+
+        os.register_at_fork(after_in_parent=lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(0.01)))
+
+        def job(path):
+            return {"n": 1}
+    """)
+    result = project.build("--inputs", "job.py", "--workers", 1, status=143, cold=True)
+    assert "Traceback" not in result.stderr

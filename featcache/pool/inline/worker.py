@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from typing import NoReturn
 
-from featcache.causes import cause_of
+from featcache.causes import cause_of, is_debuggers_quit
 from featcache.errors import BuildError
 from featcache.job.api import Skip
 from featcache.job.generators import Generator
@@ -28,12 +27,8 @@ class _Unwinding(BaseException):
     """In place of the exit."""
 
 
-def _is_debuggers_quit(error: BaseException) -> bool:
-    return isinstance(error, getattr(sys.modules.get("bdb"), "BdbQuit", ()))
-
-
 def _is_interruption(error: BaseException) -> bool:
-    return isinstance(error, (KeyboardInterrupt, Terminated)) or _is_debuggers_quit(error)
+    return isinstance(error, (KeyboardInterrupt, Terminated)) or is_debuggers_quit(error)
 
 
 class InlineWorker(Worker):
@@ -57,7 +52,7 @@ class InlineWorker(Worker):
             pass
         except BaseException as error:
             self._has_failed |= self._slot.stage == Stage.WRITE or not _is_interruption(error)
-            if _is_debuggers_quit(error):
+            if is_debuggers_quit(error):
                 error = BuildError("Stopped in the debugger. The same command goes on from what is committed.")
             self._channel.send(Fatal(error))
         self._slot.stage = Stage.WRITE

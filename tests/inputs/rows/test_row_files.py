@@ -260,11 +260,11 @@ def test_what_is_refused(name, data, key, said):
 
 
 def test_a_file_that_changes_during_the_build_gives_no_other_rows():
-    Path("a.jsonl").write_bytes(jsonl([{"text": "old" * 9000}] * 3))
+    Path("a.jsonl").write_bytes(jsonl([{"text": "old" * 90_000}] * 3))
 
     def job(row):
         with open("a.jsonl", "r+b") as file:
-            file.write(jsonl([{"text": "new" * 9000}] * 3))
+            file.write(jsonl([{"text": "new" * 90_000}] * 3))
         return row
 
     with pytest.raises(fc.BuildError, match="has changed since this build began"):
