@@ -185,9 +185,13 @@ class Reader:
         planned = []
         for runs, by_layout in self._runs:
             shards, shard_rows = runs.locate(rows)
+            if len(by_layout) == 1 and len(rows):
+                lists = list(range(len(rows))), shards.tolist(), shard_rows.tolist()
+                planned += [_Reads(stored, *lists) for stored in by_layout[0]]
+                continue
             layouts = self.source.footer.shard_layouts[shards]
             for layout in set(layouts.tolist()):
-                own = np.flatnonzero(layouts == layout) if len(by_layout) > 1 else np.arange(len(rows))
+                own = np.flatnonzero(layouts == layout)
                 lists = own.tolist(), shards[own].tolist(), shard_rows[own].tolist()
                 planned += [_Reads(stored, *lists) for stored in by_layout[layout]]
         return planned

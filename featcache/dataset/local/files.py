@@ -14,7 +14,17 @@ from functools import lru_cache, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from featcache.format.chunks.chunk_file import CHECKSUM, ENTRY, RESIDUE, Chunk, ChunkFile, Damage, crc32c, make_index
+from featcache.format.chunks.chunk_file import (
+    CHECKSUM,
+    ENTRY,
+    RESIDUE,
+    Chunk,
+    ChunkFile,
+    Damage,
+    checksum,
+    crc32c,
+    make_index,
+)
 from featcache.format.layout import SHARDS
 from featcache.format.manifest import Footer
 from featcache.format.shard import Array
@@ -119,7 +129,7 @@ class LocalFiles:
         except (OSError, Damage):
             return None
         data = b"".join(chunks)
-        if len(data) != len(rows) * length or set(map(crc32c, chunks)) != {RESIDUE}:
+        if len(data) != len(rows) * length or crc32c(data) != _residue_of_table(len(rows), size):
             return None
         return np.ndarray((len(rows), size), np.uint8, data, 0, (length, 1))
 
@@ -180,3 +190,9 @@ def _look_up(file: _OpenFile, row: int) -> tuple[int, int]:
 @lru_cache(1024)
 def _checksum_of_regular_index(rows: int, stride: int) -> bytes:
     return make_index(np.full(rows, stride))[-CHECKSUM:]
+
+
+@lru_cache(1024)
+def _residue_of_table(rows: int, size: int) -> int:
+    """Sound chunks end to end have one checksum, whatever they hold, and any damaged one among them changes it."""
+    return crc32c((bytes(size) + checksum(bytes(size))) * rows)

@@ -240,14 +240,21 @@ class LeafArrays:
         if (runs := math.prod(out.shape[1 : 1 + axis])) > 1:
             starts = (starts[:, None] + lengths[:, None] * np.arange(0, runs * step, step)).ravel()
             lengths = lengths.repeat(runs)
-        blank = np.array(filler, out.dtype).tobytes() if filler else bytes(out.itemsize)
         target = out.data.cast("B")
         if width < _LONG:
-            padded = _items(self.data, width)[starts]
-            if has_padding:
-                padded.view(f"V{step}")[~mask_of(lengths, longest).ravel()] = blank * (step // out.itemsize)
-            target[:] = padded.view(np.uint8).data
+            found = _items(self.data, width)[starts]
+            if not has_padding:
+                target[:] = found.view(np.uint8).data
+                return
+            if filler:
+                out.fill(filler)
+            else:
+                np.asarray(target).fill(0)  # Bytes are filled by memset.
+            np.copyto(
+                np.frombuffer(target, f"V{step}"), found.view(f"V{step}"), where=mask_of(lengths, longest).ravel()
+            )
             return
+        blank = np.array(filler, out.dtype).tobytes() if filler else bytes(out.itemsize)
         source = view_of(self.data)
         padding = memoryview(blank * (width // out.itemsize))
         for at, start, size in zip(range(0, len(target), width), starts.tolist(), (lengths * step).tolist()):
