@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple, Union
 
 import numpy as np
@@ -121,7 +122,8 @@ class Gathering:
         assert self._scratch is not None
         data = self._scratch.data
         if len(records.places) == self._count:
-            starts, ends = np.array(records.spans)[np.argsort(records.places)].T
+            spans = np.fromiter(chain.from_iterable(records.spans), np.int64, 2 * self._count).reshape(-1, 2)
+            starts, ends = spans.take(np.array(records.places).argsort(), axis=0).T
             if (column := record_batch.parse(data, starts, ends, tensors)) is not None:
                 return column.fields()
         samples = [record.decode_features(data[start:end].copy(), tensors) for start, end in records.spans]

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from featcache.errors import UsageError
-from featcache.format.chunks.record_batch import LeafArrays, RecordColumn, mask_of
+from featcache.format.chunks.record_batch import Extents, LeafArrays, RecordColumn, mask_of
 from featcache.format.schema import NUMERIC
 from featcache.torch.convert import NUMBERS, as_array, as_tensor, conform, numbers_as_array, with_tensors
 from featcache.units import show_some
@@ -264,9 +264,9 @@ class Collator:
 
     def _pad(self, arrays: Arrays, dtype: DType, is_bfloat16: bool, field: _Field) -> _Collated:
         """With no axis to mask, this is a plain stack."""
-        lengths = _lengths(arrays)
-        varying = [axis for axis, along in enumerate(lengths) if along.count(along[0]) != len(along)]
-        longest = tuple(max(along) if axis in varying else along[0] for axis, along in enumerate(lengths))
+        extents = arrays.extents if isinstance(arrays, LeafArrays) else Extents.of(arrays)
+        longest = tuple(extents.longest)
+        varying = [axis for axis, shortest in enumerate(extents.shortest) if shortest != longest[axis]]
         axes = self._masked_axes(field, longest, varying)
         if not set(varying) <= set(axes):
             raise _misfit(field.name, "shapes", (array.shape for array in arrays), "pad")
@@ -275,7 +275,7 @@ class Collator:
         batch = as_tensor(out, is_bfloat16)
         if not axes:
             return _Collated(batch, {})
-        return _Collated(batch, {"_mask": as_tensor(self._mask([lengths[axis] for axis in axes]))})
+        return _Collated(batch, {"_mask": as_tensor(self._mask(extents, axes))})
 
     def _masked_axes(self, field: _Field, longest: tuple[int, ...], varying: list[int]) -> list[int]:
         kind, given = field.form
@@ -303,17 +303,16 @@ class Collator:
         untouched = all(axis in stored or (longest[axis] == leaf.low[axis] and axis not in varying) for axis in every)
         return stored if stored and untouched else every
 
-    def _mask(self, lengths: Sequence[Sequence[int]]) -> NDArray[Any]:
-        """(B, *longest) from each ragged axis's B lengths."""
-        longest = list(map(max, lengths))
-        mask = self.empty((len(lengths[0]), *longest), np.bool_)
-        if len(longest) == 1:
-            mask[...] = mask_of(lengths[0], longest[0])
-            return mask
-        all_full = list(map(min, lengths)) == longest
+    def _mask(self, extents: Extents, axes: list[int]) -> NDArray[Any]:
+        """(B, *longest) over these axes."""
+        longest = [extents.longest[axis] for axis in axes]
+        mask = self.empty((extents.lengths.shape[1], *longest), np.bool_)
+        if len(axes) == 1:
+            return mask_of(extents.lengths[axes[0]], longest[0], mask)
+        all_full = [extents.shortest[axis] for axis in axes] == longest
         mask[...] = all_full
         if not all_full:
-            for place, shape in enumerate(zip(*lengths)):
+            for place, shape in enumerate(extents.lengths[axes].T.tolist()):
                 mask[place][tuple(map(slice, shape))] = True
         return mask
 
@@ -334,13 +333,6 @@ def _alike(
         raise _misfit(name, "dtypes", (array.dtype for array in full))
     nothing = np.empty((0, *model.shape[1:]), dtype)
     return [array if array.ndim == model.ndim else nothing for array in arrays], dtype
-
-
-def _lengths(arrays: Arrays) -> Sequence[Sequence[int]]:
-    """By axis, then by sample."""
-    if isinstance(arrays, LeafArrays):
-        return list(arrays.shapes.T.tolist())
-    return list(zip(*[array.shape for array in arrays]))
 
 
 def _copy(arrays: Arrays, out: NDArray[Any], varying: list[int], filler: float) -> None:

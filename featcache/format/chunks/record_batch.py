@@ -26,6 +26,7 @@ Bytes = NDArray[np.uint8]
 
 _ALIGN = 64  # bytes
 _LONG = 2048  # bytes of a padded run, from which a call for each costs less than copying them all twice
+_SHORT_MASK = 256  # below this length, rows are looked up in a table
 _DIGITS = 8  # of an axis in a header
 _ONE = b"00000001"
 
@@ -69,15 +70,30 @@ def _items(data: Bytes, width: int) -> NDArray[np.void]:
 
 @lru_cache(256)
 def _ramps(longest: int) -> NDArray[np.bool_]:
-    """Row n begins with n times True. All rows are views of the same few bytes."""
-    return np.ndarray((longest + 1, longest), np.bool_, b"\1" * longest + bytes(longest), longest, (-1, 1))
+    """Row n begins with n times True."""
+    return np.tri(longest + 1, longest, -1, np.bool_)
 
 
-def mask_of(lengths: Ints | Sequence[int], longest: int) -> NDArray[np.bool_]:
+def mask_of(lengths: Ints, longest: int, out: NDArray[np.bool_] | None = None) -> NDArray[np.bool_]:
     """Shape (n, longest): True up to each length."""
-    ramps = _ramps if longest < _LONG else _ramps.__wrapped__
-    mask: NDArray[np.bool_] = ramps(longest)[np.asarray(lengths)]
+    if longest < _SHORT_MASK:
+        return _ramps(longest).take(lengths, 0, out, "clip")
+    mask: NDArray[np.bool_] = np.less(np.arange(longest, dtype=np.uint32), lengths.astype(np.uint32)[:, None], out)
     return mask
+
+
+class Extents(NamedTuple):
+    """The shapes of a batch's arrays for one field, by axis."""
+
+    lengths: Ints  # (rank, samples)
+    shortest: list[int]
+    longest: list[int]
+
+    @classmethod
+    def of(cls, arrays: Sequence[NDArray[Any]]) -> Extents:
+        """They have one rank."""
+        lengths = list(zip(*[array.shape for array in arrays]))
+        return cls(np.array(lengths, np.int64), list(map(min, lengths)), list(map(max, lengths)))
 
 
 class _Node(NamedTuple):
@@ -131,8 +147,10 @@ _blueprint = lru_cache(16)(_Blueprint)
 class _Parsed(NamedTuple):
     blueprint: _Blueprint
     data: Bytes
-    axes: Ints  # (records, axes)
-    starts: Ints  # (records, arrays), in `data`
+    axes: Ints  # (axes, records)
+    shortest: list[int]  # of each axis
+    longest: list[int]
+    starts: Ints  # (arrays, records), in `data`
     tensors: bool
 
 
@@ -144,20 +162,22 @@ def parse(data: Bytes, starts: Ints, ends: Ints, tensors: bool) -> RecordColumn 
         # A record that is shorter than this then fails the check of its header's length.
         heads = blueprint.split_heads(_items(data, width)[starts].tobytes())
         header_lengths, structures, digits = zip(*heads)
-        if len(set(structures)) > 1 or min(header_lengths) < width - record.PREFIX:
+        if structures.count(structures[0]) < len(starts) or min(header_lengths) < width - record.PREFIX:
             return None
         # Each record's axes are followed by a 1.
         numbers = np.frombuffer(unhexlify(_ONE.join((*digits, b""))), ">u4").reshape(len(starts), -1)
     except record.MALFORMED:
         return None
     # In floats, no product or sum wraps round, and those that pass the check are exact.
+    axes = numbers.T.astype(np.int64, order="C")
     with np.errstate(all="ignore"):
-        sizes = numbers[:, blueprint.factors].prod(axis=2, dtype=float) * blueprint.item_sizes
-        array_ends = sizes.cumsum(axis=1)
-        array_ends += (np.array(header_lengths, float) + record.PREFIX + starts)[:, None]
-    if not (array_ends[:, -1:] <= ends[:, None]).all():
+        sizes = axes.astype(float).take(blueprint.factors, axis=0).prod(axis=1) * blueprint.item_sizes[:, None]
+        array_ends = sizes.cumsum(axis=0)
+        array_ends += np.array(header_lengths, float) + (starts + record.PREFIX)
+    if not (array_ends[-1:] <= ends).all():
         return None
-    parsed = _Parsed(blueprint, data, numbers.astype(np.int64), (array_ends - sizes).astype(np.int64), tensors)
+    extremes = axes.min(axis=1).tolist(), axes.max(axis=1).tolist()
+    parsed = _Parsed(blueprint, data, axes, *extremes, (array_ends - sizes).astype(np.int64), tensors)
     return RecordColumn(parsed, _Node(blueprint.structure, 0))
 
 
@@ -170,7 +190,7 @@ class RecordColumn:
         self.kind: str = node.structure[0]
 
     def __len__(self) -> int:
-        return len(self._parsed.starts)
+        return int(self._parsed.axes.shape[1])
 
     def fields(self) -> dict[Any, RecordColumn]:
         """Of a dict."""
@@ -213,14 +233,15 @@ class LeafArrays:
         blueprint = parsed.blueprint
         self.data = parsed.data
         self.dtype: np.dtype[Any] = DTYPES[blueprint.nodes[leaf][1]]
-        self.shapes = parsed.axes[:, blueprint.axes[leaf]]  # (samples, rank)
-        self.starts = parsed.starts[:, blueprint.stored_at[leaf]]
+        own = blueprint.axes[leaf]
+        self.extents = Extents(parsed.axes[own], parsed.shortest[own], parsed.longest[own])
+        self.starts = parsed.starts[blueprint.stored_at[leaf]]
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
-        for shape, start in zip(self.shapes.tolist(), self.starts.tolist()):
+        for shape, start in zip(self.extents.lengths.T.tolist(), self.starts.tolist()):
             yield np.ndarray(shape, self.dtype, self.data, start)
 
     def pad_into(self, out: NDArray[Any], axis: int | None, filler: float) -> None:
@@ -235,7 +256,7 @@ class LeafArrays:
         longest = out.shape[1 + axis]
         step = math.prod(out.shape[2 + axis :]) * out.itemsize
         width = longest * step
-        lengths = self.shapes[:, axis]
+        lengths = self.extents.lengths[axis]
         starts = self.starts
         if (runs := math.prod(out.shape[1 : 1 + axis])) > 1:
             starts = (starts[:, None] + lengths[:, None] * np.arange(0, runs * step, step)).ravel()
