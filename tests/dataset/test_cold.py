@@ -83,6 +83,26 @@ def test_threads_read_a_mount_that_waits_for_each_read(tmp_path, slow_mount):
         ds.columns(range(16))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads are announced only on Linux")
+def test_a_mount_that_heeds_announcements_is_seldom_tried_without_them(tmp_path, monkeypatch):
+    fc.build(numbered, tmp_path, inputs=range(40), workers=0)
+    announced, waited = set(), []
+
+    def read(file, buffers, at):
+        if at not in announced:
+            waited.append(at)
+            time.sleep(1e-5)
+        announced.discard(at)
+        return os.preadv(file, buffers, at)
+
+    monkeypatch.setattr(os, "posix_fadvise", lambda file, at, *_: announced.add(at))
+    monkeypatch.setattr(files, "read_into", read)
+    ds = fc.open(tmp_path, features="fixed")
+    for _ in range(300):
+        ds.__getitems__(range(8))
+    assert len(waited) <= 8 * 6  # A fixed spell of 16 batches would leave about a hundred batches waiting.
+
+
 def test_more_shards_than_may_be_open(tmp_path):
     fc.build(numbered, tmp_path, inputs=range(70), workers=0, shard_size=1)
     assert len(list(tmp_path.rglob("c.*"))) > 128

@@ -22,7 +22,10 @@ from featcache.format.chunks.chunk_file import Chunk
 Wanted = Sequence[tuple[LocalFiles, int, int]]  # each chunk's files, its shard, and its row there
 
 _CAN_ANNOUNCE = hasattr(os, "posix_fadvise")
-_MEMORY = 16  # batches after the last wait. Announced reads may all arrive in time, though the cache is still cold.
+# Batches that are announced after the last wait. Announced reads may all arrive in time though the cache is still cold,
+# and only a batch without announcements shows that. Each time that one does, the next such trial is put off for longer.
+_FIRST_MEMORY, _LONGEST_MEMORY = 16, 4096
+_TRIAL = 2  # batches that are watched after those, of which the first may have been announced
 _WATCHED = 8  # one batch in so many, while the cache is warm
 _BY_CHANCE = 1  # waits that a warm batch may have too: for another thread, or for a page of memory
 _SLOW = 250e-6 if _CAN_ANNOUNCE else 0  # seconds of waiting for each chunk, above which threads are quicker
@@ -57,6 +60,7 @@ class ReadAhead:
     def __init__(self) -> None:
         self._batches = 0
         self._cold_until = 1  # the first batch that is taken to be warm
+        self._memory = _FIRST_MEMORY
         self._threads_until = 0
         self._spell = _FIRST_SPELL
         self._begun: deque[_Begun] = deque(maxlen=2)
@@ -74,7 +78,7 @@ class ReadAhead:
     @contextmanager
     def reading(self, rows: bytes, list_wanted: Callable[[], Wanted]) -> Iterator[Iterator[Chunk] | None]:
         """Entered round each batch. Gives its chunks if threads read them, and None if the caller is to."""
-        if not self.is_cold and self._batches % _WATCHED:
+        if self._batches >= self._cold_until + _TRIAL and self._batches % _WATCHED:
             self._batches += 1
             yield None
             return
@@ -119,4 +123,8 @@ class ReadAhead:
             self._threads_until = self._batches + self._spell
             self._spell = min(2 * self._spell, _LONGEST_SPELL)
         if blocks + sleeps > _BY_CHANCE:
-            self._cold_until = max(self._batches, self._threads_until) + _MEMORY
+            if self._batches > self._cold_until + _TRIAL:
+                self._memory = _FIRST_MEMORY
+            elif self._batches > self._cold_until:
+                self._memory = min(4 * self._memory, _LONGEST_MEMORY)
+            self._cold_until = max(self._batches, self._threads_until) + self._memory
