@@ -7,6 +7,8 @@ import os
 import random
 import shutil
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -18,6 +20,7 @@ import numpy as np
 import featcache as fc
 from benchmarks.peers import fresh, workloads
 from benchmarks.peers.adapters import Adapter, Featcache, HuggingFace, LitData
+from benchmarks.peers.floors import BareBuild, build_barely
 from benchmarks.peers.hosts import Library, prepare_environment
 from benchmarks.peers.workloads import Sample, Workload, digest, vector
 from benchmarks.report import (
@@ -35,7 +38,7 @@ from benchmarks.report import (
 )
 
 WORKERS = 2
-BUILDERS = (Featcache, HuggingFace, LitData)
+BUILDERS = (Featcache, HuggingFace, LitData, BareBuild)
 LASTS = 20  # seconds, at least, for a timed build
 MOST_BYTES = 36e9  # for the result of one build
 PER_INPUT = 100
@@ -57,7 +60,7 @@ def build_once(adapter: Adapter, counts: Callable[[Timed], bool] = lambda timed:
     try:
         took = fresh.run(fresh.build, adapter)
         timed = Timed(len(adapter.workload), took, folder_bytes(adapter.folder))
-        if counts(timed):
+        if counts(timed) and not isinstance(adapter, BareBuild):
             fresh.run(fresh.check_build, adapter)
         return timed
     finally:
@@ -113,13 +116,22 @@ def beside_peers(folder: Path, quick: bool) -> list[Target]:
             if peer in own and Featcache in own:
                 theirs, ours = own[peer].rate, own[Featcache].rate
                 goals.append(Target(f"{name} samples a second: {peer.name}", theirs, ours, ours / theirs, factor))
+            if peer in own and BareBuild in own:
+                theirs, bare = own[peer].rate, own[BareBuild].rate
+                goals.append(Target(f"{name}: the bare pool in featcache's place", theirs, bare, bare / theirs))
     return goals
 
 
 def fixed_cost(folder: Path, rounds: int) -> list[Target]:
     adapter = Featcache(workloads.make("tiny", folder / "two", WORKERS, 1), folder / "built")
     took = statistics.median(build_once(adapter).seconds for _ in range(rounds))
-    print(f"An `fc.build` of two small samples takes {number(took)} s, which is its fixed cost (median of {rounds}).\n")
+    start = partial(subprocess.run, [sys.executable, "-c", "import numpy, numcodecs"], check=True)
+    bare = statistics.median(seconds(start) for _ in range(rounds))
+    print(
+        f"An `fc.build` of two small samples takes {number(took)} s, which is its fixed cost. Its workers are forked "
+        f"from a new interpreter, and such a one takes {number(bare)} s to import numpy and numcodecs (medians "
+        f"of {rounds}).\n"
+    )
     return [limit("s for the first `fc.build` of a process, of two samples", took, 0.3)]
 
 
@@ -150,14 +162,16 @@ def beside_a_pool(cache: Path, inputs: int) -> list[Target]:
 
     bare = count / seconds(pool)
     ours = count / seconds(partial(fc.build, samples, cache, inputs=range(inputs), workers=WORKERS))
+    writing = count / seconds(partial(build_barely, cache.with_name("bare"), samples, inputs))
     dataset = fc.open(cache)
     for index in random.Random(0).sample(range(count), 50):
         if digest(dataset[index]) != digest(compute(index)):
             raise AssertionError(f"sample {index} came back different")
     print(
         f"A job that computes for 1 ms to make each vector sample is built at {number(ours)} samples a second. That is "
-        f"{ours / bare:.0%} of the {number(bare)} of a `multiprocessing.Pool({WORKERS})` that stores nothing (one run "
-        f"of {count:,} samples each).\n"
+        f"{ours / bare:.0%} of the {number(bare)} of a `multiprocessing.Pool({WORKERS})` that stores nothing. The bare "
+        f"pool that compresses, checksums and writes reaches {writing / bare:.0%} (one run of {count:,} samples "
+        "each).\n"
     )
     return [Target("samples a second, 1 ms and 50 KB: a bare pool", bare, ours, ours / bare, 0.92)]
 

@@ -14,6 +14,7 @@ from typing import Union
 
 from benchmarks.peers import fresh
 from benchmarks.peers.adapters import Featcache, HuggingFace, LitData, Release1, Streaming
+from benchmarks.peers.floors import BareBatches
 from benchmarks.peers.hosts import Hosts, Library
 from benchmarks.peers.stores import OURS, Bare
 from benchmarks.peers.trials import Way
@@ -37,6 +38,8 @@ def disk_bytes(folder: Path) -> int:
 def takes_part(library: Library, way: Way) -> bool:
     if library is Bare:
         return False
+    if library is BareBatches:
+        return way == OURS_0
     if library is Release1:
         return way.loader == "featcache"
     if way == OURS_0:  # Without workers, featcache's loader would only call a peer and its collate function.
@@ -70,7 +73,8 @@ class Bench:
             self.hosts.prepare(libraries, "warm_up")
         stored = [library for library in libraries if library not in self.hosts.failed]
         if "size" in parts:
-            sizes = {one: disk_bytes(stores / one.__name__) / len(workload) for one in stored if one is not Bare}
+            real = [one for one in stored if one not in (Bare, BareBatches)]
+            sizes = {one: disk_bytes(stores / one.__name__) / len(workload) for one in real}
             self.results["size", workload.name] = sizes
             if Featcache in stored:
                 shards = disk_bytes(stores / Featcache.__name__ / "shards") / len(workload)

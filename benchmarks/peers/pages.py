@@ -1,11 +1,14 @@
-"""A folder's files in the page cache: putting them there, dropping them, and counting them. Needs Linux."""
+"""A folder's files in the page cache: loading, dropping, counting and limiting them. Needs Linux."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 import os
+import re
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -56,3 +59,29 @@ def make_cold(folder: Path) -> None:
             return
         time.sleep(0.2)
     raise AssertionError(f"{share:.0%} of {folder} stays in memory. Is it on a tmpfs, or mapped by another process?")
+
+
+@contextlib.contextmanager
+def limited_memory(size: int) -> Iterator[None]:
+    """This process and its children get so many bytes more, page cache included. Needs root and version 1 of cgroups.
+
+    The group lies within this process's own, whose limits go on applying.
+    """
+    own = re.search(r"^\d+:memory:/(.*)", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
+    if own is None:
+        raise OSError("there is no memory cgroup of version 1")
+    outer = Path("/sys/fs/cgroup/memory", own[1])
+    (group := outer / f"featcache-benchmark-{os.getpid()}").mkdir()
+    try:
+        (group / "memory.limit_in_bytes").write_text(str(size))
+        _move([os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))], group)
+        yield
+    finally:
+        _move(map(int, (group / "cgroup.procs").read_text().split()), outer)
+        group.rmdir()
+
+
+def _move(pids: Iterable[int], group: Path) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            (group / "cgroup.procs").write_text(str(pid))

@@ -11,6 +11,7 @@ from typing import Any
 
 from benchmarks.peers import records
 from benchmarks.peers.adapters import Adapter, Featcache, FeatcacheRaw, HuggingFace, LitData, Release1, Streaming
+from benchmarks.peers.floors import BareBatches
 from benchmarks.peers.workloads import Sample
 
 
@@ -187,4 +188,4 @@ class Bare(Adapter):
 
 OURS = (Featcache, FeatcacheRaw)
 PEERS = (LitData, Streaming, HuggingFace, Lance, ArrayRecord, ArrayRecordCompressed, Granular, WebDataset, GzipPickles)
-ALL = (*OURS, Release1, *PEERS, Bare)
+ALL = (*OURS, Release1, *PEERS, Bare, BareBatches)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from importlib.metadata import version
 
 from benchmarks.peers.adapters import Featcache, FeatcacheRaw, Release1
+from benchmarks.peers.floors import BareBatches
 from benchmarks.peers.hosts import Library
 from benchmarks.peers.measure import BATCHES, OURS_0, OURS_2, ROUNDS, SECONDS, STOCK_0, STOCK_2, Measure, Results
 from benchmarks.peers.stores import ALL, PEERS, GzipPickles
@@ -118,6 +119,8 @@ def _targets(results: Results, name: str) -> Iterator[Target]:
     alone = least(results, [STOCK_0], name) | least(results, [OURS_0], name)
     yield from against(f"{name}: batches, no workers", alone, 2 if name == "raster" else 1.5)
     yield from against(f"{name}: batches, no workers", alone, {"vector": round(53 / 30, 2)}.get(name), [Release1])
+    yield from against(f"{name}: the bare loop in featcache's place", alone, None, ours=BareBatches)
+    yield from against(f"{name}: the bare loop in featcache's place", alone, None, [Release1], BareBatches)
     yield from against(f"{name}: batches, each at its best", at_their_best(results, name), None)
     single = least(results, ["single"], name)
     yield from against(f"{name}: one read", single, {"tiny": 1.5, "vector": 1, "raster": 1.5}.get(name))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import random
 import time
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.peers import pages, records
 from benchmarks.peers.adapters import BATCH, Adapter
+from benchmarks.peers.floors import BareBatches
 from benchmarks.peers.stores import Bare
 from benchmarks.peers.workloads import digest
 
@@ -77,6 +79,8 @@ class Trials:
         from benchmarks.peers.batches import unpad
 
         self.batches, self.ahead = iter(loader), 2 * workers
+        if isinstance(self.adapter, BareBatches):  # which makes no real batch
+            return
         known = set(self.digests)
         for batch in islice(self.batches, max(1, workers)):
             if not all(digest(sample) in known for sample in unpad(self.adapter.workload, batch)):
@@ -105,14 +109,18 @@ class Trials:
         self.batches = iter(())
         gc.collect()
 
-    def cold_batches(self, workers: int, count: int, behind: Path) -> ColdRound:
-        """The library's own loader, newly opened after evicting its files and those `behind` a mount of them."""
+    def cold_batches(self, workers: int, count: int, behind: Path, memory: int | None) -> ColdRound:
+        """The library's own loader, newly opened after evicting its files and those `behind` a mount of them.
+
+        It has so many bytes of `memory`, beyond what this process holds already.
+        """
         adapter = self.adapter = type(self.adapter)(self.adapter.workload, self.adapter.folder)
         gc.collect()
         for folder in {behind, adapter.folder}:
             pages.make_cold(folder)
-        adapter.open()
-        self._start(adapter.loader(workers, endless=True), workers)
-        took = self.steady_batches(0, count)
-        self.stop_loader()
+        with pages.limited_memory(memory) if memory else contextlib.nullcontext():
+            adapter.open()
+            self._start(adapter.loader(workers, endless=True), workers)
+            took = self.steady_batches(0, count)
+            self.stop_loader()
         return ColdRound(took, pages.share_in_memory(adapter.folder))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.peers import workloads
+from benchmarks.peers import pages, workloads
 from benchmarks.peers.adapters import Featcache, Release1
 from benchmarks.peers.hosts import Hosts, Library, prepare_environment
 from benchmarks.peers.stores import PEERS, ArrayRecordCompressed, GzipPickles
@@ -22,6 +22,7 @@ from benchmarks.training.slow_mount import keep_mounts_private, slow_mount
 LIBRARIES = (Featcache, Release1, *(peer for peer in PEERS if peer not in (GzipPickles, ArrayRecordCompressed)))
 LATENCY = 0.001
 WORKERS = (0, 2)
+MEMORY = 600_000_000  # bytes
 STREAMED = 4  # A library that reads whole chunks ahead gets so many times the batches, to go through several chunks.
 
 
@@ -31,6 +32,7 @@ class Plan(NamedTuple):
     stores: Path
     batches: int
     rounds: int
+    memory: int | None  # bytes for each library, where that can be limited
 
 
 class Place(NamedTuple):
@@ -46,7 +48,7 @@ def measure(hosts: Hosts, plan: Plan, folder: Path) -> Place:
         calls = {}
         for library in plan.libraries:
             count = plan.batches * (1 if library.shuffles_all else STREAMED)
-            calls[library] = ("cold_batches", workers, count, plan.stores / library.__name__)
+            calls[library] = ("cold_batches", workers, count, plan.stores / library.__name__, plan.memory)
         found = hosts.take_turns(calls, plan.rounds)
         times[workers] = {one: statistics.median(each.microseconds for each in found[one]) for one in found}
         in_memory = max(in_memory, *(each.in_memory for one in found if one.shuffles_all for each in found[one]))
@@ -71,11 +73,12 @@ def show(plan: Plan, places: dict[str, Place]) -> None:
         for one in plan.libraries
     ]
     table(["µs a sample, with no workers / with two", *places], rows)
+    limit = f"It has {plan.memory / 1e6:.0f} MB for its loader and the page cache. " if plan.memory else ""
     print(
         f"Each library holds {len(plan.workload):,} vector samples ({plan.workload.gigabytes:.1f} GB), whose files are "
-        f"evicted before every round. A round times {plan.batches} batches, or {STREAMED * plan.batches} where the "
-        f"shuffle is by chunk, after the loader's first few. The disk has the median of {plan.rounds} rounds, and the "
-        "mount one round. When a fully shuffled round ended, at most "
+        f"evicted before every round. {limit}A round times {plan.batches} batches, or {STREAMED * plan.batches} where "
+        f"the shuffle is by chunk, after the loader's first few. The disk has the median of {plan.rounds} rounds, and "
+        "the mount one round. When a fully shuffled round ended, at most "
         f"{max(place.in_memory for place in places.values()):.0%} of its files were in memory.\n"
     )
 
@@ -89,11 +92,18 @@ def main() -> None:
     except OSError as error:
         log(f"Skipped: the slow mount, which needs FUSE and root ({error}).")
         can_mount = False
+    try:
+        with pages.limited_memory(MEMORY):
+            memory = MEMORY
+    except OSError as error:
+        log(f"Skipped: the limit on memory, so the files fit into the page cache ({error}).")
+        memory = None
     with work_folder("cold") as folder, first_release(), contextlib.closing(Hosts()) as hosts:
         prepare_environment(folder)
         workload = workloads.make("vector", folder / "source", 8 if quick else 64, 64)
         stores, mount = folder / "stores", folder / "mount"
-        plan = Plan(LIBRARIES, workload.repeated(2048 if quick else 40_960), stores, *((2, 1) if quick else (24, 3)))
+        batches, rounds = (2, 1) if quick else (48, 3)
+        plan = Plan(LIBRARIES, workload.repeated(2048 if quick else 40_960), stores, batches, rounds, memory)
         stores.mkdir()
         with part("writing"):
             hosts.adopt(plan.libraries, plan.workload, stores)
