@@ -52,7 +52,7 @@ SECTIONS = {
     "driving": Section("benchmarks.driving", 1.2),
     "elastic": Section("benchmarks.elastic", 4),
     "requests": Section("benchmarks.node_requests", 2),
-    "nuplan": Section("benchmarks.nuplan", 18 if "NUPLAN_PYTHON" in os.environ else 0.1),
+    "nuplan": Section("benchmarks.nuplan", 20 if "NUPLAN_PYTHON" in os.environ else 0.1),
 }
 
 

@@ -174,7 +174,7 @@ class Reading:
         requests = self.proxy.requests()
         wanted = options.get("samples") or sum(self.checksums.values())
         is_right = len(epoch.checksums) == wanted and not Counter(epoch.checksums) - self.checksums
-        if not is_right and function is not epochs.bare_download:
+        if not is_right and function not in (epochs.bare_download, epochs.bare_first_batch):
             raise AssertionError("an epoch gave other samples than were stored")
         return Run(epoch, len(requests), sum(request.received for request in requests) / 1e6)
 
@@ -189,7 +189,6 @@ def first_epochs(read: Reading, quick: bool) -> tuple[list[list[object]], list[T
     best = min(ours.values(), key=lambda run: run.epoch.seconds)
     before, now = (run.requests / len(run.epoch.checksums) for run in (single, best))
     measured = [
-        limit("s to the first batch", best.epoch.first, 0.5),
         Target("requests a sample in a first epoch: `prefetch=False`", before, now, now / before, at_most=0.1),
     ]
     if not HAS_LITDATA:
@@ -200,6 +199,16 @@ def first_epochs(read: Reading, quick: bool) -> tuple[list[list[object]], list[T
         rows.append(run.row(f"litData, {workers} workers, `max_pre_download={ahead}`", "chunks, and within each"))
     base, took = min(run.epoch.seconds for run in theirs.values()), best.epoch.seconds
     return rows, [*measured, Target("s for a first epoch: litData's fastest", base, took, took / base, at_most=1)]
+
+
+def first_batch(read: Reading, sizes: dict[str, int], rounds: int) -> tuple[Target, Target]:
+    trials = {
+        "s3fs": lambda: read(epochs.bare_first_batch, sizes).epoch.first,
+        "featcache": lambda: read(epochs.featcache, 0, samples=BATCH).epoch.first,
+    }
+    bare, ours = interleave(trials, rounds).values()
+    measure = "s from opening to the first batch: bare s3fs connecting and making the same requests"
+    return Target(measure, bare, ours, ours / bare), limit("s to the first batch", ours, 0.5)
 
 
 def streaming(read: Reading, sizes: dict[str, int], rounds: int) -> tuple[list[list[object]], list[Target]]:
@@ -213,9 +222,10 @@ def streaming(read: Reading, sizes: dict[str, int], rounds: int) -> tuple[list[l
         ours.row(f"featcache, 0 workers, `cache_size` of {size / 1e6:,.0f} MB", f"`window={WINDOW}`"),
         bare.row("bare s3fs, writing the same shards to the disk", None),
     ]
-    base, rate = total / bare.epoch.seconds, total / ours.epoch.seconds
+    base, rate, steady = total / bare.epoch.seconds, total / ours.epoch.seconds, total / 2 / ours.epoch.middle
     return rows, [
         Target("MB of the cache a second, streamed by windows: a bare download", base, rate, rate / base, at_least=0.7),
+        Target("the same in the middle half of the epoch", base, steady, steady / base, at_least=0.7),
         limit("MB in `cache_dir` while streaming", max(run.epoch.most_bytes for _, run in pairs) / 1e6, size / 1e6),
     ]
 
@@ -272,9 +282,14 @@ def main() -> None:
                 new_rows, new_targets = trial()
                 rows += new_rows
                 measured += new_targets
-        shutil.rmtree(folder / "local")
+        compared = [row for row in measured if row.at_least]
+        measured = [row for row in measured if not row.at_least]
+        with part("the first batch"):
+            beside_s3fs, goal = first_batch(read, sizes, 1 if quick else 7)
+            compared.append(beside_s3fs)
+            measured.append(goal)
+        shutil.rmtree(folder / "local", ignore_errors=True)
 
-        compared: list[Target] = []
         tempfile.tempdir = str(folder / "temporary")
         with part("small caches"):
             compared += small_caches(proxy, direct, vectors, folder, quick)
@@ -291,7 +306,7 @@ def main() -> None:
     )
     header = ["reader", "shuffles", "samples", "requests", "MB a second", "s to the first batch", "samples a second"]
     table(header, rows, "One epoch from the bucket")
-    comparisons(compared, "Single requests, local copies and builds")
+    comparisons(compared, "Beside bare s3fs and the local disk")
     targets(measured + compared)
 
 

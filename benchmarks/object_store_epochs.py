@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +27,7 @@ URL = "s3://bucket/large"
 BATCH = 64
 RANGE = 8 << 20  # bytes, as `aws s3 cp` takes them
 RANGES_AT_ONCE = 12
+CHUNK, INDEX = 40_000, 26_000  # bytes of a sample, and of the index of a 64 MB shard
 
 
 class Epoch(NamedTuple):
@@ -33,6 +35,7 @@ class Epoch(NamedTuple):
     seconds: float
     checksums: list[int]
     most_bytes: int = 0  # in the local folder
+    middle: float = 0.0  # seconds for the middle half of the batches
 
 
 def checksum(sample: Sample) -> int:
@@ -44,11 +47,12 @@ def checksum(sample: Sample) -> int:
 
 
 def _timed(open_batches: Callable[[], Iterable[list[int]]]) -> Epoch:
-    start, first, checksums = time.perf_counter(), 0.0, []
+    start, times, checksums = time.perf_counter(), [], []
     for batch in open_batches():
-        first = first or time.perf_counter() - start
+        times.append(time.perf_counter() - start)
         checksums += batch
-    return Epoch(first, time.perf_counter() - start, checksums)
+    middle = times[3 * len(times) // 4] - times[len(times) // 4]
+    return Epoch(times[0], time.perf_counter() - start, checksums, middle=middle)
 
 
 def _workers(count: int) -> dict[str, Any]:
@@ -148,3 +152,20 @@ def bare_download(folder: Path, sizes: dict[str, int]) -> Epoch:
     start = time.perf_counter()
     asyncio.run(download())
     return Epoch(0.0, time.perf_counter() - start, [])
+
+
+def bare_first_batch(folder: Path, sizes: dict[str, int]) -> Epoch:
+    """s3fs alone making a first batch's requests: for the manifest's end, then for indexes, then for chunks."""
+    draw = random.Random(0)
+    paths = draw.choices(list(sizes), k=BATCH)
+    shards, starts = list(set(paths)), [draw.randrange(sizes[path] - CHUNK) for path in paths]
+    start = time.perf_counter()
+    filesystem = s3fs.S3FileSystem(skip_instance_cache=True, config_kwargs={"max_pool_connections": BATCH})
+    replies = [filesystem.cat_file(f"{URL}/manifest.parquet", start=-(1 << 18))]
+    ends = [sizes[path] for path in shards]
+    replies += filesystem.cat_ranges(shards, [end - INDEX for end in ends], ends, batch_size=BATCH)
+    replies += filesystem.cat_ranges(paths, starts, [first + CHUNK for first in starts], batch_size=BATCH)
+    took = time.perf_counter() - start
+    if not all(isinstance(reply, bytes) and reply for reply in replies):
+        raise AssertionError("a request failed")
+    return Epoch(took, took, [])
