@@ -55,6 +55,8 @@ def columns_of(results: Sequence[Any]) -> Columns | None:
     """None unless all results are small dicts with the same names, of numbers, texts, arrays or lists of numbers."""
     if set(map(type, results)) != {dict}:
         return None
+    if sum(value.nbytes for value in results[0].values() if type(value) is np.ndarray) > 2 * _MAX_BYTES:
+        return None  # which is otherwise found out only after much has been copied
     names = list(results[0])
     if list(chain.from_iterable(results)) != names * len(results):
         return None
