@@ -98,36 +98,41 @@ class BareBatches(Featcache):
     featcache_loader = loader
 
 
-def _joined(sample: Sample) -> bytes:
-    return b"".join([value.to_bytes(8, "little") if type(value) is int else value for value in sample.values()])
+def _chunks(samples: Iterable[Sample], is_fixed: bool) -> Iterator[bytes]:
+    """As in featcache, a chunk for each field where all shapes are fixed, and else one for the sample."""
+    if not is_fixed:
+        return map(b"".join, map(dict.values, samples))
+    values = chain.from_iterable(map(dict.values, samples))
+    return (value.to_bytes(8, "little") if type(value) is int else value.tobytes() for value in values)
 
 
-def _begin_writing(folder: Path, read: Reading) -> None:
+def _begin_writing(folder: Path, read: Reading, is_fixed: bool) -> None:
     """In each worker. The codec and its level are those that featcache chooses."""
     from featcache.format.chunks.codec import choose, choose_level
 
-    global _compress, _file, _read
-    trials = list(map(_joined, islice(read(0), 8)))
+    global _compress, _file, _is_fixed, _read
+    trials = list(_chunks(islice(read(0), 8), is_fixed))
     codec = choose("lz4", trials, 4)
     _compress = bytes if codec.name == "none" else partial(codec.compress, level=choose_level(codec, trials))
-    _file, _read = (folder / str(os.getpid())).open("wb", buffering=1 << 18), read
+    _file, _is_fixed, _read = (folder / str(os.getpid())).open("wb", buffering=1 << 18), is_fixed, read
 
 
 def _write_input(number: int) -> int:
-    count = 0
-    for sample in _read(number):
-        chunk = _compress(_joined(sample))
+    from featcache.format.tags import hash_keys
+
+    samples = list(_read(number))
+    for chunk in map(_compress, _chunks(samples, _is_fixed)):
         _file.write(chunk)
         _file.write(crc32c(chunk).to_bytes(4, "little"))
-        count += 1
+    _file.write(hash_keys([f"{number}/{place}" for place in range(len(samples))]))
     _file.flush()
-    return count
+    return len(samples)
 
 
-def build_barely(folder: Path, read: Reading, inputs: int) -> int:
+def build_barely(folder: Path, read: Reading, inputs: int, is_fixed: bool = False) -> int:
     """Returns the number of samples. The files are synced to the disk."""
     folder.mkdir()
-    with multiprocessing.get_context("fork").Pool(2, _begin_writing, (folder, read)) as workers:
+    with multiprocessing.get_context("fork").Pool(2, _begin_writing, (folder, read, is_fixed)) as workers:
         written = workers.imap_unordered(_write_input, range(inputs), max(1, inputs // 200))
         count = sum(written)
     for path in folder.iterdir():
@@ -137,11 +142,12 @@ def build_barely(folder: Path, read: Reading, inputs: int) -> int:
 
 
 class BareBuild(Adapter):
-    """A `multiprocessing.Pool` that stores no names, shapes, keys or index, so nothing can read its files."""
+    """A `multiprocessing.Pool` that writes chunks and keys' hashes, but no names, shapes, index or manifest."""
 
     name = "a bare pool that compresses, checksums and writes"
     module = "numcodecs"
 
     def build(self) -> None:
-        if build_barely(self.folder, self.workload.read, self.workload.inputs) != len(self.workload):
+        workload = self.workload
+        if build_barely(self.folder, workload.read, workload.inputs, workload.fixed) != len(workload):
             raise AssertionError("the pool lost samples")
