@@ -218,6 +218,11 @@ def report(bench: Bench, results: dict[Case, Result]) -> None:
         f"process has {number(plantf.peak / 1e6)} MB with `plantf`, and {number(defaults.peak / 1e6)} MB with the "
         "defaults.\n"
     )
+    hours, gigabytes = plantf.seconds * 1e6 / 3600, plantf.size / 1e3
+    print(
+        f"At this rate, a million `plantf` samples take {hours:.1f} core-hours and {gigabytes:.0f} GB, and 19 million "
+        f"take {19 * hours:.0f} core-hours and {19 * gigabytes / 1e3:.1f} TB.\n"
+    )
 
 
 def main() -> None:

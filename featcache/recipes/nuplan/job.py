@@ -84,6 +84,7 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
     )
     # The maps' contents, not their folder, are what the features depend on.
     map_contents: Optional[Contents] = field(default=None, init=False, repr=False, compare=False)
+    map_files: Optional[Contents] = field(default=None, init=False, repr=False, compare=False)  # whole, for builders
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -136,6 +137,8 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
             require("nuplan", "shapely", "pyproj")
         self._maps = MapRoot(folder, self.map_version)
         self.map_contents = Contents(self._maps.digests)
+        if self.builders is not None:
+            self.map_files = Contents(self._maps.file_digests())
         for fault in self._maps.faults.values() if self._needing_maps else ():
             say(f"Warning: {fault}")
 
@@ -208,7 +211,7 @@ class NuPlan(MapFeatureSettings, ScenarioFilter, fc.Job):
         return self._map_features[name].compute(scenario.scene)
 
     def _feature_of(self, builder: Any) -> Any:
-        maps = ["map_version", *["map_contents"] * (self.map_contents is not None)]
+        maps = ["map_version", *["map_contents", "map_files"] * (self.map_contents is not None)]
         return fc.feature(self._computes(builder), version=builder, settings=(*_ANCHOR, *maps))
 
     def _computes(self, builder: Any) -> Callable[[ScenarioData], Any]:

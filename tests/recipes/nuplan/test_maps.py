@@ -367,6 +367,16 @@ def test_a_builders_feature_depends_on_the_maps_from_when_it_is_given_them(maps)
     assert maps.run(None, builders=[Scene()], flags={"rebuild": True}).computed == 2
 
 
+def test_a_builders_feature_depends_on_layers_that_no_native_one_reads(maps, tmp_path):
+    maps.run(["vector_map"], builders=[Scene()])
+    maps.root = shutil.copytree(maps.root, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert maps.run(["vector_map"], builders=[Scene()]).computed == 0
+    maps.edit("DELETE FROM walkways")
+    with pytest.raises(fc.BuildError, match=f"scene.*{VEGAS}") as refusal:
+        maps.run(["vector_map"], builders=[Scene()])
+    assert "vector_map" not in str(refusal.value) and BOSTON not in str(refusal.value)
+
+
 def test_training_refuses_plantfs_builder_with_other_object_types(plain):
     attributes = {"radius": 100, "max_agents": 32, "history_horizon": 2, "future_horizon": 8, "sample_interval": 0.1}
     builder = type("NuplanFeatureBuilder", (), attributes | {"width": 1.1485 * 2})()

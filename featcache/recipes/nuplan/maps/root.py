@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from crc32c import crc32c
+
 import featcache as fc
+from featcache.job.describe.checksums import hashed
 from featcache.recipes.nuplan.maps.geopackage import GeoPackage
 
 if TYPE_CHECKING:
@@ -19,6 +23,11 @@ def find_index(folder: str, version: str) -> Path:
     if not index.is_file():
         raise fc.UsageError(f"map_root should be the folder of nuPlan's maps, but there is no {index}.")
     return index.absolute()
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashed(ascii(list(map(crc32c, iter(partial(file.read, 1 << 20), b"")))))
 
 
 class MapRoot:
@@ -43,6 +52,10 @@ class MapRoot:
                 self.digests[name] = GeoPackage(path).digest()
             except fc.Error as error:
                 self.faults[name] = str(error)
+
+    def file_digests(self) -> dict[str, str | None]:
+        """Of every byte of each sound map, since a user's builder may read any layer."""
+        return {name: self.digests[name] and _file_digest(path) for name, path in self._paths.items()}
 
     def is_outdated(self) -> bool:
         """Whether a map has been touched since this process read it. Never in a worker, which checks digests."""
