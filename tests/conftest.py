@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from featcache.environment import collecting_rarely
 from tests.project import Project
+from tests.storage import servers
 from tests.warm import Warm
 
 # No client may look for real credentials, or probe a cloud metadata address for them.
@@ -58,6 +59,14 @@ def shared():
         reason = f"needs the real data in {folder}; set FEATCACHE_TEST_DATA"
         pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
     return folder
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    """The one S3 server, since a start takes long. Tests share its `bucket`, so each keeps to folders of its own."""
+    pytest.importorskip("s3fs")
+    with servers.s3_server(tmp_path_factory.mktemp("s3")) as url:
+        yield url
 
 
 def starts_cold():

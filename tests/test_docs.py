@@ -12,7 +12,7 @@ import featcache as fc
 from tests.manual import ONE_CORE, PAGES, ROOT, blocks, blocks_for, run, stand_in, unmarked_blocks
 from tests.recipes.av2.av2_files import write_scenario
 from tests.recipes.lidar.lidar_files import random_frame, write_kitti, write_waymo
-from tests.storage.conftest import s3, s3_server  # noqa: F401
+from tests.storage.conftest import s3, s3_proxy  # noqa: F401
 
 DASK, MERGING = blocks_for(__file__)
 # These pages need files or names from their reader, so each has a test of its own below.

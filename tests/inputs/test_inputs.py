@@ -15,6 +15,7 @@ import pytest
 import featcache as fc
 from featcache.inputs.download import fetched
 from featcache.inputs.find import find_inputs
+from tests.storage import servers
 
 NAMES = ["a-1.bin", "a.bin", "a/deep/z.bin", "a/x.bin", "b/y.txt", "take [2]/zoë 名前.bin"]
 LITTER = [".DS_Store", "._a.bin", "a/._x.bin", ".git/config", "b/Thumbs.db", "__MACOSX/a.bin"]
@@ -329,15 +330,11 @@ def test_companions_change_the_mark_but_not_the_files_own_half():
 
 
 @pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    pytest.importorskip("s3fs")
-    from tests.storage import servers
-
-    with servers.s3_server(tmp_path_factory.mktemp("s3")) as endpoint:
-        client = servers.s3_client(endpoint)
-        for name in NAMES + LITTER + ["cache/cache.json"]:
-            client.put_object(Bucket="bucket", Key=f"data/{name}", Body=name.encode())
-        yield client, {"endpoint_url": endpoint, "key": servers.KEY, "secret": servers.SECRET}
+def s3(s3_endpoint):
+    client = servers.s3_client(s3_endpoint)
+    for name in NAMES + LITTER + ["cache/cache.json"]:
+        client.put_object(Bucket="bucket", Key=f"data/{name}", Body=name.encode())
+    return client, {"endpoint_url": s3_endpoint, "key": servers.KEY, "secret": servers.SECRET}
 
 
 def test_remote_inputs_are_named_like_local_ones_and_marked_by_content(s3):

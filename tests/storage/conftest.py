@@ -53,10 +53,9 @@ def proxied(server, folder, **options):
 
 
 @pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    pytest.importorskip("s3fs")
-    with proxied(servers.s3_server, tmp_path_factory.mktemp("s3")) as running:
-        yield running
+def s3_proxy(s3_endpoint):
+    with contextlib.closing(Proxy(s3_endpoint)) as proxy:
+        yield proxy
 
 
 @pytest.fixture(scope="session")
@@ -91,12 +90,11 @@ def own_temporary_folder(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def s3(s3_server, monkeypatch):
-    direct, proxy, _ = s3_server
-    proxy.set()
-    for name, value in servers.s3_variables(proxy.url).items():
+def s3(s3_endpoint, s3_proxy, monkeypatch):
+    s3_proxy.set()
+    for name, value in servers.s3_variables(s3_proxy.url).items():
         monkeypatch.setenv(name, value)
-    return Place(f"s3://bucket/{uuid.uuid4().hex}", proxy, direct)
+    return Place(f"s3://bucket/{uuid.uuid4().hex}", s3_proxy, s3_endpoint)
 
 
 @pytest.fixture
