@@ -104,6 +104,14 @@ def find_base(
     return base
 
 
+def names_a_folder(text: str) -> bool:
+    """A folder on disk, or a URL in an object store that has no extension. No server is asked."""
+    if is_remote(text):
+        return _may_be_path(text) and not os.path.splitext(public(text))[1]
+    has_a_name = bool(re.search(r"\w", text))  # text such as `.` or `/` is a folder everywhere
+    return has_a_name and "\0" not in text and os.path.isdir(os.path.expanduser(text))
+
+
 def _may_be_path(text: str) -> bool:
     """False for `std::vector`, `scene://12` and the address of a web page."""
     if not is_remote(text):

@@ -13,6 +13,7 @@ import numpy as np
 from featcache.errors import UsageError
 from featcache.format import layout
 from featcache.inputs.filesystem import is_pattern, public
+from featcache.inputs.paths_or_items import names_a_folder
 from featcache.inputs.rows import datasets, in_memory
 from featcache.inputs.rows.files import FileRows
 from featcache.inputs.rows.formats import kind_of_file
@@ -21,6 +22,8 @@ from featcache.inputs.rows.source import RowSource
 from featcache.job.blocks import RowInputs
 from featcache.storage import is_remote, open_store
 from featcache.units import show_some
+
+_PROBES = 200  # entries that decide whether a list is one of folders
 
 
 def rows(source: object, key: str | int | None = None) -> GivenRows:
@@ -42,6 +45,7 @@ def rows(source: object, key: str | int | None = None) -> GivenRows:
     if isinstance(source, (str, os.PathLike)):
         source = [source]
     elif not (isinstance(source, (list, tuple)) and source and all(map(_names_rows, source))):
+        _refuse_folders(source)
         _held_source(source, key)  # what is wrong with it shows here, and not in the build
         return GivenRows(source, key)
     return GivenRows(None, key, [os.fspath(word) for word in source])
@@ -49,6 +53,21 @@ def rows(source: object, key: str | int | None = None) -> GivenRows:
 
 def _names_rows(entry: object) -> bool:
     return isinstance(entry, (str, os.PathLike)) and kind_of_file(os.fspath(entry)) is not None
+
+
+def _refuse_folders(source: object) -> None:
+    """Either may be meant: the tables in them, or their names, as with a list of classes."""
+    first = source[:_PROBES] if isinstance(source, (list, tuple)) else []
+    texts = [os.fspath(entry) for entry in first if isinstance(entry, (str, os.PathLike))]
+    folders = [text for text in texts if names_a_folder(text)]
+    paths = [text for text in texts if text in folders or kind_of_file(text)]
+    if folders and 2 * len(paths) >= len(first):
+        pattern = public(folders[0]).rstrip("/") + "/**/*.jsonl"
+        raise UsageError(
+            f"fc.rows was given a list of folders ({show_some(list(map(public, folders)), limit=3)}). To read the rows "
+            f"in them, give a glob for each, such as {pattern!r}. If the names themselves are the rows, put each "
+            "in a dict, such as {'name': ...}."
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

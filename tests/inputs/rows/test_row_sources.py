@@ -328,3 +328,16 @@ def test_a_seeded_dataset_gives_the_same_in_batches_and_on_an_executor():
     with ThreadPoolExecutor(1) as executor:
         build(lambda rows: rows, Noise(), "batched", seed=1, batch_size=8, executor=executor, num_nodes=2)
     assert list(fc.open("batched")) == list(fc.open("alone"))
+
+
+def test_a_list_of_folders_is_refused_with_ways_that_work():
+    for name in "ab":
+        Path(name).mkdir()
+        Path(name, "rows.jsonl").write_text(f'{{"text": "in {name}"}}')
+    for folders in ["a", "b"], (Path("a"),), ["a", "b/rows.jsonl"], ["a", "typo"], ["s3://bucket/a", "s3://bucket/b/"]:
+        with pytest.raises(fc.UsageError, match="a list of folders"):
+            fc.rows(folders)
+    build(lambda row: row, ["a/**/*.jsonl", "b/**/*.jsonl"])
+    assert [sample["text"] for sample in fc.open("cache")] == ["in a", "in b"]
+    for texts in ["a", "cat", "sat"], [".", "/"], ["s3://bucket/1.jpg"], ["https://example.org/"], ["std::vector"]:
+        assert repr(fc.rows(texts)) == "<featcache.rows of a list>"
