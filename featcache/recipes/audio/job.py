@@ -101,7 +101,7 @@ class Audio(fc.Job):
     def _packed_sample(self, row: ArchiveRow, member: Packed) -> fc.Sample:
         cut = cuts.file_cut(str(member), member.data)
         if "txt" in row:
-            text = text_in(row["txt"], f"{row.key}.txt in {row.archive}")
+            text = text_in(row["txt"], f"{row.names['txt']} in {row.archive}")
             cut["supervisions"] = [{"start": 0, "duration": cut["duration"], "text": text}]
         sample = self._sample(None, Clip(str(member), cut, "", member.data))
         return fc.Sample(None, sample.data, {**(sample.tags or {}), "member": member.name})

@@ -26,9 +26,9 @@ def samples_in(
     row: ArchiveRow, choices: Sequence[tuple[str, ...]], sample: Callable[[Packed], fc.Sample]
 ) -> fc.Sample | list[fc.Sample]:
     """A sample for each member with one of the suffixes. Of `choices`, the first that matches any member is used."""
-    members = [Packed(f"{row.key}.{extension}", row.archive, data) for extension, data in row.items()]
+    members = [Packed(row.names[extension], row.archive, data) for extension, data in row.items()]
     for suffixes in choices:
-        if samples := [sample(member) for member in members if member.name.endswith(suffixes)]:
+        if samples := [sample(member) for member in members if member.name.lower().endswith(suffixes)]:
             return samples if len(samples) > 1 else samples[0]
     raise fc.Skip(f"the recipe reads no member of the kind {', '.join(row)}")
 

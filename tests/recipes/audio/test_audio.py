@@ -321,6 +321,15 @@ def test_bad_settings_are_refused(options):
         Audio(**options)
 
 
+def test_the_member_tag_keeps_the_case_of_the_name_and_follows_a_renaming(tmp_path):
+    soundfile.write(tmp_path / "a.wav", SOUND[0], RATE)
+    for name in "Speaker/A.WAV", "Speaker/A.wav":
+        with tarfile.open(tmp_path / "shard.tar", "w") as archive:
+            archive.add(tmp_path / "a.wav", name)
+        fc.build("audio", tmp_path / "cache", inputs=tmp_path / "shard.tar", workers=0)
+        assert fc.open(tmp_path / "cache").tag("member").to_pylist() == [name]
+
+
 def test_sound_in_a_tar_beside_a_loose_file(tmp_path):
     soundfile.write(tmp_path / "a.flac", SOUND[0], RATE)
     (tmp_path / "a.txt").write_text("hello\n")

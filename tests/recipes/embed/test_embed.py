@@ -218,7 +218,7 @@ def test_archives_and_tables_give_what_loose_files_do(tokens, tmp_path):
         picture(seed).save(tmp_path / f"{seed}.png")
     with zipfile.ZipFile(tmp_path / "shard.zip", "w") as archive:
         for seed in range(2):
-            archive.write(tmp_path / f"{seed}.png", f"cats/{seed}.png")
+            archive.write(tmp_path / f"{seed}.png", f"cats/{seed}.PNG")
         archive.writestr("cats/1.cls", "7\n")
         archive.writestr("README.md", "")
 
@@ -227,8 +227,9 @@ def test_archives_and_tables_give_what_loose_files_do(tokens, tmp_path):
         return fc.open(tmp_path / out)
 
     ds = built("images", tmp_path / "shard.zip", IMAGE_MODEL)
-    assert ds.tags.select(["key", "class"]).to_pydict() == {
+    assert ds.tags.select(["key", "class", "member"]).to_pydict() == {
         "key": ["shard.zip/0", "shard.zip/1"],
+        "member": ["cats/0.PNG", "cats/1.PNG"],
         "class": ["cats", "7"],
     }
     np.testing.assert_allclose(ds[1]["embedding"], embedded(IMAGE_MODEL, tmp_path / "1.png")[0], atol=1e-4)

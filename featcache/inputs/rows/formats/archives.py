@@ -24,10 +24,14 @@ _CHUNK = 1 << 20  # bytes
 
 
 class ArchiveRow(dict[str, bytes]):
-    """Its members' bytes by extension. `row["__key__"]` is their name without it, and is none of the dict's items."""
+    """Its members' bytes by extension, in lower case.
+
+    `row["__key__"]` is their name without it, and is none of the dict's items.
+    """
 
     def __init__(self, archive: str, key: str, members: dict[str, bytes]) -> None:
-        super().__init__(members)
+        super().__init__({extension.lower(): data for extension, data in members.items()})
+        self.names = {extension.lower(): f"{key}.{extension}" for extension in members}  # as the archive spells them
         self.archive = archive
         self.key = key
 
@@ -63,7 +67,7 @@ def _name_of(path: str, archive: str) -> _Name | None:
     elif not dot:
         left_out.note("member", f"{path} in {archive}", "without an extension")
     else:
-        return _Name(folder + slash + stem, extension.lower())
+        return _Name(folder + slash + stem, extension)
     return None
 
 
@@ -73,15 +77,15 @@ def _lanes(rows: Sequence[_Members]) -> list[Lane]:
 
 def _row(archive: str, files: _Members, contents: Sequence[bytes]) -> ArchiveRow:
     key = files[0].name.key
-    members = {file.name.extension: data for file, data in zip(files, contents)}
+    row = ArchiveRow(archive, key, {file.name.extension: data for file, data in zip(files, contents)})
     if any(file.is_link for file in files):
         raise Error(
             f"{key} in {archive} has a link in place of a file. Pack the files themselves, as "
             "`tar --dereference --hard-dereference` does."
         )
-    if len(members) < len(files):
+    if len(row) < len(files):
         raise Error(f"{key} in {archive} has two members with the same extension. Remove or rename one.")
-    return ArchiveRow(archive, key, members)
+    return row
 
 
 class TarReader(RowReader[list[_Members]]):
@@ -162,7 +166,7 @@ class TarReader(RowReader[list[_Members]]):
     def _warn_if_apart(self, files: _Members) -> None:
         if self._seen is None:
             return
-        key, extensions = files[0].name.key, [file.name.extension for file in files]
+        key, extensions = files[0].name.key, [file.name.extension.lower() for file in files]
         if set(self._seen.get(key, extensions)).isdisjoint(extensions):
             self._seen = None
             say(
