@@ -306,7 +306,7 @@ class Dataset:
         if not isinstance(samples, Iterable):
             raise UsageError(f"subset takes a list of indices, of keys or of booleans; got {samples!r}.")
         chosen = view_rows.in_order(samples)
-        if len(chosen) and isinstance(chosen[0], (bool, np.bool_)):
+        if view_rows.is_mask(chosen):
             if len(chosen) != len(self):
                 raise UsageError(f"A mask needs one value for each of the {len(self):,} samples; got {len(chosen):,}.")
             return Dataset(self._chain, self._masked(view_rows.as_mask(chosen)))

@@ -1,4 +1,4 @@
-"""How a notebook shows a Dataset: its features, and its first samples."""
+"""How a notebook shows a Dataset: its features, and its first samples with their tags."""
 
 from __future__ import annotations
 
@@ -39,7 +39,11 @@ def as_html(dataset: Dataset) -> str:
             [show_text(first.key(index)), *(_brief(sample[name]) if name in sample else "" for name in names)]
             for index, sample in enumerate(samples)
         ]
-        parts.append(_table(["key", *names], rows))
+        tags = dataset._chain.tag_names[:_COLUMNS]
+        for name in tags:
+            for row, value in zip(rows, first.tag(name).to_pylist()):
+                row.append(_brief(value))
+        parts.append(_table(["key", *names, *(f"{name} (tag)" for name in tags)], rows))
     except Error as error:
         parts.append(f"<p>{html.escape(str(error))}</p>")
     return "\n".join(parts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Union
@@ -52,9 +53,23 @@ def in_order(samples: Iterable[object]) -> Any:
     return np.asarray(samples) if hasattr(samples, "__array__") else list(samples)
 
 
+def _is_missing(value: object) -> bool:
+    if isinstance(value, (float, np.floating)):
+        return bool(np.isnan(value))
+    return value is None or value is getattr(sys.modules.get("pandas"), "NA", None)
+
+
+def is_mask(values: Iterable[object]) -> bool:
+    """Whether the first value that is not missing is a boolean."""
+    first = next((value for value in values if not _is_missing(value)), None)
+    return isinstance(first, (bool, np.bool_))
+
+
 def as_mask(flags: Sequence[object] | NDArray[Any]) -> NDArray[np.bool_]:
-    """A missing value is False. pandas spells it as NaN, which as a bool would be True."""
+    """A missing value is False. pandas spells it as NaN, which as a bool would be True, or as NA, which has no bool."""
     values = np.asarray(flags)
+    if values.dtype == object:
+        return np.array([not _is_missing(value) and bool(value) for value in values], bool)
     mask: NDArray[np.bool_] = values.astype(bool) & (values == values)
     return mask
 

@@ -93,6 +93,17 @@ def test_a_gap_in_a_mask_chooses_nothing(cache):
         assert keys(fc.open(cache)[:4].subset(chosen)) == ["0-0", "0-3"]
 
 
+def test_a_gap_in_a_mask_may_be_pandas_own_and_may_come_first(cache):
+    pd = pytest.importorskip("pandas")
+    ds = fc.open(cache)[:4]
+    for mask in [False, True, pd.NA, True], [pd.NA, True, False, True], [None, True, False, True]:
+        for chosen in (mask, pd.Series(mask, dtype="boolean")):
+            assert keys(ds.subset(chosen)) == ["0-1", "0-3"]
+    for chosen in [1, pd.NA], ["0-1", pd.NA], [pd.NA]:
+        with pytest.raises(fc.UsageError):
+            ds.subset(chosen)
+
+
 def test_a_view_does_not_change_with_the_arguments_that_made_it(cache):
     logs, places = ["log1"], np.array([1, 2], "u4")
     views = fc.open(cache).filter(log=logs, step=0), fc.open(cache).subset(places)
@@ -194,9 +205,10 @@ def test_concat_needs_the_same_features(cache):
         fc.concat([fc.open(cache)[:0], fc.open(cache), fc.open(cache, features="name")])
 
 
-def test_a_notebook_shows_the_features_and_the_first_samples(tmp_path):
+def test_a_notebook_shows_the_features_and_the_first_samples_with_their_tags(tmp_path):
     def job(number):
-        return {"points": np.ones((number, 4), "f4"), "text": f"<b>{number}", "scene": {"speed": 0.5}}
+        data = {"points": np.ones((number, 4), "f4"), "text": f"<b>{number}", "scene": {"speed": 0.5}}
+        return fc.Sample(data=data, tags={"log": f"<i>{number}"})
 
     fc.build(job, tmp_path, inputs=range(1, 8), workers=0)
     ds = fc.open(tmp_path, transform=lambda _: 1 / 0)[::-1]
@@ -206,8 +218,8 @@ def test_a_notebook_shows_the_features_and_the_first_samples(tmp_path):
         ["points", "float32 [1..7, 4]"],
         ["text", "str"],
         ["scene.speed", "float"],
-        ["key", "points", "text", "scene"],
-        *([f"{number}", f"float32 [{number}, 4]", f"'<b>{number}'", "{speed}"] for number in (7, 6, 5)),
+        ["key", "points", "text", "scene", "log (tag)"],
+        *([f"{n}", f"float32 [{n}, 4]", f"'<b>{n}'", "{speed}", f"'<i>{n}'"] for n in (7, 6, 5)),
     ]
     shutil.rmtree(tmp_path / "shards")
     assert "is missing" in fc.open(tmp_path)._repr_html_()
