@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+import shlex
 from collections.abc import Sequence
 
 from featcache.errors import UsageError
@@ -41,6 +43,14 @@ def parse_duration(value: str, option: str) -> float:
     return float(match[1]) * {"d": 86400, "h": 3600, "m": 60, "s": 1}[(match[2] or "s")[0]]
 
 
+def parse_word(text: str) -> object:
+    """The number or other value that the text spells in JSON, or else the text."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
 def show_size(size: float) -> str:
     for unit in ("B", "KB", "MB", "GB", "TB"):
         if size < 1000 or unit == "TB":
@@ -70,3 +80,8 @@ def show_some(names: Sequence[object], total: int | None = None, limit: int = 5)
     shown = [show_text(name) for name in names[:limit]]
     more = (len(names) if total is None else total) - len(shown)
     return ", ".join(shown) + (f" and {more:,} more" if more > 0 else "")
+
+
+def show_command(*words: str) -> str:
+    """A featcache command that can be pasted into a shell."""
+    return shlex.join(["featcache", *words])

@@ -16,6 +16,7 @@ from featcache.job.blocks import Tags
 from featcache.ledger.ledger import Ledger
 from featcache.ledger.pieces import Pieces
 from featcache.storage import Store
+from featcache.units import show_command
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -67,8 +68,9 @@ class Stored:
                 array.decoder(False)(chunk, sample)
             except (Damage, FileNotFoundError) as error:
                 problem = error if isinstance(error, Damage) else "is missing"
+                repair = show_command("verify", self._store.url, "--repair")
                 raise CorruptError(
-                    f"{self._store.where(file.path)} {problem}. Run `featcache verify {self._store.url} --repair`, "
+                    f"{self._store.where(file.path)} {problem}. Run `{repair}`, "
                     "then build again to recompute what was lost."
                 ) from None
         return sample

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,7 @@ import click
 from featcache.cli.job_options import JobCommand, job_options, read_job
 from featcache.cli.options import Json, cache_argument, max_failures
 from featcache.storage.secrets import public_url
-from featcache.units import show_count, show_duration
+from featcache.units import show_command, show_count, show_duration
 
 if TYPE_CHECKING:
     from featcache.ledger.report import Report
@@ -40,7 +39,7 @@ def build(**arguments: Any) -> None:
     else:
         allowance = f" --max-failures {arguments['max_failures']}" if arguments["max_failures"] != "0" else ""
         click.echo(f"This node's share is done: {done}.")
-        click.echo(f"When all nodes are done, run: featcache index {shlex.quote(out)}{allowance}")
+        click.echo(f"When all nodes are done, run: {show_command('index', out)}{allowance}")
 
 
 @click.command()
@@ -72,7 +71,7 @@ def _counts(report: Report) -> str:
 
 def _next_steps(cache: str, report: Report) -> str:
     if report.failures and not report.samples:
-        return f"The cache is empty, since all failed. `featcache info {shlex.quote(cache)} --failures` says why."
+        return f"The cache is empty, since all failed. `{show_command('info', cache, '--failures')}` says why."
     if not report.samples:
         return "The cache is empty: the job listed, selected or kept no sample. Check its settings and inputs."
-    return f"Look inside with `featcache info {shlex.quote(cache)}`, and train from featcache.open({cache!r})."
+    return f"Look inside with `{show_command('info', cache)}`, and train from featcache.open({cache!r})."

@@ -8,7 +8,7 @@ import click
 
 from featcache.cli.job_options import JobCommand, inputs_option, set_option, split_settings
 from featcache.errors import Error, UsageError
-from featcache.units import show_count, show_text
+from featcache.units import show_command, show_count, show_text
 
 
 @click.command(cls=JobCommand)
@@ -22,7 +22,8 @@ def compare(job: str, inputs: list[str], settings: list[str], samples: int) -> N
     Each sample is also computed by the devkit's and planTF's builders, or by yours with --set builders=FILE.py:NAME.
     """
     if job != "nuplan":
-        raise UsageError(f"compare is for the recipe nuplan. `featcache check {job}` compares a job with its cache.")
+        check = show_command("check", job)
+        raise UsageError(f"compare is for the recipe nuplan. `{check}` compares a job with its cache.")
     from featcache.recipes.nuplan.compare.run import compare as compare_sides
 
     found = compare_sides(inputs, split_settings(settings), samples)

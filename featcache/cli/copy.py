@@ -11,7 +11,7 @@ from featcache.cli.options import Json, cache_argument
 from featcache.errors import UsageError
 from featcache.storage import options_for_out
 from featcache.storage.secrets import public_url
-from featcache.units import show_count, show_duration, show_some
+from featcache.units import show_command, show_count, show_duration, show_some
 
 if TYPE_CHECKING:
     from featcache.dataset.dataset import Dataset
@@ -80,7 +80,7 @@ def copy(
     if (keys or where) and not len(view):
         given = " and ".join(flag for flag, words in (("--keys", keys), ("--where", where)) if words)
         raise UsageError(
-            f"No sample is chosen by {given}. `featcache info {public_url(cache)}` shows the tags' values."
+            f"No sample is chosen by {given}. `{show_command('info', public_url(cache))}` shows the tags' values."
         )
     copied = fc.copy(view, out, workers=workers, storage_options=options_for_out(cache, out, storage_options))
     took = show_duration(time.monotonic() - started)

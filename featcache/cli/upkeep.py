@@ -7,7 +7,7 @@ import click
 from featcache.cli.options import Json, cache_argument
 from featcache.errors import CorruptError
 from featcache.storage import open_store
-from featcache.units import parse_duration, show_count, show_size, show_text
+from featcache.units import parse_duration, show_command, show_count, show_size, show_text
 
 
 @click.command()
@@ -43,10 +43,8 @@ def verify(cache: str, storage_options: dict[str, Json] | None, repair: bool) ->
         click.echo(f"Dealt with the damage to {' and '.join(parts)}. {again}")
     else:
         again = "copy again" if verification.is_copy else "build again to recompute what was lost"
-        raise CorruptError(
-            f"Damaged: {' and '.join(parts)}. Restore the files, or run `featcache verify {store.url} --repair` and "
-            f"{again}."
-        )
+        command = show_command("verify", store.url, "--repair")
+        raise CorruptError(f"Damaged: {' and '.join(parts)}. Restore the files, or run `{command}` and {again}.")
 
 
 @click.command()

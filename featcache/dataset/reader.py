@@ -21,7 +21,7 @@ from featcache.errors import CorruptError, Error, UsageError
 from featcache.format.chunks.chunk_file import Chunk, ChunkFile, Damage
 from featcache.format.schema import Schema
 from featcache.storage.descriptors import Absent
-from featcache.units import show_some
+from featcache.units import show_command, show_some
 
 
 class _OpenArray(NamedTuple):
@@ -229,7 +229,8 @@ class Reader:
             name = f"number {row}"
         return CorruptError(
             f"Cannot read the sample {name}: {store.where(file.path)} {damage}. Restore that file, or run "
-            f"`featcache verify {store.url} --repair` and build again. If the cache is a copy, copy it again."
+            f"`{show_command('verify', store.url, '--repair')}` and build again. If the cache is a copy, copy it "
+            "again."
         )
 
 

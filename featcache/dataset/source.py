@@ -21,6 +21,7 @@ from featcache.format.chunks.chunk_file import Damage
 from featcache.format.manifest import ROW_GROUP, Footer, Runs
 from featcache.format.tags import KEY_HASH, arrow_numbers, arrow_type, hash_keys, numpy_numbers, widen
 from featcache.storage import Store
+from featcache.units import show_command
 
 if TYPE_CHECKING:
     import pyarrow.parquet as pq
@@ -42,8 +43,8 @@ def open_newest(store: Store, disk_cache: CacheDir, prefetch: bool | None = None
             raise layout.unfinished_copy(store) from None
         raise CacheError(
             f"{store.url} is not indexed: it has no {layout.MANIFEST}. "
-            f"When every node's build has finished, run `featcache index {store.url}`. If a build ended with an error, "
-            "mend its cause and build again."
+            f"When every node's build has finished, run `{show_command('index', store.url)}`. If a build ended with "
+            "an error, mend its cause and build again."
         ) from None
     except CorruptError:
         layout.version_of(store)  # raises for a newer format, which may look like damage

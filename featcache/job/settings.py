@@ -17,6 +17,8 @@ from typing import Any, Literal, NamedTuple, Optional, Union
 
 from featcache.errors import UsageError
 from featcache.job.api import FunctionJob, Job
+from featcache.progress import say
+from featcache.units import parse_word
 
 REQUIRED = inspect.Parameter.empty
 CHOOSERS = {"inputs", "expand", "companions", "select", "features"}  # a job's methods that say what, and not how
@@ -194,7 +196,10 @@ def _read_list(value: Any, container: object, kinds: tuple[object, ...]) -> obje
             inner = value.strip()
             inner = inner[1:-1] if inner[:1] + inner[-1:] in ("[]", "()") else inner
             parts = [part.strip().strip("'\"") for part in inner.split(",") if part.strip()]
-            parts = parts if kinds else list(map(_guess, parts))
+            parts = parts if kinds else list(map(parse_word, parts))
+            if {str} < set(map(type, parts)):
+                fix = "Annotate the setting, as list[str] or list[int], or write the list as JSON."
+                say(f"Warning: {value} is read as {parts}, of which only some are text. {fix}")
     else:
         parts = list(value)
     if container is not tuple or not kinds or ... in kinds:
@@ -202,10 +207,3 @@ def _read_list(value: Any, container: object, kinds: tuple[object, ...]) -> obje
     if len(kinds) != len(parts):
         raise ValueError(value)
     return (container if container in (tuple, set, frozenset) else list)(map(_read, parts, kinds))
-
-
-def _guess(text: str) -> object:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text

@@ -33,7 +33,7 @@ from featcache.ledger.shares import share_of
 from featcache.progress import say
 from featcache.storage import FileInfo, Store, open_store
 from featcache.storage.local import writing
-from featcache.units import show_count, show_duration, show_some
+from featcache.units import show_command, show_count, show_duration, show_some
 
 
 def index(
@@ -275,7 +275,7 @@ def _check_files(store: Store, footer: Footer) -> None:
     if wrong:
         raise CorruptError(
             f"{show_some(wrong, limit=3)}. If the cache is being copied, let that finish. Otherwise run "
-            f"`featcache verify {store.url} --repair`, then build again to recompute what was lost."
+            f"`{show_command('verify', store.url, '--repair')}`, then build again to recompute what was lost."
         )
 
 

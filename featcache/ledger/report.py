@@ -11,7 +11,7 @@ from featcache.format.layout import MANIFEST
 from featcache.ledger.ledger import Counts, Ledger
 from featcache.ledger.spans import Mask
 from featcache.storage import Store
-from featcache.units import parse_percent, show_count
+from featcache.units import parse_percent, show_command, show_count
 
 MAKE_NODES_ALIKE = (
     "Give all nodes the same code, data and libraries, and build again with --rebuild. If both results are right, "
@@ -82,4 +82,4 @@ def too_many_failures(ledger: Ledger, counts: Counts, store: Store, share: Mask 
         )
     else:
         fix = "No sample was built. Fix the job or its inputs, and run the build again."
-    return "\n".join([*lines, f"{fix} `featcache info {store.url} --failures` lists the failures."])
+    return "\n".join([*lines, f"{fix} `{show_command('info', store.url, '--failures')}` lists the failures."])

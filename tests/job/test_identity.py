@@ -226,3 +226,16 @@ def test_a_setting_is_read_by_its_type(name, text, value):
 def test_a_value_of_the_wrong_type_is_refused(name, text):
     with pytest.raises(fc.UsageError, match=f"{name} takes"):
         make_job(Typed, {name: text})
+
+
+@pytest.mark.parametrize(
+    ("text", "values", "warnings"),
+    [("01,10", ["01", 10], 1), ("1,10", [1, 10], 0), ("a,b", ["a", "b"], 0), ('["01", 10]', ["01", 10], 0)],
+)
+def test_an_untyped_list_that_mixes_text_and_numbers_is_warned_of(text, values, warnings, tmp_path, capsys):
+    def job(_, months=()):
+        return {"months": repr(list(months))}
+
+    fc.build(job, tmp_path, inputs=[0], settings={"months": text}, workers=0)
+    assert fc.open(tmp_path)[0]["months"] == repr(values)
+    assert capsys.readouterr().err.count(f"Warning: {text} is read as {values}") == warnings
