@@ -36,13 +36,13 @@ class Section(NamedTuple):
 
 # Those that matter most to a user come first.
 SECTIONS = {
-    "peers": Section("benchmarks.peers", 6.5),
-    "waiting": Section("benchmarks.training.waiting", 4),
-    "build": Section("benchmarks.build", 8),
-    "object_store": Section("benchmarks.object_store", 5),
+    "peers": Section("benchmarks.peers", 9),
+    "waiting": Section("benchmarks.training.waiting", 6),
+    "build": Section("benchmarks.build", 14),
+    "object_store": Section("benchmarks.object_store", 6),
+    "cold": Section("benchmarks.training.cold", 5),
     "rows": Section("benchmarks.rows", 3),
     "views": Section("benchmarks.views", 1),
-    "cold": Section("benchmarks.training.cold", 3),
     "many_shards": Section("benchmarks.many_shards", 2.5),
     "faults": Section("benchmarks.peers.faults", 1.5),
     "scale": Section("benchmarks.scale", 4),

@@ -20,12 +20,14 @@ from numpy.typing import NDArray
 from featcache.errors import CorruptError
 from featcache.format import document, forms, schema
 from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage
+from featcache.format.chunks.ranges import Ranges
 from featcache.format.encoding.kernels import shared_pool
 from featcache.format.layout import ID, MANIFEST_FORMAT, SHARDS, check_format
 from featcache.format.schema import Schema
 from featcache.format.shard import ARRAY_FORM, Array
 from featcache.format.tags import KEY_HASH, TYPES, arrow_type
 from featcache.storage import LocalStore, Store
+from featcache.units import show_command
 
 ROW_GROUP = 65_536  # rows; one group of keys is what `ds.key(i)` reads
 UNNUMBERED = "-"  # in place of a numbering: the keys are no row numbers, though they may look so
@@ -280,7 +282,8 @@ def _byte_range(metadata: pq.FileMetaData, group: int, number: int) -> tuple[int
 
 
 def parsing(store: Store, path: str) -> AbstractContextManager[None]:
-    fix = f"Run `featcache index {store.url}` to write it again. If the cache is a copy, run the same copy again."
+    command = show_command("index", store.url)
+    fix = f"Run `{command}` to write it again. If the cache is a copy, run the same copy again."
     return document.parsing(store.where(path), fix)
 
 
@@ -320,26 +323,6 @@ def read_footer(store: Store, path: str) -> tuple[Footer, pq.FileMetaData]:
         return footer, metadata
 
 
-class _Ranges(io.RawIOBase):
-    """Some ranges of a file, by their starts, for pyarrow to seek in. With the footer in hand it needs no more."""
-
-    def __init__(self, ranges: dict[int, bytes]) -> None:
-        self._ranges = ranges
-        self._at = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: 1 << 60}[whence]
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._ranges.get(self._at, b"")[:size]
-        self._at += len(data)
-        return data
-
-
 def read_group(
     read: Callable[[int, int], bytes],
     metadata: pq.FileMetaData,
@@ -360,7 +343,7 @@ def read_group(
             if not checksums.startswith(_hex_checksum(ranges[start]), _DIGITS * number):
                 raise Damage("has a damaged column")
         file = pq.ParquetFile(
-            _Ranges(ranges), metadata=metadata, read_dictionary=numbers if dictionary else None, pre_buffer=False
+            Ranges(ranges), metadata=metadata, read_dictionary=numbers if dictionary else None, pre_buffer=False
         )
         table = file.reader.read_row_group(group, column_indices=numbers, use_threads=False)
     except FileNotFoundError:

@@ -25,6 +25,7 @@ from featcache.format.many_files import map_files
 from featcache.format.shard import ARRAY_FORM, Array
 from featcache.format.tags import KEY_HASH, TYPES, Tag, arrow_numbers, arrow_tags, hash_keys, pack_tags
 from featcache.storage import Store
+from featcache.units import show_command
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -136,7 +137,8 @@ def path_of(receipt: str) -> str:
 
 
 def _parsing(store: Store, receipt: str) -> AbstractContextManager[None]:
-    fix = f"Run `featcache verify {store.url} --repair`, then build again to recompute its samples."
+    command = show_command("verify", store.url, "--repair")
+    fix = f"Run `{command}`, then build again to recompute its samples."
     return document.parsing(store.where(path_of(receipt)), fix)
 
 

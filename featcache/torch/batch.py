@@ -377,7 +377,7 @@ def _filler(field: _Field, dtype: DType, is_bfloat16: bool) -> float:
     if fill and dtype.kind in "biu":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         if not low <= fill <= high or float(fill) % 1:
-            advice = f"Give each field its own value, as in fill={{{field.name!r}: 0}}."
+            advice = f"Name the fields that are to get it, as in fill={{'FIELD': {fill!r}}}. The others get 0."
             raise UsageError(f"{field.name!r} is {dtype}, which cannot hold {fill!r} as padding. {advice}")
     return fill
 

@@ -11,6 +11,7 @@ from featcache.format.fingerprint import Fingerprint, Kind, Value
 from featcache.format.layout import PROVENANCE
 from featcache.format.plan import IDENTITY_FORM, Identity
 from featcache.storage import Store
+from featcache.units import show_command
 
 UNRECORDED = "unrecorded"  # in place of a fingerprint's digest: the samples' run left no provenance
 _OF_ONE_RUN = ("run", "rank", "started")
@@ -106,7 +107,8 @@ _OPTIONAL_FACTS: dict[str, forms.Form] = {"sharing": str}
 
 
 def read_provenance(store: Store, path: str) -> Provenance:
-    fix = f"Run `featcache verify {store.url} --repair`. No sample is lost; the next build recomputes a few as a check."
+    command = show_command("verify", store.url, "--repair")
+    fix = f"Run `{command}`. No sample is lost; the next build recomputes a few as a check."
     with document.parsing(store.where(path), fix):
         facts, _ = document.load(store.read(path), forms.with_optional(_FACTS, _OPTIONAL_FACTS), {})
         producers = [

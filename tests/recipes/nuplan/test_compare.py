@@ -44,6 +44,13 @@ def test_equal_samples_are_counted_with_the_builders_settings(run, capsys):
     assert "Not compared: scene." in capsys.readouterr().err
 
 
+def test_a_native_setting_may_stand_beside_the_builders(run):
+    found = run(settings={"future_poses": 16, "future_horizon": 4.0})
+    assert "future_horizon=4.0" in found.settings and "trajectory.data" in found.difference
+    with pytest.raises(fc.UsageError, match="does not name plantf"):
+        run(settings={"plantf_float32": True})
+
+
 def nudged(data):
     data[3, 1] += 3e-4
     return Feature(data)

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Callable, NamedTuple
 
 import featcache as fc
@@ -64,7 +65,9 @@ def compare(inputs: Sequence[str], settings: Mapping[str, object], samples: int)
 
 def _sides(settings: Mapping[str, object]) -> tuple[NuPlan, dict[str, Any]]:
     """The native job, and a builder for each of its features. A user's builders fill in the job's settings."""
-    job = _job(settings)
+    is_open = settings.get("builders") is not None and settings.get("native") is None
+    later = set(chain.from_iterable(NATIVE_FEATURES.values())) if is_open else ()  # until their features are known
+    job = _job({name: value for name, value in settings.items() if name not in later})
     if job.builders is None:
         return job, {name: stock_builder(name, job) for name in job.features()}
     features, targets = find_builders(job.builders)
