@@ -99,6 +99,8 @@ def beside_peers(folder: Path, quick: bool) -> list[Target]:
             workload = workloads.make(name, folder / name, 4 if quick else count // block, block)
             found[name] = {}
             for library in BUILDERS:
+                if (library, name) == (BareBuild, "raster"):  # It copies each array, so for large ones it is no floor.
+                    continue
                 with part(f"{name}: {library.name}"):
                     found[name][library] = long_build(library, workload, folder, 0 if quick else LASTS)
             shutil.rmtree(folder / name)

@@ -189,6 +189,7 @@ def first_epochs(read: Reading, quick: bool) -> tuple[list[list[object]], list[T
     best = min(ours.values(), key=lambda run: run.epoch.seconds)
     before, now = (run.requests / len(run.epoch.checksums) for run in (single, best))
     measured = [
+        limit("s to the first batch of an epoch", min(run.epoch.first for run in ours.values()), 0.5),
         Target("requests a sample in a first epoch: `prefetch=False`", before, now, now / before, at_most=0.1),
     ]
     if not HAS_LITDATA:
@@ -201,14 +202,14 @@ def first_epochs(read: Reading, quick: bool) -> tuple[list[list[object]], list[T
     return rows, [*measured, Target("s for a first epoch: litData's fastest", base, took, took / base, at_most=1)]
 
 
-def first_batch(read: Reading, sizes: dict[str, int], rounds: int) -> tuple[Target, Target]:
+def first_batch(read: Reading, sizes: dict[str, int], rounds: int) -> Target:
     trials = {
         "s3fs": lambda: read(epochs.bare_first_batch, sizes).epoch.first,
         "featcache": lambda: read(epochs.featcache, 0, samples=BATCH).epoch.first,
     }
     bare, ours = interleave(trials, rounds).values()
-    measure = "s from opening to the first batch: bare s3fs connecting and making the same requests"
-    return Target(measure, bare, ours, ours / bare), limit("s to the first batch", ours, 0.5)
+    measure = f"s to open and read one batch alone, median of {rounds}: bare s3fs connecting and making the same requests"
+    return Target(measure, bare, ours, ours / bare)
 
 
 def streaming(read: Reading, sizes: dict[str, int], rounds: int) -> tuple[list[list[object]], list[Target]]:
@@ -285,9 +286,7 @@ def main() -> None:
         compared = [row for row in measured if row.at_least]
         measured = [row for row in measured if not row.at_least]
         with part("the first batch"):
-            beside_s3fs, goal = first_batch(read, sizes, 1 if quick else 7)
-            compared.append(beside_s3fs)
-            measured.append(goal)
+            compared.append(first_batch(read, sizes, 1 if quick else 7))
         shutil.rmtree(folder / "local", ignore_errors=True)
 
         tempfile.tempdir = str(folder / "temporary")

@@ -168,8 +168,8 @@ def parse(data: Bytes, starts: Ints, ends: Ints, tensors: bool) -> RecordColumn 
         numbers = np.frombuffer(unhexlify(_ONE.join((*digits, b""))), ">u4").reshape(len(starts), -1)
     except record.MALFORMED:
         return None
-    # In floats, no product or sum wraps round, and those that pass the check are exact.
     axes = numbers.T.astype(np.int64, order="C")
+    # In floats, no product or sum wraps round, and those that pass the check are exact.
     with np.errstate(all="ignore"):
         sizes = axes.astype(float).take(blueprint.factors, axis=0).prod(axis=1) * blueprint.item_sizes[:, None]
         array_ends = sizes.cumsum(axis=0)
