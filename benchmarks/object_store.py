@@ -208,7 +208,9 @@ def first_batch(read: Reading, sizes: dict[str, int], rounds: int) -> Target:
         "featcache": lambda: read(epochs.featcache, 0, samples=BATCH).epoch.first,
     }
     bare, ours = interleave(trials, rounds).values()
-    measure = f"s to open and read one batch alone, median of {rounds}: bare s3fs connecting and making the same requests"
+    measure = (
+        f"s to open and read one batch alone, median of {rounds}: bare s3fs connecting and making the same requests"
+    )
     return Target(measure, bare, ours, ours / bare)
 
 
