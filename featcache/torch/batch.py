@@ -10,7 +10,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from featcache.errors import UsageError
-from featcache.format.chunks.record_batch import Extents, LeafArrays, RecordColumn, mask_of
+from featcache.format.chunks.record_batch import Extents, LeafArrays, RecordColumn, fill_with, mask_of
 from featcache.format.schema import NUMERIC
 from featcache.torch.convert import NUMBERS, as_array, as_tensor, conform, numbers_as_array, with_tensors
 from featcache.units import show_some
@@ -347,10 +347,7 @@ def _copy(arrays: Arrays, out: NDArray[Any], varying: list[int], filler: float) 
             row[: len(array)] = array
             row[len(array) :] = filler
     else:
-        if filler:
-            out.fill(filler)
-        else:
-            out.view(np.uint8).fill(0)  # Bytes are filled by memset.
+        fill_with(out, filler)
         if varying == [0]:
             for place, array in enumerate(arrays):
                 out[place, : len(array)] = array

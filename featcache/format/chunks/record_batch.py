@@ -82,6 +82,13 @@ def mask_of(lengths: Ints, longest: int, out: NDArray[np.bool_] | None = None) -
     return mask
 
 
+def fill_with(out: NDArray[Any], filler: float) -> None:
+    if filler:
+        out.fill(filler)
+    else:
+        out.view(np.uint8).fill(0)  # Bytes are filled by memset.
+
+
 class Extents(NamedTuple):
     """The shapes of a batch's arrays for one field, by axis."""
 
@@ -267,10 +274,7 @@ class LeafArrays:
             if not has_padding:
                 target[:] = found.view(np.uint8).data
                 return
-            if filler:
-                out.fill(filler)
-            else:
-                np.asarray(target).fill(0)  # Bytes are filled by memset.
+            fill_with(out, filler)
             np.copyto(
                 np.frombuffer(target, f"V{step}"), found.view(f"V{step}"), where=mask_of(lengths, longest).ravel()
             )

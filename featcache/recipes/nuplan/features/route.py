@@ -90,7 +90,7 @@ def _mended(city: City, route: Route) -> tuple[int, ...]:
 
 def _known(city: City, route: Sequence[Any]) -> list[int]:
     for block in route:
-        if block not in city.block_ids:
+        if block not in city.block_rows:
             cause = "is empty" if route == ("",) else f"names the roadblock {block!r}, which the map lacks"
             raise fc.Error(
                 f"The scene's route {cause}, so planTF's builder fails on it too. "

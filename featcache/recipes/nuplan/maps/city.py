@@ -83,10 +83,9 @@ class City:
         self.block_connectors = self._layer(package, "lane_group_connectors")
         links = package.layers["lane_group_connectors"]
         self.connector_rows = {link: row for row, link in enumerate(links["fid"])}
-        self.block_ids = set(self._blocks.ids.tolist())
-        self._block_rows: dict[int | str, list[int]] = {}
+        self.block_rows: dict[int | str, list[int]] = {}
         for row, block in enumerate(self._blocks.ids.tolist()):
-            self._block_rows.setdefault(block, []).append(row)
+            self.block_rows.setdefault(block, []).append(row)
         self.following: dict[int, list[int]] = {}
         self.preceding: dict[int, list[int]] = {}
         for link, before, after in zip(links["fid"], links["from_lane_group_fid"], links["to_lane_group_fid"]):
@@ -101,7 +100,7 @@ class City:
 
     def route_blocks_near(self, route: Route, point: complex, radius: float) -> set[int]:
         """Those of `blocks_near` that are on the route, without a look at the others."""
-        rows = np.array([row for block in route for row in self._block_rows.get(block, ())], np.intp)
+        rows = np.array([row for block in route for row in self.block_rows.get(block, ())], np.intp)
         return set(self._blocks.ids[self._blocks.near_among(rows, point, radius)].tolist())
 
     def nearest_blocks(self, point: complex) -> list[int]:

@@ -26,6 +26,7 @@ def find_index(folder: str, version: str) -> Path:
 
 
 def _file_digest(path: Path) -> str:
+    """Unlike `file_text`, it reads a large file whole and ignores its time, so that a copy of a map is no change."""
     with path.open("rb") as file:
         return hashed(ascii(list(map(crc32c, iter(partial(file.read, 1 << 20), b"")))))
 
