@@ -48,7 +48,7 @@ def test_torchrun_stopped_and_resumed_on_more_processes_ends_where_the_manuals_r
 
     def train(processes, *options):
         launch = ["--nproc-per-node", processes, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-        options = ["--workers", 0, "--checkpoint", "resumed.pt", "--batch-size", 64 // processes, *options]
+        options = ["--workers", 1, "--checkpoint", "resumed.pt", "--batch-size", 64 // processes, *options]
         return python("-m", "torch.distributed.run", *launch, SCRIPT, "toy", *options, cwd=tmp_path)
 
     assert "stopped at step 13\nresumed at step 13\n" in train(1, "--stop-after", 13) + train(2)

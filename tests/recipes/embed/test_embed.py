@@ -144,6 +144,7 @@ def test_a_bad_image_fails_alone(convnet, tmp_path):
     (tmp_path / "data/1.png").write_bytes((tmp_path / "data/1.png").read_bytes()[:500])
     job = Embed(model=str(convnet[0]), batch_size=2)
     assert fc.build(job, tmp_path / "cache", inputs=tmp_path / "data", workers=0, max_failures=1).failures == 1
+    assert fc.open(tmp_path / "cache").tag("key").to_pylist() == ["0.png", "2.png"]
     for sample, seed in zip(fc.open(tmp_path / "cache"), (0, 2)):
         np.testing.assert_allclose(sample["embedding"], convnet[1](picture(seed)), atol=1e-5)
 
