@@ -189,7 +189,7 @@ def first_epochs(read: Reading, quick: bool) -> tuple[list[list[object]], list[T
     best = min(ours.values(), key=lambda run: run.epoch.seconds)
     before, now = (run.requests / len(run.epoch.checksums) for run in (single, best))
     measured = [
-        limit("s to the first batch of an epoch", min(run.epoch.first for run in ours.values()), 0.5),
+        limit("s to the first batch of an epoch", best.epoch.first, 0.5),
         Target("requests a sample in a first epoch: `prefetch=False`", before, now, now / before, at_most=0.1),
     ]
     if not HAS_LITDATA:
