@@ -51,16 +51,15 @@ def _read_chunks(wanted: list[tuple[int, int, int]], is_compressed: bool, into: 
 
 def _copies(scratch: np.ndarray, edges: list[int], slab: np.ndarray) -> Iterator[Callable[[], None]]:
     """For each field of the records in `scratch`, featcache's own copy into a padded array."""
+    from featcache.format.chunks.padding import pad_into
     from featcache.format.chunks.record_batch import parse
 
     used = 0
     for field in parse(scratch, np.array(edges[:-1]), np.array(edges[1:]), False).fields().values():
         arrays = field.arrays()
-        _, shortest, longest = arrays.extents
-        out = np.ndarray((BATCH, *longest), arrays.dtype, slab, used)
+        out = np.ndarray((BATCH, *arrays.extents.longest), arrays.dtype, slab, used)
         used += -(-out.nbytes // 64) * 64
-        ragged = (axis for axis in range(len(longest)) if shortest[axis] != longest[axis])
-        yield partial(arrays.pad_into, out, next(ragged, None), 0)
+        yield partial(pad_into, out, arrays, arrays.extents.varying, 0)
 
 
 class BareBatches(Featcache):

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, NamedTuple, Union
 
 import numpy as np
@@ -24,6 +23,7 @@ Column = Union[list[Any], NDArray[Any], RecordColumn]  # one feature of a batch
 Empty = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 _LARGE = 256 << 10  # bytes of an array, from which it pays to decompress in threads
 _MOST_THREADS = 4
+_BYTE = np.dtype(np.uint8)
 
 
 class ArrayFeatures(NamedTuple):
@@ -40,7 +40,7 @@ class _Records:
     """Records in the scratch memory, which may come from many arrays and caches."""
 
     places: list[int] = field(default_factory=list)
-    spans: list[tuple[int, int]] = field(default_factory=list)
+    edges: list[int] = field(default_factory=list)  # their starts and ends by turns
 
 
 def stacking_features(schema: Schema) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -91,8 +91,7 @@ class Gathering:
                 decode(chunk, rows[place])
         elif features.array.kind == "record" and self._scratch is not None:
             records = self._records.setdefault((features.names, features.tensors), _Records())
-            add = self._scratch.add
-            records.spans += [add(chunk, is_compressed) for chunk in chunks]
+            records.edges += self._scratch.add(chunks, is_compressed)
             records.places += places
         else:
             samples: list[Sample] = [{} for _ in places]
@@ -120,14 +119,14 @@ class Gathering:
     def _decode_records(self, names: tuple[str, ...], tensors: bool, records: _Records) -> dict[str, RecordColumn]:
         """The records' fields, if they are the whole batch and alike. Otherwise each is decoded alone."""
         assert self._scratch is not None
-        data = self._scratch.data
-        if len(records.places) == self._count:
-            spans = np.fromiter(chain.from_iterable(records.spans), np.int64, 2 * self._count).reshape(-1, 2)
-            starts, ends = spans.take(np.array(records.places).argsort(), axis=0).T
-            if (column := record_batch.parse(data, starts, ends, tensors)) is not None:
+        data, places = self._scratch.data, records.places
+        spans = np.array(records.edges, np.int64).reshape(-1, 2)
+        if len(places) == self._count:
+            in_order = spans if places == sorted(places) else spans[np.argsort(places)]
+            if (column := record_batch.parse(data, in_order[:, 0], in_order[:, 1], tensors)) is not None:
                 return column.fields()
-        samples = [record.decode_features(data[start:end].copy(), tensors) for start, end in records.spans]
-        self._spread(names, records.places, samples)
+        samples = [record.decode_features(data[start:end].copy(), tensors) for start, end in spans.tolist()]
+        self._spread(names, places, samples)
         return {}
 
     def _column(self, name: str) -> list[Any] | NDArray[Any]:
@@ -142,7 +141,7 @@ class Gathering:
     def _bytes_of(self, name: str, places: list[int]) -> NDArray[np.uint8]:
         """A stack as rows of bytes, of which those at `places` are about to be filled."""
         self._filled[name] = self._filled.get(name, 0) + len(places)
-        return np.asarray(self._column(name)).reshape(self._count, -1).view(np.uint8)
+        return np.asarray(self._column(name)).reshape(self._count, -1).view(_BYTE)
 
     def _spread(self, names: tuple[str, ...], places: list[int], samples: list[Sample]) -> None:
         for name in names:

@@ -34,14 +34,16 @@ def pick(rows: Rows, indices: Sequence[object] | NDArray[Any]) -> NDArray[np.int
         raise UsageError(f"Indices must be a flat list of integers; got {places.dtype} of shape {places.shape}.")
     if not places.size:
         return np.zeros(0, np.int64)
-    low, high = int(places.min()), int(places.max())
+    low, high = places.item(places.argmin()), places.item(places.argmax())  # several times as quick as min and max
     count = len(rows)
     if low < -count or high >= count:
         raise out_of_range(low if low < -count else high, count)
     places = places.astype(np.int64, copy=False)
     if low < 0:
         places = places % count
-    return places * rows.step + rows.start if isinstance(rows, range) else rows[places].astype(np.int64)
+    if not isinstance(rows, range):
+        return rows[places].astype(np.int64)
+    return places + rows.start if rows.step == 1 else places * rows.step + rows.start
 
 
 def in_order(samples: Iterable[object]) -> Any:

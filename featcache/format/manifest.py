@@ -72,7 +72,7 @@ class Runs(NamedTuple):
 
     def locate(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
         """For each of the manifest's rows, its shard's number and its row there."""
-        run = self.starts.searchsorted(rows, "right") - 1
+        run = self.starts[1:].searchsorted(rows, "right")
         return self.shards[run], rows - self.starts[run] + self.offsets[run]
 
     def stored(self) -> NDArray[np.uint32]:

@@ -10,7 +10,8 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from featcache.errors import UsageError
-from featcache.format.chunks.record_batch import Extents, LeafArrays, RecordColumn, fill_with, mask_of
+from featcache.format.chunks.padding import Arrays, Extents, mask_into, pad_into
+from featcache.format.chunks.record_batch import RecordColumn
 from featcache.format.schema import NUMERIC
 from featcache.torch.convert import NUMBERS, as_array, as_tensor, conform, numbers_as_array, with_tensors
 from featcache.units import show_some
@@ -25,10 +26,9 @@ Axes = Union[int, Sequence[int]]
 Fill = Union[float, Mapping[str, float]]
 Empty = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 Column = Union[list[Any], NDArray[Any], RecordColumn]  # one field of each sample
-Arrays = Union[list[NDArray[Any]], LeafArrays]
 
 _UNDESCRIBED = object()  # a step that no path of a schema has
-_LONG_ROW = 16 << 10  # Below this many bytes, writing a row twice costs less than a second call for its padding.
+_BOOL = np.dtype(bool)
 
 
 class _Form(NamedTuple):
@@ -46,6 +46,16 @@ class _Field(NamedTuple):
     form: _Form
     fill: float
     named: bool  # whether it has a key, for a mask or offsets to go beside
+
+
+class _Padding(NamedTuple):
+    """How one field's arrays become a batch."""
+
+    name: str
+    dtype: DType
+    is_bfloat16: bool
+    axes: list[int]  # that its mask covers
+    filler: float
 
 
 class _Collated(NamedTuple):
@@ -111,6 +121,8 @@ class Collator:
                 self.forms[name] = _Form(kind, axes)
         self.parents = {path[:end] for path in schema for end in range(len(path))}
         self.seen = {""}
+        # Of arrays as they are stored, by path and structure. The schema and the caller decide these, and no batch.
+        self.paddings: dict[tuple[Hashable, ...], _Padding] = {}
         self.root = _Field((), "", self.forms.get("", _Form()), self.fills.get("", 0), named=False)
 
     def rows(self, samples: Sequence[object]) -> object:
@@ -143,13 +155,21 @@ class Collator:
     def _dict(self, columns: Mapping[str, Column], field: _Field) -> dict[str, object]:
         batch = {}
         for key, values in columns.items():
-            batch[key], beside = self._collate(values, self._inner(field, key, key, named=True))
+            batch[key], beside = self._member(values, field, key)
             for suffix, value in beside.items():
                 other = f"{key}{suffix}"
                 while other in columns:
                     other += "_"
                 batch[other] = value
         return batch
+
+    def _member(self, column: Column, outer: _Field, key: str) -> _Collated:
+        """One entry of a dict. Stored arrays that were padded before are padded in the same way."""
+        if type(column) is RecordColumn and (arrays := column.arrays()) is not None:
+            padding = self.paddings.get((*outer.path, key, column.structure))
+            if padding:
+                return self._padded(arrays, arrays.extents, padding)
+        return self._collate(column, self._inner(outer, key, key, named=True))
 
     def _collate(self, column: Column, field: _Field) -> _Collated:
         kind = field.form.kind
@@ -190,13 +210,15 @@ class Collator:
         """What `_collate` makes of the column's values, but without making those where it can be helped."""
         leaf = self.schema.get(field.path)
         if field.form.kind != "keep" and not _irregular(leaf):
-            if column.kind == "dict":
+            if column.structure[0] == "dict":
                 return _Collated(self._dict(column.fields(), field), {})
             arrays = column.arrays()
             if arrays is not None and leaf and leaf.kind != NUMERIC and field.path not in self.parents:
                 if field.form.kind == "concat":
                     return self._concat(list(arrays), arrays.dtype, False, field)
-                return self._pad(arrays, arrays.dtype, False, field)
+                padding = self._padding(field, arrays.extents, arrays.dtype, False)
+                self.paddings[(*field.path, column.structure)] = padding
+                return self._padded(arrays, arrays.extents, padding)
         return self._collate(column.values(), field)
 
     def _stays_a_list(self, first: object, field: _Field) -> bool:
@@ -262,22 +284,29 @@ class Collator:
         np.concatenate(filled, out=out, casting="unsafe")
         return _Collated(as_tensor(out, is_bfloat16), {"_offsets": as_tensor(offsets)})
 
-    def _pad(self, arrays: Arrays, dtype: DType, is_bfloat16: bool, field: _Field) -> _Collated:
-        """With no axis to mask, this is a plain stack."""
-        extents = arrays.extents if isinstance(arrays, LeafArrays) else Extents.of(arrays)
-        longest = tuple(extents.longest)
-        varying = [axis for axis, shortest in enumerate(extents.shortest) if shortest != longest[axis]]
-        axes = self._masked_axes(field, longest, varying)
-        if not set(varying) <= set(axes):
-            raise _misfit(field.name, "shapes", (array.shape for array in arrays), "pad")
-        out = self.empty((len(arrays), *longest), dtype)
-        _copy(arrays, out, varying, _filler(field, dtype, is_bfloat16) if axes else 0)
-        batch = as_tensor(out, is_bfloat16)
-        if not axes:
-            return _Collated(batch, {})
-        return _Collated(batch, {"_mask": as_tensor(self._mask(extents, axes))})
+    def _pad(self, arrays: list[NDArray[Any]], dtype: DType, is_bfloat16: bool, field: _Field) -> _Collated:
+        extents = Extents.of(arrays)
+        return self._padded(arrays, extents, self._padding(field, extents, dtype, is_bfloat16))
 
-    def _masked_axes(self, field: _Field, longest: tuple[int, ...], varying: list[int]) -> list[int]:
+    def _padding(self, field: _Field, extents: Extents, dtype: DType, is_bfloat16: bool) -> _Padding:
+        axes = self._masked_axes(field, extents.longest, extents.varying)
+        return _Padding(field.name, dtype, is_bfloat16, axes, _filler(field, dtype, is_bfloat16) if axes else 0)
+
+    def _padded(self, arrays: Arrays, extents: Extents, padding: _Padding) -> _Collated:
+        """With no axis to mask, this is a plain stack."""
+        name, dtype, is_bfloat16, axes, filler = padding
+        count, longest, varying = len(arrays), extents.longest, extents.varying
+        if varying != axes and not set(varying) <= set(axes):
+            raise _misfit(name, "shapes", (array.shape for array in arrays), "pad")
+        out = self.empty((count, *longest), dtype)
+        pad_into(out, arrays, varying, filler)
+        if not axes:
+            return _Collated(as_tensor(out, is_bfloat16), {})
+        mask = self.empty((count, *map(longest.__getitem__, axes)), _BOOL)
+        mask_into(mask, extents, axes)
+        return _Collated(as_tensor(out, is_bfloat16), {"_mask": torch.from_numpy(mask)})
+
+    def _masked_axes(self, field: _Field, longest: list[int], varying: list[int]) -> list[int]:
         kind, given = field.form
         rank = len(longest)
         if kind == "stack" or not rank:
@@ -291,7 +320,7 @@ class Collator:
             raise UsageError(f"pad= gives {field.name!r} the axes {given!r}, but one sample has {rank} axes. {advice}")
         return sorted({axis % rank for axis in axes})
 
-    def _ragged(self, leaf: Leaf | None, longest: tuple[int, ...], varying: list[int]) -> list[int]:
+    def _ragged(self, leaf: Leaf | None, longest: list[int], varying: list[int]) -> list[int]:
         """The axes that a mask must cover in every batch."""
         every = list(range(len(longest)))
         if leaf is None or leaf.low is None or leaf.high is None or len(leaf.low) != len(longest):
@@ -302,19 +331,6 @@ class Collator:
         # A transform that leaves the fixed axes alone, as most do, leaves the mask as validation has it.
         untouched = all(axis in stored or (longest[axis] == leaf.low[axis] and axis not in varying) for axis in every)
         return stored if stored and untouched else every
-
-    def _mask(self, extents: Extents, axes: list[int]) -> NDArray[Any]:
-        """(B, *longest) over these axes."""
-        longest = [extents.longest[axis] for axis in axes]
-        mask = self.empty((extents.lengths.shape[1], *longest), np.bool_)
-        if len(axes) == 1:
-            return mask_of(extents.lengths[axes[0]], longest[0], mask)
-        all_full = [extents.shortest[axis] for axis in axes] == longest
-        mask[...] = all_full
-        if not all_full:
-            for place, shape in enumerate(extents.lengths[axes].T.tolist()):
-                mask[place][tuple(map(slice, shape))] = True
-        return mask
 
 
 def _alike(
@@ -333,27 +349,6 @@ def _alike(
         raise _misfit(name, "dtypes", (array.dtype for array in full))
     nothing = np.empty((0, *model.shape[1:]), dtype)
     return [array if array.ndim == model.ndim else nothing for array in arrays], dtype
-
-
-def _copy(arrays: Arrays, out: NDArray[Any], varying: list[int], filler: float) -> None:
-    """Put each array at the start of its row of `out`, and `filler` in the rest."""
-    if isinstance(arrays, LeafArrays) and len(varying) < 2:
-        arrays.pad_into(out, next(iter(varying), None), filler)
-    elif not varying:
-        for place, array in enumerate(arrays):
-            out[place] = array
-    elif varying == [0] and out[0].nbytes >= _LONG_ROW:
-        for row, array in zip(out, arrays):
-            row[: len(array)] = array
-            row[len(array) :] = filler
-    else:
-        fill_with(out, filler)
-        if varying == [0]:
-            for place, array in enumerate(arrays):
-                out[place, : len(array)] = array
-        else:
-            for row, array in zip(out, arrays):
-                row[tuple(map(slice, array.shape))] = array
 
 
 def _kept(values: Sequence[object]) -> _Collated:

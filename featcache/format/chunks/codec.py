@@ -24,7 +24,7 @@ _sizes: _Unpack = struct.Struct("<4xI4xI").unpack_from  # of a Blosc frame: its 
 _blocks: _Unpack = struct.Struct("<2xB5xI4xI").unpack_from  # its flags, its block size, and its first block's start
 _FRAME_HEADER = 16  # bytes
 _STORED = 2  # the flag of a frame whose content did not compress
-_WORTH_A_TARGET = 32 << 10  # bytes. Below this, a copy costs less than numcodecs' check of where to decompress to.
+_WORTH_A_TARGET = 64 << 10  # bytes. Below this, a copy costs less than numcodecs' check of where to decompress to.
 _TRUSTED = 4 << 20  # bytes. A frame that claims more is checked before they are allocated. No block is longer.
 
 

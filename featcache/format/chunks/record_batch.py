@@ -6,29 +6,22 @@ structure, their shapes are parsed at once, and each field is copied from there 
 
 from __future__ import annotations
 
-import math
-import struct
 from binascii import unhexlify
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from featcache.format.chunks import record
 from featcache.format.chunks.chunk_file import CHECKSUM, Chunk, Damage, view_of
 from featcache.format.chunks.codec import content_size, decompress_into
+from featcache.format.chunks.padding import LONG_RUN, Bytes, Extents, Ints, LeafArrays, items_of
 from featcache.format.chunks.values import DTYPES, MAX_RECORD, Structure, assembler, converter, is_leaf, leaves
 
-Ints = NDArray[np.int64]
-Bytes = NDArray[np.uint8]
-
 _ALIGN = 64  # bytes
-_LONG = 2048  # bytes of a padded run, from which a call for each costs less than copying them all twice
-_SHORT_MASK = 256  # below this length, rows are looked up in a table
+_LARGEST = MAX_RECORD + record.PREFIX
 _DIGITS = 8  # of an axis in a header
-_ONE = b"00000001"
 
 
 class Scratch:
@@ -36,7 +29,6 @@ class Scratch:
 
     def __init__(self) -> None:
         self.data: Bytes = np.empty(0, np.uint8)
-        self._view = view_of(self.data)
         self._used = 0
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -45,62 +37,27 @@ class Scratch:
     def clear(self) -> None:
         self._used = 0
 
-    def add(self, chunk: Chunk, is_compressed: bool) -> tuple[int, int]:
-        """Put a verified chunk's record at the end. Returns its start and its end."""
-        size = content_size(chunk, MAX_RECORD + record.PREFIX) if is_compressed else len(chunk) - CHECKSUM
-        start = self._used
-        end = start + size
-        if end + _LONG > len(self._view):  # short runs are read with what lies behind them
-            larger = np.empty(2 * (end + _LONG), np.uint8)
-            larger[:start] = self.data[:start]
-            self.data = larger
-            self._view = view_of(larger)
-        if is_compressed:
-            decompress_into(chunk, self._view[start:end])
-        else:
-            self._view[start:end] = view_of(chunk)[:size]
-        self._used = end + -end % _ALIGN
-        return start, end
-
-
-def _items(data: Bytes, width: int) -> NDArray[np.void]:
-    """Overlapping items of `width` bytes, of which one begins at every byte. One index then gathers many runs."""
-    return np.ndarray(len(data) - width + 1, f"V{width}", data, 0, (1,))
-
-
-@lru_cache(256)
-def _ramps(longest: int) -> NDArray[np.bool_]:
-    """Row n begins with n times True."""
-    return np.tri(longest + 1, longest, -1, np.bool_)
-
-
-def mask_of(lengths: Ints, longest: int, out: NDArray[np.bool_] | None = None) -> NDArray[np.bool_]:
-    """Shape (n, longest): True up to each length."""
-    if longest < _SHORT_MASK:
-        return _ramps(longest).take(lengths, 0, out, "clip")
-    mask: NDArray[np.bool_] = np.less(np.arange(longest, dtype=np.uint32), lengths.astype(np.uint32)[:, None], out)
-    return mask
-
-
-def fill_with(out: NDArray[Any], filler: float) -> None:
-    if filler:
-        out.fill(filler)
-    else:
-        out.view(np.uint8).fill(0)  # Bytes are filled by memset.
-
-
-class Extents(NamedTuple):
-    """The shapes of a batch's arrays for one field, by axis."""
-
-    lengths: Ints  # (rank, samples)
-    shortest: list[int]
-    longest: list[int]
-
-    @classmethod
-    def of(cls, arrays: Sequence[NDArray[Any]]) -> Extents:
-        """They have one rank."""
-        lengths = list(zip(*[array.shape for array in arrays]))
-        return cls(np.array(lengths, np.int64), list(map(min, lengths)), list(map(max, lengths)))
+    def add(self, chunks: Iterable[Chunk], is_compressed: bool) -> list[int]:
+        """Put verified chunks' records at the end. Returns their starts and ends by turns."""
+        edges: list[int] = []
+        start, view = self._used, view_of(self.data)
+        room = len(view) - LONG_RUN  # short runs are read with what lies behind them
+        for chunk in chunks:
+            size = content_size(chunk, _LARGEST) if is_compressed else len(chunk) - CHECKSUM
+            end = start + size
+            if end > room:
+                self.data = np.empty(2 * (end + LONG_RUN), np.uint8)
+                kept, view = view[:start], view_of(self.data)
+                view[: len(kept)] = kept
+                room = len(view) - LONG_RUN
+            if is_compressed:
+                decompress_into(chunk, view[start:end])
+            else:
+                view[start:end] = view_of(chunk)[:size]
+            edges += start, end
+            start = end + -end % _ALIGN
+        self._used = start
+        return edges
 
 
 class _Node(NamedTuple):
@@ -126,14 +83,14 @@ class _Blueprint:
         for leaf in order:
             self.axes[leaf] = slice(self.axis_count, self.axis_count + nodes[leaf][2])
             self.axis_count += nodes[leaf][2]
-        # For each array in the record, its axes. The rest of its row is the place of a 1.
-        self.factors = np.full((len(nodes), max((rank for _, _, rank in nodes), default=0)), self.axis_count)
-        for row, leaf in zip(self.factors, order):
-            row[: nodes[leaf][2]] = range(self.axes[leaf].start, self.axes[leaf].stop)
-        self.item_sizes = np.array([DTYPES[nodes[leaf][1]].itemsize for leaf in order], float)
-        structure_length = len(start) + len(record.SHAPES)
-        self.split_heads = struct.Struct(f"<8xQ{structure_length}s{_DIGITS * self.axis_count}s").iter_unpack
-        self.head_length = record.PREFIX + structure_length + _DIGITS * self.axis_count
+        # For each array in the record, a column with its axes' places. The rest of it has the place of a 1.
+        self.factors = np.full((max((rank for _, _, rank in nodes), default=0), len(nodes)), self.axis_count)
+        for column, leaf in zip(self.factors.T, order):
+            column[: nodes[leaf][2]] = range(self.axes[leaf].start, self.axes[leaf].stop)
+        self.item_sizes = np.array([DTYPES[nodes[leaf][1]].itemsize for leaf in order], float)[:, None]
+        self.start = start + record.SHAPES
+        self.digits_at = record.PREFIX + len(self.start)
+        self.head_length = self.digits_at + _DIGITS * self.axis_count
         self._children: dict[int, dict[Any, _Node]] = {}
 
     def children(self, node: _Node) -> dict[Any, _Node]:
@@ -163,53 +120,59 @@ class _Parsed(NamedTuple):
 
 def parse(data: Bytes, starts: Ints, ends: Ints, tensors: bool) -> RecordColumn | None:
     """The records at these places as one column. None if their structures differ, or if any is malformed."""
+    count = len(starts)
     try:
         blueprint = _blueprint(record.start_of(data[starts[0] : ends[0]]))
         width = blueprint.head_length
         # A record that is shorter than this then fails the check of its header's length.
-        heads = blueprint.split_heads(_items(data, width)[starts].tobytes())
-        header_lengths, structures, digits = zip(*heads)
-        if structures.count(structures[0]) < len(starts) or min(header_lengths) < width - record.PREFIX:
+        heads = items_of(data, width)[starts].view(np.uint8).reshape(count, width)
+        if heads[:, record.PREFIX : blueprint.digits_at].tobytes() != blueprint.start * count:
             return None
-        # Each record's axes are followed by a 1.
-        numbers = np.frombuffer(unhexlify(_ONE.join((*digits, b""))), ">u4").reshape(len(starts), -1)
+        numbers = np.frombuffer(unhexlify(heads[:, blueprint.digits_at :].tobytes()), ">u4")
     except record.MALFORMED:
         return None
-    axes = numbers.T.astype(np.int64, order="C")
+    header_lengths = np.ndarray(count, "<u8", heads, record.PREFIX - 8, (width,))
+    axes = np.empty((blueprint.axis_count + 1, count), np.int64)
+    axes[:-1] = numbers.reshape(count, blueprint.axis_count).T
+    axes[-1] = 1
     # In floats, no product or sum wraps round, and those that pass the check are exact.
+    edges = np.empty((len(blueprint.nodes) + 1, count))  # where each array begins, and where the last ends
+    edges[0] = header_lengths
+    edges[0] += starts + record.PREFIX
     with np.errstate(all="ignore"):
-        sizes = axes.astype(float).take(blueprint.factors, axis=0).prod(axis=1) * blueprint.item_sizes[:, None]
-        array_ends = sizes.cumsum(axis=0)
-        array_ends += np.array(header_lengths, float) + (starts + record.PREFIX)
-    if not (array_ends[-1:] <= ends).all():
+        np.multiply.reduce(axes.astype(float).take(blueprint.factors, 0), 0, out=edges[1:])
+        edges[1:] *= blueprint.item_sizes
+        np.add.accumulate(edges, 0, out=edges)
+    if min(header_lengths.tolist()) < width - record.PREFIX or not all((edges[-1] <= ends).tolist()):
         return None
-    extremes = axes.min(axis=1).tolist(), axes.max(axis=1).tolist()
-    parsed = _Parsed(blueprint, data, axes, *extremes, (array_ends - sizes).astype(np.int64), tensors)
+    extremes = np.minimum.reduce(axes, 1).tolist(), np.maximum.reduce(axes, 1).tolist()
+    parsed = _Parsed(blueprint, data, axes, *extremes, edges.astype(np.int64), tensors)
     return RecordColumn(parsed, _Node(blueprint.structure, 0))
 
 
 class RecordColumn:
     """One place in the structure of a batch's records. It is good only until the scratch memory is cleared."""
 
+    __slots__ = ("_first", "_parsed", "structure")
+
     def __init__(self, parsed: _Parsed, node: _Node) -> None:
         self._parsed = parsed
-        self._node = node
-        self.kind: str = node.structure[0]
+        self.structure, self._first = node
 
     def __len__(self) -> int:
         return int(self._parsed.axes.shape[1])
 
     def fields(self) -> dict[Any, RecordColumn]:
         """Of a dict."""
-        children = self._parsed.blueprint.children(self._node)
+        children = self._parsed.blueprint.children(_Node(self.structure, self._first))
         return {key: RecordColumn(self._parsed, child) for key, child in children.items()}
 
     def values(self) -> list[Any]:
         """Each sample's value, in memory of its own."""
         try:
-            count = len(leaves(self._node.structure))
-            columns = [self._leaf_values(self._node.first + place) for place in range(count)]
-            assemble = assembler(self._node.structure)
+            count = len(leaves(self.structure))
+            columns = [self._leaf_values(self._first + place) for place in range(count)]
+            assemble = assembler(self.structure)
         except record.MALFORMED as error:
             raise Damage("holds a malformed record") from error
         if assemble is next:
@@ -218,70 +181,22 @@ class RecordColumn:
 
     def _leaf_values(self, leaf: int) -> list[Any]:
         kind, dtype, _ = self._parsed.blueprint.nodes[leaf]
-        arrays = LeafArrays(self._parsed, leaf)
+        arrays = self._arrays(leaf)
         if kind in ("bool", "int", "float"):
-            return list(_items(arrays.data, arrays.dtype.itemsize)[arrays.starts].view(dtype).tolist())
+            return list(items_of(arrays.data, arrays.dtype.itemsize)[arrays.starts].view(dtype).tolist())
         own = [array.copy() for array in arrays] if kind == "array" else list(arrays)
         convert = converter(kind, dtype, self._parsed.tensors)
         return list(map(convert, own)) if convert else own
 
     def arrays(self) -> LeafArrays | None:
         """Where its values are arrays with axes, or lists of numbers, which a batch holds just as they are stored."""
-        if self.kind not in ("array", "numbers"):
+        if self.structure[0] not in ("array", "numbers"):
             return None
-        _, dtype, rank = self._node.structure
-        return LeafArrays(self._parsed, self._node.first) if rank and dtype != "bfloat16" else None
+        _, dtype, rank = self.structure
+        return self._arrays(self._first) if rank and dtype != "bfloat16" else None
 
-
-class LeafArrays:
-    """Each sample's array for one leaf."""
-
-    def __init__(self, parsed: _Parsed, leaf: int) -> None:
-        blueprint = parsed.blueprint
-        self.data = parsed.data
-        self.dtype: np.dtype[Any] = DTYPES[blueprint.nodes[leaf][1]]
+    def _arrays(self, leaf: int) -> LeafArrays:
+        blueprint, data, axes, shortest, longest, starts, _ = self._parsed
         own = blueprint.axes[leaf]
-        self.extents = Extents(parsed.axes[own], parsed.shortest[own], parsed.longest[own])
-        self.starts = parsed.starts[blueprint.stored_at[leaf]]
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def __iter__(self) -> Iterator[NDArray[Any]]:
-        for shape, start in zip(self.extents.lengths.T.tolist(), self.starts.tolist()):
-            yield np.ndarray(shape, self.dtype, self.data, start)
-
-    def pad_into(self, out: NDArray[Any], axis: int | None, filler: float) -> None:
-        """Fill a contiguous (samples, *longest), where no axis varies but this one, if any.
-
-        An array is a run of bytes for each index of the axes before it.
-        """
-        if not out.size:
-            return
-        has_padding = axis is not None
-        axis = axis or 0
-        longest = out.shape[1 + axis]
-        step = math.prod(out.shape[2 + axis :]) * out.itemsize
-        width = longest * step
-        lengths = self.extents.lengths[axis]
-        starts = self.starts
-        if (runs := math.prod(out.shape[1 : 1 + axis])) > 1:
-            starts = (starts[:, None] + lengths[:, None] * np.arange(0, runs * step, step)).ravel()
-            lengths = lengths.repeat(runs)
-        target = out.data.cast("B")
-        if width < _LONG:
-            found = _items(self.data, width)[starts]
-            if not has_padding:
-                target[:] = found.view(np.uint8).data
-                return
-            fill_with(out, filler)
-            np.copyto(
-                np.frombuffer(target, f"V{step}"), found.view(f"V{step}"), where=mask_of(lengths, longest).ravel()
-            )
-            return
-        blank = np.array(filler, out.dtype).tobytes() if filler else bytes(out.itemsize)
-        source = view_of(self.data)
-        padding = memoryview(blank * (width // out.itemsize))
-        for at, start, size in zip(range(0, len(target), width), starts.tolist(), (lengths * step).tolist()):
-            target[at : at + size] = source[start : start + size]
-            target[at + size : at + width] = padding[size:]
+        extents = Extents(axes[own], shortest[own], longest[own])
+        return LeafArrays(data, DTYPES[blueprint.nodes[leaf][1]], extents, starts[blueprint.stored_at[leaf]])
