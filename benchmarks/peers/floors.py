@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import multiprocessing
 import os
-import random
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, cycle, islice
@@ -23,51 +22,60 @@ from benchmarks.peers.workloads import Sample
 
 RESIDUE = crc32c(crc32c(b"").to_bytes(4, "little"))  # of any bytes that are followed by their own checksum
 Reading = Callable[[int], Iterable[Sample]]  # an input's samples, by its number
+Place = tuple[int, int, int]  # a chunk's descriptor, length and offset
 
 
 class _StoredArray(NamedTuple):
     is_compressed: bool
-    is_padded: bool
-    chunks: list[tuple[int, int, int]]  # each one's descriptor, length and offset
+    is_ragged: bool
+    chunks: list[Place]
 
 
-def _read_chunks(wanted: list[tuple[int, int, int]], is_compressed: bool, into: memoryview) -> list[int]:
-    """Returns where each begins, and where the last ends."""
-    from featcache.format.chunks.codec import blosc  # late, since the first release's process imports this file too
-
-    decompress, edges = blosc().decompress, [used := 0]
+def _checked(wanted: Iterable[Place]) -> Iterator[bytes]:
     for descriptor, length, offset in wanted:
         chunk = os.pread(descriptor, length, offset)
         if crc32c(chunk) != RESIDUE:
             raise AssertionError("a chunk fails its checksum")
-        if is_compressed:
-            length = int.from_bytes(chunk[4:8], "little")
-            decompress(chunk, into[used : used + length])
-        else:
-            into[used : used + length] = chunk
-        edges.append(used := used + length)
+        yield chunk
+
+
+def _decode_into(into: memoryview, chunks: Iterable[bytes], is_compressed: bool) -> list[int]:
+    """Returns where each begins, and where the last ends."""
+    from featcache.format.chunks.codec import blosc  # late, since the first release's process imports this file too
+
+    decompress, edges = blosc().decompress, [used := 0]
+    for chunk in chunks:
+        content = decompress(chunk) if is_compressed else chunk[:-4]
+        into[used : used + len(content)] = content
+        edges.append(used := used + len(content))
     return edges
 
 
-def _copies(scratch: np.ndarray, edges: list[int], slab: np.ndarray) -> Iterator[Callable[[], None]]:
-    """For each field of the records in `scratch`, featcache's own copy into a padded array."""
-    from featcache.format.chunks.padding import pad_into
-    from featcache.format.chunks.record_batch import parse
+def _padded(scratch: np.ndarray, edges: np.ndarray, slab: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Each field of the records in `scratch`, and the masks, by featcache's own parser and copies."""
+    from featcache.format.chunks import padding, record_batch
 
     used = 0
-    for field in parse(scratch, np.array(edges[:-1]), np.array(edges[1:]), False).fields().values():
+    for name, field in record_batch.parse(scratch, edges[:-1], edges[1:], False).fields().items():
         arrays = field.arrays()
-        out = np.ndarray((BATCH, *arrays.extents.longest), arrays.dtype, slab, used)
+        longest, varying = arrays.extents.longest, arrays.extents.varying
+        out = np.ndarray((BATCH, *longest), arrays.dtype, slab, used)
         used += -(-out.nbytes // 64) * 64
-        yield partial(pad_into, out, arrays, arrays.extents.varying, 0)
+        padding.pad_into(out, arrays, varying, 0)
+        yield name, out
+        if varying:
+            mask = np.empty((BATCH, longest[varying[0]]), bool)
+            padding.mask_into(mask, arrays.extents, varying)
+            yield f"{name}_mask", mask
 
 
 class BareBatches(Featcache):
-    """Reads, checks and decompresses featcache's chunks into one buffer. It then copies each ragged field to its
-    padded place, which is worked out in advance. It has no sampler, parses nothing, and makes no mask or tensor."""
+    """Makes the same batches from featcache's files, in one straight loop: it reads, checks, decompresses, and pads
+    with featcache's own copies. It has no Dataset, sampler, options or handling of faults."""
 
     name = "bare loop over featcache's files"
     random_access = False
+    announces = False
 
     def open(self) -> None:
         super().open()
@@ -83,18 +91,39 @@ class BareBatches(Featcache):
             chunks += [(file.fileno(), length, offset) for offset, length in index.tolist()]
 
     def loader(self, workers: int, endless: bool) -> Iterator[dict[str, Any]]:
+        from torch import from_numpy
+
+        from featcache.format.chunks.codec import blosc
+
         scratch, *slabs = (np.empty(4 * BATCH * self.workload.sample_bytes, np.uint8) for _ in range(3))
-        draw, plans = random.Random(0), []
-        for number in range(len(self) // BATCH):
-            for array in self.arrays.values():
-                read = partial(_read_chunks, draw.sample(array.chunks, BATCH), array.is_compressed, memoryview(scratch))
-                plans.append([read, *(_copies(scratch, read(), slabs[number % 2]) if array.is_padded else ())])
-        for steps in cycle(zip(*[iter(plans)] * len(self.arrays))):
-            for step in chain.from_iterable(steps):
-                step()
-            yield dict.fromkeys(self.workload.fields, range(BATCH))
+        order = np.random.default_rng(0).permutation(len(self)).reshape(-1, BATCH).tolist()
+        plans = [[[array.chunks[row] for row in rows] for array in self.arrays.values()] for rows in order]
+        for plan, later, slab in zip(cycle(plans), cycle(plans[1:] + plans[:1]), cycle(slabs)):
+            for descriptor, length, offset in chain.from_iterable(later) if self.announces else ():
+                os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
+            batch = {}
+            for (name, array), wanted in zip(self.arrays.items(), plan):
+                if array.is_ragged:
+                    edges = _decode_into(memoryview(scratch), _checked(wanted), array.is_compressed)
+                    batch.update(_padded(scratch, np.array(edges), slab))
+                    continue
+                dtype, shape = self.workload.fields[name]
+                batch[name] = out = np.ndarray((BATCH, *shape), dtype, slab if array.is_compressed else None)
+                if array.is_compressed:
+                    for chunk, row in zip(_checked(wanted), out):
+                        blosc().decompress(chunk, row)
+                else:
+                    table = np.frombuffer(b"".join(_checked(wanted)), np.uint8).reshape(BATCH, -1)
+                    out.reshape(BATCH, -1).view(np.uint8)[:] = table[:, :-4]
+            yield {name: from_numpy(out) for name, out in batch.items()}
 
     featcache_loader = loader
+
+
+class BareColdBatches(BareBatches):
+    """The same, with `posix_fadvise` for each chunk of the next batch."""
+
+    announces = True
 
 
 def _chunks(samples: Iterable[Sample], is_fixed: bool) -> Iterator[bytes]:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Union
 
@@ -26,7 +27,10 @@ Results = dict[tuple[Measure, str], dict[Library, float]]
 
 STOCK_0, STOCK_2, OURS_0, OURS_2 = WAYS = [Way(loader, count) for loader in ("stock", "featcache") for count in (0, 2)]
 STARTERS = (Featcache, LitData, Streaming, HuggingFace)
-ROUNDS, SECONDS, BATCHES = 3, 0.4, 16  # A round of batches has at least so many seconds, and so many batches.
+# By the number of workers: the rounds, and the seconds and batches that each has at least. The machine's speed drifts,
+# so turns are as short as they can be. With workers, a short one would count batches that were made in advance.
+ROUNDS = {0: (9, 0.1, 4), 2: (3, 0.4, 16)}
+WARM_UP = 0.8  # seconds
 
 
 def disk_bytes(folder: Path) -> int:
@@ -82,9 +86,9 @@ class Bench:
         if "single" in parts:
             indexable = [library for library in stored if library.random_access]
             self._keep("single", workload, self._take_turns(indexable, 7, "single_reads", 0.03))
-        for way in WAYS if "batches" in parts else ():
-            with part(f"{workload.name}: batches from the {way.loader} loader with {way.workers} workers"):
-                self._batches(workload, way, [library for library in stored if takes_part(library, way)])
+        for workers in ROUNDS if "batches" in parts else ():
+            with part(f"{workload.name}: batches with {workers} workers"):
+                self._batches(workload, workers, stored)
         # Start-up hardly depends on the workload, and a peer's takes seconds.
         if "start" in parts and workload.name == "vector":
             for library in (library for library in stored if library in STARTERS):
@@ -92,10 +96,17 @@ class Bench:
                     trial = partial(fresh.run, fresh.start, library(workload, stores / library.__name__))
                     self.results["start", workload.name] |= interleave({library: trial}, 1 if self.quick else 3)
 
-    def _batches(self, workload: Workload, way: Way, libraries: Collection[Library]) -> None:
-        seconds, batches = (0.02, 2) if self.quick else (SECONDS, BATCHES)
-        self.hosts.prepare(libraries, "start_loader", way, 2 * seconds)
-        rounds = self._take_turns(libraries, ROUNDS, "steady_batches", seconds, batches)
+    def _batches(self, workload: Workload, workers: int, libraries: Collection[Library]) -> None:
+        """Both loaders take turns, since their figures are compared."""
+        rounds, seconds, batches = (1, 0.02, 2) if self.quick else ROUNDS[workers]
+        ways = {way: [one for one in libraries if takes_part(one, way)] for way in WAYS if way.workers == workers}
+        for way, own in ways.items():
+            self.hosts.prepare(own, "start_loader", way, 0.04 if self.quick else WARM_UP)
+        found: dict[Way, dict[Library, list[float]]] = {way: defaultdict(list) for way in ways}
+        for _, (way, own) in product(range(rounds), ways.items()):
+            for library, values in self._take_turns(own, 1, "steady_batches", way, seconds, batches).items():
+                found[way][library] += values
         self.hosts.prepare(libraries, "stop_loader")
-        self._keep(way, workload, rounds)
-        self.spreads += [(max(values) - min(values)) / statistics.median(values) for values in rounds.values()]
+        for way, own_rounds in found.items():
+            self._keep(way, workload, own_rounds)
+            self.spreads += [(max(each) - min(each)) / statistics.median(each) for each in own_rounds.values()]

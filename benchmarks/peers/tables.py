@@ -10,7 +10,7 @@ from importlib.metadata import version
 from benchmarks.peers.adapters import Featcache, FeatcacheRaw, Release1
 from benchmarks.peers.floors import BareBatches
 from benchmarks.peers.hosts import Library
-from benchmarks.peers.measure import BATCHES, OURS_0, OURS_2, ROUNDS, SECONDS, STOCK_0, STOCK_2, Measure, Results
+from benchmarks.peers.measure import OURS_0, OURS_2, ROUNDS, STOCK_0, STOCK_2, Measure, Results
 from benchmarks.peers.stores import ALL, PEERS, GzipPickles
 from benchmarks.peers.workloads import SIZES, Workload
 from benchmarks.report import Target, number, table, targets
@@ -80,9 +80,11 @@ def _figures(results: Results, title: str, *measures: Measure) -> None:
 
 def show_every_library(results: Results, spreads: Collection[float]) -> None:
     if spreads:
+        alone, two = ("{} rounds of at least {} s and {} batches".format(*plan) for plan in ROUNDS.values())
         print(
-            f"A figure for batches is the median of {ROUNDS} rounds, each of at least {SECONDS} s and {BATCHES} "
-            "batches, in the middle of one endless shuffled epoch. Batches that workers made in advance do not count. "
+            f"A figure for batches is a median from the middle of one endless shuffled epoch: of {alone} with no "
+            f"workers, and of {two} with two. The libraries take turns. Batches that workers made in advance do not "
+            "count. "
             "For half of the figures, the fastest and the slowest round are within "
             f"{statistics.median(spreads):.0%} of each other.\n"
         )

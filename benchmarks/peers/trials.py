@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from benchmarks.peers import pages, records
 from benchmarks.peers.adapters import BATCH, Adapter
-from benchmarks.peers.floors import BareBatches
 from benchmarks.peers.stores import Bare
 from benchmarks.peers.workloads import digest
 
@@ -21,7 +20,7 @@ from benchmarks.peers.workloads import digest
 class Way(NamedTuple):
     """A way to make batches."""
 
-    loader: str  # "stock" or "featcache"
+    loader: str  # "stock", "featcache", or the library's "own"
     workers: int
 
 
@@ -37,8 +36,7 @@ class Trials:
         self.adapter = adapter
         self.digests = adapter.workload.digests()
         self.random = random.Random(0)
-        self.batches: Iterator[Any] = iter(())
-        self.ahead = 0  # the batches that the loader's workers may have made before they are asked for
+        self.batches: dict[Way, Iterator[Any]] = {}
 
     def write(self) -> None:
         self.adapter.write()
@@ -74,39 +72,37 @@ class Trials:
             count += len(indices)
         return elapsed / count * 1e6
 
-    def _start(self, loader: Any, workers: int) -> None:
+    def _start(self, way: Way, loader: Any) -> None:
         """Start the workers, and check the first batches."""
         from benchmarks.peers.batches import unpad
 
-        self.batches, self.ahead = iter(loader), 2 * workers
-        if isinstance(self.adapter, BareBatches):  # which makes no real batch
-            return
+        self.batches[way] = iter(loader)
         known = set(self.digests)
-        for batch in islice(self.batches, max(1, workers)):
+        for batch in islice(self.batches[way], max(1, way.workers)):
             if not all(digest(sample) in known for sample in unpad(self.adapter.workload, batch)):
                 raise AssertionError(f"{self.adapter.name} gave a wrong batch from {self.adapter.folder}")
 
     def start_loader(self, way: Way, seconds: float) -> None:
         """Go through the samples twice, if that takes no longer than this, so that memory is mapped and in use."""
         make = self.adapter.stock_loader if way.loader == "stock" else self.adapter.featcache_loader
-        self._start(make(way.workers, endless=True), way.workers)
+        self._start(way, make(way.workers, endless=True))
         deadline = time.perf_counter() + seconds
-        for _ in islice(self.batches, 2 * len(self.digests) // BATCH):
+        for _ in islice(self.batches[way], 2 * len(self.digests) // BATCH):
             if time.perf_counter() > deadline:
                 break
 
-    def steady_batches(self, seconds: float, at_least: int) -> float:
+    def steady_batches(self, way: Way, seconds: float, at_least: int) -> float:
         """Take so many batches, and more until the time is over. Those that were made in advance do not count."""
-        field = next(iter(self.adapter.workload.fields))
-        for _ in islice(self.batches, self.ahead + 2):
+        field, batches = next(iter(self.adapter.workload.fields)), self.batches[way]
+        for _ in islice(batches, 2 * way.workers + 2):
             pass
         start, samples = time.perf_counter(), 0
         while samples < at_least * BATCH or time.perf_counter() - start < seconds:
-            samples += sum(len(next(self.batches)[field]) for _ in range(2))  # one of each worker
+            samples += sum(len(next(batches)[field]) for _ in range(2))  # one of each worker
         return (time.perf_counter() - start) / samples * 1e6
 
     def stop_loader(self) -> None:
-        self.batches = iter(())
+        self.batches.clear()
         gc.collect()
 
     def cold_batches(self, workers: int, count: int, behind: Path, memory: int | None) -> ColdRound:
@@ -120,7 +116,7 @@ class Trials:
             pages.make_cold(folder)
         with pages.limited_memory(memory) if memory else contextlib.nullcontext():
             adapter.open()
-            self._start(adapter.loader(workers, endless=True), workers)
-            took = self.steady_batches(0, count)
+            self._start(way := Way("own", workers), adapter.loader(workers, endless=True))
+            took = self.steady_batches(way, 0, count)
             self.stop_loader()
         return ColdRound(took, pages.share_in_memory(adapter.folder))

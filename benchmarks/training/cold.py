@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from benchmarks.peers import pages, workloads
 from benchmarks.peers.adapters import Featcache, Release1
+from benchmarks.peers.floors import BareColdBatches
 from benchmarks.peers.hosts import Hosts, Library, prepare_environment
 from benchmarks.peers.stores import PEERS, ArrayRecordCompressed, GzipPickles
 from benchmarks.peers.tables import against
@@ -20,6 +21,7 @@ from benchmarks.training.slow_mount import keep_mounts_private, slow_mount
 
 # Compressing so many samples in one process would take these two longer than all else here.
 LIBRARIES = (Featcache, Release1, *(peer for peer in PEERS if peer not in (GzipPickles, ArrayRecordCompressed)))
+LIBRARIES += (BareColdBatches,)
 LATENCY = 0.001
 WORKERS = (0, 2)
 MEMORY = 600_000_000  # bytes
@@ -46,7 +48,7 @@ def measure(hosts: Hosts, plan: Plan, folder: Path) -> Place:
     times, in_memory = {}, 0.0
     for workers in WORKERS:
         calls = {}
-        for library in plan.libraries:
+        for library in (one for one in plan.libraries if not workers or one is not BareColdBatches):
             count = plan.batches * (1 if library.shuffles_all else STREAMED)
             calls[library] = ("cold_batches", workers, count, plan.stores / library.__name__, plan.memory)
         found = hosts.take_turns(calls, plan.rounds)
@@ -62,6 +64,8 @@ def judge(name: str, place: Place) -> Iterator[Target]:
         yield from against(f"{name}, {what}: a full shuffle", column, 2, fully)
         yield from against(f"{name}, {what}: any shuffle", column, None)
     yield from against(f"{name}, no workers", place.times[0], 1.8, [Release1])
+    for among in (fully, [Release1]):
+        yield from against(f"{name}: the bare loop in featcache's place", place.times[0], None, among, BareColdBatches)
 
 
 def show(plan: Plan, places: dict[str, Place]) -> None:
@@ -102,7 +106,7 @@ def main() -> None:
         prepare_environment(folder)
         workload = workloads.make("vector", folder / "source", 8 if quick else 64, 64)
         stores, mount = folder / "stores", folder / "mount"
-        batches, rounds = (2, 1) if quick else (48, 3)
+        batches, rounds = (2, 1) if quick else (48, 5)
         plan = Plan(LIBRARIES, workload.repeated(2048 if quick else 40_960), stores, batches, rounds, memory)
         stores.mkdir()
         with part("writing"):
@@ -116,7 +120,9 @@ def main() -> None:
         if can_mount:
             mount.mkdir()
             with part("the slow mount"), slow_mount(stores, mount, LATENCY):
-                places[f"mount with {LATENCY * 1e3:g} ms added"] = measure(hosts, plan._replace(rounds=1), mount)
+                # The bare loop has no threads, which are the quicker way there.
+                once = plan._replace(rounds=1, libraries=[one for one in plan.libraries if one is not BareColdBatches])
+                places[f"mount with {LATENCY * 1e3:g} ms added"] = measure(hosts, once, mount)
     show(plan, places)
     targets(row for name, place in places.items() for row in judge(name, place))
 
