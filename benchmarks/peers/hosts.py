@@ -20,6 +20,9 @@ from benchmarks.report import log
 
 Library = type[Adapter]
 TIMEOUT = 120  # seconds for one call
+# Left alone, glibc either keeps a freed batch's memory or gives it back, depending on the heap's past. A peer that then
+# faults its pages in again for each batch takes up to 70% longer. These hold every library in the better state.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 _trials: Trials
 
@@ -67,6 +70,7 @@ class Hosts:
     """
 
     def __init__(self) -> None:
+        os.environ.update(KEEP_FREED_MEMORY)
         self.pools: dict[Library, ProcessPoolExecutor] = {}
         self.failed: set[Library] = set()
 

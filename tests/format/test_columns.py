@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import featcache as fc
@@ -45,6 +45,8 @@ def flat(sample):
     st.lists(st.integers(0, 5), min_size=2, max_size=12).filter(any),
     st.sampled_from([None, True, False]),
 )
+@example(KINDS[:3] + KINDS[7:9] + KINDS[-4:-2] + KINDS[-1:], [3, 1, 0, 5, 2, 4], None)  # no two have the same shapes
+@example([KINDS[-1], lambda n: None], [3, 1, 0, 5], True)
 def test_columns_give_the_files_of_single_samples(kinds, numbers, pack):
     samples = [{f"x{place}": kind(n) for place, kind in enumerate(kinds)} for n in numbers]
     found = []

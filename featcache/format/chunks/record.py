@@ -12,6 +12,7 @@ from binascii import hexlify, unhexlify
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
+from operator import add
 from typing import Any, Callable
 
 import numpy as np
@@ -79,7 +80,21 @@ class Template:
             axes += shape
             numbers += shape
             numbers += (size, size := size + prod(shape) * item_size)
-        header = self._start + hexlify(self._pack_axes(*axes)) + self._entries % tuple(numbers)
+        return self._framed(self._pack_axes(*axes), tuple(numbers), size)
+
+    def heads(self, axes: Sequence[Sequence[Sequence[int]]], sizes: Sequence[Sequence[int]]) -> list[bytes]:
+        """`head` for many records that have some axis. Each array has a row of lengths an axis, and one of sizes."""
+        stored: list[Sequence[int]] = []
+        numbers: list[Sequence[int]] = []
+        ends = [0] * len(sizes[0])
+        for place in self.order:
+            stored += axes[place]
+            numbers += axes[place]
+            numbers += (ends, ends := list(map(add, ends, sizes[place])))
+        return list(map(self._framed, map(self._pack_axes, *stored), zip(*numbers), ends))
+
+    def _framed(self, axes: bytes, numbers: tuple[int, ...], size: int) -> bytes:
+        header = self._start + hexlify(axes) + self._entries % numbers
         header += b" " * (-len(header) % 8)
         if size + len(header) > MAX_RECORD:
             raise too_large(size + len(header))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Optional
 
@@ -128,17 +128,17 @@ class ArrayWriter:
 
     def add_columns(self, columns: Columns) -> int:
         """As `add` for each of the samples."""
+        chunks: Iterable[bytes]
         if self.feature is None:
             chunks = self._records.encode_columns(columns.features)
         elif self.form:
             chunks = columns.features[self.feature].data
         else:
             chunks = self._records.encode_columns({self.feature: columns.features[self.feature]})
-        if self._compress:
-            chunks = list(map(self._compress, chunks))
-        self.waiting += chunks
+        stored = list(map(self._compress, chunks) if self._compress else chunks)
+        self.waiting += stored
         self.write_waiting()
-        return sum(map(len, chunks)) + len(chunks) * AROUND_A_CHUNK
+        return sum(map(len, stored)) + len(stored) * AROUND_A_CHUNK
 
     def write_waiting(self) -> None:
         chunks = self.waiting

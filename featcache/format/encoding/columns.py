@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import accumulate, chain
-from math import prod
 from operator import attrgetter
 from typing import Any, NamedTuple, Optional
 
@@ -18,7 +16,9 @@ Shape = tuple[int, ...]
 shape_of: Callable[[NDArray[Any]], Shape] = attrgetter("shape")
 
 FEWEST_TOGETHER, MOST_TOGETHER = 8, 512  # samples that are worth making columns of
-_MAX_BYTES = 8 << 10  # of the average sample. Columns are copied more than once, so larger samples gain nothing.
+# Columns are copied more than once. So they gain only with small samples, or with small features while all of them fit
+# into the processor's cache.
+_SAMPLE_BYTES, _FEATURE_BYTES, _CACHED_BYTES = 8 << 10, 2 << 10, 1 << 20
 _PLAIN = {dtype: dtype.name for dtype in DTYPES.values()}
 _EMPTY_LIST = ("list", ())
 
@@ -55,16 +55,17 @@ def columns_of(results: Sequence[Any]) -> Columns | None:
     """None unless all results are small dicts with the same names, of numbers, texts, arrays or lists of numbers."""
     if set(map(type, results)) != {dict}:
         return None
-    if sum(value.nbytes for value in results[0].values() if type(value) is np.ndarray) > 2 * _MAX_BYTES:
-        return None  # which is otherwise found out only after much has been copied
     names = list(results[0])
+    room = max(_SAMPLE_BYTES * len(results), min(_FEATURE_BYTES * len(names) * len(results), _CACHED_BYTES))
+    if sum(value.nbytes for value in results[0].values() if type(value) is np.ndarray) * len(results) > 2 * room:
+        return None  # which is otherwise found out only after much has been copied
     if list(chain.from_iterable(results)) != names * len(results):
         return None
     values = list(chain.from_iterable(map(dict.values, results)))
     features = {}
     size = 0
     for place, name in enumerate(names):
-        found = _column(values[place :: len(names)], _MAX_BYTES * len(results) - size) if type(name) is str else None
+        found = _column(values[place :: len(names)], room - size) if type(name) is str else None
         if found is None:
             return None
         features[name] = found[0]
@@ -91,11 +92,11 @@ def _column(values: list[Any], room: int) -> tuple[FlatColumn, int] | None:
 def _arrays(arrays: Sequence[NDArray[Any]], room: int) -> tuple[FlatColumn, int] | None:
     dtype = arrays[0].dtype
     shapes = list(map(shape_of, arrays))
-    uses = {shapes[0]: len(shapes)} if shapes.count(shapes[0]) == len(shapes) else Counter(shapes)
+    sizes = list(map(attrgetter("nbytes"), arrays))
     is_plain = dtype in _PLAIN and list(map(attrgetter("dtype"), arrays)).count(dtype) == len(arrays)
-    if not is_plain or len(set(map(len, uses))) > 1 or max(chain.from_iterable(uses), default=0) > room:
+    if not is_plain or len(set(map(len, shapes))) > 1 or (0 in sizes and max(chain.from_iterable(shapes)) > room):
         return _one_by_one(arrays, room)
-    size = dtype.itemsize * sum([prod(shape) * count for shape, count in uses.items()])
+    size = sum(sizes)
     if size > room:
         return None
     structure = ("array", _PLAIN[dtype], len(shapes[0]))

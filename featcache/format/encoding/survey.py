@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from featcache.format.chunks.values import DTYPES, Path, Structure, walk
 from featcache.format.schema import EMPTY_LIST, NUMERIC, Leaf, Schema, merge
@@ -39,9 +40,9 @@ class Survey:
         self.schema: Schema = {}
         self.sizes: dict[str, int] = {}
 
-    def add(self, structure: Structure, shapes: Iterable[int], counts: list[int]) -> None:
+    def add(self, structure: Structure, shapes: ArrayLike, counts: list[int]) -> None:
         """Take in values of one structure, a dict of features: their arrays' shapes end to end, each so many times."""
-        axes = np.fromiter(shapes, np.int64).reshape(len(counts), -1)
+        axes = np.asarray(shapes, np.int64).reshape(len(counts), -1)
         weights = np.array(counts, np.int64)
         at = 0
         lists = dict(_number_lists(structure))
