@@ -166,15 +166,19 @@ class Reading:
         blocks = [list(map(epochs.checksum, workload.read(number))) for number in range(workload.stored)]
         self.checksums = Counter(each for number in range(workload.inputs) for each in blocks[number % len(blocks)])
 
+    def empty(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        os.sync()  # or the next reader would share the machine with the last one's writes
+
     def __call__(self, function: Callable[..., Epoch], *arguments: object, warm: bool = False, **options: Any) -> Run:
         if not warm:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            self.empty()
         self.proxy.requests()
         epoch = apart(function, self.folder, *arguments, **options)
         requests = self.proxy.requests()
         wanted = options.get("samples") or sum(self.checksums.values())
         is_right = len(epoch.checksums) == wanted and not Counter(epoch.checksums) - self.checksums
-        if not is_right and function not in (epochs.bare_download, epochs.bare_first_batch):
+        if not is_right and function is not epochs.bare_download:
             raise AssertionError("an epoch gave other samples than were stored")
         return Run(epoch, len(requests), sum(request.received for request in requests) / 1e6)
 
@@ -188,10 +192,7 @@ def first_epochs(read: Reading, quick: bool) -> tuple[list[list[object]], list[T
     rows.append(read(epochs.featcache, 0, warm=True).row("featcache, 0 workers, second epoch", "all samples"))
     best = min(ours.values(), key=lambda run: run.epoch.seconds)
     before, now = (run.requests / len(run.epoch.checksums) for run in (single, best))
-    measured = [
-        limit("s to the first batch of an epoch", best.epoch.first, 0.5),
-        Target("requests a sample in a first epoch: `prefetch=False`", before, now, now / before, at_most=0.1),
-    ]
+    measured = [Target("requests a sample in a first epoch: `prefetch=False`", before, now, now / before, at_most=0.1)]
     if not HAS_LITDATA:
         log("Skipped: litData is not installed. `make bench` installs it.")
         return rows, measured
@@ -202,19 +203,18 @@ def first_epochs(read: Reading, quick: bool) -> tuple[list[list[object]], list[T
     return rows, [*measured, Target("s for a first epoch: litData's fastest", base, took, took / base, at_most=1)]
 
 
-def first_batch(read: Reading, sizes: dict[str, int], rounds: int) -> Target:
-    trials = {
-        "s3fs": lambda: read(epochs.bare_first_batch, sizes).epoch.first,
-        "featcache": lambda: read(epochs.featcache, 0, samples=BATCH).epoch.first,
-    }
-    bare, ours = interleave(trials, rounds).values()
-    measure = (
-        f"s to open and read one batch alone, median of {rounds}: bare s3fs connecting and making the same requests"
-    )
-    return Target(measure, bare, ours, ours / bare)
+def first_batch(read: Reading, sizes: dict[str, int], workers: int, rounds: int) -> Target:
+    def ours() -> float:
+        read.empty()
+        return apart(epochs.first_batch, read.folder, workers)
+
+    trials = {"s3fs": partial(apart, epochs.bare_first_batch, sizes, workers), "featcache": ours}
+    bare, took = interleave(trials, rounds).values()
+    measure = f"s to an epoch's first batch with {workers} workers, median of {rounds}"
+    return Target(f"{measure}: bare s3fs connecting and making the same requests", bare, took, took / bare)
 
 
-def streaming(read: Reading, sizes: dict[str, int], rounds: int) -> tuple[list[list[object]], list[Target]]:
+def streaming(read: Reading, sizes: dict[str, int], rounds: int) -> tuple[list[list[object]], list[Target], Target]:
     total, size = sum(sizes.values()) / 1e6, int(2.5 * WINDOW * max(sizes.values()))
     pairs = [
         (read(epochs.bare_download, sizes), read(epochs.featcache, 0, window=WINDOW, cache_size=size))
@@ -226,11 +226,12 @@ def streaming(read: Reading, sizes: dict[str, int], rounds: int) -> tuple[list[l
         bare.row("bare s3fs, writing the same shards to the disk", None),
     ]
     base, rate, steady = total / bare.epoch.seconds, total / ours.epoch.seconds, total / 2 / ours.epoch.middle
-    return rows, [
+    rates = [
         Target("MB of the cache a second, streamed by windows: a bare download", base, rate, rate / base, at_least=0.7),
         Target("the same in the middle half of the epoch", base, steady, steady / base, at_least=0.7),
-        limit("MB in `cache_dir` while streaming", max(run.epoch.most_bytes for _, run in pairs) / 1e6, size / 1e6),
     ]
+    most = max(run.epoch.most_bytes for _, run in pairs)
+    return rows, rates, limit("MB in `cache_dir` while streaming", most / 1e6, size / 1e6)
 
 
 def upload(direct: Any, folder: Path, name: str) -> dict[str, int]:
@@ -261,6 +262,7 @@ def main() -> None:
     megabytes = options.megabytes or (40 if quick else 2050)
     rows: list[list[object]] = []
     measured: list[Target] = []
+    compared: list[Target] = []  # which the manual shows too
     with work_folder("object_store") as folder, bucket(folder) as (endpoint, proxy):
         (folder / "temporary").mkdir()
         os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
@@ -278,17 +280,16 @@ def main() -> None:
             upload(direct, folder / "litdata", "litdata")
         os.sync()  # so that no reader pays for these writes
         read = Reading(proxy, large, folder / "local")
-        trials = {"first epochs": partial(first_epochs, read, quick)}
-        trials["streaming"] = partial(streaming, read, sizes, 1 if quick else 3)
-        for name, trial in trials.items():
-            with part(name):
-                new_rows, new_targets = trial()
-                rows += new_rows
-                measured += new_targets
-        compared = [row for row in measured if row.at_least]
-        measured = [row for row in measured if not row.at_least]
+        with part("first epochs"):
+            rows, measured = first_epochs(read, quick)
+        with part("streaming"):
+            more_rows, compared, room = streaming(read, sizes, 1 if quick else 3)
+            rows += more_rows
+            measured.append(room)
         with part("the first batch"):
-            compared.append(first_batch(read, sizes, 1 if quick else 7))
+            for workers in (0, 2):
+                compared.append(first := first_batch(read, sizes, workers, 1 if quick else 7))
+                measured.append(limit(f"s to an epoch's first batch with {workers} workers", first.featcache, 0.5))
         shutil.rmtree(folder / "local", ignore_errors=True)
 
         tempfile.tempdir = str(folder / "temporary")

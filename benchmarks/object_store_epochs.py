@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import multiprocessing
 import os
 import random
 import threading
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import fsspec.asyn
 import numpy as np
 import s3fs
 from crc32c import crc32c
@@ -154,18 +156,52 @@ def bare_download(folder: Path, sizes: dict[str, int]) -> Epoch:
     return Epoch(0.0, time.perf_counter() - start, [])
 
 
-def bare_first_batch(folder: Path, sizes: dict[str, int]) -> Epoch:
-    """s3fs alone making a first batch's requests: for the manifest's end, then for indexes, then for chunks."""
-    draw = random.Random(0)
-    paths = draw.choices(list(sizes), k=BATCH)
-    shards, starts = list(set(paths)), [draw.randrange(sizes[path] - CHUNK) for path in paths]
+def first_batch(folder: Path, workers: int) -> float:
+    """Seconds until a whole epoch's loader gives its first."""
     start = time.perf_counter()
-    filesystem = s3fs.S3FileSystem(skip_instance_cache=True, config_kwargs={"max_pool_connections": BATCH})
-    replies = [filesystem.cat_file(f"{URL}/manifest.parquet", start=-(1 << 18))]
-    ends = [sizes[path] for path in shards]
-    replies += filesystem.cat_ranges(shards, [end - INDEX for end in ends], ends, batch_size=BATCH)
+    dataset = fc.open(URL, transform=checksum, cache_dir=folder)
+    batches = iter(loader(dataset, BATCH, shuffle=True, **_workers(workers)))
+    next(batches)
+    return time.perf_counter() - start
+
+
+def _connect() -> Any:
+    return s3fs.S3FileSystem(skip_instance_cache=True, config_kwargs={"max_pool_connections": BATCH})
+
+
+def _bare_batch(filesystem: Any, sizes: dict[str, int], shards: list[str], seed: int) -> None:
+    """The requests for these shards' indexes, and then for a batch's chunks."""
+    draw = random.Random(seed)
+    paths = draw.choices(list(sizes), k=BATCH)
+    starts, ends = [draw.randrange(sizes[path] - CHUNK) for path in paths], [sizes[path] for path in shards]
+    replies = filesystem.cat_ranges(shards, [end - INDEX for end in ends], ends, batch_size=BATCH)
     replies += filesystem.cat_ranges(paths, starts, [first + CHUNK for first in starts], batch_size=BATCH)
-    took = time.perf_counter() - start
     if not all(isinstance(reply, bytes) and reply for reply in replies):
         raise AssertionError("a request failed")
-    return Epoch(took, took, [])
+
+
+def bare_first_batch(sizes: dict[str, int], workers: int) -> float:
+    """s3fs alone making a first batch's requests. Each forked worker connects, and fetches a share of the indexes."""
+    start = time.perf_counter()
+    filesystem = _connect()
+    filesystem.cat_file(f"{URL}/manifest.parquet", start=-(1 << 18))
+    shards = list(set(random.Random(0).choices(list(sizes), k=BATCH * max(1, workers))))
+    if not workers:
+        _bare_batch(filesystem, sizes, shards, 0)
+        return time.perf_counter() - start
+
+    def work(number: int) -> None:
+        fsspec.asyn.reset_lock()
+        _bare_batch(_connect(), sizes, shards[number::workers], number)
+        os._exit(0)  # and closes nothing
+
+    processes = [multiprocessing.get_context("fork").Process(target=work, args=(n,)) for n in range(workers)]
+    for process in processes:
+        process.start()
+    processes[0].join()
+    took = time.perf_counter() - start
+    for process in processes:
+        process.join()
+        if process.exitcode:
+            raise AssertionError("a worker failed")
+    return took

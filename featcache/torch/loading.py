@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import itertools
 import os
 import warnings
@@ -147,6 +148,12 @@ def _same(batch: object) -> object:
     return batch
 
 
+def _begin_worker(own: Callable[[int], None] | None, number: int) -> None:
+    gc.freeze()  # A collection would walk all that the worker inherited, and copy each page that holds an object.
+    if own is not None:
+        own(number)
+
+
 class BatchLoader(DataLoader):  # type: ignore[type-arg]
     """Has DataLoader's arguments and attributes, which frameworks read and rebuild it from, and reads by the batch."""
 
@@ -194,6 +201,7 @@ class BatchLoader(DataLoader):  # type: ignore[type-arg]
             slabs = Slabs(limit=0)
         engine._maker = _BatchMaker(self.dataset, self.collate_fn, slabs)
         engine._feed = _Feed()
+        engine.worker_init_fn = partial(_begin_worker, self.worker_init_fn)
         # DataLoader's __setattr__ refuses these.
         vars(engine).update(dataset=engine._maker, sampler=engine._feed, batch_sampler=None, collate_fn=_same)
         return engine

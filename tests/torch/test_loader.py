@@ -379,3 +379,19 @@ def test_large_arrays_that_threads_decompress_keep_their_places(tmp_path):
     finally:
         torch.set_num_threads(before)
     np.testing.assert_array_equal(batch["image"], [raster(number)["image"] for number in order])
+
+
+def test_a_worker_runs_the_given_init_and_collects_none_of_its_parents_objects():
+    inherited = [[]]
+
+    def begin(number):
+        inherited[0].append(number)
+
+    def look(_):
+        return inherited[0], any(each is inherited for each in gc.get_objects())
+
+    options = {"collate_fn": look, "worker_init_fn": begin, "multiprocessing_context": "fork"}
+    batches = loader(range(2), 1, num_workers=2, **options)
+    assert list(batches) == [([0], False), ([1], False)]
+    assert batches.worker_init_fn is begin
+    assert look(None) == ([], True)
