@@ -134,7 +134,7 @@ def _copy_runs(out: NDArray[Any], arrays: LeafArrays, varying: list[int], filler
 @lru_cache(64)
 def _run_offsets(count: int, runs: int, step: int) -> Ints:
     """Where each run would begin in its array, if the varying axis had the length 1."""
-    return np.tile(np.arange(0, runs * step, step, np.int64), count)
+    return np.tile(np.arange(0, runs * step, step, dtype=np.int64), count)
 
 
 @lru_cache(256)
