@@ -12,7 +12,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
@@ -61,6 +61,9 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
                 return generators.global_generator, (name,)
             if type(value).__module__ != "__main__":
                 return generators.unpickled, (pickle.dumps(value), generators.is_unseeded(value))
+        if isinstance(value, CodeType):  # cloudpickle 3.1.3 drops its file, by which its source is found
+            make, parts = self.dispatch_table[CodeType](value)
+            return make, tuple(value.co_filename if type(x) is str and x == "<dynamic-code>" else x for x in parts)
         if isinstance(value, np.memmap) and not self._copies_maps:
             raise TypeError("a mapped file")
         if _array_bytes(value) > self._most:  # it would be copied before any of it is written

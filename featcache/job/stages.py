@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import inspect
-import linecache
 import operator
 import os
-import traceback
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
-from types import GeneratorType
 from typing import Any, Optional, Protocol
 
 from featcache.errors import Error, UsageError
@@ -20,6 +16,7 @@ from featcache.format.shard_writer import Features
 from featcache.format.tags import MAX_KEY, check_key, check_tags, default_key
 from featcache.job.api import Feature, Function, FunctionJob, Job, Sample, Skip, overrides
 from featcache.job.blocks import NO_TAGS, Deferred, MapStyleDataset, RowBlock, Skipped, Tags, at_hand
+from featcache.job.describe.loops import is_from_a_loop
 from featcache.job.load import name_of
 from featcache.job.results import Labelled, features_in, holds_samples, one_for_each
 
@@ -133,7 +130,7 @@ class Stages:
                 else:
                     yield _named(sample, name, number)
         except Skip as skip:
-            if number < 0 and not _is_from_a_loop(skip, found):
+            if number < 0 and not is_from_a_loop(skip, found):
                 raise
             raise Error(
                 f"`raise fc.Skip({str(skip)!r})` would end this input at its sample {number + 1}, and lose all that "
@@ -215,33 +212,6 @@ class Stages:
             error.path.append("the sample")
             raise error
         return features
-
-
-def _is_from_a_loop(skip: Skip, samples: object) -> bool:
-    """Before the first sample, a Skip stands for the whole input, unless it is raised where samples are yielded."""
-    if not isinstance(samples, GeneratorType) or samples.gi_code.co_name == "<genexpr>":
-        return True
-    for frame, line in traceback.walk_tb(skip.__traceback__):
-        if frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_globals is not globals():
-            loops = _loops_that_yield(frame.f_code.co_filename)
-            if frame.f_code.co_name == "<genexpr>" or any(line in loop for loop in loops):
-                return True
-    return False
-
-
-@functools.lru_cache(16)
-def _loops_that_yield(file: str) -> list[range]:
-    """The lines of their bodies."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return []
-    return [
-        range(loop.body[0].lineno, (loop.body[-1].end_lineno or 0) + 1)
-        for loop in ast.walk(tree)
-        if isinstance(loop, (ast.For, ast.While))
-        and any(isinstance(inner, (ast.Yield, ast.YieldFrom)) for inner in ast.walk(loop))
-    ]
 
 
 def _named(sample: object, name: str, number: int | None) -> Named:

@@ -193,6 +193,37 @@ def test_a_skip_that_would_end_a_generator_fails_its_input(project, text):
     assert not (project.cache / "manifest.parquet").exists()
 
 
+SKIPS = """
+def job(n):
+    with memoryview(b""):
+        pass
+    try:
+        1 / n
+    except ZeroDivisionError:
+        raise fc.Skip("an empty log")
+    for k in range(3):
+        try:
+            yield {"x": 1 / (n + k - 1)}
+        except ZeroDivisionError:
+            raise fc.Skip("blurred")
+"""
+
+
+@pytest.mark.parametrize("has_source", [True, False])
+def test_a_skip_in_the_loop_of_a_script_or_a_cell_fails_its_input(tmp_path, has_source):
+    script, scope = tmp_path / "script.py", {"fc": fc, "__name__": "__main__"}
+    if has_source:
+        script.write_text(SKIPS)
+    exec(compile(SKIPS, str(script), "exec"), scope)
+    report = fc.build(scope["job"], tmp_path / "c", inputs=range(3), workers=1, max_failures=1)
+    assert (report.samples, report.skipped, report.failures) == (3, 1, 1)
+
+
+def test_a_worker_knows_the_file_of_a_function_that_was_sent_to_it(tmp_path):
+    fc.build(lambda _: {"file": (lambda: 0).__code__.co_filename}, tmp_path, inputs=[0], workers=1)
+    assert fc.open(tmp_path)[0] == {"file": __file__}
+
+
 def test_a_generator_yields_a_skip_for_one_sample_and_raises_one_before_its_loop_for_all(tmp_path):
     def job(n):
         if n == 1:
