@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import re
 
 from featcache.dataset.chain import Chain
 from featcache.dataset.source import Source
 from featcache.format import document
-from featcache.format.manifest import UNNUMBERED
+from featcache.format.manifest import UNNUMBERED, UNSEEN
 
 _ROW_NUMBER = re.compile(r"(.+\.\w+/)?\d+(/\d+)*")  # as in 17, corpus.jsonl/17, and 17/2 for one of a row's samples
 _GUESS = "?"  # begins a numbering whose source is not known
@@ -25,6 +26,13 @@ def numbering_of(chain: Chain) -> str:
 def is_guess(numbering: str) -> bool:
     """Whether the source of the rows is unknown. Two such numberings that differ may still count the same rows."""
     return numbering.startswith(_GUESS)
+
+
+def unseen_origins(chain: Chain) -> frozenset[str]:
+    """The digests of the caches that were built from datasets whose rows could not be seen, or of their parents."""
+    footers = [segment.reader.source.footer for segment in chain.segments]
+    unseen = [footer for footer in footers if footer.numbering.startswith(UNSEEN)]
+    return frozenset(name for footer in unseen for name in json.loads(footer.parents or "{}") or [footer.digest])
 
 
 def _numbering_of_cache(source: Source) -> str:

@@ -13,7 +13,7 @@ from featcache.dataset.chain import Chain, Ints, Segment, Transform
 from featcache.dataset.dataset import Dataset, check_transform
 from featcache.dataset.joins.parents import warn_of_outdated
 from featcache.dataset.joins.reader import CLASH_FIX, Clash, Join, Link
-from featcache.dataset.numbering import is_guess, numbering_of
+from featcache.dataset.numbering import is_guess, numbering_of, unseen_origins
 from featcache.dataset.rows import RowMap
 from featcache.errors import UsageError
 from featcache.format.manifest import ROW_GROUP
@@ -85,9 +85,13 @@ def _rows_in_all(first: Dataset, maps: list[RowMap]) -> view_rows.Rows:
 
 def _check_numberings(sides: Sequence[Dataset]) -> None:
     numbered = {numbering_of(side._chain): side for side in sides if len(side)}
+    if len(numbered) == 1 and all(numbered):  # one name, which proves nothing where the rows were not seen
+        numbered = {str(sorted(unseen_origins(side._chain))): side for side in sides if len(side)}
+        known = []
+    else:
+        known = [side for numbering, side in numbered.items() if numbering and not is_guess(numbering)]
     if len(numbered) < 2:
         return
-    known = [side for numbering, side in numbered.items() if numbering and not is_guess(numbering)]
     fix = (
         "If row n is the same sample in both, pass same_rows=True. Otherwise build both with ids as keys: "
         "fc.rows(source, key=...)."

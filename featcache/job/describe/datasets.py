@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
+from types import FunctionType
 from typing import Any, NamedTuple
 
+from featcache.format.manifest import UNSEEN
 from featcache.job.describe.checksums import hashed
 from featcache.job.describe.objects import SCALARS, attributes_of, is_code, is_plumbing, package_of
 
@@ -68,11 +71,25 @@ def insides_of(dataset: object, first: int | None = None) -> Insides:
                 parts = [part for _, part in sorted(attributes_of(value).items())]
                 if hasattr(value, "__getitem__") and hasattr(value, "__len__"):  # it may wrap a longer one
                     lengths |= {length_of(value)}
+                    parts += filter(_is_column, _used_from_outside(type(value)))
             for part in parts:
                 visit(part, lengths, depth + 1)
 
     visit(dataset, frozenset(), 0)
     return found
+
+
+def _used_from_outside(cls: type) -> Iterator[object]:
+    """The globals, class attributes and enclosing variables that its `__len__` and `__getitem__` name."""
+    for name in ("__len__", "__getitem__"):
+        function = inspect.unwrap(getattr(cls, name))
+        if isinstance(function, FunctionType):
+            for used in function.__code__.co_names:
+                yield function.__globals__.get(used)
+                yield inspect.getattr_static(cls, used, None)
+            for cell in function.__closure__ or ():
+                with suppress(ValueError):  # it is empty
+                    yield cell.cell_contents
 
 
 def _is_column(value: object) -> bool:
@@ -123,7 +140,8 @@ def order_of(dataset: object, first: int | None = None) -> str:
         if not any(entry is None for entry in column):  # else it may be a memo, which one process has filled
             leaves = [leaf for entry in column for leaf in leaves_of(entry)]
             columns.add(hashed(ascii([_from_anywhere(leaf) if isinstance(leaf, str) else leaf for leaf in leaves])))
-    return hashed(ascii([first or length_of(dataset), sorted(columns) or type(dataset).__name__]))
+    name = hashed(ascii([first or length_of(dataset), sorted(columns) or type(dataset).__name__]))
+    return name if columns else UNSEEN + name
 
 
 def _from_anywhere(text: str) -> str:

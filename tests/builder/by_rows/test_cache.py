@@ -370,3 +370,34 @@ def test_files_beside_those_that_a_dataset_lists_are_stamped(pattern, folder):
     Path("data/labels/0.txt").write_text("new")
     with pytest.raises(fc.BuildError, match="the files in the dataset"):
         fc.cache(dataset, "cache", workers=0)
+
+
+@pytest.mark.parametrize("where", ["global", "class", "closure", "helper"])
+def test_a_join_knows_of_rows_that_a_dataset_does_not_hold_itself(tmp_path, where):
+    def cached(name, order):
+        rows = {"global": "ROWS", "class": "self.rows", "closure": "rows", "helper": "helper()"}[where]
+        text = f"""
+            def helper():
+                return ROWS
+            def make(rows):
+                class Rows:
+                    def __len__(self):
+                        return 3
+                    def __getitem__(self, index):
+                        return {{"{name}": {rows}[index]}}
+                Rows.rows = rows
+                return Rows()
+        """
+        scope = {"ROWS": order, "__name__": "__main__"}
+        exec(textwrap.dedent(text), scope)
+        fc.cache(scope["make"](order), tmp_path / name, workers=0)
+        return fc.open(tmp_path / name)
+
+    first, alike, other = cached("a", [5, 6, 7]), cached("b", [5, 6, 7]), cached("c", [7, 5, 6])
+    fc.build(lambda item: {"d": item["a"]}, tmp_path / "d", inputs=fc.rows(first), workers=0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert fc.join([first, fc.open(tmp_path / "d")])[0] == {"a": 5, "d": 5}
+        assert fc.join([first, alike], same_rows=where == "helper")[0] == {"a": 5, "b": 5}
+        with pytest.raises(UserWarning if where == "helper" else fc.UsageError, match="only row numbers"):
+            fc.join([first, other])
