@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Union
 
 import numpy as np
@@ -140,8 +142,9 @@ class Collator:
 
     def _check_names(self) -> None:
         if unknown := [repr(name) for name in (*self.forms, *self.fills) if name not in self.seen]:
+            close = "".join(f" Did you mean {name!r}?" for name in get_close_matches(unknown[0][1:-1], self.seen, 1))
             raise UsageError(
-                f"There is no field {show_some(unknown)} to collate. The fields are "
+                f"There is no field {show_some(unknown)} to collate.{close} The fields are "
                 f"{show_some(sorted(self.seen - {''}), limit=30)}."
             )
 
@@ -184,7 +187,7 @@ class Collator:
 
         first = values[0]
         if kind == "keep" or (kind is None and self._stays_a_list(first, field)):
-            return _kept(values)
+            return self._kept(values, field)
         if isinstance(first, Mapping):
             return self._dicts(values, field)
         if isinstance(first, tuple):
@@ -196,7 +199,7 @@ class Collator:
         types = set(map(type, values))
         if all(issubclass(each, NUMBERS) for each in types):
             numbers = numbers_as_array(values, types)
-            return _kept(values) if numbers is None else _Collated(as_tensor(numbers), {})
+            return self._kept(values, field) if numbers is None else _Collated(as_tensor(numbers), {})
         if types == {np.ndarray} and first.dtype.kind in "biufc":
             return self._arrays(values, values, field)
         arrays = [array for array in map(as_array, values) if array is not None]
@@ -204,7 +207,17 @@ class Collator:
             return self._arrays(arrays, values, field)
         if any(array.size for array in arrays):
             raise _misfit(field.name, "types", (type(value).__name__ for value in values))
-        return _kept(values)
+        return self._kept(values, field)
+
+    def _kept(self, values: Sequence[object], field: _Field) -> _Collated:
+        is_named = field.name in self.forms or (field.name and field.name in self.fills)
+        if is_named and field.form.kind != "keep":
+            warnings.warn(
+                f"{field.name!r} stays a list, so {field.form.kind or 'fill'}= does nothing to it. That takes an array "
+                "or a flat list of numbers in every sample. Make it one in the job or in a transform, as by np.array.",
+                stacklevel=1,
+            )
+        return _Collated([with_tensors(value) for value in values], {})
 
     def _records(self, column: RecordColumn, field: _Field) -> _Collated:
         """What `_collate` makes of the column's values, but without making those where it can be helped."""
@@ -351,10 +364,6 @@ def _alike(
     return [array if array.ndim == model.ndim else nothing for array in arrays], dtype
 
 
-def _kept(values: Sequence[object]) -> _Collated:
-    return _Collated([with_tensors(value) for value in values], {})
-
-
 def _irregular(leaf: Leaf | None) -> bool:
     return leaf is not None and (leaf.kind in ("mixed", "none") or leaf.low is None or leaf.dtype == "mixed")
 
@@ -369,12 +378,16 @@ def _filler(field: _Field, dtype: DType, is_bfloat16: bool) -> float:
     if fill and dtype.kind in "biu":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         if not low <= fill <= high or float(fill) % 1:
-            advice = f"Name the fields that are to get it, as in fill={{'FIELD': {fill!r}}}. The others get 0."
+            advice = f"Give it one from {low} to {high}. With fill={{'FIELD': {fill!r}}}, the other fields get 0."
             raise UsageError(f"{field.name!r} is {dtype}, which cannot hold {fill!r} as padding. {advice}")
     return fill
 
 
 def _misfit(name: str, what: str, found: Iterable[object], form: str = "keep") -> UsageError:
-    fix = f"Give collate or loader {form}=[{name!r}]" if name else "Give every sample the same structure, in a dict"
+    fix = (
+        f"Give collate or loader {form}=[{name!r}]{', with no axes' * (form == 'pad')}"
+        if name
+        else "Give every sample the same structure, in a dict"
+    )
     shown = show_some(list(dict.fromkeys(map(str, found))), limit=3)
     return UsageError(f"The samples' {what} differ{f' in {name!r}' if name else ''}: {shown}. {fix}.")

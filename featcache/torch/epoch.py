@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import numbers
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
@@ -202,6 +203,12 @@ class EpochSampler(DistributedSampler[Item]):
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed to training, as plain values. One rank's state serves all."""
         self._cursor.refresh()
+        if self.shuffle and self._cursor.counts_a_look:
+            warnings.warn(
+                "This state counts the one batch of a loop that ended there, as next(iter(loader)) does, so a resumed "
+                "run will leave that batch out on every rank. If it was only a peek, save before you peek.",
+                stacklevel=2,
+            )
         epoch, position, ranks = self._cursor.reached or self._start()
         return {"epoch": epoch, "position": min(position, self._total(ranks)), "ranks": ranks, **self._identity()}
 

@@ -261,3 +261,10 @@ def test_stock_torch_classes_work_on_a_dataset(cache, ds):
         (batch,) = batches
         assert batch["points_mask"].sum((1, 2)).tolist() == [0, 3, 15]
         assert "fixed_mask" not in batch
+
+
+@pytest.mark.parametrize("choice", [{"pad": "x"}, {"concat": "x"}, {"stack": "x"}, {"fill": {"x": -1}}])
+def test_a_keyword_that_cannot_apply_to_its_field_warns(choice):
+    samples = [{"x": [[1.0, 2.0]] * n} for n in (1, 2)]
+    with pytest.warns(UserWarning, match=f"'x' stays a list, so {next(iter(choice))}= does nothing"):
+        assert collate(samples, **choice) == {"x": [sample["x"] for sample in samples]}

@@ -89,6 +89,7 @@ def test_passes_that_overlap_share_persistent_workers(ds, sampler):
     assert len(set(multiprocessing.active_children()) - before) == 2
 
 
+@pytest.mark.filterwarnings("ignore:This state counts the one batch")
 @pytest.mark.parametrize("options", WORKERS)
 @pytest.mark.parametrize("steps", [1, 5, 12])
 def test_a_samplers_state_ignores_a_stock_loaders_prefetch(ds, options, steps):
@@ -154,3 +155,16 @@ def test_a_look_in_mid_epoch_loses_nothing_under_a_wrapper(ds, library, options)
         assert seen + ids(running) == epoch_order(ds, 1)
     assert ids(batches) == epoch_order(ds, 2)
     assert (own.sampler.epoch, own.sampler.state_dict()["position"]) == (3, 0)
+
+
+@pytest.mark.parametrize("make", [stock, lambda ds: loader(ds, 16, shuffle=True)])
+def test_a_state_that_counts_a_look_says_so(ds, make):
+    batches = make(ds)
+    running = iter(batches)
+    next(running)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        state = batches.sampler.state_dict()
+    del running
+    with pytest.warns(UserWarning, match="save before you peek"):
+        assert batches.sampler.state_dict() == state

@@ -63,6 +63,11 @@ class Cursor:
         """The pass that is under way."""
         return self.lead if self.lead and self.lead.is_running else None
 
+    @property
+    def counts_a_look(self) -> bool:
+        """Whether `reached` lies behind the one batch of a dropped pass, which training may not have had."""
+        return bool(self.lead and not self.running and self.lead.taken == self.lead.behind == 1 < self.lead.steps)
+
     def refresh(self) -> None:
         for progress in self.watched:
             progress.refresh(self)
