@@ -104,7 +104,7 @@ def label(failure: Failure) -> str:
         return failure.input
     if _BLOCK_OF_ROWS.fullmatch(failure.input):  # its number would be taken for that of the failed row
         return f"{failure.key} (among the rows from {failure.input} on)"
-    return f"{failure.key} (in {failure.input})"
+    return f"{failure.key} (in {'the input ' * failure.input.isdigit()}{failure.input})"
 
 
 def grouped(failures: Iterable[Failure]) -> list[FailureKind]:

@@ -53,9 +53,11 @@ def matching(column: pa.ChunkedArray, name: str, values: list[object]) -> NDArra
     is_text = kind in (pa.string(), pa.large_string())
     for value in values:
         if value is not None and not isinstance(value, str if is_text else (int, float)):
+            fix = "Give a value, a list of values, or a pyarrow expression such as pc.field('speed') > 5."
+            if is_text and isinstance(value, (int, float)):
+                fix = f"Give {str(value)!r}, or convert the column by with_tags(..., types={{{name!r}: float}})."
             raise UsageError(
-                f"The tag {name!r} holds {'text' if is_text else 'numbers'}, so it cannot equal {value!r}. "
-                "Give a value, a list of values, or a pyarrow expression such as pc.field('speed') > 5."
+                f"The tag {name!r} holds {'text' if is_text else 'numbers'}, so it cannot equal {value!r}. {fix}"
             )
     stored = np.float64 if kind == pa.float64() else np.int64
     numeric = _as_stored(name, [value for value in values if isinstance(value, (int, float))], stored)

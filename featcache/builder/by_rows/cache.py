@@ -33,7 +33,8 @@ from featcache.storage.secrets import public_url
 
 _IN_OUR_WORDS = {
     re.escape(FLAGS_IN_PYTHON): "",
-    r"^Elastic node: .*": "",
+    r"^Elastic node\b.*": "",
+    r"(?m)^`featcache check`[^.]*\. ": "",
     r" ?`featcache check`[^.]*\.": "",
     r", or pass --max-failures \d+ to go on without them": "",
     r" If only these inputs are bad[^.]*\.": "",
@@ -142,7 +143,7 @@ class _CachedRows(DatasetRows):
             if can_tell and order_of(self.original, before) != finding.earlier_numbering:
                 raise BuildError(
                     "The dataset has other rows than the cache was built from, or has them in another order: a list, "
-                    f"an array or a table among its attributes differs. {choices} Nothing was changed.{_SEED_IT}"
+                    f"an array or a table that it reads from differs. {choices} Nothing was changed.{_SEED_IT}"
                 )
         return super().inputs(finding)
 

@@ -56,7 +56,7 @@ def labelled(chain: Chain, rows: Ints, table: LabelTable) -> Chain:
     if on == "key" and numbering_of(chain):
         warnings.warn(
             f"The keys of {chain.places} are only row numbers, so the labels are right only if {table.name} numbers "
-            "the same rows in the same order. Check that it does, or key the cache by ids, as fc.rows(key=...) does.",
+            "the same rows in the same order. Check that it does. With fc.rows(key=...), a cache has ids as keys.",
             stacklevel=3,
         )
     lacking = int((places[rows] < 0).sum())
