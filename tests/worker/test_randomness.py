@@ -184,8 +184,10 @@ def job(n):
         LOOP.replace("AT", "2"),
         LOOP.replace("AT", "0"),
         "def one(k):\n    raise fc.Skip('blurred')\ndef job(n):\n    return map(one, range(4))",
+        "def one(k):\n    raise fc.Skip('blurred')\ndef job(n):\n    yield from map(one, range(4))",
+        "def one(k):\n    raise fc.Skip('blurred')\ndef job(n):\n    for x in map(one, [0]):\n        yield x",
     ],
-    ids=["later", "first", "map"],
+    ids=["later", "first", "map", "from a map", "in a map"],
 )
 def test_a_skip_that_would_end_a_generator_fails_its_input(project, text):
     write(project, text, 0)

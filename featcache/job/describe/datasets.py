@@ -135,13 +135,21 @@ def leaves_of(entry: object, depth: int = 0) -> Iterator[object]:
 
 def order_of(dataset: object, first: int | None = None) -> str:
     """A name for which rows it has, in which order, whatever it makes of them and wherever its files are mounted."""
-    columns = set()
+    length, columns, is_seen = first or length_of(dataset), set(), False
     for column in insides_of(dataset, first).columns:
         if not any(entry is None for entry in column):  # else it may be a memo, which one process has filled
-            leaves = [leaf for entry in column for leaf in leaves_of(entry)]
+            entries = [list(leaves_of(entry)) for entry in column]
+            leaves = [leaf for entry in entries for leaf in entry]
             columns.add(hashed(ascii([_from_anywhere(leaf) if isinstance(leaf, str) else leaf for leaf in leaves])))
-    name = hashed(ascii([first or length_of(dataset), sorted(columns) or type(dataset).__name__]))
-    return name if columns else UNSEEN + name
+            is_seen = is_seen or _tells_rows_apart(entries, length)
+    name = hashed(ascii([length, sorted(columns) or type(dataset).__name__]))
+    return name if is_seen else UNSEEN + name
+
+
+def _tells_rows_apart(entries: list[list[object]], length: int) -> bool:
+    """Labels and indices do not: two lists of files in different orders may have the same."""
+    are_small = all(isinstance(leaf, int) and leaf < length for entry in entries for leaf in entry)
+    return not are_small and len(set(map(ascii, entries))) > 0.9 * len(entries)
 
 
 def _from_anywhere(text: str) -> str:

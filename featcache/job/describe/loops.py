@@ -23,12 +23,23 @@ def is_from_a_loop(error: BaseException, samples: object) -> bool:
         code = step.tb_frame.f_code
         if not code.co_flags & inspect.CO_GENERATOR:
             continue
-        if code.co_name == "<genexpr>":
+        if code.co_name == "<genexpr>" or _is_from_an_iterator(step):
             return True
         loops = _loops_that_yield(code.co_filename)
         if _follows_a_loops_start(step) if loops is None else any(step.tb_lineno in loop for loop in loops):
             return True
     return False
+
+
+def _is_from_an_iterator(step: TracebackType) -> bool:
+    """Whether it was taking an item to yield from something like `map`. A generator's own frame tells for itself."""
+    if step.tb_next and step.tb_next.tb_frame.f_code.co_flags & inspect.CO_GENERATOR:
+        return False
+    instructions = list(dis.get_instructions(step.tb_frame.f_code))
+    last = [each for each in instructions if each.offset <= step.tb_lasti][-1]
+    if last.opname == "FOR_ITER":
+        return any(each.opname.startswith("YIELD") for each in instructions if last.offset < each.offset < last.argval)
+    return last.opname in ("YIELD_FROM", "SEND")
 
 
 @functools.lru_cache(16)

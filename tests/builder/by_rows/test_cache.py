@@ -381,8 +381,9 @@ def test_a_join_knows_of_rows_that_a_dataset_does_not_hold_itself(tmp_path, wher
                 return ROWS
             def make(rows):
                 class Rows:
+                    labels = ["cat", "cat", "dog"]
                     def __len__(self):
-                        return 3
+                        return len(self.labels)
                     def __getitem__(self, index):
                         return {{"{name}": {rows}[index]}}
                 Rows.rows = rows
