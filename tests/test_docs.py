@@ -91,7 +91,7 @@ assert epoch == 9 and train.epoch >= 9, train.epoch
 def test_the_page_on_storage(tmp_path, s3):  # noqa: F811
     fc.build(lambda n: {"n": n}, tmp_path / "points", inputs=range(640), workers=0, shard_size="1K")
     s3._replace(url="s3://bucket/points").put(tmp_path / "points")
-    parts = []
+    parts = ["import multiprocessing\nmultiprocessing.set_start_method('fork')"]  # the examples have no guard
     for block in examples("storage.md"):
         parts.append(block)
         if "for batch in" in block.code:
