@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -65,14 +65,15 @@ def insides_of(dataset: object, first: int | None = None) -> Insides:
                 found.columns.append(_spread(value, first if first and len(value) == length else len(value)))
                 return
             found.parts.extend(value if holds_datasets(value) else ())
+            outer: Iterable[object] = ()  # looked at last, so that one which resists hides no attribute
             if isinstance(value, (dict, list, tuple)):
                 parts = list(islice(value.values() if isinstance(value, dict) else value, _PARTS))
             else:
                 parts = [part for _, part in sorted(attributes_of(value).items())]
                 if hasattr(value, "__getitem__") and hasattr(value, "__len__"):  # it may wrap a longer one
                     lengths |= {length_of(value)}
-                    parts += filter(_is_column, _used_from_outside(type(value)))
-            for part in parts:
+                    outer = (each for each in _used_from_outside(type(value)) if not is_code(each) and _is_column(each))
+            for part in chain(parts, outer):
                 visit(part, lengths, depth + 1)
 
     visit(dataset, frozenset(), 0)

@@ -402,3 +402,21 @@ def test_a_join_knows_of_rows_that_a_dataset_does_not_hold_itself(tmp_path, wher
         assert fc.join([first, alike], same_rows=where == "helper")[0] == {"a": 5, "b": 5}
         with pytest.raises(UserWarning if where == "helper" else fc.UsageError, match="only row numbers"):
             fc.join([first, other])
+
+
+def test_corrected_labels_are_noticed_where_the_dataset_names_a_class_of_arrays(tmp_path):
+    kind = np.ndarray
+
+    class Labels:
+        def __init__(self, labels):
+            self.labels = labels
+
+        def __len__(self):
+            return len(self.labels)
+
+        def __getitem__(self, index):
+            return isinstance(self.labels, kind), self.labels[index]
+
+    fc.cache(Labels([0] * 100), tmp_path, workers=0)
+    with pytest.raises(fc.BuildError, match="other rows"):
+        fc.cache(Labels([0] * 5 + [1] + [0] * 94), tmp_path, workers=0)
