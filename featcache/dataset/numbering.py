@@ -28,11 +28,12 @@ def is_guess(numbering: str) -> bool:
     return numbering.startswith(_GUESS)
 
 
-def unseen_origins(chain: Chain) -> frozenset[str]:
+def unseen_origins(chain: Chain) -> str:
     """The digests of the caches that were built from datasets whose rows could not be seen, or of their parents."""
     footers = [segment.reader.source.footer for segment in chain.segments]
     unseen = [footer for footer in footers if footer.numbering.startswith(UNSEEN)]
-    return frozenset(name for footer in unseen for name in json.loads(footer.parents or "{}") or [footer.digest])
+    digests = {name for footer in unseen for name in json.loads(footer.parents or "{}") or [footer.digest]}
+    return " ".join(sorted(digests))
 
 
 def _numbering_of_cache(source: Source) -> str:

@@ -141,10 +141,10 @@ class Collator:
         return batch
 
     def _check_names(self) -> None:
-        if unknown := [repr(name) for name in (*self.forms, *self.fills) if name not in self.seen]:
-            close = "".join(f" Did you mean {name!r}?" for name in get_close_matches(unknown[0][1:-1], self.seen, 1))
+        if unknown := [name for name in (*self.forms, *self.fills) if name not in self.seen]:
+            close = "".join(f" Did you mean {name!r}?" for name in get_close_matches(str(unknown[0]), self.seen, 1))
             raise UsageError(
-                f"There is no field {show_some(unknown)} to collate.{close} The fields are "
+                f"There is no field {show_some(list(map(repr, unknown)))} to collate.{close} The fields are "
                 f"{show_some(sorted(self.seen - {''}), limit=30)}."
             )
 
@@ -384,10 +384,7 @@ def _filler(field: _Field, dtype: DType, is_bfloat16: bool) -> float:
 
 
 def _misfit(name: str, what: str, found: Iterable[object], form: str = "keep") -> UsageError:
-    fix = (
-        f"Give collate or loader {form}=[{name!r}]{', with no axes' * (form == 'pad')}"
-        if name
-        else "Give every sample the same structure, in a dict"
-    )
+    choice = f"pad=[{name!r}], with no axes" if form == "pad" else f"{form}=[{name!r}]"
+    fix = f"Give collate or loader {choice}" if name else "Give every sample the same structure, in a dict"
     shown = show_some(list(dict.fromkeys(map(str, found))), limit=3)
     return UsageError(f"The samples' {what} differ{f' in {name!r}' if name else ''}: {shown}. {fix}.")

@@ -86,7 +86,7 @@ def _rows_in_all(first: Dataset, maps: list[RowMap]) -> view_rows.Rows:
 def _check_numberings(sides: Sequence[Dataset]) -> None:
     numbered = {numbering_of(side._chain): side for side in sides if len(side)}
     if len(numbered) == 1 and all(numbered):  # one name, which proves nothing where the rows were not seen
-        numbered = {str(sorted(unseen_origins(side._chain))): side for side in sides if len(side)}
+        numbered = {unseen_origins(side._chain): side for side in sides if len(side)}
         known = []
     else:
         known = [side for numbering, side in numbered.items() if numbering and not is_guess(numbering)]

@@ -9,7 +9,7 @@ import inspect
 import linecache
 import sys
 from itertools import takewhile
-from types import GeneratorType, TracebackType
+from types import CodeType, GeneratorType, TracebackType
 
 _HANDLERS = ("PUSH_EXC_INFO", "CLEANUP_THROW")  # the instructions that they begin with
 
@@ -31,11 +31,17 @@ def is_from_a_loop(error: BaseException, samples: object) -> bool:
     return False
 
 
+@functools.lru_cache(16)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    """A job may skip most of its inputs."""
+    return list(dis.get_instructions(code))
+
+
 def _is_from_an_iterator(step: TracebackType) -> bool:
     """Whether it was taking an item to yield from something like `map`. A generator's own frame tells for itself."""
     if step.tb_next and step.tb_next.tb_frame.f_code.co_flags & inspect.CO_GENERATOR:
         return False
-    instructions = list(dis.get_instructions(step.tb_frame.f_code))
+    instructions = _instructions(step.tb_frame.f_code)
     last = [each for each in instructions if each.offset <= step.tb_lasti][-1]
     if last.opname == "FOR_ITER":
         return any(each.opname.startswith("YIELD") for each in instructions if last.offset < each.offset < last.argval)
@@ -61,7 +67,7 @@ def _loops_that_yield(file: str) -> list[range] | None:
 def _follows_a_loops_start(step: TracebackType) -> bool:
     """By the bytecode, of a loop that yields. That does not show where a loop ends, so what comes after counts too."""
     code = step.tb_frame.f_code
-    instructions = list(dis.get_instructions(code))
+    instructions = _instructions(code)
     if sys.version_info >= (3, 12):  # Handlers of exceptions come last, and jump back as a loop does.
         instructions = list(takewhile(lambda each: each.opname not in _HANDLERS, instructions))
     yields = [each.offset for each in instructions if each.opname.startswith("YIELD")]
