@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from featcache.errors import UsageError
 
@@ -80,6 +80,13 @@ def show_some(names: Sequence[object], total: int | None = None, limit: int = 5)
     shown = [show_text(name) for name in names[:limit]]
     more = (len(names) if total is None else total) - len(shown)
     return ", ".join(shown) + (f" and {more:,} more" if more > 0 else "")
+
+
+def show_closest(word: object, known: Iterable[str]) -> str:
+    """A sentence that names what a misspelt word may mean, with a space before it, or else nothing."""
+    from difflib import get_close_matches
+
+    return "".join(f" Did you mean {name!r}?" for name in get_close_matches(str(word), list(known), 1))
 
 
 def show_command(*words: str) -> str:

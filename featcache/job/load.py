@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import functools
 import importlib
 import importlib.machinery
@@ -24,6 +23,7 @@ from featcache.environment import collecting_rarely
 from featcache.errors import Error, UsageError
 from featcache.job.api import FunctionJob, Job
 from featcache.job.settings import REQUIRED, read_settings, settings_of
+from featcache.units import show_closest
 
 # By name only: the builder imports no recipe, and a recipe is an ordinary job.
 RECIPES = {
@@ -120,7 +120,7 @@ def find_job(spec: str) -> object:
     """What `file.py:name`, `package.module:name` or a recipe's name stands for."""
     where, _, name = RECIPES.get(spec, spec).rpartition(":")
     if not where or not name or name.endswith(".py"):
-        close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(spec, RECIPES, 1))
+        close = show_closest(spec, RECIPES)
         raise UsageError(
             f"There is no job {spec!r}.{close} Name one as FILE.py:NAME or MODULE:NAME, or give a recipe: "
             f"{', '.join(RECIPES)}."

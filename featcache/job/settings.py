@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections.abc
 import dataclasses
-import difflib
 import enum
 import inspect
 import json
@@ -18,7 +17,7 @@ from typing import Any, Literal, NamedTuple, Optional, Union
 from featcache.errors import UsageError
 from featcache.job.api import FunctionJob, Job
 from featcache.progress import say
-from featcache.units import parse_word
+from featcache.units import parse_word, show_closest
 
 REQUIRED = inspect.Parameter.empty
 CHOOSERS = {"inputs", "expand", "companions", "select", "features"}  # a job's methods that say what, and not how
@@ -128,10 +127,9 @@ def read_settings(job: str, known: Mapping[str, Setting], given: Mapping[str, ob
     for spelled, value in given.items():
         name = spelled.strip().replace("-", "_")
         if name not in names:
-            close = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, names, 1))
             how = "A setting is a function's parameter after the input, or a field of a Job that is a @dataclass."
             have = f"It has: {', '.join(names)}." if names else how
-            raise UsageError(f"{job} has no setting {spelled!r}.{close} {have}")
+            raise UsageError(f"{job} has no setting {spelled!r}.{show_closest(name, names)} {have}")
         try:
             values[name] = _read(value, known[name].kind) if isinstance(value, str) else value
         except (ValueError, TypeError, LookupError):

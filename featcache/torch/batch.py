@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Union
 
 import numpy as np
@@ -15,8 +14,16 @@ from featcache.errors import UsageError
 from featcache.format.chunks.padding import Arrays, Extents, mask_into, pad_into
 from featcache.format.chunks.record_batch import RecordColumn
 from featcache.format.schema import NUMERIC
-from featcache.torch.convert import NUMBERS, as_array, as_tensor, conform, numbers_as_array, with_tensors
-from featcache.units import show_some
+from featcache.torch.collating.convert import (
+    NUMBERS,
+    as_array,
+    as_filler,
+    as_tensor,
+    conform,
+    numbers_as_array,
+    with_tensors,
+)
+from featcache.units import show_closest, show_some
 
 if TYPE_CHECKING:
     from featcache.format.schema import Leaf, Schema
@@ -94,7 +101,7 @@ def collate(
 
 def collator_for(schema: Schema, transformed: bool, restored: bool, empty: Empty, forms: dict[str, Any]) -> Collator:
     """`restored` tells that the items have their original dataset's form, and hold what the schema describes."""
-    from featcache.torch.restored import RestoredCollator
+    from featcache.torch.collating.restored import RestoredCollator
 
     return (RestoredCollator if restored else Collator)(schema, transformed and not restored, empty, **forms)
 
@@ -142,7 +149,7 @@ class Collator:
 
     def _check_names(self) -> None:
         if unknown := [name for name in (*self.forms, *self.fills) if name not in self.seen]:
-            close = "".join(f" Did you mean {name!r}?" for name in get_close_matches(str(unknown[0]), self.seen, 1))
+            close = show_closest(unknown[0], self.seen)
             raise UsageError(
                 f"There is no field {show_some(list(map(repr, unknown)))} to collate.{close} The fields are "
                 f"{show_some(sorted(self.seen - {''}), limit=30)}."
@@ -303,7 +310,8 @@ class Collator:
 
     def _padding(self, field: _Field, extents: Extents, dtype: DType, is_bfloat16: bool) -> _Padding:
         axes = self._masked_axes(field, extents.longest, extents.varying)
-        return _Padding(field.name, dtype, is_bfloat16, axes, _filler(field, dtype, is_bfloat16) if axes else 0)
+        filler = as_filler(field.fill, field.name, dtype, is_bfloat16) if axes else 0
+        return _Padding(field.name, dtype, is_bfloat16, axes, filler)
 
     def _padded(self, arrays: Arrays, extents: Extents, padding: _Padding) -> _Collated:
         """With no axis to mask, this is a plain stack."""
@@ -366,21 +374,6 @@ def _alike(
 
 def _irregular(leaf: Leaf | None) -> bool:
     return leaf is not None and (leaf.kind in ("mixed", "none") or leaf.low is None or leaf.dtype == "mixed")
-
-
-def _filler(field: _Field, dtype: DType, is_bfloat16: bool) -> float:
-    """The field's fill, checked, and for bfloat16 as its bits."""
-    fill = field.fill
-    if not isinstance(fill, NUMBERS):
-        raise UsageError(f"fill is {fill!r}. Give a number, or a dict from fields' names to numbers.")
-    if is_bfloat16:
-        return torch.tensor(fill, dtype=torch.bfloat16).view(torch.int16).item()
-    if fill and dtype.kind in "biu":
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not low <= fill <= high or float(fill) % 1:
-            advice = f"Give it one from {low} to {high}. With fill={{'FIELD': {fill!r}}}, the other fields get 0."
-            raise UsageError(f"{field.name!r} is {dtype}, which cannot hold {fill!r} as padding. {advice}")
-    return fill
 
 
 def _misfit(name: str, what: str, found: Iterable[object], form: str = "keep") -> UsageError:

@@ -14,6 +14,7 @@ from featcache.errors import UsageError
 from featcache.torch.epoch import EpochSampler
 from featcache.torch.groups import index_type, require_dataset
 from featcache.torch.shuffle import Ints, key, permute, subkeys
+from featcache.units import show_some
 
 _SIMILAR = 0.9  # Samples down to this share of a bucket's longest are mixed with it.
 _BLOCK = 1 << 14
@@ -77,6 +78,12 @@ class BudgetSampler(EpochSampler[list[int]]):
 
 def _lengths(dataset: Sized, tag: str, budget: float) -> NDArray[np.float64]:
     dataset = require_dataset(dataset, "tag", "BudgetSampler")
+    if tag not in dataset._chain.column_names:
+        raise UsageError(
+            f"BudgetSampler reads each sample's length from a tag, and there is no tag {tag!r}. There are: "
+            f"{show_some(dataset._chain.column_names, limit=50)}. Have the job return fc.Sample(data=..., "
+            f"tags={{{tag!r}: length}}), or add the lengths from a table with ds.with_tags(...)."
+        )
     column = dataset.tag(tag)
     if not str(column.type).startswith(("int", "uint", "float", "double")):
         raise UsageError(f"The tag {tag!r} is not numeric. BudgetSampler needs a length, such as seconds or points.")

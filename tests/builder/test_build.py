@@ -251,7 +251,7 @@ class Plain:
         ("job.py:job", {}, "No inputs were given"),
         ("job.py:job --inputs job.py --node-rank 2 --num-nodes 2", {}, "--node-rank is 2"),
         ("job.py:job --inputs job.py", {"NODE_RANK": 0}, "NUM_NODES"),
-        ("job.py:job --inputs job.py --set horizen=1", {}, "Did you mean horizon?"),
+        ("job.py:job --inputs job.py --set horizen=1", {}, "Did you mean 'horizon'?"),
         ("job.py:job --inputs job.py --set horizon=far", {}, "horizon takes float"),
         ("job.py:job --inputs job.py --set horizon", {}, "NAME=VALUE"),
         ("job.py:job --inputs job.py --workers=-1", {}, "--workers is -1"),
@@ -262,7 +262,7 @@ class Plain:
         ("gone.py:job --inputs job.py", {}, "no file gone.py"),
         ("broken.py:job --inputs job.py", {}, "No module named 'nowhere'"),
         ("eager.py:job --inputs job.py", {}, "__main__"),
-        ("nuplam --inputs job.py", {}, "Did you mean nuplan?"),
+        ("nuplam --inputs job.py", {}, "Did you mean 'nuplan'?"),
         ("job.py:job --inputs job.py --out .", {}, "is not a cache"),
     ],
 )

@@ -1,4 +1,5 @@
 import collections
+import warnings
 from functools import partial
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch.testing import assert_close  # noqa: E402
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset  # noqa: E402
 from torch.utils.data.dataloader import default_collate  # noqa: E402
 
-from featcache.torch import collate, loader  # noqa: E402
+from featcache.torch import BudgetSampler, collate, loader  # noqa: E402
 
 
 def form(batch):
@@ -268,3 +269,18 @@ def test_a_keyword_that_cannot_apply_to_its_field_warns(choice):
     samples = [{"x": [[1.0, 2.0]] * n} for n in (1, 2)]
     with pytest.warns(UserWarning, match=f"'x' stays a list, so {next(iter(choice))}= does nothing"):
         assert collate(samples, **choice) == {"x": [sample["x"] for sample in samples]}
+
+
+@pytest.mark.parametrize(("dtype", "fits", "overflows"), [("float16", -6e4, -1e9), ("bfloat16", -(2.0**100), -1e39)])
+def test_a_fill_that_becomes_infinite_is_named(dtype, fits, overflows):
+    samples = [{"x": torch.ones(size, dtype=getattr(torch, dtype))} for size in (1, 2)]
+    with pytest.warns(UserWarning, match=f"'x' is {dtype}, which cannot hold .* padded with -inf"):
+        assert collate(samples, fill=overflows)["x"][0, 1] == -np.inf
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert [collate(samples, fill=fill)["x"][0, 1] for fill in (fits, -np.inf)] == [fits, -np.inf]
+
+
+def test_a_budget_without_its_tag_says_how_to_get_one(ds):
+    with pytest.raises(fc.UsageError, match=r"no tag 'length'.*fc.Sample.*with_tags"):
+        BudgetSampler(ds, "length", 10)

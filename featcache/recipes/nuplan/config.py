@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -12,6 +11,7 @@ from typing import Any
 import yaml
 
 import featcache as fc
+from featcache.units import show_closest
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -52,9 +52,8 @@ def read_yaml(path: str | os.PathLike[str], section: str, known: Collection[str]
         if name == "defaults":
             raise fc.UsageError(f"{path}: Hydra's `defaults` list is not supported. Copy its options into the file.")
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, 1)
-            hint = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(known)}."
-            raise fc.UsageError(f"{path}: {name} is no option of a {section}. {hint}")
+            hint = show_closest(name, known) or f" It has: {', '.join(known)}."
+            raise fc.UsageError(f"{path}: {name} is no option of a {section}.{hint}")
     return options
 
 

@@ -130,7 +130,7 @@ def test_a_token_of_digits_in_a_filter_file_stays_text(log, tmp_path):
         ({"future_poses": 200}, "future_poses=200 do not fit"),
         ({"object_type": "TRAM"}, "object_type takes VEHICLE"),
         ("ego_route_radius: 5.0", "ego_route_radius needs nuPlan's maps"),
-        ("timestamp_treshold_s: 8", "Did you mean timestamp_threshold_s"),
+        ("timestamp_treshold_s: 8", "Did you mean 'timestamp_threshold_s'"),
         ("log_names: ${splitter.log_splits.val}", "Add --set splitter=FILE.yaml"),
         ("map_names: ${maps}", "map_names uses a Hydra interpolation"),
         ("defaults: [all_scenarios]", "`defaults` list is not supported"),

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from featcache.format.chunks.record_batch import RecordColumn
 from featcache.format.chunks.values import fields_of
 from featcache.torch.batch import Collator, Column, _Collated, _Field, _irregular, _misfit
-from featcache.torch.convert import NUMBERS
+from featcache.torch.collating.convert import NUMBERS
 
 
 class RestoredCollator(Collator):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -84,3 +86,26 @@ def with_tensors(value: object) -> object:
     if type(value) is list or type(value) is tuple:
         return type(value)(map(with_tensors, value))
     return value
+
+
+def as_filler(fill: float, name: str, dtype: np.dtype[Any], is_bfloat16: bool) -> float:
+    """A field's fill, checked, and for bfloat16 as its bits."""
+    if not isinstance(fill, NUMBERS):
+        raise UsageError(f"fill is {fill!r}. Give a number, or a dict from fields' names to numbers.")
+    if is_bfloat16 or dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            held = torch.tensor(fill, dtype=torch.bfloat16) if is_bfloat16 else dtype.type(fill)
+        if math.isinf(held) and not math.isinf(fill):
+            most = torch.finfo(torch.bfloat16).max if is_bfloat16 else np.finfo(dtype).max
+            warnings.warn(
+                f"{name!r} is {'bfloat16' if is_bfloat16 else dtype}, which cannot hold {fill!r}, so it is padded with "
+                f"{float(held)}. Give it a fill within ±{float(most):g}, as in fill={{{name!r}: ...}}.",
+                stacklevel=1,
+            )
+        return held.view(torch.int16).item() if isinstance(held, torch.Tensor) else float(held)
+    if fill and dtype.kind in "biu":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if not low <= fill <= high or float(fill) % 1:
+            advice = f"Give it one from {low} to {high}. With fill={{'FIELD': {fill!r}}}, the other fields get 0."
+            raise UsageError(f"{name!r} is {dtype}, which cannot hold {fill!r} as padding. {advice}")
+    return fill

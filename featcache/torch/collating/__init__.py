@@ -1,0 +1,1 @@
+"""The parts of `collate`: single values as arrays and tensors, and the items of `fc.cache`."""
