@@ -103,8 +103,9 @@ class Bench:
         for way, own in ways.items():
             self.hosts.prepare(own, "start_loader", way, 0.04 if self.quick else WARM_UP)
         found: dict[Way, dict[Library, list[float]]] = {way: defaultdict(list) for way in ways}
-        for _, (way, own) in product(range(rounds), ways.items()):
-            for library, values in self._take_turns(own, 1, "steady_batches", way, seconds, batches).items():
+        for turn, (way, own) in product(range(rounds), ways.items()):
+            order = own[turn:] + own[:turn]
+            for library, values in self._take_turns(order, 1, "steady_batches", way, seconds, batches).items():
                 found[way][library] += values
         self.hosts.prepare(libraries, "stop_loader")
         for way, own_rounds in found.items():
