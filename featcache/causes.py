@@ -100,10 +100,11 @@ class FailureKind:
 
 
 def label(failure: Failure) -> str:
-    if failure.key in (None, failure.input):
+    if failure.key is None or failure.key == failure.input:
         return failure.input
-    if _BLOCK_OF_ROWS.fullmatch(failure.input):  # its number would be taken for that of the failed row
-        return f"{failure.key} (among the rows from {failure.input} on)"
+    if _BLOCK_OF_ROWS.fullmatch(failure.input):  # its number is its first row's, and not the failed one's
+        file = failure.input.rpartition("/")[0]
+        return failure.key if failure.key.startswith(f"{file}/") else f"{failure.key} (a row of {file})"
     return f"{failure.key} (in {'the input ' * failure.input.isdigit()}{failure.input})"
 
 

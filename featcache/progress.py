@@ -31,6 +31,7 @@ class Status(NamedTuple):
     fraction: float  # of this run's work that is done; 0 while that is unknown
     workers: int
     memory: int
+    elsewhere: int = 0  # samples that the other nodes of an elastic build have dealt with meanwhile
 
     @property
     def attempts(self) -> int:
@@ -112,15 +113,18 @@ class Progress:
         if self._job_thread and _is_debugged(self._job_thread):
             return
         rate = (status.computed - history[0][1]) / max(now - history[0][0], 1e-3)
-        parts = [f"{status.computed:,} samples", f"{rate:,.{0 if rate >= 10 else 2}f} samples/s"]
+        done = f"{show_count(status.computed, 'sample')} done"
+        if status.elsewhere:
+            done = f"{show_count(status.elsewhere, 'sample')} done by other nodes; on this one {status.computed:,} done"
+        parts = [done, f"{rate:,.{0 if rate >= 10 else 2}f} samples/s"]
         is_known = status.fraction > 1e-9
-        if is_known:
-            parts.append(f"ETA {show_duration((now - self._started) * max(0, 1 / status.fraction - 1))}")
         if status.workers and not self._job_thread:
             parts += [show_count(status.workers, "worker"), show_size(status.memory)]
         parts += [
             f"{count:,} {word}" for count, word in ((status.skipped, "skipped"), (status.failed, "failed")) if count
         ]
+        if is_known:
+            parts.append(f"ETA {show_duration((now - self._started) * max(0, 1 / status.fraction - 1))}")
         if self._bar is None:
             title = f"{self._title} {status.fraction:.0%}" if is_known else self._title
             say(f"{title}: {', '.join(parts)}")

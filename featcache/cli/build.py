@@ -28,7 +28,8 @@ def build(**arguments: Any) -> None:
 
     started, out = time.monotonic(), public_url(arguments["out"])
     report = build_node(*read_job(**arguments))
-    done = f"{_counts(report)}; {report.computed:,} computed in {show_duration(time.monotonic() - started)}"
+    took = show_duration(time.monotonic() - started)
+    done = f"{_counts(report)}; {report.computed:,} computed{' by this node' * arguments['elastic']} in {took}"
     if report.complete:
         click.echo(f"{out} holds {done}.\n{_next_steps(out, report)}")
     elif report.partial:

@@ -10,7 +10,9 @@ import click
 
 from featcache.cli.options import Json, cache_argument
 from featcache.errors import Error, UsageError
-from featcache.units import show_count, show_text
+from featcache.storage import open_store
+from featcache.storage.secrets import public_url
+from featcache.units import show_command, show_count, show_text
 
 if TYPE_CHECKING:
     from featcache.draw.values import Branch, Features, Tags, Value
@@ -46,6 +48,7 @@ def show(
         try:
             view = dataset.subset([key])
         except KeyError:
+            _refuse_failed(cache, storage_options, key)
             hint = f"For a place in the cache, write --index {key}." if key.isdigit() else "Or give --index N."
             example = show_text(dataset.key(0))
             raise Error(f"No sample has the key {show_text(key)}. Keys look like {example}. {hint}") from None
@@ -64,6 +67,18 @@ def show(
         click.echo(f"{name:<{width}}  {summary}".rstrip())
     if png is not None:
         _draw(sample, str(key), tags, png)
+
+
+def _refuse_failed(cache: str, storage_options: dict[str, Json] | None, key: str) -> None:
+    from featcache.ledger.upkeep.info import Overview
+
+    for failure in Overview(open_store(cache, storage_options)).failures():
+        if key == (failure.input if failure.key is None else failure.key):
+            command = show_command("info", public_url(cache), "--failures")
+            raise Error(
+                f"{show_text(key)} is not in the cache, because it failed: {show_text(failure.cause.line)}\n"
+                f"`{command}` has the traceback."
+            ) from None
 
 
 def _draw(sample: Features, key: str, tags: Tags, path: str) -> None:

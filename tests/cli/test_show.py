@@ -50,3 +50,11 @@ def test_mistakes(cli, cache, tmp_path, args, status, message):
         pytest.importorskip("matplotlib")
     assert message in cli("show", cache, *args, status=status, cwd=tmp_path).stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_a_key_that_failed_is_shown_with_its_cause(cli, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"id": "doc{n}", "n": {n}}}\n' for n in range(300)))
+    rows = fc.rows(tmp_path / "rows.jsonl", key="id")
+    fc.build(lambda row: {"x": 1 / (row["n"] - 251)}, tmp_path / "cache", inputs=rows, workers=0, max_failures=1)
+    assert "because it failed: ZeroDivisionError" in cli("show", tmp_path / "cache", "doc251", status=1).stderr
+    assert cli("info", tmp_path / "cache", "--failures").stdout.startswith("doc251 (a row of rows.jsonl): Zero")

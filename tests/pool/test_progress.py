@@ -105,3 +105,10 @@ def test_state_that_a_listing_keeps_is_seen_so_that_a_lone_worker_does_not_count
     before = traces_of(job)
     job.samples(0)
     assert (traces_of(job) == before) == (state == "nothing")
+
+
+def test_a_line_tells_this_nodes_samples_from_the_others(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_FIRST_PAUSE", 0)
+    with progress.Progress("Building") as shown:
+        shown.show(progress.Status(7, 0, 0, 0.5, 0, 0, elsewhere=43))
+    assert capsys.readouterr().err.startswith("Building 50%: 43 samples done by other nodes; on this one 7 done, ")

@@ -89,7 +89,8 @@ class Coordinator:
         if self._helper.watch(supervisor, status.attempts):
             self._wake.set()
         theirs = sum(peer.beat.attempts - peer.earlier_attempts for peer in list(self.board.peers.values()))
-        return status._replace(fraction=min(status.fraction * (1 + theirs / max(status.attempts, 1)), 0.99))
+        fraction = min(status.fraction * (1 + theirs / max(status.attempts, 1)), 0.99)
+        return status._replace(fraction=fraction, elsewhere=theirs)
 
     def stop(self) -> None:
         self.ending = self.ending or InterruptedError()

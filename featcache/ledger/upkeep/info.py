@@ -83,7 +83,7 @@ class Overview:
             "inputs": counts.inputs if ledger else None,
             "unfinished": counts.unfinished,
             "failures": counts.failures,
-            "causes": [(group.cause.line, group.count) for group in grouped(self._failures())],
+            "causes": [(group.cause.line, group.count) for group in grouped(self.failures())],
             "skipped": counts.skipped,
             "skips": self._skips(),
             "copy": not ledger and layout.copy_in(self._store) is not None,
@@ -195,22 +195,21 @@ class Overview:
             counts[firsts.setdefault(cause.kind, cause.line or "(no reason given)")] += count
         return counts.most_common(10)
 
-    def _failures(self) -> Iterator[Failure]:
+    def failures(self) -> Iterator[Failure]:
         return self._ledger.failures() if self._ledger else iter(())
 
     def cause_lines(self) -> list[str]:
-        return show_groups(grouped(self._failures()), limit=20)
+        return show_groups(grouped(self.failures()), limit=20)
 
     def failure_rows(self) -> list[FailureFacts]:
         return [
-            {"key": f.key, "input": f.input, "cause": f.cause.line, "traceback": f.cause.trace}
-            for f in self._failures()
+            {"key": f.key, "input": f.input, "cause": f.cause.line, "traceback": f.cause.trace} for f in self.failures()
         ]
 
     def failure_lines(self) -> Iterator[str]:
         """A traceback is shown for the first failure of its kind."""
         seen = set()
-        for failure in self._failures():
+        for failure in self.failures():
             yield f"{show_text(label(failure))}: {show_text(failure.cause.line)}"
             if failure.cause.kind not in seen:
                 seen.add(failure.cause.kind)
