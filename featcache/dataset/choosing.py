@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Callable
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from featcache.errors import UsageError
 from featcache.format.document import arrow_texts, pack_texts
 from featcache.format.tags import arrow_numbers, hash_keys, numpy_numbers
+from featcache.units import show_some
 
 _BLOCK = 1 << 20  # rows that an expression sees at once, which bounds the memory for their text
 _ROW = "__row"
@@ -92,7 +93,23 @@ def _flags(array: pa.Array) -> NDArray[np.bool_]:
     return numpy_numbers(array.cast(pa.uint8()), np.bool_)
 
 
-def satisfying(columns: Mapping[str, pa.ChunkedArray], rows: int, expression: pc.Expression) -> NDArray[np.bool_]:
+def satisfying(
+    expression: object, names: Sequence[str], tag: Callable[[str], pa.ChunkedArray], rows: int
+) -> NDArray[np.bool_]:
+    """`tag` reads one of the columns that are named."""
+    if not isinstance(expression, pc.Expression):
+        raise UsageError("filter takes tag=value, or a pyarrow expression such as pc.field('speed') > 5.")
+    try:
+        # An expression cannot be asked for its fields, but its text names them all.
+        return _evaluated({name: tag(name) for name in names if name in str(expression)}, rows, expression)
+    except pa.ArrowException as error:
+        problem = str(error).splitlines()[0].split(" in ")[0]
+        raise UsageError(
+            f"Cannot filter by {expression}: {problem}. The tags are: {show_some(names, limit=50)}."
+        ) from None
+
+
+def _evaluated(columns: Mapping[str, pa.ChunkedArray], rows: int, expression: pc.Expression) -> NDArray[np.bool_]:
     mask = np.zeros(rows, bool)
     for start in range(0, max(rows, 1), _BLOCK):
         block = {name: column[start : start + _BLOCK] for name, column in columns.items()}

@@ -81,7 +81,8 @@ def open(
         inputs = show_count(source.footer.unfinished, "input")
         warnings.warn(
             f"{source.store.url} is partial: it was built with --limit or indexed with --allow-partial, and lacks "
-            f"samples of {inputs}. To finish it, run the build again without that flag.",
+            f"samples of {inputs}. To finish it, run the build again without that flag. If some samples failed, "
+            "`featcache info CACHE --failures` says why.",
             stacklevel=2,
         )
     reader = Reader(source, _names("features", features), tensors)
@@ -284,19 +285,7 @@ class Dataset:
         for name, values in allowed.items():
             mask &= choosing.matching(self.tag(name), name, values)
         if expression is not None:
-            if not isinstance(expression, pa.compute.Expression):
-                raise UsageError("filter takes tag=value, or a pyarrow expression such as pc.field('speed') > 5.")
-            # An expression cannot be asked for its fields, but its text names them all.
-            names = self._chain.column_names
-            try:
-                mask &= choosing.satisfying(
-                    {n: self.tag(n) for n in names if n in str(expression)}, len(self), expression
-                )
-            except pa.ArrowException as error:
-                problem = str(error).splitlines()[0].split(" in ")[0]
-                raise UsageError(
-                    f"Cannot filter by {expression}: {problem}. The tags are: {show_some(names, limit=50)}."
-                ) from None
+            mask &= choosing.satisfying(expression, self._chain.column_names, self.tag, len(self))
         return self._view(self._masked(mask), _filter, expression, allowed)
 
     def subset(self, samples: Iterable[int] | Iterable[str]) -> Dataset:
@@ -332,17 +321,20 @@ class Dataset:
                 )
         return views
 
-    def with_tags(self, labels: object, *, on: str = "key", types: Mapping[str, type | str] | None = None) -> Dataset:
+    def with_tags(
+        self, labels: object, *, on: str = "key", types: Mapping[str, type | str] | None = None, same_rows: bool = False
+    ) -> Dataset:
         """A view with a tag for each column of a table, or of a CSV, TSV, JSON Lines or Parquet file.
 
         The column `on` says which samples a row is for: those whose tag of that name has its value, or else the one
-        with that key. A CSV's cells are text, unless `types` says otherwise, as in `{"label": int}`.
+        with that key. A CSV's cells are text, unless `types` says otherwise, as in `{"label": int}`. Where the keys
+        are row numbers, `same_rows=True` vouches that the table numbers the same rows.
         """
         from featcache.dataset.labels.added import labelled
         from featcache.dataset.labels.table import read_labels
 
         table = read_labels(labels, on, types)
-        return Dataset(labelled(self._chain, view_rows.as_array(self._rows), table), self._rows)
+        return Dataset(labelled(self._chain, view_rows.as_array(self._rows), table, same_rows=same_rows), self._rows)
 
     def _view(self, rows: Rows, function: Callable[..., Dataset], *arguments: object) -> Dataset:
         return Dataset(self._chain, rows, (function, (self, *arguments)))

@@ -8,7 +8,8 @@ import re
 from featcache.dataset.chain import Chain
 from featcache.dataset.source import Source
 from featcache.format import document
-from featcache.format.manifest import UNNUMBERED, UNSEEN
+from featcache.format.manifest import UNNUMBERED
+from featcache.format.provenance.row_order import UNSEEN, RowOrder
 
 _ROW_NUMBER = re.compile(r"(.+\.\w+/)?\d+(/\d+)*")  # as in 17, corpus.jsonl/17, and 17/2 for one of a row's samples
 _GUESS = "?"  # begins a numbering whose source is not known
@@ -26,6 +27,12 @@ def numbering_of(chain: Chain) -> str:
 def is_guess(numbering: str) -> bool:
     """Whether the source of the rows is unknown. Two such numberings that differ may still count the same rows."""
     return numbering.startswith(_GUESS)
+
+
+def count_the_same_rows(one: str, other: str) -> bool:
+    """Two datasets do if they list the same samples, though only one of them may hold labels too."""
+    first, second = RowOrder.parse(one), RowOrder.parse(other)
+    return one == other or bool(first and second and first.is_seen and second.is_seen and first.agrees_with(second))
 
 
 def unseen_origins(chain: Chain) -> str:

@@ -31,7 +31,6 @@ from featcache.units import show_command
 
 ROW_GROUP = 65_536  # rows; one group of keys is what `ds.key(i)` reads
 UNNUMBERED = "-"  # in place of a numbering: the keys are no row numbers, though they may look so
-UNSEEN = "~"  # begins the numbering of a dataset whose list of rows was not found, which another may have too
 _FIRST_READ = 1 << 18
 _FIRST_SIZE = 2  # the column of `shard_table` where the files' sizes begin
 _FOOTER, _VERSION, _CHECKSUMS = b"featcache", b"featcache.format", b"featcache.checksums"

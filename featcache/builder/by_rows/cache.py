@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -18,6 +19,7 @@ from featcache.dataset.chain import Restorer
 from featcache.dataset.dataset import Dataset
 from featcache.dataset.stored import numbering
 from featcache.errors import BuildError, UsageError
+from featcache.format.provenance.row_order import RowOrder
 from featcache.format.tags import FORM, VARIES
 from featcache.inputs.find import Inputs
 from featcache.inputs.rows.api import GivenRows
@@ -25,15 +27,20 @@ from featcache.inputs.rows.datasets import DatasetRows, check_map_style
 from featcache.inputs.rows.source import Finding
 from featcache.job.api import Sample
 from featcache.job.blocks import MapStyleDataset
-from featcache.job.describe.datasets import insides_of, length_of, order_of
+from featcache.job.describe.datasets import insides_of, length_of
+from featcache.job.describe.order import changed_columns, order_of
 from featcache.job.fingerprint.reach import BehindRows
 from featcache.job.fingerprint.values import is_plain
-from featcache.progress import reworded
+from featcache.progress import reworded, say
 from featcache.storage.secrets import public_url
+from featcache.units import show_count, show_duration, show_some
 
 _IN_OUR_WORDS = {
     re.escape(FLAGS_IN_PYTHON): "",
     r"^Elastic node\b.*": "",
+    r"^cached_dataset: .*, 0 to do$": "",
+    r"^cached_dataset: ([\d,]+) input(s?) \(blocks of the ([\d,]+) rows\),": r"Caching \3 items, in \1 block\2:",
+    r"^cached_dataset: ([\d,]+) input(s?),": r"Caching \1 item\2:",
     r"(?m)^`featcache check`[^.]*\. ": "",
     r" ?`featcache check`[^.]*\.": "",
     r", or pass --max-failures \d+ to go on without them": "",
@@ -42,6 +49,8 @@ _IN_OUR_WORDS = {
     r"--(rebuild|keep)\b": r"\1=True",
     r"another --out": "another path",
     r"--out\b": "The path",
+    r"holds a different job, built by other code:\s+the job: its code has": "was built before the dataset's code",
+    r"holds a different job, and is stale:\s+the job:": "is stale:",
     r"\bthe job\b": "the dataset",
     r"a different job": "a different dataset",
 }
@@ -73,12 +82,13 @@ def cache(
         raise UsageError(f"version is a {type(version).__name__}. Give a number or text.")
     if transform is not None and not callable(transform):
         raise UsageError(f"transform must be a function of one item; got {transform!r}.")
-    source = _CachedRows(dataset, is_pinned=version is not None, is_decided=keep or rebuild)
+    started = time.monotonic()
+    source = _CachedRows(dataset, path, is_pinned=version is not None, is_decided=keep or rebuild)
     job: Any = partial(cached_dataset)
     job.version = version
     try:
         with reworded(_in_our_words):
-            build(
+            report = build(
                 job,
                 path,
                 inputs=GivenRows(source, None),
@@ -95,9 +105,10 @@ def cache(
     opener = partial(datasets.open, path, storage_options=storage_options)
     stored = opener()
     if numbering(stored) != source.order:
-        raise BuildError(
-            f"Another process has just built {public_url(os.fspath(path))} from a dataset with other rows.{_SEED_IT}"
-        )
+        raise BuildError(f"Another process has just built {source.place} from a dataset with other rows.{_SEED_IT}")
+    took = show_duration(time.monotonic() - started)
+    work = f"this process computed {report.computed:,} in {took}" if report.computed else "this process computed none"
+    say(f"{source.place} holds {show_count(len(stored), 'item')}; {work}.")
     _warn_if_frozen(stored)
     return _with_forms(stored, opener, source, transform)
 
@@ -114,7 +125,7 @@ def _in_our_words(message: str) -> str:
 
 
 class _CachedRows(DatasetRows):
-    def __init__(self, given: Any, *, is_pinned: bool, is_decided: bool) -> None:
+    def __init__(self, given: Any, path: object, *, is_pinned: bool, is_decided: bool) -> None:
         is_maker = isinstance(given, type) or (callable(given) and not hasattr(given, "__getitem__"))
         self._maker = DatasetMaker(given) if is_maker else None
         original = given() if is_maker else given
@@ -124,6 +135,7 @@ class _CachedRows(DatasetRows):
             raise UsageError("fc.cache takes the dataset first, and then the path. To read a cache, use fc.open.")
         check_map_style(original, "fc.cache")
         super().__init__(original, None)
+        self.place = public_url(str(path))
         self._is_pinned = is_pinned
         self._is_decided = is_decided  # what to do about a change
         with users_code("The dataset raised an error while featcache inspected it."):
@@ -132,20 +144,26 @@ class _CachedRows(DatasetRows):
                 self._maker.order = self.order
 
     def inputs(self, finding: Finding) -> Inputs:
-        """Another fold or a few corrected labels would get past a probe, which sees only a few items."""
-        before, now = sum(finding.earlier.values()), length_of(self.original)
         if finding.earlier_numbering not in ("", self.order) and not self._is_decided:
-            choices = "Pass rebuild=True to compute them again, or keep=True if the stored ones are still right."
-            if now < before:
-                raise BuildError(f"The cache has {before:,} items, and the dataset only {now:,}. {choices}")
-            insides = insides_of(self.original)
-            can_tell = insides.columns and (now == before or not insides.parts)
-            if can_tell and order_of(self.original, before) != finding.earlier_numbering:
-                raise BuildError(
-                    "The dataset has other rows than the cache was built from, or has them in another order: a list, "
-                    f"an array or a table that it reads from differs. {choices} Nothing was changed.{_SEED_IT}"
-                )
+            self._refuse_other_rows(sum(finding.earlier.values()), RowOrder.parse(finding.earlier_numbering))
         return super().inputs(finding)
+
+    def _refuse_other_rows(self, before: int, earlier: RowOrder | None) -> None:
+        """Another fold or a few corrected labels would get past a probe, which sees only a few items."""
+        now = length_of(self.original)
+        choices = "Pass rebuild=True to compute them again, or keep=True if the stored ones are still right."
+        if now < before:
+            raise BuildError(f"{self.place} has {before:,} items, and the dataset only {now:,}. {choices}")
+        insides = insides_of(self.original)
+        can_tell = insides.columns and (now == before or not insides.parts)
+        if not can_tell or (earlier and order_of(self.original, before).agrees_with(earlier)):
+            return
+        names = changed_columns(self.original, earlier) if earlier else []
+        what = f"{show_some(names)} changed" if names else "a list or a table that it reads from differs"
+        raise BuildError(
+            f"The dataset has other rows than {self.place} was built from, or has them in another order: {what}. "
+            f"{choices} Nothing was changed.{_SEED_IT}"
+        )
 
     def advised(self, message: str) -> str:
         if self._maker and message.startswith("Cannot send the dataset"):

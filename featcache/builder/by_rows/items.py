@@ -17,7 +17,7 @@ from featcache.format.tags import FORM, VARIES
 from featcache.job import generators
 from featcache.job.api import Sample
 from featcache.job.blocks import MapStyleDataset, Tags
-from featcache.job.describe.datasets import order_of
+from featcache.job.describe.order import order_of
 
 _READ_TWICE = 6  # items. A random flip, drawn from a generator that we cannot see, then goes unnoticed 1 time in 64.
 _TOLERANCE = 1e-4  # of an array's largest magnitude
@@ -53,7 +53,7 @@ class DatasetMaker:
     def make_again(self) -> MapStyleDataset:
         with _drawing_from(self._states):
             dataset = self.function()
-        if order_of(dataset) != self.order:
+        if order_of(dataset).text != self.order:
             raise Error(
                 "The function made another dataset in a worker than in the script: its length, or its rows or their "
                 "order, differ. Sort what it lists, and give a seed to what it shuffles."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Sequence
+from itertools import combinations
 from typing import Literal
 
 import numpy as np
@@ -13,11 +14,11 @@ from featcache.dataset.chain import Chain, Ints, Segment, Transform
 from featcache.dataset.dataset import Dataset, check_transform
 from featcache.dataset.joins.parents import warn_of_outdated
 from featcache.dataset.joins.reader import CLASH_FIX, Clash, Join, Link
-from featcache.dataset.numbering import is_guess, numbering_of, unseen_origins
+from featcache.dataset.numbering import count_the_same_rows, is_guess, numbering_of, unseen_origins
 from featcache.dataset.rows import RowMap
 from featcache.errors import UsageError
 from featcache.format.manifest import ROW_GROUP
-from featcache.format.tags import KEY_HASH, numpy_numbers
+from featcache.format.tags import FORM, KEY_HASH, numpy_numbers
 from featcache.units import show_count, show_some
 
 
@@ -85,28 +86,30 @@ def _rows_in_all(first: Dataset, maps: list[RowMap]) -> view_rows.Rows:
 
 def _check_numberings(sides: Sequence[Dataset]) -> None:
     numbered = {numbering_of(side._chain): side for side in sides if len(side)}
+    known = [numbering for numbering in numbered if numbering and not is_guess(numbering)]
+    for one, other in combinations(known, 2):
+        if not count_the_same_rows(one, other):
+            raise UsageError(
+                f"The keys of {numbered[one]._chain.places} and {numbered[other]._chain.places} are only row numbers, "
+                f"and they come from different sources, so the same key may mean two different samples. {_fix(sides)}"
+            )
+    numbered = {numbering: side for numbering, side in numbered.items() if numbering not in known[1:]}
     if len(numbered) == 1 and all(numbered):  # one name, which proves nothing where the rows were not seen
         numbered = {unseen_origins(side._chain): side for side in sides if len(side)}
-        known = []
-    else:
-        known = [side for numbering, side in numbered.items() if numbering and not is_guess(numbering)]
-    if len(numbered) < 2:
-        return
-    fix = (
-        "If row n is the same sample in both, pass same_rows=True. Otherwise build both with ids as keys: "
-        "fc.rows(source, key=...)."
-    )
-    if len(known) > 1:
-        raise UsageError(
-            f"The keys of {known[0]._chain.places} and {known[1]._chain.places} are only row numbers, and they "
-            f"come from different sources, so the same key may mean two different samples. {fix}"
+    if len(numbered) > 1:
+        one, other, *_ = sorted(numbered, key=bool, reverse=True)
+        warnings.warn(
+            f"The keys of {numbered[one]._chain.places} are only row numbers, and nothing shows that those of "
+            f"{numbered[other]._chain.places} count the same rows. {_fix(sides)}",
+            stacklevel=3,
         )
-    one, other, *_ = sorted(numbered, key=bool, reverse=True)
-    warnings.warn(
-        f"The keys of {numbered[one]._chain.places} are only row numbers, and nothing shows that those of "
-        f"{numbered[other]._chain.places} count the same rows. {fix}",
-        stacklevel=3,
-    )
+
+
+def _fix(sides: Sequence[Dataset]) -> str:
+    otherwise = "build both with ids as keys: fc.rows(source, key=...)"
+    if any(FORM in side._chain.tag_names for side in sides):  # fc.cache numbers its items, whatever they hold
+        otherwise = "give both datasets the same list of samples, in the same order, and cache them again"
+    return f"If row n is the same sample in both, pass same_rows=True. Otherwise {otherwise}."
 
 
 def _refuse_shared_features(sides: Sequence[Dataset]) -> None:

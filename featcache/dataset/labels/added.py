@@ -48,15 +48,15 @@ class Labels:
         return as_kind(mixed, kind, dictionary=dictionary)
 
 
-def labelled(chain: Chain, rows: Ints, table: LabelTable) -> Chain:
+def labelled(chain: Chain, rows: Ints, table: LabelTable, *, same_rows: bool) -> Chain:
     """The chain with the table's tags, for a view of these rows."""
     _refuse_unseen(chain, table)
     on = table.on if table.on in chain.column_names else "key"
     places = _places_in(table, chain, on)
-    if on == "key" and numbering_of(chain):
+    if on == "key" and numbering_of(chain) and not same_rows:
         warnings.warn(
             f"The keys of {chain.places} are only row numbers, so the labels are right only if {table.name} numbers "
-            "the same rows in the same order. Check that it does. With fc.rows(key=...), a cache has ids as keys.",
+            "the same rows in the same order. If it does, pass same_rows=True.",
             stacklevel=3,
         )
     lacking = int((places[rows] < 0).sum())
@@ -110,7 +110,8 @@ def _places_in(table: LabelTable, chain: Chain, on: str) -> np.ndarray:
             raise UsageError(
                 f"{problem} The samples have values such as {own[0].as_py()!r}. Write the column {table.on!r} in "
                 "that form, or match by another column with on=. If the keys are numbers and the rows have names, "
-                f"first add each sample's name: with_tags({{'key': range(len(names)), {table.on!r}: names}})."
+                "first add each sample's name, from a list in the samples' order: "
+                f"with_tags({{'key': range(len(names)), {table.on!r}: names}}, same_rows=True)."
             )
         warnings.warn(problem, stacklevel=4)
     return places

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
@@ -123,5 +124,8 @@ def read_provenance(store: Store, path: str) -> Provenance:
 
 
 def show_field(field: str) -> str:
-    """A verdict's field for a message, without the NUL that separates its feature from the path within it."""
-    return field.replace("\0", "")
+    """A verdict's field for a message, without the NUL that separates its feature from the path within it.
+
+    The values of a tuple are stored under their places, and a bare number would not be taken for a name.
+    """
+    return re.sub(r"^\d+(?=\0|'s |$)", r"item[\g<0>]", field).replace("\0", "")

@@ -17,7 +17,8 @@ from featcache.inputs.rows.scan import Scan, ScannedBlock, scan_rows, table_of
 from featcache.inputs.rows.source import Finding, RowSource, as_inputs, blocks_of
 from featcache.job.blocks import Deferred, KeyedRow, MapStyleDataset, RowBlock
 from featcache.job.describe.dataset_files import files_of
-from featcache.job.describe.datasets import length_of, order_of
+from featcache.job.describe.datasets import length_of
+from featcache.job.describe.order import order_of
 from featcache.job.fingerprint.reach import BehindRows
 from featcache.job.fingerprint.values import text_of
 from featcache.units import show_count, show_size
@@ -73,7 +74,7 @@ class DatasetRows(RowSource):
 
     @cached_property
     def order(self) -> str:
-        return order_of(self.original)
+        return order_of(self.original).text
 
     def behind(self, out: str) -> BehindRows:
         # In a tuple, a number of six digits is not taken for a clock.

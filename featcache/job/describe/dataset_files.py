@@ -28,7 +28,7 @@ def files_of(dataset: object, out: str, paths: Sequence[str]) -> list[list[str]]
     folders = list(filter(os.path.isdir, dict.fromkeys(texts)))
     groups: dict[str, list[str]] = {}
     for column in columns:
-        rows = [[str(leaf) for leaf in leaves_of(entry) if _may_be_path(leaf)] for entry in column]
+        rows = [[str(leaf) for leaf in leaves_of(entry) if _may_be_path(leaf)] for entry in column.entries]
         for place in range(len(rows[0]) if rows else 0):
             names = [own[place] for own in rows if place < len(own)]
             groups |= {group[0]: group for group in _named_by(names, folders)}

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import islice
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from featcache.format.manifest import UNSEEN
-from featcache.job.describe.checksums import hashed
+import numpy as np
+
 from featcache.job.describe.objects import SCALARS, attributes_of, is_code, is_plumbing, package_of
 
 SPREAD = 1000  # rows that are looked at
 _DEPTH = 6
 _PARTS = 64  # of a container that is looked into, as a list of datasets is
+_SORTED = 100_000  # keys of a dict. Sorting more would slow every start, to compare under 1% of them.
 _ELEMENTS = 16  # of one row's array
 
 
@@ -40,19 +41,28 @@ def holds_datasets(value: object) -> bool:
     return isinstance(value, (list, tuple)) and 0 < len(value) <= _PARTS and all(map(is_dataset, value))
 
 
+class Column(NamedTuple):
+    """A value that has an entry for every row."""
+
+    name: str  # as the dataset's code would write it
+    entries: list[object]  # some of them, spread evenly
+    part: tuple[int, ...]  # in a concatenation, the place of the dataset that holds it
+    keys: list[object] | None = None  # of the entries, for a dict
+
+
 class Insides(NamedTuple):
-    columns: list[list[object]]  # of each value that has an entry for every row, some entries, spread evenly
+    columns: list[Column]
     texts: list[str]  # the other text
     parts: list[object]  # the datasets that it puts end to end
 
 
 def insides_of(dataset: object, first: int | None = None) -> Insides:
-    """With `first`, as if it had only so many rows."""
+    """With `first`, as if it had only so many rows. A dict is then left out, since it does not say which those are."""
     length = length_of(dataset)
     found = Insides([], [], [])
     seen: set[int] = set()
 
-    def visit(value: Any, lengths: frozenset[int], depth: int) -> None:
+    def visit(name: str, value: Any, lengths: frozenset[int], part: tuple[int, ...], depth: int) -> None:
         if isinstance(value, (str, os.PathLike)):
             found.texts.append(str(value))
         if isinstance(value, (*SCALARS, os.PathLike)) or id(value) in seen or depth > _DEPTH:
@@ -61,36 +71,77 @@ def insides_of(dataset: object, first: int | None = None) -> Insides:
         with suppress(Exception):  # any object may resist, and then tells nothing
             if is_code(value) or is_plumbing(value):
                 return
-            if _is_column(value) and (not depth or len(value) in lengths) and not holds_datasets(value):
-                found.columns.append(_spread(value, first if first and len(value) == length else len(value)))
+            if holds_datasets(value):
+                found.parts.extend(value)
+                for place, each in enumerate(value):
+                    visit(f"{name}[{place}]", each, lengths, (*part, place), depth + 1)
                 return
-            found.parts.extend(value if holds_datasets(value) else ())
-            outer: Iterable[object] = ()  # looked at last, so that one which resists hides no attribute
-            if isinstance(value, (dict, list, tuple)):
-                parts = list(islice(value.values() if isinstance(value, dict) else value, _PARTS))
-            else:
-                parts = [part for _, part in sorted(attributes_of(value).items())]
-                if hasattr(value, "__getitem__") and hasattr(value, "__len__"):  # it may wrap a longer one
-                    lengths |= {length_of(value)}
-                    outer = (each for each in _used_from_outside(type(value)) if not is_code(each) and _is_column(each))
-            for part in chain(parts, outer):
-                visit(part, lengths, depth + 1)
+            if _is_column(value) and (not depth or len(value) in lengths):
+                end = first if first and len(value) == length else len(value)
+                found.columns.append(Column(name, _spread(value, end), part))
+                return
+            if isinstance(value, dict):
+                if len(value) in lengths and first in (None, length) and (keys := _some_keys(value)):
+                    found.columns.append(Column(name, [value[key] for key in keys], part, keys))
+            elif _is_indexed(value):  # it may wrap a longer one
+                lengths |= {length_of(value)}
+            for inner, each in _members(name, value):
+                visit(inner, each, lengths, part, depth + 1)
 
-    visit(dataset, frozenset(), 0)
+    visit("dataset", dataset, frozenset(), (), 0)
     return found
 
 
-def _used_from_outside(cls: type) -> Iterator[object]:
+def _is_indexed(value: object) -> bool:
+    return hasattr(value, "__getitem__") and hasattr(value, "__len__") and not isinstance(value, (list, tuple))
+
+
+def _members(name: str, value: Any) -> Iterator[tuple[str, object]]:
+    if isinstance(value, (dict, list, tuple)):
+        pairs = value.items() if isinstance(value, dict) else enumerate(value)
+        yield from [(f"{name}[{key!r}]", each) for key, each in islice(pairs, _PARTS)]
+        return
+    yield from [(f"{name}.{attribute}", each) for attribute, each in sorted(attributes_of(value).items())]
+    if _is_indexed(value):  # these come last, so that one which resists hides no attribute
+        for outer, used in _used_from_outside(type(value)):
+            has_each_row = isinstance(used, dict) and len(used) == length_of(value)
+            if has_each_row or (not is_code(used) and _is_column(used)):
+                yield outer, used
+
+
+def _used_from_outside(cls: type) -> Iterator[tuple[str, object]]:
     """The globals, class attributes and enclosing variables that its `__len__` and `__getitem__` name."""
     for name in ("__len__", "__getitem__"):
         function = inspect.unwrap(getattr(cls, name))
         if isinstance(function, FunctionType):
             for used in function.__code__.co_names:
-                yield function.__globals__.get(used)
-                yield inspect.getattr_static(cls, used, None)
-            for cell in function.__closure__ or ():
+                yield used, function.__globals__.get(used)
+                yield f"{cls.__name__}.{used}", inspect.getattr_static(cls, used, None)
+            for used, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
                 with suppress(ValueError):  # it is empty
-                    yield cell.cell_contents
+                    yield used, cell.cell_contents
+
+
+def _some_keys(table: dict[Any, Any]) -> list[object]:
+    """Of a dict of labels, in an order that every process has. No keys for a dict of columns, of arrays or objects."""
+    if not 0 < len(table) <= _SORTED or not all(
+        isinstance(key, (str, int, os.PathLike)) for key in islice(table, _PARTS)
+    ):
+        return []
+    is_of_columns = len(table) <= _PARTS and all(
+        _is_column(each) and len(each) == len(table) for each in table.values()
+    )
+    if is_of_columns or not _is_label(next(iter(table.values()))):
+        return []
+    with suppress(TypeError):  # its keys are of several types
+        return _spread(sorted(table), len(table))
+    return []
+
+
+def _is_label(value: object) -> bool:
+    if isinstance(value, (dict, list, tuple)):
+        return all(map(_is_label, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, (*SCALARS, os.PathLike, np.generic))
 
 
 def _is_column(value: object) -> bool:
@@ -132,26 +183,3 @@ def leaves_of(entry: object, depth: int = 0) -> Iterator[object]:
             yield from leaves_of(part, depth + 1)
     elif depth < 3 and hasattr(entry, "__dataclass_fields__"):
         yield from leaves_of(attributes_of(entry), depth)
-
-
-def order_of(dataset: object, first: int | None = None) -> str:
-    """A name for which rows it has, in which order, whatever it makes of them and wherever its files are mounted."""
-    length, columns, is_seen = first or length_of(dataset), set(), False
-    for column in insides_of(dataset, first).columns:
-        if not any(entry is None for entry in column):  # else it may be a memo, which one process has filled
-            entries = [list(leaves_of(entry)) for entry in column]
-            leaves = [leaf for entry in entries for leaf in entry]
-            columns.add(hashed(ascii([_from_anywhere(leaf) if isinstance(leaf, str) else leaf for leaf in leaves])))
-            is_seen = is_seen or _tells_rows_apart(entries, length)
-    name = hashed(ascii([length, sorted(columns) or type(dataset).__name__]))
-    return name if is_seen else UNSEEN + name
-
-
-def _tells_rows_apart(entries: list[list[object]], length: int) -> bool:
-    """Labels and indices do not: two lists of files in different orders may have the same."""
-    are_small = all(isinstance(leaf, int) and leaf < length for entry in entries for leaf in entry)
-    return not are_small and len(set(map(ascii, entries))) > 0.9 * len(entries)
-
-
-def _from_anywhere(text: str) -> str:
-    return text.rpartition("/")[2] if "/" in text and " " not in text.rpartition("/")[2] else text

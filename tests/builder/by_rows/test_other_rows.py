@@ -1,0 +1,135 @@
+"""Whether two datasets have the same rows: for a later call of `fc.cache`, and for a join."""
+
+import random
+import warnings
+
+import pytest
+
+import featcache as fc
+
+data = pytest.importorskip("torch").utils.data
+
+FILES = [f"data/{number}.png" for number in range(200)]
+LABELS = [number % 4 for number in range(200)]
+SHUFFLE = random.Random(0).sample(range(200), 200)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+class Holds(data.Dataset):
+    def __init__(self, feature="x", length=200, **attributes):
+        self.feature = feature
+        self.length = length
+        vars(self).update(attributes)
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return {self.feature: index}
+
+
+def cached(path, dataset):
+    fc.cache(dataset, path, workers=0)
+    return fc.open(path)
+
+
+def corrected(labels, place=77):
+    return [3 - label if at == place else label for at, label in enumerate(labels)]
+
+
+SAME = {
+    "labels": lambda: Holds(files=FILES, labels=LABELS),
+    "targets": lambda: Holds(files=FILES, targets=[number / 7 for number in range(200)]),
+    "pairs": lambda: Holds(samples=list(zip(FILES, LABELS)), targets=LABELS),
+    "records": lambda: Holds(rows=[{"file": file, "label": label} for file, label in zip(FILES, LABELS)]),
+    "dict": lambda: Holds(files=FILES, labels=dict(zip(FILES, LABELS))),
+    "mounted elsewhere": lambda: Holds(files=[f"/mnt/{file}" for file in FILES]),
+}
+OTHER = {
+    "reversed": lambda: Holds(files=FILES[::-1], labels=LABELS),
+    "subset": lambda: data.Subset(Holds(files=FILES), SHUFFLE),
+    "resampled indices": lambda: Holds(files=FILES, drawn=random.Random(0).choices(range(200), k=200)),
+    "resampled names": lambda: Holds(files=FILES, drawn=random.Random(0).choices(FILES, k=200)),
+    "dict of indices": lambda: Holds(files=FILES, places=dict(enumerate(SHUFFLE))),
+    "labels alone": lambda: Holds(labels=LABELS),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("case", SAME)
+def test_a_dataset_with_labels_joins_one_with_the_same_files_alone(case):
+    assert fc.join([cached("a", SAME[case]()), cached("b", Holds("y", files=FILES))])[9] == {"x": 9, "y": 9}
+
+
+@pytest.mark.parametrize("case", OTHER)
+def test_what_may_reorder_the_rows_is_refused_by_a_join(case):
+    with pytest.raises(fc.UsageError, match=r"different sources.*cache them again"):
+        fc.join([cached("a", OTHER[case]()), cached("b", Holds("y", files=FILES))])
+
+
+def test_equal_names_with_other_labels_are_other_rows():
+    train, val = Holds(files=FILES, labels=LABELS), Holds("y", files=FILES, labels=LABELS[::-1])
+    sides = [cached("files", Holds("z", files=FILES)), cached("train", train), cached("val", val)]
+    with pytest.raises(fc.UsageError, match=r"train and .*val are only row numbers"):
+        fc.join(sides)
+
+
+def test_the_order_of_concatenated_datasets_counts():
+    def both(feature, *halves):
+        return cached(feature, data.ConcatDataset([Holds(feature, 100, files=half) for half in halves]))
+
+    first = both("x", FILES[:100], FILES[100:])
+    assert len(fc.join([first, both("y", FILES[:100], FILES[100:])])) == 200
+    with pytest.raises(fc.UsageError, match="different sources"):
+        fc.join([first, both("z", FILES[100:], FILES[:100])])
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [list, lambda labels: dict(zip(FILES, labels)), lambda labels: {f: {"y": [y]} for f, y in zip(FILES, labels)}],
+)
+def test_a_corrected_label_is_refused_by_name(hold):
+    cached("cache", Holds(files=FILES, labels=hold(LABELS), also=hold(LABELS)))
+    with pytest.raises(fc.BuildError, match=r"other rows than cache was built from.*: dataset\.labels changed"):
+        cached("cache", Holds(files=FILES, labels=hold(corrected(LABELS)), also=hold(LABELS)))
+
+
+def test_a_dict_may_come_in_another_order_grow_with_the_dataset_or_fill_as_a_memo():
+    labels = dict(zip(FILES, LABELS))
+    cached("cache", Holds(length=150, files=FILES[:150], labels=dict(list(labels.items())[:150]), memo={}))
+    assert len(cached("cache", Holds(files=FILES, labels=labels, memo={}))) == 200
+    memo = {number: [number, 1000] for number in range(200)}
+    assert len(cached("cache", Holds(files=FILES, labels=dict(reversed(labels.items())), memo=memo))) == 200
+
+
+def test_labels_by_row_number_warn_until_they_are_vouched_for():
+    dataset, names = cached("cache", Holds(files=FILES)), {"key": range(200), "file": FILES}
+    with pytest.warns(UserWarning, match="pass same_rows=True"):
+        dataset.with_tags(names)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert dataset.with_tags(names, same_rows=True).filter(file="data/7.png")[0] == {"x": 7}
+
+
+def test_a_call_says_what_it_did_in_its_own_words(capsys):
+    def call(width):
+        class Pairs:
+            def __len__(self):
+                return 300
+
+            def __getitem__(self, index):
+                return bytes(width), index
+
+        fc.cache(Pairs(), "cache", workers=0)
+        return capsys.readouterr().err.splitlines()
+
+    first, *_, last = call(1)
+    assert first.startswith("Caching 300 items")
+    assert last.startswith("cache holds 300 items; this process computed 300 in")
+    assert call(1) == ["cache holds 300 items; this process computed none."]
+    with pytest.raises(fc.BuildError, match=r"cache is stale: the stored .* differ in: item\[0\]"):
+        call(2)
