@@ -46,9 +46,9 @@ def pytest_collection():
 
 
 @pytest.fixture
-def rare_gc(monkeypatch):
-    """The interpreters that this test starts load tests/rare_gc/sitecustomize.py."""
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/rare_gc"), prepend=os.pathsep)
+def startup(monkeypatch):
+    """The interpreters that this test starts load tests/startup/sitecustomize.py."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/startup"), prepend=os.pathsep)
 
 
 @pytest.fixture(scope="session")

@@ -57,7 +57,7 @@ def run(folder, *parts, **variables):
         (folder / "jobs").symlink_to(ROOT / "jobs")
     env = {**os.environ, **{name: str(value) for name, value in variables.items()}}
     env["PATH"] = os.pathsep.join([str(folder / "bin"), str(Path(sys.executable).parent), env["PATH"]])
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests/rare_gc"), env.get("PYTHONPATH")]))
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests/startup"), env.get("PYTHONPATH")]))
     result = subprocess.run([sys.executable, "examples.py"], cwd=folder, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

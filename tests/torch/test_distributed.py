@@ -18,7 +18,7 @@ torch = pytest.importorskip("torch")
 
 from featcache.torch import Sampler  # noqa: E402
 
-pytestmark = pytest.mark.usefixtures("rare_gc")
+pytestmark = pytest.mark.usefixtures("startup")
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "jobs" / "train_ddp.py"
 ON_THE_CPU = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -144,3 +144,11 @@ def test_lightning_resumes_from_any_checkpoint(tmp_path, ds, saved):
     resumed = trainer(tmp_path, "resumed", "auto", **({"max_steps": 10} if "max_steps" in limit else {"max_epochs": 2}))
     resumed.fit(Model(tmp_path, "resumed"), *loaders(view), ckpt_path=checkpoint)
     assert ids(tmp_path, 0, stage="train") == expected(view, 0) + expected(view, 1)
+
+
+def test_the_store_at_which_these_processes_meet_listens_on_loopback_alone(tmp_path):
+    script = (
+        "import psutil, torch.distributed as dist; store = dist.TCPStore('localhost', 0, 1, True);"
+        "print({each.laddr.ip for each in psutil.Process().net_connections() if each.status == 'LISTEN'})"
+    )
+    assert python("-c", script, cwd=tmp_path) == "{'127.0.0.1'}\n"
