@@ -193,8 +193,10 @@ def _node_line(node: NodeFacts) -> str:
     if node["state"] == "not started":
         return f"node {node['rank']:<4} not started"
     name = f"node {node['rank']:<4}" if node["num_nodes"] else "elastic  "
-    text = f"{name} {node['state']} on {show_text(node['host'])}: "
-    text += f"{node['fraction']:.0%}, {show_count(node['computed'], 'sample')}"
+    text = f"{name} {node['state']} on {show_text(node['host'])} (pid {node['pid']}): "
+    if node["fraction"]:  # else it is not known yet
+        text += f"{'its share' if node['num_nodes'] else 'the build'} at {node['fraction']:.0%}, "
+    text += f"{show_count(node['computed'], 'sample')} computed by this node"
     if node["state"] == "running":
         rate = node["computed"] / max(node["updated"] - node["started"], 1e-3)
         text += f", {rate:,.1f} samples/s, {show_count(node['workers'], 'worker')}, {show_size(node['memory'])}"

@@ -15,7 +15,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from typing import Any, Callable
 
@@ -28,6 +27,7 @@ from featcache.job.ship import dump_job
 from featcache.job.stages import Stages
 from featcache.pool import forkserver, hazards, parcel, signals
 from featcache.pool.process import Event, Process, Signalled, start_thread
+from featcache.pool.scratch import make_scratch
 from featcache.progress import say
 from featcache.storage.local import opening, writing
 from featcache.worker.channel import Channel
@@ -65,8 +65,7 @@ class Pool:
         self._forks = sys.platform == "linux" and os.environ.get("FEATCACHE_START") != "spawn" and not self.is_inline
         self._hazard = hazards.hazard() if self._forks and owns_process and not hazards.is_forced() else None
         self._forks = self._forks and not self._hazard
-        with writing(tempfile.gettempdir()):
-            self.scratch = tempfile.mkdtemp(prefix="featcache-")
+        self.scratch = make_scratch()
         self._has_job = owns_process and self._forks  # whether the fork server has it without a parcel
         if self._forks:
             self._start_server(fork=owns_process)

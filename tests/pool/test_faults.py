@@ -284,6 +284,26 @@ def test_no_worker_outlives_a_killed_supervisor(project, start):
     assert start == "spawn" or not list(project.folder.glob("featcache-*"))
 
 
+def test_a_build_removes_the_temporary_files_of_a_killed_one_and_of_no_other(project):
+    def build_beside():
+        project.run("build", "other.py:job", "--inputs", "other.py", "--out", "other", env=variables)
+        return set(project.folder.glob("featcache-*"))
+
+    variables = {"TMPDIR": str(project.folder)}
+    (project.folder / "other.py").write_text("def job(path):\n    return {'x': 1}\n")
+    process, children = stalled(project, "spin", 1, FEATCACHE_START="spawn", **variables)
+    (own,) = project.folder.glob("featcache-*")
+    name, machine, rest = own.name.split("-", 2)
+    elsewhere = own.with_name(f"{name}-{machine[::-1]}-{rest}")
+    elsewhere.mkdir()
+    assert build_beside() == {own, elsewhere}
+    process.kill()
+    process.wait()
+    project.until(lambda: are_gone(children))
+    assert own.exists()
+    assert build_beside() == {elsewhere}
+
+
 def test_the_build_outlives_the_process_that_workers_fork_from(project):
     project.write("""
         def job(number):
@@ -302,7 +322,7 @@ def test_a_slow_job_commits_by_the_clock_and_info_shows_its_node(project):
     process = project.start("--workers", 1, env={"STALL": "sleep"})
     project.until(lambda: any(line.startswith("stalled") for line in project.lines()))
     project.until(lambda: "samples   10 " in project.run("info", "cache").stdout)
-    assert f"running on {socket.gethostname()}" in project.run("info", "cache").stdout
+    assert f"running on {socket.gethostname()} (pid {process.pid})" in project.run("info", "cache").stdout
     os.killpg(process.pid, signal.SIGKILL)
     process.wait()
     project.calls()
