@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from featcache.errors import CorruptError
-from featcache.format.chunks.chunk_file import Damage, intact, parse_index
+from featcache.format.chunks.chunk_file import ChunkFile, Damage, intact, parse_index
 from featcache.format.receipt import read_rows
 from featcache.format.tags import KEY_HASH
 from featcache.job.blocks import Tags
 from featcache.ledger.ledger import Ledger
 from featcache.ledger.pieces import Pieces
+from featcache.ledger.spans import Ints
 from featcache.storage import Store
 from featcache.units import show_command
 
@@ -55,13 +57,26 @@ class Stored:
         for first, last, receipt, row in zip(*(column.tolist() for column in own)):
             yield from self._table(receipt)["key"].slice(row, last - first).to_pylist()
 
+    def sizes(self, producer: int, receipt: int) -> Ints:
+        """The stored bytes of each of a receipt's rows. A damaged file adds none, and is reported when it is read."""
+        found = self._ledger.receipts[receipt]
+        sizes = np.zeros(found.rows, np.int64)
+        for array, file in found.files():
+            if array.producer == self._ledger.plan.producers[producer].id:
+                with suppress(Damage, FileNotFoundError):
+                    sizes += self._index(file)[:, 1]
+        return sizes
+
+    def _index(self, file: ChunkFile) -> Ints:
+        return parse_index(file, self._store.read(file.path, file.index_start, file.size))
+
     def features(self, producer: int, row: ReceiptRow) -> dict[str, object]:
         sample: dict[str, object] = {}
         for array, file in self._ledger.receipts[row.receipt].files():
             if array.producer != self._ledger.plan.producers[producer].id:
                 continue
             try:
-                start, length = parse_index(file, self._store.read(file.path, file.index_start, file.size))[row.row]
+                start, length = self._index(file)[row.row]
                 chunk = bytearray(self._store.read(file.path, int(start), int(start + length)))
                 if not intact(chunk):
                     raise Damage("fails its checksum")

@@ -65,15 +65,13 @@ def probe(node: Node, outlook: Outlook, stocks: Sequence[Stock], conditions: Con
     """One call serves all the stocks whose sample it is. Of many stocks, the later ones may get none."""
     assert node.store
     stages, ledger = node.stages, outlook.ledger
-    holdings = [Holdings(ledger, stock, by_sample=stages.lists_cheaply) for stock in stocks]
+    stored = Stored(node.store, ledger)
+    holdings = [Holdings(ledger, stock, stored, by_sample=stages.lists_cheaply) for stock in stocks]
     distinct = list({tuple(stock.receipts): own for stock, own in zip(stocks, holdings)}.values())
     each = max(1, conditions.calls // len(distinct))
     trials = list(dict.fromkeys(trial for own in distinct for trial in own.choose(each)))[: conditions.calls]
-    stored = Stored(node.store, ledger)
     facts = {"has_all_keys": not stages.selects, "is_named_late": stages.function_computes}
-    expected = [
-        {trial: known for trial in trials if (known := own.expected(trial, stored, **facts))} for own in holdings
-    ]
+    expected = [{trial: known for trial in trials if (known := own.expected(trial, **facts))} for own in holdings]
     runner = _Runner(node, outlook, stocks, expected, conditions)
     first = dict(zip(trials, runner.run(trials, singly=True)))
     found = [Comparison() for _ in stocks]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple, Optional
 
 import numpy as np
@@ -21,6 +22,7 @@ KEYS = "which samples it gives"
 TAGS = "its tags"
 WHOLE = ""  # in place of a key: what is known of an input, or of a sample that may have no key
 _OF_A_GENERATOR = 8  # samples that are compared
+_SEARCHED = 8  # shards, for the largest sample
 
 
 class Stock(NamedTuple):
@@ -47,11 +49,15 @@ def _spread(total: int, count: int) -> Ints:
     return np.unique(np.linspace(total - 1, 0, min(count, total)).round().astype(np.int64))
 
 
-def _with(chosen: Ints, wanted: Ints) -> Ints:
-    """`wanted`, if there is one, takes the place of the second."""
-    if len(chosen) < 3 or not len(wanted) or wanted[0] in chosen:
-        return chosen
-    return np.concatenate([chosen[:1], wanted, chosen[2:]])
+def _with(chosen: Ints, *wanted: Ints) -> Ints:
+    """Each that is wanted takes the place of another, though not of the first or the last."""
+    own = dict.fromkeys(np.concatenate([chosen[:1], chosen[-1:], *wanted, chosen]).tolist())
+    return np.array(sorted(list(own)[: len(chosen)]), np.int64)
+
+
+def _standing_out(places: Ints, sizes: Ints, factor: float) -> Ints:
+    """The place with the largest size, if that exceeds the usual one by this factor."""
+    return places[[sizes.argmax()]] if len(places) and sizes.max() > factor * np.median(sizes) else places[:0]
 
 
 def _spread_over(spans: Spans, count: int) -> Ints:
@@ -61,8 +67,9 @@ def _spread_over(spans: Spans, count: int) -> Ints:
 class Holdings:
     """One stock's results."""
 
-    def __init__(self, ledger: Ledger, stock: Stock, *, by_sample: bool) -> None:
+    def __init__(self, ledger: Ledger, stock: Stock, stored: Stored, *, by_sample: bool) -> None:
         self._ledger = ledger
+        self._stored = stored
         self._producer = stock.producer
         self._by_sample = by_sample
         self._pieces = ledger.pieces[stock.producer]
@@ -74,27 +81,45 @@ class Holdings:
         self._inputs = np.unique(entries.place[(entries.listed > 0) | (entries.closed > 0)])
 
     def choose(self, count: int) -> list[Trial]:
-        """Spread evenly, but for one of the largest input, where a limit on length shows."""
+        """Spread evenly, but for the largest sample and one of the largest input, where a limit on length shows."""
+        line = self._ledger.line
         if not self._by_sample:
             places = self._inputs[_spread(len(self._inputs), count)]
-            return [Trial(place, None) for place in _with(places, self._largest(self._inputs)).tolist()]
+            places = _with(places, line.searchsorted(self._largest_sample, "right") - 1, self._largest(self._inputs))
+            return [Trial(place, None) for place in places.tolist()]
         # A changed threshold may leave every stored sample as it is, and show only in a skipped one.
         skipped = _spread_over(self._skipped, count // 4 if len(self._computed.starts) else count)
-        line = self._ledger.line
         largest = self._largest(line.searchsorted(self._computed.starts, "right") - 1)
         firsts = self._computed.starts[self._computed.starts.searchsorted(line[largest])]
-        points = np.concatenate([_with(_spread_over(self._computed, count - len(skipped)), firsts), skipped])
+        spread = _spread_over(self._computed, count - len(skipped))
+        points = np.concatenate([_with(spread, self._largest_sample, firsts), skipped])
         places = line.searchsorted(points, "right") - 1
         return list(map(Trial, places.tolist(), (points - line[places]).tolist()))
+
+    @cached_property
+    def _largest_sample(self) -> Ints:
+        """Its point on the line, as far as a few shards show, or nothing where all are alike."""
+        own = self._pieces.within(self._computed)
+        receipts = np.unique(own.receipts)
+        points, sizes = [], []
+        for receipt in receipts[_spread(len(receipts), _SEARCHED)].tolist():
+            of_rows = self._stored.sizes(self._producer, receipt)
+            for start, end, _, row in zip(*(column.tolist() for column in own.at(own.receipts == receipt))):
+                points.append(np.arange(start, end))
+                sizes.append(of_rows[row : row + end - start])
+        if not sizes:
+            return np.zeros(0, np.int64)
+        return _standing_out(np.concatenate(points), np.concatenate(sizes), 1.1)
 
     def _largest(self, places: Ints) -> Ints:
         """The largest of these inputs, or nothing where all are alike. An item's size is the length of its name."""
         plan = self._ledger.plan
         sizes = (plan.sizes if plan.sizes.any() else plan.texts["lengths"])[places]
-        return places[[sizes.argmax()]] if len(places) and sizes.max() > 1.5 * np.median(sizes) else places[:0]
+        return _standing_out(places, sizes, 1.5)
 
-    def expected(self, trial: Trial, stored: Stored, *, has_all_keys: bool, is_named_late: bool) -> Expected | None:
+    def expected(self, trial: Trial, *, has_all_keys: bool, is_named_late: bool) -> Expected | None:
         """None if the trial is not of this stock's results. With `is_named_late`, a key and tags are results too."""
+        stored = self._stored
         start, end = self._ledger.line[trial.place : trial.place + 2]
         if trial.position is not None:
             point = np.array([start + trial.position])
@@ -111,7 +136,9 @@ class Holdings:
         if trial.place not in self._inputs:
             return None
         samples: Samples = {}
-        for at in _spread_over(self._computed & Spans.between(start, end), _OF_A_GENERATOR).tolist():
+        spread = _spread_over(self._computed & Spans.between(start, end), _OF_A_GENERATOR)
+        largest = self._largest_sample
+        for at in _with(spread, largest[(start <= largest) & (largest < end)]).tolist():
             row = row_at(self._pieces, at)
             assert row
             key, tags = stored.key_and_tags(row)

@@ -1,5 +1,9 @@
 """Changes that stand beside something harmless, which must not hide them."""
 
+import numpy as np
+import pytest
+
+import featcache as fc
 from tests.builder.change.scripts import build, write
 
 
@@ -39,3 +43,20 @@ def test_after_keep_a_clock_is_excused_but_not_a_number_that_changes_with_it(pro
 def test_a_map_coordinate_that_moves_by_a_metre(project):
     text = "SHIFT = float('«0|1.5»')\ndef job(n):\n    return {'x': np.array([664_433.1, 3_996_021.7 + n]) + SHIFT}"
     assert "differ in: x" in refusal(project, text)
+
+
+@pytest.mark.parametrize("yields", [False, True])
+@pytest.mark.parametrize("limits", [(128, 96), (96, 128)])
+def test_a_limit_on_length_that_cuts_one_sample_in_hundreds(tmp_path, yields, limits):
+    def build_with(limit):
+        def one(row):
+            return {"x": np.random.default_rng(row).integers(1 << 60, size=200 if row == 437 else 40)[:limit]}
+
+        def many(row):
+            yield one(row)
+
+        fc.build(many if yields else one, tmp_path, inputs=fc.rows(range(700)), workers=0)
+
+    build_with(limits[0])
+    with pytest.raises(fc.BuildError, match=f"is stale.*\n.*limit: {limits[0]} → {limits[1]}"):
+        build_with(limits[1])
