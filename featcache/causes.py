@@ -105,6 +105,8 @@ def label(failure: Failure) -> str:
     if _BLOCK_OF_ROWS.fullmatch(failure.input):  # its number is its first row's, and not the failed one's
         file = failure.input.rpartition("/")[0]
         return failure.key if failure.key.startswith(f"{file}/") else f"{failure.key} (a row of {file})"
+    if failure.key.isdecimal() and failure.input.isdecimal():  # likewise, for rows that are in no file
+        return failure.key
     return f"{failure.key} (in {'the input ' * failure.input.isdigit()}{failure.input})"
 
 

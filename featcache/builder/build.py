@@ -34,6 +34,10 @@ if TYPE_CHECKING:
 
 _NO_LIMIT = 1 << 60  # so that sums with a limit fit in 64 bits
 FLAGS_IN_PYTHON = "\nIn Python, each of these flags is a keyword of fc.build, as in rebuild=True."
+_ONLY_A_SHARE = (
+    "This process has built only its own share. When all have, call fc.index. Or pass elastic=True, and fc.build "
+    "returns once the whole cache can be opened, however many processes call it."
+)
 
 
 def build(
@@ -96,7 +100,10 @@ def build(
             from featcache.builder.executors import build_on
 
             return build_on(executor, made, options, build_node)
-        return build_node(made, options)
+        report = build_node(made, options)
+        if not (report.complete or limit or num_nodes):
+            say(_ONLY_A_SHARE)
+        return report
     except BuildError as error:
         if "--rebuild" in str(error):
             error.args = (f"{error}{FLAGS_IN_PYTHON}",)

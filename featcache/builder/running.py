@@ -74,7 +74,7 @@ def compute(
         if status.failed >= hopeless and not budget.covers(status.failed, max(expected, status.failed)):
             supervisor.stop(
                 BuildError(
-                    f"Stopped: the first {status.failed:,} attempts all failed, on "
+                    f"Stopped: the first {status.failed:,} attempts all failed, on the inputs "
                     f"{show_some(sorted(failures.inputs), limit=3)}.\n{failures.first.text}\n"
                     "Fix the job or its inputs. If only these inputs are bad, leave them out or raise --max-failures."
                 )

@@ -43,8 +43,9 @@ def open_newest(store: Store, disk_cache: CacheDir, prefetch: bool | None = None
             raise layout.unfinished_copy(store) from None
         raise CacheError(
             f"{store.url} is not indexed: it has no {layout.MANIFEST}. "
-            f"When every node's build has finished, run `{show_command('index', store.url)}`. An elastic build does "
-            "that itself. If a build ended with an error, mend its cause and build again."
+            f"When every node's build has finished, run `{show_command('index', store.url)}`. Under torchrun or "
+            "another launcher, each process builds only its share, unless you pass elastic=True (--elastic), which "
+            "also indexes. If a build ended with an error, mend its cause and build again."
         ) from None
     except CorruptError:
         layout.version_of(store)  # raises for a newer format, which may look like damage

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import is_dataclass
 from typing import Protocol
 
@@ -41,7 +41,17 @@ def features_in(result: object, sample: Labelled, name: str, *, may_be_many: boo
     return result.data
 
 
-def one_for_each(results: object, count: int, name: str) -> list[object]:
+def call_with_batch(function: Callable[[list[object]], object], items: list[object], name: str) -> list[object]:
+    try:
+        return _one_for_each(function(items), len(items), name)
+    except TypeError as error:
+        if str(error) == "list indices must be integers or slices, not str" and isinstance(items[0], Mapping):
+            advice = "is given a list of rows, and not a dict of columns. Write [row[NAME] for row in batch]"
+            error.args = (f"{error}. {name} {advice}.",)
+        raise
+
+
+def _one_for_each(results: object, count: int, name: str) -> list[object]:
     """From a list with a result for each input, or from a dict with such a list or array for each feature."""
     if isinstance(results, Mapping) and results:
         for feature, column in results.items():

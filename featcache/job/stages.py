@@ -18,7 +18,7 @@ from featcache.job.api import Feature, Function, FunctionJob, Job, Sample, Skip,
 from featcache.job.blocks import NO_TAGS, Deferred, MapStyleDataset, RowBlock, Skipped, Tags, at_hand
 from featcache.job.describe.loops import is_from_a_loop
 from featcache.job.load import name_of
-from featcache.job.results import Labelled, features_in, holds_samples, one_for_each
+from featcache.job.results import Labelled, call_with_batch, features_in, holds_samples
 
 Named = tuple[str, Tags, object, bool]  # a sample's key, tags and data, and whether the key was made from its number
 _SPECIAL = (Sample, Skip)
@@ -171,7 +171,7 @@ class Stages:
             results = iter(self.compute_batch(given) if given else ())
             return [item.error if type(item) is Deferred else next(results) for item in items]
         if self.function_computes:
-            found = one_for_each(self.job.samples(given), len(items), self.name)
+            found = call_with_batch(self.job.samples, given, self.name)
         else:
             found = self.job.compute_batch(given)  # type: ignore[assignment]
             if isinstance(found, dict) or found is None or len(found := list(found)) != len(items):

@@ -82,7 +82,8 @@ def _lengths(dataset: Sized, tag: str, budget: float) -> NDArray[np.float64]:
         raise UsageError(
             f"BudgetSampler reads each sample's length from a tag, and there is no tag {tag!r}. There are: "
             f"{show_some(dataset._chain.column_names, limit=50)}. Have the job return fc.Sample(data=..., "
-            f"tags={{{tag!r}: length}}), or add the lengths from a table with ds.with_tags(...)."
+            f"tags={{{tag!r}: length}}), or add the lengths now: "
+            f"ds.with_tags({{'key': ds.tag('key'), {tag!r}: lengths}}, same_rows=True)."
         )
     column = dataset.tag(tag)
     if not str(column.type).startswith(("int", "uint", "float", "double")):

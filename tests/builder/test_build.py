@@ -292,3 +292,16 @@ def test_import_and_help_load_nothing_heavy():
     """
     loaded = json.loads(subprocess.check_output([sys.executable, "-c", code]))
     assert "featcache.cli.build" in loaded and not {"torch", "zarr", "s3fs", "numpy", "pyarrow"} & set(loaded)
+
+
+def test_a_share_that_is_built_from_python_says_what_remains(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("NODE_RANK", "0")
+    monkeypatch.setenv("NUM_NODES", "2")
+    for elastic in (False, True):
+        report = fc.build(lambda n: {"x": n}, tmp_path, inputs=range(4), workers=0, elastic=elastic)
+        assert ("only its own share" in capsys.readouterr().err) != report.complete == elastic
+
+
+def test_a_batch_that_is_taken_for_a_dict_of_columns_is_explained(tmp_path):
+    with pytest.raises(fc.BuildError, match="a list of rows, and not a dict of columns"):
+        fc.build(lambda batch: {"x": batch["a"]}, tmp_path, inputs=fc.rows([{"a": 1}]), batch_size=2, workers=0)

@@ -17,7 +17,7 @@ from featcache.dataset.rows import RowMap
 from featcache.dataset.source import as_kind, take
 from featcache.errors import UsageError
 from featcache.format import document
-from featcache.format.tags import arrow_numbers, arrow_type, common_type, numpy_numbers
+from featcache.format.tags import FORM, VARIES, arrow_numbers, arrow_type, common_type, numpy_numbers
 from featcache.units import show_count, show_some
 
 
@@ -107,10 +107,12 @@ def _places_in(table: LabelTable, chain: Chain, on: str) -> np.ndarray:
         shown = show_some([repr(names[place].as_py()) for place in unused[:5].tolist()], len(unused))
         problem = f"{len(unused):,} of {show_count(len(names), 'row')} of {table.name} match no sample's {on}: {shown}."
         if len(own) and not is_used.any():
+            tags = [repr(name) for name in chain.tag_names if name not in (FORM, VARIES, on)]
+            by_tag = f" To match by a tag ({show_some(tags)}), the column must have that tag's name." if tags else ""
             raise UsageError(
                 f"{problem} The samples have values such as {own[0].as_py()!r}. Write the column {table.on!r} in "
-                "that form, or match by another column with on=. If the keys are numbers and the rows have names, "
-                "first add each sample's name, from a list in the samples' order: "
+                f"that form, or match by another column with on=.{by_tag} If the keys are numbers and the rows have "
+                "names, first add each sample's name, from a list in the samples' order: "
                 f"with_tags({{'key': range(len(names)), {table.on!r}: names}}, same_rows=True)."
             )
         warnings.warn(problem, stacklevel=4)

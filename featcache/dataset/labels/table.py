@@ -62,8 +62,10 @@ def read_labels(source: object, on: str, types: Mapping[str, type | str] | None)
     wanted = {column: _kind_named(column, kind) for column, kind in (types or {}).items()}
     for option, column in [("on", on), *(("types", column) for column in wanted)]:
         if column not in table.column_names:
+            fix = " Name the column that identifies the samples, or add their keys, ds.tag('key'), as a column."
             raise UsageError(
                 f"{option}= names {column!r}, but the columns of {name} are: {show_some(table.column_names, limit=30)}."
+                + (fix if option == "on" else "")
             )
     given = dict(zip(table.column_names, table.columns))
     kinds = {
@@ -123,11 +125,11 @@ def _as_table(source: Any) -> pa.Table:
     try:
         if isinstance(source, list):
             names = dict.fromkeys(name for row in source for name in row)
-            return pa.table({name: [row.get(name) for row in source] for name in names})
+            return pa.table({name: _paths_as_text([row.get(name) for row in source]) for name in names})
         if library == "pandas":
             return pa.Table.from_pandas(source, preserve_index=any(source.index.names))
         if isinstance(source, Mapping):
-            return pa.table(dict(source))
+            return pa.table({name: _paths_as_text(values) for name, values in source.items()})
         if library == "datasets":
             return source.with_format("arrow")[:]
         return source.to_arrow() if hasattr(source, "to_arrow") else pa.table(source)
@@ -136,6 +138,12 @@ def _as_table(source: Any) -> pa.Table:
             "with_tags takes a file's path, a DataFrame, an Arrow table, a dict of columns or a list of dicts. This "
             f"{type(source).__name__} cannot be read as a table: {show_text(error)}"
         ) from None
+
+
+def _paths_as_text(values: object) -> object:
+    if isinstance(values, (list, tuple)) and values and isinstance(values[0], os.PathLike):
+        return [os.fspath(value) if isinstance(value, os.PathLike) else value for value in values]
+    return values
 
 
 def _read_file(path: str) -> tuple[str, pa.Table]:

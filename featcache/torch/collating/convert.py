@@ -91,7 +91,7 @@ def with_tensors(value: object) -> object:
 def as_filler(fill: float, name: str, dtype: np.dtype[Any], is_bfloat16: bool) -> float:
     """A field's fill, checked, and for bfloat16 as its bits."""
     if not isinstance(fill, NUMBERS):
-        raise UsageError(f"fill is {fill!r}. Give a number, or a dict from fields' names to numbers.")
+        raise UsageError(f"The fill for {name!r} is {fill!r}, and must be a number, as in fill={{{name!r}: 0}}.")
     if is_bfloat16 or dtype.kind == "f":
         with np.errstate(over="ignore"):
             held = torch.tensor(fill, dtype=torch.bfloat16) if is_bfloat16 else dtype.type(fill)
