@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import json
 import re
 
@@ -9,7 +10,7 @@ from featcache.dataset.chain import Chain
 from featcache.dataset.source import Source
 from featcache.format import document
 from featcache.format.manifest import UNNUMBERED
-from featcache.format.provenance.row_order import UNSEEN, RowOrder
+from featcache.format.provenance.row_order import RowOrder
 
 _ROW_NUMBER = re.compile(r"(.+\.\w+/)?\d+(/\d+)*")  # as in 17, corpus.jsonl/17, and 17/2 for one of a row's samples
 _GUESS = "?"  # begins a numbering whose source is not known
@@ -20,27 +21,43 @@ def numbering_of(chain: Chain) -> str:
     found = [_numbering_of_cache(segment.reader.source) for segment in chain.segments]
     if len(set(found)) == 1:
         return found[0]
-    prefix = _GUESS if any(map(is_guess, found)) else ""
+    prefix = _GUESS if any(map(_is_guess, found)) else ""
     return prefix + document.digest(found)
 
 
-def is_guess(numbering: str) -> bool:
+class Rows(enum.Enum):
+    """What the row numbers of two chains count."""
+
+    SAME = enum.auto()  # or neither has any
+    UNKNOWN = enum.auto()
+    ELSEWHERE = enum.auto()  # files with the same names, in other folders
+    OTHER = enum.auto()
+
+
+def compare_rows(first: Chain, second: Chain) -> Rows:
+    one, other = numbering_of(first), numbering_of(second)
+    if one == other:
+        return Rows.SAME if _unseen_origins(first) == _unseen_origins(second) else Rows.UNKNOWN
+    if not one or not other or _is_guess(one) or _is_guess(other):
+        return Rows.UNKNOWN
+    mine, theirs = RowOrder.parse(one), RowOrder.parse(other)
+    if not (mine and theirs and mine.agrees_with(theirs)):
+        return Rows.OTHER
+    if not (mine.is_telling and theirs.is_telling):
+        return Rows.UNKNOWN
+    return Rows.SAME if mine.lies_with(theirs) else Rows.ELSEWHERE
+
+
+def _is_guess(numbering: str) -> bool:
     """Whether the source of the rows is unknown. Two such numberings that differ may still count the same rows."""
     return numbering.startswith(_GUESS)
 
 
-def count_the_same_rows(one: str, other: str) -> bool:
-    """Two datasets do if they list the same samples, though only one of them may hold labels too."""
-    first, second = RowOrder.parse(one), RowOrder.parse(other)
-    return one == other or bool(first and second and first.is_seen and second.is_seen and first.agrees_with(second))
-
-
-def unseen_origins(chain: Chain) -> str:
-    """The digests of the caches that were built from datasets whose rows could not be seen, or of their parents."""
+def _unseen_origins(chain: Chain) -> set[str]:
+    """The digests of the caches whose datasets did not show their rows, or of those caches' parents."""
     footers = [segment.reader.source.footer for segment in chain.segments]
-    unseen = [footer for footer in footers if footer.numbering.startswith(UNSEEN)]
-    digests = {name for footer in unseen for name in json.loads(footer.parents or "{}") or [footer.digest]}
-    return " ".join(sorted(digests))
+    unseen = [footer for footer in footers if (order := RowOrder.parse(footer.numbering)) and not order.is_telling]
+    return {name for footer in unseen for name in json.loads(footer.parents or "{}") or [footer.digest]}
 
 
 def _numbering_of_cache(source: Source) -> str:

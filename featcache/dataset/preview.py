@@ -31,7 +31,7 @@ def as_html(dataset: Dataset) -> str:
         if len(leaves) > _LEAVES:
             leaves[_LEAVES:] = [("…", f"{len(leaves) - _LEAVES:,} more")]
         parts.append(_table(["feature", "holds"], leaves))
-        first = stored.plain(dataset)[:_SAMPLES]
+        first = stored.all_stored(dataset)[:_SAMPLES]
         samples = list(first)
         names = [name for name in dict.fromkeys(name for sample in samples for name in sample) if name != "key"]
         names = names[:_COLUMNS]

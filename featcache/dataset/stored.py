@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from featcache.dataset import rows as view_rows
-from featcache.dataset.chain import Chain, Ints, Transform
+from featcache.dataset.chain import Chain, Ints, Segment, Transform
 from featcache.dataset.dataset import Dataset
+from featcache.dataset.gathering import Sample
 from featcache.dataset.joins.reader import Join
 from featcache.dataset.numbering import numbering_of
 from featcache.dataset.reader import Reader
@@ -19,6 +21,31 @@ from featcache.format import document
 def plain(dataset: Dataset) -> Dataset:
     """The same view with no transform and no tensors. The tags of `tags=` still come inside its samples."""
     return Dataset(dataset._chain.plain(), dataset._rows)
+
+
+def all_stored(dataset: Dataset) -> Dataset:
+    """As `plain`, but with all that the transforms are given. In a join, that may be two features of one name."""
+    return Dataset(_unhidden(dataset._chain), dataset._rows)
+
+
+def _unhidden(chain: Chain, rename: Transform | None = None) -> Chain:
+    segments = []
+    for reader, _, labels in chain.segments:
+        if not isinstance(reader, Join):
+            segments.append(Segment(reader.plain(), rename, labels))
+            continue
+        links = []
+        for number, link in enumerate(reader.links):
+            hidden = set(link.chain.features) - set(reader.owned_by(number))
+            links.append(
+                link._replace(chain=_unhidden(link.chain, partial(_renamed, hidden, number) if hidden else None))
+            )
+        segments.append(Segment(Join(links, "last" if reader.clash == "last" else "first"), rename, labels))
+    return Chain(segments, chain.inside)
+
+
+def _renamed(names: set[str], side: int, sample: Sample) -> Sample:
+    return {f"{name} (of Dataset {side + 1})" if name in names else name: value for name, value in sample.items()}
 
 
 def transforms(dataset: Dataset) -> list[Transform]:

@@ -23,6 +23,7 @@ from featcache.format.chunks.chunk_file import ENTRY, ChunkFile, Damage
 from featcache.format.chunks.ranges import Ranges
 from featcache.format.encoding.kernels import shared_pool
 from featcache.format.layout import ID, MANIFEST_FORMAT, SHARDS, check_format
+from featcache.format.plan import on_any_node
 from featcache.format.schema import Schema
 from featcache.format.shard import ARRAY_FORM, Array
 from featcache.format.tags import KEY_HASH, TYPES, arrow_type
@@ -158,7 +159,7 @@ class Footer:
         `retagged` tells where the tags come from, if not all are from the shards' own receipts.
         """
         runs = [runs.stored() for runs in self.runs]
-        numbering = [{"numbering": self.numbering}] if self.numbering not in ("", UNNUMBERED) else []
+        numbering = [{"numbering": on_any_node(self.numbering)}] if self.numbering not in ("", UNNUMBERED) else []
         notes = [*numbering, *filter(None, [self.parents])]
         return document.digest(self._facts(), self.shard_ids, self.shard_table, *runs, *retagged, *notes)
 

@@ -104,7 +104,8 @@ class Plan:
     @cached_property
     def digest(self) -> str:
         producers = [asdict(producer) for producer in self.producers]
-        optional = [*(self.selection or ()), *self._notes.items()]
+        notes = self._notes | ({"numbering": on_any_node(self.numbering)} if self.numbering else {})
+        optional = [*(self.selection or ()), *notes.items()]
         return document.digest(self.job, producers, *self.texts.values(), self.sizes, *optional)
 
     def write(self, store: Store, number: int) -> None:
@@ -112,6 +113,11 @@ class Plan:
         facts |= self._notes
         columns = {"names": self.texts, "sizes": self.sizes, "selection": self.selection and self.selection._asdict()}
         store.write(f"{PLANS}/{number:06}-{self.digest}.plan", document.dump(facts, columns))
+
+
+def on_any_node(numbering: str) -> str:
+    """Without where the files lay, which may differ between the nodes of one build, and so is in no digest."""
+    return numbering.partition("@")[0]
 
 
 def read_plan(store: Store, name: str) -> Plan:

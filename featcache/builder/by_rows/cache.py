@@ -19,6 +19,7 @@ from featcache.dataset.chain import Restorer
 from featcache.dataset.dataset import Dataset
 from featcache.dataset.stored import numbering
 from featcache.errors import BuildError, UsageError
+from featcache.format.plan import on_any_node
 from featcache.format.provenance.row_order import RowOrder
 from featcache.format.tags import FORM, VARIES
 from featcache.inputs.find import Inputs
@@ -104,7 +105,7 @@ def cache(
         raise type(error)(source.advised(_in_our_words(str(error)))).with_traceback(None) from error.__cause__
     opener = partial(datasets.open, path, storage_options=storage_options)
     stored = opener()
-    if numbering(stored) != source.order:
+    if on_any_node(numbering(stored)) != on_any_node(source.order):
         raise BuildError(f"Another process has just built {source.place} from a dataset with other rows.{_SEED_IT}")
     took = show_duration(time.monotonic() - started)
     work = f"this process computed {report.computed:,} in {took}" if report.computed else "this process computed none"
@@ -156,13 +157,16 @@ class _CachedRows(DatasetRows):
             raise BuildError(f"{self.place} has {before:,} items, and the dataset only {now:,}. {choices}")
         insides = insides_of(self.original)
         can_tell = insides.columns and (now == before or not insides.parts)
-        if not can_tell or (earlier and order_of(self.original, before).agrees_with(earlier)):
+        order = order_of(self.original, before)
+        if not can_tell or (earlier and order.agrees_with(earlier)):
             return
         names = changed_columns(self.original, earlier) if earlier else []
         what = f"{show_some(names)} changed" if names else "a list or a table that it reads from differs"
+        may_be_shuffled = not (earlier and order.selectors and order.selectors == earlier.selectors)
         raise BuildError(
-            f"The dataset has other rows than {self.place} was built from, or has them in another order: {what}. "
-            f"{choices} Nothing was changed.{_SEED_IT}"
+            f"The dataset has other rows than {self.place} was built from"
+            f"{', or has them in another order' * may_be_shuffled}: {what}. {choices} Nothing was changed."
+            f"{_SEED_IT * may_be_shuffled}"
         )
 
     def advised(self, message: str) -> str:

@@ -13,6 +13,7 @@ from featcache.builder.change.compare import Leeway, compare
 from featcache.builder.change.probe import FIRST_CALLS, decoded
 from featcache.errors import Error
 from featcache.format.chunks.values import flatten
+from featcache.format.plan import on_any_node
 from featcache.format.tags import FORM, VARIES
 from featcache.job import generators
 from featcache.job.api import Sample
@@ -53,7 +54,7 @@ class DatasetMaker:
     def make_again(self) -> MapStyleDataset:
         with _drawing_from(self._states):
             dataset = self.function()
-        if order_of(dataset).text != self.order:
+        if on_any_node(order_of(dataset).text) != on_any_node(self.order):
             raise Error(
                 "The function made another dataset in a worker than in the script: its length, or its rows or their "
                 "order, differ. Sort what it lists, and give a seed to what it shuffles."

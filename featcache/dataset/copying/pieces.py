@@ -16,6 +16,7 @@ from featcache.dataset.reader import Reader
 from featcache.errors import UsageError
 from featcache.format import document
 from featcache.format.copy_note import PIECE_DIGITS
+from featcache.format.plan import on_any_node
 from featcache.format.shard import Array
 from featcache.format.tags import KEY_HASH, numpy_numbers
 
@@ -65,7 +66,7 @@ def plan_copy(view: Dataset) -> CopyPlan:
     view = stored.plain(view)
     _refuse_repeats(view)
     origins = _origins(view._chain)
-    name = document.digest(view.digest, list(origins.items()), stored.numbering(view))
+    name = document.digest(view.digest, list(origins.items()), on_any_node(stored.numbering(view)))
     bundles = _bundles(view._chain, origins)
     pieces = [
         Piece(document.digest(name, bundle.producer, start, stop)[:PIECE_DIGITS], bundle, view._rows[start:stop])

@@ -14,7 +14,7 @@ from featcache.dataset.chain import Chain, Ints, Segment, Transform
 from featcache.dataset.dataset import Dataset, check_transform
 from featcache.dataset.joins.parents import warn_of_outdated
 from featcache.dataset.joins.reader import CLASH_FIX, Clash, Join, Link
-from featcache.dataset.numbering import count_the_same_rows, is_guess, numbering_of, unseen_origins
+from featcache.dataset.numbering import Rows, compare_rows, numbering_of
 from featcache.dataset.rows import RowMap
 from featcache.errors import UsageError
 from featcache.format.manifest import ROW_GROUP
@@ -85,24 +85,28 @@ def _rows_in_all(first: Dataset, maps: list[RowMap]) -> view_rows.Rows:
 
 
 def _check_numberings(sides: Sequence[Dataset]) -> None:
-    numbered = {numbering_of(side._chain): side for side in sides if len(side)}
-    known = [numbering for numbering in numbered if numbering and not is_guess(numbering)]
-    for one, other in combinations(known, 2):
-        if not count_the_same_rows(one, other):
+    chains = [side._chain for side in sides if len(side)]
+    pairs = [(one, other, compare_rows(one, other)) for one, other in combinations(chains, 2)]
+    for one, other, found in pairs:
+        if found is Rows.OTHER:
             raise UsageError(
-                f"The keys of {numbered[one]._chain.places} and {numbered[other]._chain.places} are only row numbers, "
-                f"and they come from different sources, so the same key may mean two different samples. {_fix(sides)}"
+                f"The keys of {one.places} and {other.places} are only row numbers, and they come from different "
+                f"sources, so the same key may mean two different samples. {_fix(sides)}"
             )
-    numbered = {numbering: side for numbering, side in numbered.items() if numbering not in known[1:]}
-    if len(numbered) == 1 and all(numbered):  # one name, which proves nothing where the rows were not seen
-        numbered = {unseen_origins(side._chain): side for side in sides if len(side)}
-    if len(numbered) > 1:
-        one, other, *_ = sorted(numbered, key=bool, reverse=True)
-        warnings.warn(
-            f"The keys of {numbered[one]._chain.places} are only row numbers, and nothing shows that those of "
-            f"{numbered[other]._chain.places} count the same rows. {_fix(sides)}",
-            stacklevel=3,
-        )
+        if found is Rows.ELSEWHERE:
+            raise UsageError(
+                f"The keys of {one.places} and {other.places} are only row numbers, and their datasets read files of "
+                f"the same names from different folders, as two splits would. {_fix(sides)}"
+            )
+    for one, other, found in pairs:
+        if found is Rows.UNKNOWN:
+            numbered, second = (one, other) if numbering_of(one) else (other, one)
+            warnings.warn(
+                f"The keys of {numbered.places} are only row numbers, and nothing shows that those of "
+                f"{second.places} count the same rows. {_fix(sides)}",
+                stacklevel=3,
+            )
+            return
 
 
 def _fix(sides: Sequence[Dataset]) -> str:
@@ -113,12 +117,15 @@ def _fix(sides: Sequence[Dataset]) -> str:
 
 
 def _refuse_shared_features(sides: Sequence[Dataset]) -> None:
+    """A transform may rename them, so its side is checked as it is read."""
+    sides = [side for side in sides if not side._chain.transforms or side._is_restored]
     for number, side in enumerate(sides):
         for earlier in sides[:number]:
             if shared := [repr(name) for name in side.features if name in earlier.features]:
                 raise UsageError(
                     f"{earlier._chain.places} and {side._chain.places} both have the feature {show_some(shared)}. "
-                    f"{CLASH_FIX}, or leave one out with fc.open(..., features=[...])."
+                    f"{CLASH_FIX}, or leave one out with fc.open(..., features=[...]). To keep both, rename one: "
+                    f"fc.open(..., transform=lambda sample: {{'other': sample[{shared[0]}]}})."
                 )
 
 

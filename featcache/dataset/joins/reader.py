@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -39,7 +40,7 @@ class Join:
         self._owners = {name: number for number, link in self._in_rising_rank(links) for name in link.chain.features}
         # A transform is given all that its Dataset was opened with.
         self.links = [
-            link if link.chain.transforms else link._replace(chain=link.chain.only(self._owned_by(number)))
+            link if link.chain.transforms else link._replace(chain=link.chain.only(self.owned_by(number)))
             for number, link in enumerate(links)
         ]
         self.source: Source = links[0].chain.segments[0].reader.source
@@ -59,7 +60,7 @@ class Join:
         """The links with their numbers, ordered so that the later one wins where two have the same name."""
         return list(enumerate(links))[:: 1 if self.clash == "last" else -1]
 
-    def _owned_by(self, number: int) -> list[str]:
+    def owned_by(self, number: int) -> list[str]:
         return [name for name in self.features if self._owners[name] == number]
 
     @cached_property
@@ -68,6 +69,12 @@ class Join:
         return document.digest(sides, self.clash)
 
     def plain(self) -> Join:
+        counts = Counter(name for link in self.links for name in link.chain.features)
+        if self.clash == "refuse" and (shared := [name for name, count in counts.items() if count > 1]):
+            raise UsageError(
+                f"This reads the stored values without the transforms, and two of the joined Datasets store a feature "
+                f"{shared[0]!r}. {CLASH_FIX}, or store the joined samples with fc.build and fc.rows."
+            )
         return Join([link._replace(chain=link.chain.plain()) for link in self.links], self.clash)
 
     def only(self, features: Sequence[str]) -> Join:

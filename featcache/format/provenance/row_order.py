@@ -6,8 +6,9 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-UNSEEN = "~"  # begins the numbering of a dataset whose list of rows was not found, which another may have too
-_TEXT = re.compile(r"(~?)(\d+):([0-9a-f,]*):([0-9a-f,]*)")
+NOT_FOUND = "?"  # in place of a folder: the rows' names are only counters, and their files were not found
+_UNSEEN = "~"
+_TEXT = re.compile(r"(~?)(\d+):([0-9a-f,]*):([0-9a-f,]*)@?([0-9a-f,?]*)")
 
 
 class RowOrder(NamedTuple):
@@ -15,10 +16,12 @@ class RowOrder(NamedTuple):
     is_seen: bool  # whether some list tells the rows apart
     selectors: tuple[str, ...]  # of the lists that may decide which sample a row is, such as names and indices
     labels: tuple[str, ...]  # of the others
+    folders: tuple[str, ...]  # of where each list's files lay, for the node that wrote this
 
     @property
     def text(self) -> str:
-        return f"{'' if self.is_seen else UNSEEN}{self.length}:{','.join(self.selectors)}:{','.join(self.labels)}"
+        lists = f"{self.length}:{','.join(self.selectors)}:{','.join(self.labels)}"
+        return f"{'' if self.is_seen else _UNSEEN}{lists}@{','.join(self.folders)}"
 
     @staticmethod
     def parse(numbering: str) -> RowOrder | None:
@@ -26,11 +29,21 @@ class RowOrder(NamedTuple):
         found = _TEXT.fullmatch(numbering)
         if not found:
             return None
-        selectors, labels = (tuple(filter(None, digests.split(","))) for digests in (found[3], found[4]))
-        return RowOrder(int(found[2]), not found[1], selectors, labels)
+        digests = (tuple(filter(None, group.split(","))) for group in found.groups()[2:])
+        return RowOrder(int(found[2]), not found[1], *digests)
+
+    @property
+    def is_telling(self) -> bool:
+        """Whether no dataset of other samples is likely to have the same."""
+        return self.is_seen and NOT_FOUND not in self.folders
 
     def agrees_with(self, other: RowOrder) -> bool:
-        """Whether they differ at most in labels that only one of them has."""
+        """Whether their lists differ at most in labels that only one of them has."""
         mine, theirs = Counter(self.labels), Counter(other.labels)
         have_other_labels = bool(mine - theirs and theirs - mine)
         return (self.length, self.selectors) == (other.length, other.selectors) and not have_other_labels
+
+    def lies_with(self, other: RowOrder) -> bool:
+        """Whether one reads from all the folders that the other does."""
+        mine, theirs = set(self.folders), set(other.folders)
+        return mine <= theirs or theirs <= mine

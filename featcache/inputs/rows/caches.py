@@ -141,7 +141,7 @@ class _Labeller:
 
 def _scan(view: Dataset, bounds: list[int]) -> Scan:
     labels = iter(_Labeller(view).between(bounds[0], bounds[-1] - bounds[0]))
-    samples = iter(stored.plain(view)[bounds[0] : bounds[-1]])
+    samples = iter(stored.all_stored(view)[bounds[0] : bounds[-1]])
     blocks = []
     for start, end in zip(bounds, bounds[1:]):
         checksum = 0

@@ -24,8 +24,7 @@ def files_of(dataset: object, out: str, paths: Sequence[str]) -> list[list[str]]
     `paths` are those that its code names. `out` is the cache.
     """
     columns, texts, _ = insides_of(dataset)
-    texts = [os.path.normpath(os.path.expanduser(text)) for text in [*texts, *paths] if _may_be_path(text)]
-    folders = list(filter(os.path.isdir, dict.fromkeys(texts)))
+    folders = folders_among([*texts, *paths])
     groups: dict[str, list[str]] = {}
     for column in columns:
         rows = [[str(leaf) for leaf in leaves_of(entry) if _may_be_path(leaf)] for entry in column.entries]
@@ -45,6 +44,16 @@ def files_of(dataset: object, out: str, paths: Sequence[str]) -> list[list[str]]
         [own[at] for at in np.linspace(0, len(own) - 1, min(len(own), each)).round().astype(int)]
         for own in groups.values()
     ]
+
+
+def folders_among(texts: Sequence[str]) -> list[str]:
+    paths = [os.path.normpath(os.path.expanduser(text)) for text in texts if _may_be_path(text)]
+    return list(filter(os.path.isdir, dict.fromkeys(paths)))
+
+
+def files_named(names: list[str], folders: list[str]) -> list[str]:
+    """The files that a list of names most plainly stands for, if any."""
+    return next(_named_by(names, folders), []) if all(map(_may_be_path, names)) else []
 
 
 def _may_be_path(leaf: object) -> bool:

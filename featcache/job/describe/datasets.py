@@ -105,7 +105,7 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, object]]:
     if _is_indexed(value):  # these come last, so that one which resists hides no attribute
         for outer, used in _used_from_outside(type(value)):
             has_each_row = isinstance(used, dict) and len(used) == length_of(value)
-            if has_each_row or (not is_code(used) and _is_column(used)):
+            if has_each_row or isinstance(used, (str, os.PathLike)) or (not is_code(used) and _is_column(used)):
                 yield outer, used
 
 

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +10,8 @@ import featcache as fc
 
 data = pytest.importorskip("torch").utils.data
 
-FILES = [f"data/{number}.png" for number in range(200)]
+NAMES = [f"{number}.png" for number in range(200)]
+FILES = [f"data/{name}" for name in NAMES]
 LABELS = [number % 4 for number in range(200)]
 SHUFFLE = random.Random(0).sample(range(200), 200)
 
@@ -17,6 +19,10 @@ SHUFFLE = random.Random(0).sample(range(200), 200)
 @pytest.fixture(autouse=True)
 def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for split in "data", "val":
+        Path(split).mkdir()
+        for name in NAMES:
+            Path(split, name).touch()
 
 
 class Holds(data.Dataset):
@@ -47,7 +53,8 @@ SAME = {
     "pairs": lambda: Holds(samples=list(zip(FILES, LABELS)), targets=LABELS),
     "records": lambda: Holds(rows=[{"file": file, "label": label} for file, label in zip(FILES, LABELS)]),
     "dict": lambda: Holds(files=FILES, labels=dict(zip(FILES, LABELS))),
-    "mounted elsewhere": lambda: Holds(files=[f"/mnt/{file}" for file in FILES]),
+    "absolute paths": lambda: Holds(files=[Path(file).absolute() for file in FILES]),
+    "a root": lambda: Holds(root="data", names=NAMES),
 }
 OTHER = {
     "reversed": lambda: Holds(files=FILES[::-1], labels=LABELS),
@@ -73,9 +80,66 @@ def test_what_may_reorder_the_rows_is_refused_by_a_join(case):
 
 def test_equal_names_with_other_labels_are_other_rows():
     train, val = Holds(files=FILES, labels=LABELS), Holds("y", files=FILES, labels=LABELS[::-1])
-    sides = [cached("files", Holds("z", files=FILES)), cached("train", train), cached("val", val)]
-    with pytest.raises(fc.UsageError, match=r"train and .*val are only row numbers"):
+    sides = [cached("files", Holds("z", files=FILES)), cached("one", train), cached("two", val)]
+    with pytest.raises(fc.UsageError, match=r"one and .*two are only row numbers"):
         fc.join(sides)
+
+
+@pytest.mark.parametrize(
+    "holds",
+    [
+        lambda split: {"files": [Path(split, name) for name in NAMES]},
+        lambda split: {"root": split, "names": NAMES},
+        lambda split: {"urls": [f"s3://bucket/{split}/{name}" for name in NAMES]},
+    ],
+)
+def test_two_splits_that_number_their_files_alike_are_not_joined(holds):
+    train, val = cached("a", Holds(**holds("data"))), cached("b", Holds("y", **holds("val")))
+    fc.build(lambda item: {"z": item["x"]}, "stage", inputs=fc.rows(train), workers=0)
+    for first in train, fc.open("stage"), fc.copy(train, "copy"):
+        with pytest.raises(fc.UsageError, match="same names from different folders"):
+            fc.join([first, val])
+    assert len(fc.join([train, val], same_rows=True)) == 200
+
+
+def test_numbered_names_whose_files_are_not_found_prove_nothing():
+    train, val = cached("a", Holds(names=NAMES, train=True)), cached("b", Holds("y", names=NAMES, train=False))
+    with pytest.warns(UserWarning, match="nothing shows"):
+        fc.join([train, val])
+
+
+def test_a_moved_folder_changes_nothing_in_the_cache():
+    digest = cached("cache", Holds(root="data", names=NAMES)).digest
+    Path("data").rename("moved")
+    assert cached("cache", Holds(root="moved", names=NAMES)).digest == digest
+    assert len(list(Path("cache/plans").iterdir())) == 1
+
+
+def test_features_of_one_name_are_joined_once_a_transform_renames_one():
+    first = cached("a", Holds(files=FILES))
+    cached("b", Holds(files=FILES))
+    with pytest.raises(fc.UsageError, match="To keep both, rename one"):
+        fc.join([first, fc.open("b")])
+    both = fc.join([first, fc.open("b", transform=lambda sample: {"y": -sample["x"]})])
+    assert both[3] == {"x": 3, "y": -3}
+    assert "x (of Dataset 2)" in both._repr_html_()
+    for read_stored in (lambda: both.columns([3]), lambda: fc.copy(both, "copy")):
+        with pytest.raises(fc.UsageError, match="without the transforms"):
+            read_stored()
+    with pytest.raises(fc.UsageError, match="both give 'x'"):
+        fc.join([first, fc.open("b", transform=dict)])[0]
+
+
+@pytest.mark.parametrize("clash", ["refuse", "first"])
+def test_a_stage_after_a_join_sees_a_change_in_a_renamed_feature(clash):
+    fc.build(lambda n: {"x": n}, "a", inputs=["p", "q"], workers=0)
+    for value in (1, 2):
+        fc.build(
+            lambda n, value: {"x": value}, "b", inputs=["p", "q"], settings={"value": value}, rebuild=True, workers=0
+        )
+        both = fc.join([fc.open("a"), fc.open("b", transform=lambda sample: {"y": sample["x"]})], clash=clash)
+        fc.build(lambda sample: sample, "stage", inputs=fc.rows(both), workers=0)
+        assert fc.open("stage")["q"] == {"x": "q", "y": value}
 
 
 def test_the_order_of_concatenated_datasets_counts():
@@ -94,7 +158,7 @@ def test_the_order_of_concatenated_datasets_counts():
 )
 def test_a_corrected_label_is_refused_by_name(hold):
     cached("cache", Holds(files=FILES, labels=hold(LABELS), also=hold(LABELS)))
-    with pytest.raises(fc.BuildError, match=r"other rows than cache was built from.*: dataset\.labels changed"):
+    with pytest.raises(fc.BuildError, match=r"other rows than cache was built from: dataset\.labels changed"):
         cached("cache", Holds(files=FILES, labels=hold(corrected(LABELS)), also=hold(LABELS)))
 
 
@@ -107,7 +171,7 @@ def test_a_dict_may_come_in_another_order_grow_with_the_dataset_or_fill_as_a_mem
 
 
 def test_labels_by_row_number_warn_until_they_are_vouched_for():
-    dataset, names = cached("cache", Holds(files=FILES)), {"key": range(200), "file": FILES}
+    dataset, names = cached("cache", Holds(files=FILES)), {"key": range(200), "file": list(map(Path, FILES))}
     with pytest.warns(UserWarning, match="pass same_rows=True"):
         dataset.with_tags(names)
     with warnings.catch_warnings():
