@@ -103,7 +103,7 @@ class Pool:
         if self._hazard:
             say(
                 f"Starting each worker as a new interpreter: the job's import {self._hazard}, which a fork does not "
-                "survive. To let workers share the import, move that into the job's setup."
+                "survive. To let workers share the import, write the job as an fc.Job, and move that into its setup."
             )
 
     def _pack_job(self) -> None:

@@ -50,6 +50,7 @@ class Comparison:
     random: set[str] = field(default_factory=set)  # those that differ each time
     unsure: set[str] = field(default_factory=set)  # those that may have repeated by chance
     problem: str = ""  # why some trial told nothing
+    has_other_skips: bool = False  # than those that were tried
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def probe(node: Node, outlook: Outlook, stocks: Sequence[Stock], conditions: Con
     expected = [{trial: known for trial in trials if (known := own.expected(trial, **facts))} for own in holdings]
     runner = _Runner(node, outlook, stocks, expected, conditions)
     first = dict(zip(trials, runner.run(trials, singly=True)))
-    found = [Comparison() for _ in stocks]
+    found = [Comparison(has_other_skips=own.has_other_skips(trials)) for own in holdings]
     differing = [runner.compare_first(number, first, comparison) for number, comparison in enumerate(found)]
 
     # A second worker, in another order and in other batches: what it repeats depends on none of those.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -21,6 +22,8 @@ from featcache.units import show_count, show_some
 
 if TYPE_CHECKING:
     from featcache.builder.change.probe import Comparison, Conditions
+
+_LIMIT = re.compile(r"(?<![a-z])(max|min|limit|thr|cutoff)", re.IGNORECASE)
 
 
 @dataclass
@@ -167,14 +170,21 @@ def conditions_of(reviews: Sequence[Review], changed: Sequence[tuple[Review, Dif
 
 def show_fields(fields: Collection[str], comparison: Comparison) -> str:
     """A field whose shape differs is named once."""
+    from featcache.builder.change.trials import SKIPPED
+
     sizes = {name: comparison.gaps[name].size if name in comparison.gaps else math.inf for name in sorted(fields)}
     return show_some(
         [
-            show_field(name) + (f" (by up to {size:.3g})" if math.isfinite(size) else "")
+            show_field(name) + (f" (by up to {size:.3g})" if math.isfinite(size) and name != SKIPPED else "")
             for name, size in sizes.items()
             if f"{name}'s shape" not in fields
         ]
     )
+
+
+def _may_be_a_limit(difference: Difference) -> bool:
+    """A job that skips by a limit may now keep a few of its skipped samples, and nothing shows which to try."""
+    return difference.kind is Kind.SCALAR and bool(_LIMIT.search(difference.name.rpartition(".")[2]))
 
 
 def _conclude(review: Review, question: Question, comparison: Comparison) -> None:
@@ -195,6 +205,9 @@ def _conclude(review: Review, question: Question, comparison: Comparison) -> Non
         return
     unknown = comparison.random | comparison.unsure | comparison.stale
     if not (unknown or comparison.problem):
+        if comparison.has_other_skips and (limits := list(filter(_may_be_a_limit, question.differences))):
+            review.verdicts.append(verdict._replace(result=Result.UNKNOWN, names=[limit.name for limit in limits]))
+            return
         review.verdicts.append(verdict)
         is_typed = any(difference.kind is Kind.SCALAR for difference in question.differences)
         note = f"No difference on {counted} of {label}, though {subject}."

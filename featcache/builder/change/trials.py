@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple, Optional
@@ -76,9 +76,21 @@ class Holdings:
         own = self._pieces.at(np.isin(self._pieces.receipts, stock.receipts))
         self._computed = own.spans & ledger.wanted
         skips = ledger.skips.at(np.isin(ledger.skips.receipt, stock.receipts))
-        self._skipped = skips.at(skips.producer == stock.producer).points & ledger.wanted
+        own_skips = skips.at(skips.producer == stock.producer) if by_sample else skips
+        self._skipped = own_skips.points & ledger.wanted
         entries = ledger.entries.at(np.isin(ledger.entries.receipt, stock.receipts))
         self._inputs = np.unique(entries.place[(entries.listed > 0) | (entries.closed > 0)])
+
+    def has_other_skips(self, trials: Collection[Trial]) -> bool:
+        """Whether a sample was skipped that these calls do not try again."""
+        line = self._ledger.line
+        tried = [
+            Spans.between(line[place], line[place + 1])
+            if position is None
+            else Spans.between(line[place] + position, line[place] + position + 1)
+            for place, position in trials
+        ]
+        return bool((self._skipped & ~Spans.union(tried)).length)
 
     def choose(self, count: int) -> list[Trial]:
         """Spread evenly, but for the largest sample and one of the largest input, where a limit on length shows."""

@@ -60,3 +60,24 @@ def test_a_limit_on_length_that_cuts_one_sample_in_hundreds(tmp_path, yields, li
     build_with(limits[0])
     with pytest.raises(fc.BuildError, match=f"is stale.*\n.*limit: {limits[0]} → {limits[1]}"):
         build_with(limits[1])
+
+
+@pytest.mark.parametrize("yields", [False, True])
+def test_a_raised_limit_that_admits_one_of_many_skipped_samples(tmp_path, capsys, yields):
+    def build_with(max_length, rate=1, **flags):
+        def one(row):
+            length = 10 if row % 10 else 150 if row == 230 else 999
+            return fc.Skip("too long") if length > max_length else {"x": row + 0 * rate}
+
+        def many(row):
+            yield one(row)
+
+        return fc.build(many if yields else one, tmp_path, inputs=fc.rows(range(700)), workers=0, **flags)
+
+    assert build_with(128).samples == 630
+    assert build_with(128, rate=2, rebuild=True).computed == 0
+    for _ in range(2):
+        capsys.readouterr()
+        build_with(256)
+        assert "may be stale" in capsys.readouterr().err
+    assert build_with(256, rebuild=True).samples == 631
