@@ -100,7 +100,10 @@ def _finite(value: Tag | None) -> Tag | None:
 
 def _lines(facts: CacheFacts, tags: dict[str, TagFacts], causes: list[str], is_served: bool) -> Iterator[str]:
     state = "complete" if facts["complete"] else "incomplete"
-    if facts["complete"] and not facts["indexed"]:
+    running = sum(node["state"] == "running" for node in facts["nodes"])
+    if running:
+        state += f", with {show_count(running, 'node')} running (listed last)"
+    elif facts["complete"] and not facts["indexed"]:
         state += ", not indexed as it stands (run `featcache index`)"
     yield f"{facts['path']}: {state}"
     if facts["partial"]:
@@ -130,7 +133,7 @@ def _lines(facts: CacheFacts, tags: dict[str, TagFacts], causes: list[str], is_s
     if facts["failures"]:
         yield f"failures  {facts['failures']:,} (--failures lists them)"
         yield from causes
-    if not facts["complete"] or any(node["state"] == "running" for node in facts["nodes"]):
+    if not facts["complete"] or running:
         yield from map(_node_line, facts["nodes"])
 
 
@@ -194,10 +197,10 @@ def _node_line(node: NodeFacts) -> str:
         return f"node {node['rank']:<4} not started"
     name = f"node {node['rank']:<4}" if node["num_nodes"] else "elastic  "
     text = f"{name} {node['state']} on {show_text(node['host'])} (pid {node['pid']}): "
-    if node["fraction"]:  # else it is not known yet
-        text += f"{'its share' if node['num_nodes'] else 'the build'} at {node['fraction']:.0%}, "
     text += f"{show_count(node['computed'], 'sample')} computed by this node"
     if node["state"] == "running":
+        if node["fraction"]:  # else it is not known yet
+            text += f", at {node['fraction']:.0%} of the work that was left when it began"
         rate = node["computed"] / max(node["updated"] - node["started"], 1e-3)
         text += f", {rate:,.1f} samples/s, {show_count(node['workers'], 'worker')}, {show_size(node['memory'])}"
     return f"{text}; {show_duration(max(0, time.time() - node['updated']))} ago"

@@ -322,7 +322,8 @@ def test_a_slow_job_commits_by_the_clock_and_info_shows_its_node(project):
     process = project.start("--workers", 1, env={"STALL": "sleep"})
     project.until(lambda: any(line.startswith("stalled") for line in project.lines()))
     project.until(lambda: "samples   10 " in project.run("info", "cache").stdout)
-    assert f"running on {socket.gethostname()} (pid {process.pid})" in project.run("info", "cache").stdout
+    first, *_, last = project.run("info", "cache").stdout.splitlines()
+    assert "with 1 node running" in first and f"running on {socket.gethostname()} (pid {process.pid})" in last
     os.killpg(process.pid, signal.SIGKILL)
     process.wait()
     project.calls()
