@@ -45,7 +45,9 @@ def compare_rows(first: Chain, second: Chain) -> Rows:
         return Rows.OTHER
     if not (mine.is_telling and theirs.is_telling):
         return Rows.UNKNOWN
-    return Rows.SAME if mine.lies_with(theirs) else Rows.ELSEWHERE
+    if mine.folders == theirs.folders or not (mine.folders and theirs.folders):
+        return Rows.SAME
+    return Rows.UNKNOWN if set(mine.folders) & set(theirs.folders) else Rows.ELSEWHERE
 
 
 def _is_guess(numbering: str) -> bool:

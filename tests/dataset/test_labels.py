@@ -136,7 +136,8 @@ def test_tags_come_inside_samples_before_the_transform(cache):
     )
     with pytest.raises(fc.UsageError, match=r"no such tag.*with_tags"):
         ds[0]
-    ds = ds.with_tags(LABELS)
+    with pytest.warns(UserWarning, match="the transform gets None"):
+        ds = ds.with_tags(LABELS)
     assert ds["3-1"] == [("key", "3-1"), ("label", 7), ("name", "3-1"), ("speed", 0.0)]
     assert ds.features == ["name"]
     with pytest.raises(fc.UsageError, match="a feature of that name"):

@@ -156,7 +156,7 @@ class _CachedRows(DatasetRows):
         if now < before:
             raise BuildError(f"{self.place} has {before:,} items, and the dataset only {now:,}. {choices}")
         insides = insides_of(self.original)
-        can_tell = insides.columns and (now == before or not insides.parts)
+        can_tell = (insides.columns or insides.tables) and (now == before or not insides.parts)
         order = order_of(self.original, before)
         if not can_tell or (earlier and order.agrees_with(earlier)):
             return

@@ -68,6 +68,14 @@ def labelled(chain: Chain, rows: Ints, table: LabelTable, *, same_rows: bool) ->
             f"old values of {show_some([repr(name) for name in amended])}.",
             stacklevel=3,
         )
+    unset = [repr(name) for name in table.types if name in chain.inside and name not in amended]
+    if lacking and unset and chain.transforms:  # which hide from a loader that the tag may be None
+        warnings.warn(
+            f"{table.name} has no row for {lacking:,} of {show_count(len(rows), 'sample')}, so the transform gets None "
+            f"as their {show_some(unset)}. To leave them out, use ds.filter(pc.field({unset[0]}).is_valid()), where "
+            "pc is pyarrow.compute.",
+            stacklevel=3,
+        )
     segments = [
         segment._replace(labels=(*segment.labels, Labels(table, types, RowMap(places[start:end]), frozenset(amended))))
         for segment, start, end in zip(chain.segments, chain.bounds, chain.bounds[1:])

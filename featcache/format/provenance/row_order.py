@@ -42,8 +42,3 @@ class RowOrder(NamedTuple):
         mine, theirs = Counter(self.labels), Counter(other.labels)
         have_other_labels = bool(mine - theirs and theirs - mine)
         return (self.length, self.selectors) == (other.length, other.selectors) and not have_other_labels
-
-    def lies_with(self, other: RowOrder) -> bool:
-        """Whether one reads from all the folders that the other does."""
-        mine, theirs = set(self.folders), set(other.folders)
-        return mine <= theirs or theirs <= mine

@@ -23,7 +23,7 @@ def files_of(dataset: object, out: str, paths: Sequence[str]) -> list[list[str]]
 
     `paths` are those that its code names. `out` is the cache.
     """
-    columns, texts, _ = insides_of(dataset)
+    columns, texts, *_ = insides_of(dataset)
     folders = folders_among([*texts, *paths])
     groups: dict[str, list[str]] = {}
     for column in columns:

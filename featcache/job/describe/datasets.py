@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import os
 from collections.abc import Iterator, Mapping
@@ -10,14 +11,11 @@ from itertools import islice
 from types import FunctionType
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from featcache.job.describe.objects import SCALARS, attributes_of, is_code, is_plumbing, package_of
 
 SPREAD = 1000  # rows that are looked at
 _DEPTH = 6
 _PARTS = 64  # of a container that is looked into, as a list of datasets is
-_SORTED = 100_000  # keys of a dict. Sorting more would slow every start, to compare under 1% of them.
 _ELEMENTS = 16  # of one row's array
 
 
@@ -47,19 +45,20 @@ class Column(NamedTuple):
     name: str  # as the dataset's code would write it
     entries: list[object]  # some of them, spread evenly
     part: tuple[int, ...]  # in a concatenation, the place of the dataset that holds it
-    keys: list[object] | None = None  # of the entries, for a dict
 
 
 class Insides(NamedTuple):
     columns: list[Column]
     texts: list[str]  # the other text
     parts: list[object]  # the datasets that it puts end to end
+    tables: dict[str, Any]  # by name, the dicts and other pandas tables, in which it may look a row up
+    length: int
 
 
 def insides_of(dataset: object, first: int | None = None) -> Insides:
-    """With `first`, as if it had only so many rows. A dict is then left out, since it does not say which those are."""
+    """With `first`, as if it had only so many rows."""
     length = length_of(dataset)
-    found = Insides([], [], [])
+    found = Insides([], [], [], {}, length)
     seen: set[int] = set()
 
     def visit(name: str, value: Any, lengths: frozenset[int], part: tuple[int, ...], depth: int) -> None:
@@ -78,70 +77,50 @@ def insides_of(dataset: object, first: int | None = None) -> Insides:
                 return
             if _is_column(value) and (not depth or len(value) in lengths):
                 end = first if first and len(value) == length else len(value)
-                found.columns.append(Column(name, _spread(value, end), part))
+                found.columns.append(Column(name, spread(value, end), part))
                 return
-            if isinstance(value, dict):
-                if len(value) in lengths and first in (None, length) and (keys := _some_keys(value)):
-                    found.columns.append(Column(name, [value[key] for key in keys], part, keys))
-            elif _is_indexed(value):  # it may wrap a longer one
+            if isinstance(value, dict) or (package_of(value) == "pandas" and hasattr(value, "loc")):
+                found.tables[name] = value
+            if _is_indexed(value):  # it may wrap a longer one
                 lengths |= {length_of(value)}
             for inner, each in _members(name, value):
                 visit(inner, each, lengths, part, depth + 1)
+            # These come last, so that one which resists hides no attribute.
+            for outer, each in _used_from_outside(type(value)) if _is_indexed(value) else ():
+                if isinstance(each, dict):  # its other entries, as in a configuration, may be no concern of the dataset
+                    found.tables[outer] = each
+                elif isinstance(each, (str, os.PathLike)) or (not is_code(each) and _is_column(each)):
+                    visit(outer, each, lengths, part, depth + 1)
 
     visit("dataset", dataset, frozenset(), (), 0)
     return found
 
 
 def _is_indexed(value: object) -> bool:
-    return hasattr(value, "__getitem__") and hasattr(value, "__len__") and not isinstance(value, (list, tuple))
+    return hasattr(value, "__getitem__") and hasattr(value, "__len__") and not isinstance(value, (dict, list, tuple))
 
 
-def _members(name: str, value: Any) -> Iterator[tuple[str, object]]:
+def _members(name: str, value: object) -> list[tuple[str, object]]:
     if isinstance(value, (dict, list, tuple)):
         pairs = value.items() if isinstance(value, dict) else enumerate(value)
-        yield from [(f"{name}[{key!r}]", each) for key, each in islice(pairs, _PARTS)]
-        return
-    yield from [(f"{name}.{attribute}", each) for attribute, each in sorted(attributes_of(value).items())]
-    if _is_indexed(value):  # these come last, so that one which resists hides no attribute
-        for outer, used in _used_from_outside(type(value)):
-            has_each_row = isinstance(used, dict) and len(used) == length_of(value)
-            if has_each_row or isinstance(used, (str, os.PathLike)) or (not is_code(used) and _is_column(used)):
-                yield outer, used
+        return [(f"{name}[{key!r}]", each) for key, each in islice(pairs, _PARTS)]
+    return [(f"{name}.{attribute}", each) for attribute, each in sorted(attributes_of(value).items())]
 
 
 def _used_from_outside(cls: type) -> Iterator[tuple[str, object]]:
     """The globals, class attributes and enclosing variables that its `__len__` and `__getitem__` name."""
     for name in ("__len__", "__getitem__"):
         function = inspect.unwrap(getattr(cls, name))
-        if isinstance(function, FunctionType):
-            for used in function.__code__.co_names:
-                yield used, function.__globals__.get(used)
-                yield f"{cls.__name__}.{used}", inspect.getattr_static(cls, used, None)
-            for used, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-                with suppress(ValueError):  # it is empty
-                    yield used, cell.cell_contents
-
-
-def _some_keys(table: dict[Any, Any]) -> list[object]:
-    """Of a dict of labels, in an order that every process has. No keys for a dict of columns, of arrays or objects."""
-    if not 0 < len(table) <= _SORTED or not all(
-        isinstance(key, (str, int, os.PathLike)) for key in islice(table, _PARTS)
-    ):
-        return []
-    is_of_columns = len(table) <= _PARTS and all(
-        _is_column(each) and len(each) == len(table) for each in table.values()
-    )
-    if is_of_columns or not _is_label(next(iter(table.values()))):
-        return []
-    with suppress(TypeError):  # its keys are of several types
-        return _spread(sorted(table), len(table))
-    return []
-
-
-def _is_label(value: object) -> bool:
-    if isinstance(value, (dict, list, tuple)):
-        return all(map(_is_label, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, (*SCALARS, os.PathLike, np.generic))
+        if not isinstance(function, FunctionType):
+            continue
+        for step in dis.get_instructions(function):
+            if step.opname == "LOAD_GLOBAL":
+                yield step.argval, function.__globals__.get(step.argval)
+            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                yield f"{cls.__name__}.{step.argval}", inspect.getattr_static(cls, step.argval, None)
+        for used, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            with suppress(ValueError):  # it is empty
+                yield used, cell.cell_contents
 
 
 def _is_column(value: object) -> bool:
@@ -154,7 +133,7 @@ def _is_hugging_faces(value: object) -> bool:
     return package_of(value) == "datasets" and hasattr(value, "_fingerprint")
 
 
-def _spread(column: Any, end: int) -> list[object]:
+def spread(column: Any, end: int) -> list[object]:
     step = max(1, -(-end // SPREAD))
     if _is_hugging_faces(column):
         # Its rows may be whole images, and it reads a few at a time slowly.

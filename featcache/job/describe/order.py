@@ -4,33 +4,36 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from featcache.format.provenance.row_order import NOT_FOUND, RowOrder
 from featcache.job.describe.checksums import hashed
 from featcache.job.describe.dataset_files import files_named, folders_among
-from featcache.job.describe.datasets import Column, insides_of, leaves_of, length_of
+from featcache.job.describe.datasets import Column, Insides, insides_of, leaves_of, length_of
+from featcache.job.describe.label_tables import entries_by_index, entries_by_name
 
 Series = list[list[object]]  # for some rows, the plain values in one field
 _FIELDS = 16  # of an entry that is taken apart
 _DIGITS = 12  # of a digest, since a wide table has many
 
 
+class _Field(NamedTuple):
+    name: str  # of the value that holds it
+    digest: str
+    may_select: bool  # whether it may decide which sample a row is
+
+
 def order_of(dataset: object, first: int | None = None) -> RowOrder:
     """With `first`, as if it had only so many rows."""
     length = first or length_of(dataset)
     insides = insides_of(dataset, first)
-    columns = _without_memos(insides.columns)
-    lists = [column for column in columns if column.keys is None]
-    selectors: set[str] = set()
-    labels = [] if lists else [hashed(type(dataset).__name__)[:_DIGITS]]
-    for column in columns:
-        for digest, may_select in _digests(column, length):
-            if may_select:
-                selectors.add(digest)
-            else:
-                labels.append(digest)
+    lists = _lists_of(insides)
+    fields = _fields_of(insides, length)
+    selectors = {field.digest for field in fields if field.may_select}
+    labels = [field.digest for field in fields if not field.may_select]
+    if not lists:
+        labels.append(hashed(type(dataset).__name__)[:_DIGITS])
     is_seen = any(_tells_rows_apart(_leaves(column.entries), length) for column in lists)
     folders = _folders(lists, folders_among(insides.texts), length)
     return RowOrder(length, is_seen, tuple(sorted(selectors)), tuple(sorted(labels)), tuple(sorted(folders)))
@@ -38,30 +41,35 @@ def order_of(dataset: object, first: int | None = None) -> RowOrder:
 
 def changed_columns(dataset: object, earlier: RowOrder) -> list[str]:
     """The names of the values that are not as they were, in the rows that it had then."""
+    fields = _fields_of(insides_of(dataset, earlier.length), earlier.length)
     known = {*earlier.selectors, *earlier.labels}
-    return [
-        column.name
-        for column in _without_memos(insides_of(dataset, earlier.length).columns)
-        if any(digest not in known for digest, _ in _digests(column, earlier.length))
-    ]
+    return list(dict.fromkeys(field.name for field in fields if field.digest not in known))
 
 
-def _without_memos(columns: list[Column]) -> list[Column]:
+def _lists_of(insides: Insides) -> list[Column]:
     """A list with a gap may be a memo, which one process has filled."""
-    return [column for column in columns if column.keys or not any(entry is None for entry in column.entries)]
+    return [column for column in insides.columns if not any(entry is None for entry in column.entries)]
 
 
-def _digests(column: Column, length: int) -> Iterator[tuple[str, bool]]:
-    """One for each field, and whether that may decide which sample a row is."""
-    if column.keys is not None:
-        maps_indices = all(type(each) is int for each in (*column.keys, *column.entries))
-        yield _digest(column, _leaves([*column.keys, *column.entries])), maps_indices
-        return
-    for series in _fields(column.entries):
-        yield _digest(column, series), _may_select(series, length)
+def _fields_of(insides: Insides, length: int) -> list[_Field]:
+    fields = []
+    names = []
+    for column in _lists_of(insides):
+        for series in _series_of(column.entries):
+            fields.append(_Field(column.name, _digest(column.part, series), _may_select(series, length)))
+            if fields[-1].may_select and all(len(entry) == 1 for entry in series):
+                names.append([entry[0] for entry in series])
+    for name, table in insides.tables.items():
+        if len(table) == insides.length and (by_index := entries_by_index(table, length)):
+            is_of_indices = all(type(entry) is int for entry in by_index) and _may_select(_leaves(by_index), length)
+            fields.append(_Field(name, _digest((), _leaves(by_index)), is_of_indices))
+        else:
+            digests = {_digest((), _leaves(found)) for own in names if (found := entries_by_name(table, own))}
+            fields += [_Field(name, digest, False) for digest in digests]
+    return fields
 
 
-def _fields(entries: list[Any]) -> list[Series]:
+def _series_of(entries: list[Any]) -> list[Series]:
     """A list of (file, label) pairs counts as two lists, since another dataset may have the files alone."""
     rows = [list(entry.values()) if isinstance(entry, Mapping) else entry for entry in entries]
     widths = {len(row) if isinstance(row, (list, tuple)) else 0 for row in rows}
@@ -74,9 +82,9 @@ def _leaves(entries: list[object]) -> Series:
     return [list(leaves_of(entry)) for entry in entries]
 
 
-def _digest(column: Column, series: Series) -> str:
+def _digest(part: tuple[int, ...], series: Series) -> str:
     leaves = [_from_anywhere(leaf) if isinstance(leaf, str) else leaf for entry in series for leaf in entry]
-    return hashed(ascii([column.part, leaves]))[:_DIGITS]
+    return hashed(ascii([part, leaves]))[:_DIGITS]
 
 
 def _may_select(series: Series, length: int) -> bool:
@@ -90,7 +98,7 @@ def _folders(lists: list[Column], known: list[str], length: int) -> set[str]:
     """Two splits may number their files alike, so names such as 0001.png tell little without their folders."""
     found = set()
     has_counters = has_ids = False
-    for series in (series for column in lists for series in _fields(column.entries)):
+    for series in (series for column in lists for series in _series_of(column.entries)):
         names = [entry[0] for entry in series if entry and isinstance(entry[0], str)]
         if len(names) < len(series) or not _may_select(series, length):
             continue

@@ -108,6 +108,32 @@ def test_numbered_names_whose_files_are_not_found_prove_nothing():
         fc.join([train, val])
 
 
+def test_a_global_with_an_attributes_name_is_not_the_datasets(monkeypatch):
+    class Named(Holds):
+        def __getitem__(self, index):
+            return {self.feature: self.files[index]}
+
+    monkeypatch.setitem(globals(), "files", FILES)
+    sides = [cached(split + "-cache", Named(split, root=split, files=NAMES)) for split in ("data", "val")]
+    with pytest.raises(fc.UsageError, match="different folders"):
+        fc.join(sides)
+    monkeypatch.setitem(globals(), "files", FILES[::-1])
+    assert len(cached("val-cache", Named("val", root="val", files=NAMES))) == 200
+
+
+def test_a_dataset_that_lists_both_splits_may_read_either():
+    both = Holds("y", train=FILES, val=[f"val/{name}" for name in NAMES])
+    with pytest.warns(UserWarning, match="nothing shows"):
+        fc.join([cached("a", Holds(files=FILES)), cached("b", both)])
+
+
+def test_labels_that_a_transform_will_get_as_none_are_counted():
+    cached("cache", Holds())
+    dataset = fc.open("cache", tags="label", transform=lambda sample: sample["label"])
+    with pytest.warns(UserWarning, match="no row for 199 of 200 samples, so the transform gets None as their 'label'"):
+        dataset.with_tags({"key": [3], "label": [1]}, same_rows=True)
+
+
 def test_a_moved_folder_changes_nothing_in_the_cache():
     digest = cached("cache", Holds(root="data", names=NAMES)).digest
     Path("data").rename("moved")
@@ -154,7 +180,14 @@ def test_the_order_of_concatenated_datasets_counts():
 
 @pytest.mark.parametrize(
     "hold",
-    [list, lambda labels: dict(zip(FILES, labels)), lambda labels: {f: {"y": [y]} for f, y in zip(FILES, labels)}],
+    [
+        list,
+        lambda labels: dict(enumerate(labels)),
+        lambda labels: {file: {"y": [label]} for file, label in zip(FILES, labels)},
+        lambda labels: {"of another split": 0} | dict(zip(NAMES, labels)),
+        lambda labels: {Path(file): label for file, label in zip(FILES, labels)},
+        lambda labels: pytest.importorskip("pandas").DataFrame({"y": [*labels, 0]}, [*map(str, range(200)), "other"]),
+    ],
 )
 def test_a_corrected_label_is_refused_by_name(hold):
     cached("cache", Holds(files=FILES, labels=hold(LABELS), also=hold(LABELS)))
