@@ -10,6 +10,15 @@ from featcache.errors import Error, GivesMany
 from featcache.format.tags import check_key, check_tags
 from featcache.job.api import Sample, Skip
 from featcache.job.blocks import Tags
+from featcache.units import show_count
+
+_ONE_FOR_EACH = (
+    "With batch_size, return a dict of features or an fc.Skip for each input, or one dict of lists or arrays."
+)
+
+
+class Miscounted(Error):
+    """A batch gave more or fewer results than it had inputs, as when it packs, splits or filters them."""
 
 
 class Labelled(Protocol):
@@ -56,17 +65,22 @@ def _one_for_each(results: object, count: int, name: str) -> list[object]:
     if isinstance(results, Mapping) and results:
         for feature, column in results.items():
             is_column = isinstance(column, Sized) and not isinstance(column, (str, bytes, Mapping))
-            if not is_column or getattr(column, "ndim", 1) == 0 or len(column) != count:
-                raise Error(
-                    f"{name} was given {count} inputs, and its {feature!r} is no list or array of {count} values. "
-                    "Return one value for each input. To give more or fewer samples, drop batch_size and yield them."
-                )
+            if not is_column or getattr(column, "ndim", 1) == 0:
+                raise Error(f"{name} was given a batch, and its {feature!r} is no list or array. {_ONE_FOR_EACH}")
+            _check_count(len(column), count, f"{name}'s {feature!r} has")
         return [dict(zip(results, values)) for values in zip(*results.values())]
-    found = list(results) if isinstance(results, Iterable) and not isinstance(results, Mapping) else None
-    if found is None or len(found) != count:
-        returned = "no list" if found is None else f"a list of {len(found)}"
-        raise Error(
-            f"{name} was given {count} inputs, and returned {returned}. With "
-            "batch_size, return a dict of features or an fc.Skip for each input, or one dict of lists or arrays."
-        )
+    if not isinstance(results, Iterable) or isinstance(results, Mapping):
+        raise Error(f"{name} was given a batch, and returned no list. {_ONE_FOR_EACH}")
+    found = list(results)
+    _check_count(len(found), count, f"{name} returned")
     return found
+
+
+def _check_count(found: int, count: int, subject: str) -> None:
+    if found != count:
+        raise Miscounted(
+            f"{subject} {show_count(found, 'result')} for a batch of {show_count(count, 'input')}. A function of "
+            "batches must give one result for each input, since each is stored under its input's key. To leave an "
+            "input out, return a list with an fc.Skip in its place. To split inputs or pack them together, drop "
+            "batch_size and yield the samples from a function of a row or of a whole file."
+        )

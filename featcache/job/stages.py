@@ -18,7 +18,7 @@ from featcache.job.api import Feature, Function, FunctionJob, Job, Sample, Skip,
 from featcache.job.blocks import NO_TAGS, Deferred, MapStyleDataset, RowBlock, Skipped, Tags, at_hand
 from featcache.job.describe.loops import is_from_a_loop
 from featcache.job.load import name_of
-from featcache.job.results import Labelled, call_with_batch, features_in, holds_samples
+from featcache.job.results import Labelled, Miscounted, call_with_batch, features_in, holds_samples
 
 Named = tuple[str, Tags, object, bool]  # a sample's key, tags and data, and whether the key was made from its number
 _SPECIAL = (Sample, Skip)
@@ -175,7 +175,8 @@ class Stages:
         else:
             found = self.job.compute_batch(given)  # type: ignore[assignment]
             if isinstance(found, dict) or found is None or len(found := list(found)) != len(items):
-                raise Error(f"compute_batch got {len(items)} items, and did not return a list with one dict for each.")
+                kind = Miscounted if isinstance(found, list) else Error
+                raise kind(f"compute_batch got {len(items)} items, and did not return a list with one dict for each.")
         if any(map(operator.is_not, given, items)) and sorted(map(id, given)) == sorted(map(id, items)):
             raise Reordered
         return found

@@ -8,9 +8,11 @@ from itertools import islice
 from typing import NamedTuple, Protocol, Union
 
 from featcache.causes import Cause
+from featcache.errors import BuildError
 from featcache.format.encoding.columns import FEWEST_TOGETHER, MOST_TOGETHER, Columns, columns_of
 from featcache.format.shard_writer import Features
 from featcache.job.blocks import Deferred, all_at_hand, fresh_copies
+from featcache.job.results import Miscounted
 from featcache.job.stages import Reordered
 from featcache.progress import say
 from featcache.worker.listing import ListedSample
@@ -29,6 +31,10 @@ _REORDERS = (
 _DRAWS = (
     "The job draws random numbers while it computes a batch. So that each sample's numbers depend only on its key, "
     "it now gets one sample a call, which may be slower."
+)
+_RETRIED = (
+    "They are now computed one at a time. That is right if it only leaves out bad items. If it packs or splits items, "
+    "the cache will be wrong: do that in `samples`."
 )
 
 
@@ -56,6 +62,8 @@ class Batcher:
         self._slot = around.slot
         self._randomness = around.randomness
         self._caught = around.caught
+        self._abort = around.abort
+        self._has_miscounted = False
         self._recorder = recorder
         self.samples: list[ListedSample] = []
         self._last: _Waiting | None = None  # the last of `_in_order`, while it may grow
@@ -111,6 +119,8 @@ class Batcher:
         except BaseException as error:
             self._caught(error)
             failure = error
+        if isinstance(failure, Miscounted):
+            self._on_miscount(failure, len(samples))
         if len(samples) > 1 and self._randomness.draws_so_far() != before:
             self.goes_singly = True
             for sample, data in zip(samples, listed):  # it may be the dataset that has drawn
@@ -129,6 +139,14 @@ class Batcher:
                 for sample in step.samples:
                     self._recorder.compute(step.work, sample, (_ONLY_PRODUCER,))
         slot.unit = unit
+
+    def _on_miscount(self, error: Miscounted, count: int) -> None:
+        """Single retries would hide that the job packs its batch, and another batch may have the count by chance."""
+        if self._stages.function_computes:
+            self._abort(BuildError(f"Stopped: {error}"))
+        if count > 1 and not self._has_miscounted:  # release 1 let `compute_batch` drop its bad items
+            self._has_miscounted = True
+            say(f"Warning: {error} {_RETRIED}")
 
     def _record(self, waiting: _Waiting, results: list[object]) -> None:
         if len(results) >= FEWEST_TOGETHER and (columns := columns_of(results)):

@@ -197,9 +197,35 @@ def test_batch_size_gives_a_function_lists(job, inputs):
     assert 1 < max(sample["size"] for sample in ds) <= 4
 
 
-def test_a_batch_of_the_wrong_length_is_no_result():
-    with pytest.raises(fc.BuildError, match="no list or array of 1 values"):
-        fc.build(lambda batch: {"ids": [1, 2, 3]}, "cache", inputs=range(2), batch_size=8, workers=0)
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda batch: {"ids": [1, 2, 3] * len(batch)},
+        lambda batch: {"packed": [batch]},  # right for a batch of one
+        lambda batch: [{"n": n} for n in batch if n != 150],
+    ],
+    ids=["splits", "packs", "filters"],
+)
+def test_a_batch_of_the_wrong_length_stops_the_build(job, workers):
+    with pytest.raises(fc.BuildError, match=r"Stopped: .* \d+ results? for a batch of \d+ inputs?\. .*fc.Skip"):
+        fc.build(job, "cache", inputs=range(200), batch_size=8, workers=workers, max_failures="100%")
+    assert not Path("cache/manifest.parquet").exists()
+
+
+def test_compute_batch_may_drop_its_bad_items_with_a_warning(capfd):
+    class Drops(fc.Job):
+        batch_size = 8
+
+        def samples(self, _):
+            yield from range(40)
+
+        def compute_batch(self, items):
+            return [{"n": n} for n in items if n % 20 != 13]
+
+    assert fc.build(Drops, "cache", inputs=[0], workers=0, max_failures=2).failures == 2
+    assert [sample["n"] for sample in fc.open("cache")] == [n for n in range(40) if n not in (13, 33)]
+    assert capfd.readouterr().err.count("If it packs or splits items") == 1
 
 
 def first_stage(path):
