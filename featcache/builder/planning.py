@@ -118,7 +118,7 @@ def settle_producers(node: Node, inputs: Inputs, earlier: Earlier) -> identity.S
     if not earlier.plans:
         return identity.reconcile([], node.stages, flags)
     url = node.store.url if node.store else ""
-    for plan in earlier.plans:
+    for plan in _without_rivals(node, earlier.plans):
         erratum = erratum_in(node.stages.job, plan, inputs.values)
         if erratum and not getattr(options, erratum.mended_by):
             raise BuildError(
@@ -136,6 +136,20 @@ def settle_producers(node: Node, inputs: Inputs, earlier: Earlier) -> identity.S
         if not options.prune:
             _refuse_lost_inputs(url, plan, inputs)
     return settled
+
+
+def _without_rivals(node: Node, plans: list[Plan]) -> list[Plan]:
+    """Of plans that raced, those with this job's settings, if the others have stored their results apart."""
+    if len(plans) == 1:
+        return plans
+    mine = {own.name: own for own in identity.identities(node.stages, node.options.seed)}
+    foreign = {
+        known.id
+        for plan in plans
+        for known in plan.producers
+        if known.name not in mine or identity.changes_since(known, mine[known.name], node.stages)
+    }
+    return [plan for plan in plans if foreign.isdisjoint(known.id for known in plan.producers)] or plans
 
 
 def _redo_labels(node: Node) -> dict[str | None, list[str]]:

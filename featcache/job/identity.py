@@ -260,10 +260,11 @@ def as_release_1(stages: Stages, name: str | None) -> list[Identity]:
 def changes_since(known: Identity, identity: Identity, stages: Stages) -> list[str]:
     """`known` may be release 1's, which spelled code and objects otherwise."""
     changed = differences(known, identity)
-    may_be_older = changed and known.code not in (SOURCE, OBJECT) and SEED not in identity.settings
+    unknown = [name for name in settings_in(stages.job) if isinstance(value_in(stages.job, name), Contents)]
+    is_newer = SEED in identity.settings or any(name.partition(".")[0] in unknown for name in known.settings)
+    may_be_older = changed and known.code not in (SOURCE, OBJECT) and not is_newer
     formers = as_release_1(stages, identity.name) if may_be_older else []
     if _DIGEST.search(known.code):  # surely that release's, which knew no contents
-        unknown = [name for name in settings_in(stages.job) if isinstance(value_in(stages.job, name), Contents)]
         formers = [dataclasses.replace(former, defaults=[*former.defaults, *unknown]) for former in formers]
     as_before = [differences(known, former) for former in formers]
     return min(as_before if as_before and _DIGEST.search(known.code) else [changed, *as_before], key=len)

@@ -175,6 +175,20 @@ def test_nodes_that_disagree_are_refused_and_a_rerun_settles_it(built):
     assert built.contents() == expected([*WORDS, "fox"]) and not built.calls()
 
 
+@pytest.mark.parametrize("flags", [[], ["--keep"]])
+@pytest.mark.parametrize("scale", [1, 2])
+def test_after_nodes_with_other_settings_have_raced_either_goes_on_with_its_own_results(project, scale, flags):
+    project.write(LINES)
+    (project.folder / "words").write_text(" ".join(WORDS))
+    project.build("--inputs", "words")
+    project.run("build", "job.py:job", "--inputs", "words", "--out", "other", "--set", "scale=2")
+    shutil.copytree(project.folder / "other", project.cache, dirs_exist_ok=True)
+    project.calls()
+    assert "in the cache, 3 now" in project.build("--inputs", "words", "--set", "scale=3", status=1).stderr
+    project.build("--inputs", "words", "--set", f"scale={scale}", *flags)
+    assert project.contents() == expected(WORDS, scale) and not project.calls()
+
+
 @pytest.mark.parametrize("change", ["input", "setting"])
 def test_index_refuses_a_change_that_only_one_node_has_followed(project, change):
     (project.folder / "texts").mkdir()

@@ -8,18 +8,25 @@ from featcache.builder.node import Node
 from featcache.builder.planning import Outlook
 from featcache.builder.selection import listed_differently
 from featcache.errors import BuildError
-from featcache.format.plan import newest_digests
+from featcache.format.plan import highest_plans, read_plan
+from featcache.job.identity import differences
 from featcache.storage import Store
+from featcache.units import show_some
 
 _SOME = 16  # inputs
 
 
 def refuse_another_plan(outlook: Outlook, store: Store) -> None:
-    if newest_digests(store) - {outlook.plan.digest}:
-        raise BuildError(
-            f"Another node is building {store.url} with a different job, settings, inputs or file sizes, so this node "
-            "stops. Give all nodes the same command and data, and run it again. Finished work is kept."
-        )
+    rival = next((name for name in highest_plans(store)[1] if outlook.plan.digest not in name), None)
+    if rival is None:
+        return
+    theirs = {producer.name: producer for producer in read_plan(store, rival).producers}
+    changes = [line for own in outlook.plan.producers for line in differences(theirs.get(own.name, own), own)]
+    named = f" ({show_some(list(dict.fromkeys(changes)), limit=3)})" if changes else ""
+    raise BuildError(
+        f"Another node is building {store.url} with a different job, settings, inputs or file sizes{named}, so this "
+        "node stops. Give all nodes the same command and data, and run it again. Finished work is kept."
+    )
 
 
 def refuse_other_listings(node: Node, outlook: Outlook, *, in_full: bool) -> None:

@@ -38,8 +38,8 @@ class Maps:
     def file(self, city=VEGAS):
         return next((self.root / city).glob("*/map.gpkg"))
 
-    def edit(self, script, **functions):
-        with closing(sqlite3.connect(self.file())) as db:
+    def edit(self, script, city=VEGAS, **functions):
+        with closing(sqlite3.connect(self.file(city))) as db:
             for (trigger,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'trigger'").fetchall():
                 db.execute(f"DROP TRIGGER {trigger}")  # they call GDAL's functions
             for name, function in functions.items():
@@ -223,6 +223,15 @@ def test_a_changed_map_is_noticed_and_a_copied_one_is_not(maps, tmp_path):
         maps.build(native)
     assert "trajectory" not in str(refusal.value) and BOSTON not in str(refusal.value)
     assert maps.build(native, flags={"rebuild": True})[0]["plantf"]["map"]["polygon_speed_limit"].max() == 1
+
+
+def test_every_changed_map_is_named(maps):
+    maps.build(["vector_map"])
+    for city in VEGAS, BOSTON:
+        maps.edit("UPDATE lanes_polygons SET speed_limit_mps = 1", city)
+    with pytest.raises(fc.BuildError) as refusal:
+        maps.build(["vector_map"])
+    assert all(f"map_contents.{city}: " in str(refusal.value) for city in (VEGAS, BOSTON))
 
 
 def test_a_change_is_noticed_after_the_map_was_away_and_by_a_job_that_is_used_again(maps):
