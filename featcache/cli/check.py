@@ -53,6 +53,8 @@ def _line(feature: Checked) -> str:
     counted = show_count(feature.samples, "sample")
     if feature.stale:
         is_whole = feature.stale == feature.name or feature.stale.startswith(f"{feature.name} (")
+        if len(feature.differing) < feature.samples:
+            counted = f"{len(feature.differing):,} of {counted}, such as {feature.differing[0]!r}"
         return f"DIFFERS on {counted}: {size}" + ("" if is_whole else f"; in {feature.stale}")
     if feature.is_random:
         return f"may differ each time it is computed, so nothing is known: {size} on {counted}"

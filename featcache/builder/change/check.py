@@ -33,6 +33,7 @@ class Checked(NamedTuple):
     largest: float  # absolute difference; infinite where shapes, types or text differ
     stale: str  # the fields that differ; empty if none does
     is_random: bool
+    differing: list[str]  # the samples in which they do
 
 
 class Check(NamedTuple):
@@ -86,11 +87,10 @@ def _by_feature(comparison: Comparison) -> list[Checked]:
     for name in dict.fromkeys(map(feature_of, comparison.gaps)):
         fields = {field for field in comparison.gaps if feature_of(field) == name}
         largest = max(comparison.gaps[field].size for field in fields)
-        stale = show_fields(fields & comparison.stale, comparison)
+        stale = sorted(fields & comparison.stale)
+        differing = {sample: label for field in stale for sample, label in comparison.differing[field].items()}
+        is_random = bool(fields & (comparison.random | comparison.unsure))
         if name not in (SKIPPED, KEYS, TAGS) or largest:
-            checked.append(
-                Checked(
-                    name, comparison.samples, largest, stale, bool(fields & (comparison.random | comparison.unsure))
-                )
-            )
+            shown = show_fields(stale, comparison)
+            checked.append(Checked(name, comparison.samples, largest, shown, is_random, list(differing.values())))
     return checked

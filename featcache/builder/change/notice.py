@@ -71,6 +71,8 @@ def notice_changes(node: Node, outlook: Outlook, earlier: Earlier, settled: Sett
         outlook = _with_ids(node, outlook, {r.number: _next_id(node, r, earlier, planned) for r in outdated})
     for review in reviews:
         _tell(review)
+        if node.options.rebuild and not (review.is_strict or review.doubts or outlook.left.any()):
+            _tell_excused(review)
     is_new = not earlier.has_only(outlook.plan)
     return outlook, Provenance(
         run=node.run,
@@ -253,6 +255,17 @@ def _tell(review: Review) -> None:
             f"Warning: some samples of {review.identity.label} may be stale, because they were computed before a "
             f"change ({show_differences(found)}). Testing a few samples cannot prove that the rest are right. Pass "
             "--rebuild to compute them again, or --keep if they are still right."
+        )
+
+
+def _tell_excused(review: Review) -> None:
+    """Whoever passes --rebuild after changing a value may expect new results, also where a probe has excused it."""
+    excused = replace(review, rebuilds=True, is_strict=True).doubts
+    if found := list({d.name: d for some in excused.values() for d in some}.values()):
+        say(
+            f"Warning: --rebuild computes nothing for {review.identity.label}, because a change "
+            f"({show_differences(found)}) made no difference to the few samples that were tested. If it may affect "
+            "others, pass --redo LABEL, where LABEL is any new word."
         )
 
 

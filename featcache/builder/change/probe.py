@@ -49,8 +49,15 @@ class Comparison:
     stale: set[str] = field(default_factory=set)  # the fields that differ, and did so again
     random: set[str] = field(default_factory=set)  # those that differ each time
     unsure: set[str] = field(default_factory=set)  # those that may have repeated by chance
+    differing: dict[str, dict[object, str]] = field(default_factory=dict)  # by field, a name for each such sample
     problem: str = ""  # why some trial told nothing
     has_other_skips: bool = False  # than those that were tried
+
+    def add(self, gaps: dict[str, Gap], sample: object, label: str) -> None:
+        for name, gap in gaps.items():
+            self.gaps[name] = max(gap, self.gaps.get(name, gap), key=lambda gap: (gap.matters, gap.size))
+            if gap.matters:
+                self.differing.setdefault(name, {})[sample] = label
 
 
 @dataclass(frozen=True)
@@ -195,13 +202,15 @@ class _Runner:
                 comparison.problem = observed
                 continue
             assert result
-            gaps = compare(expected.samples, observed, self._leeway(trial, result))
-            comparison.samples += max(1, len((expected.samples.keys() & observed.keys()) - {WHOLE}))
-            for name, gap in gaps.items():
-                comparison.gaps[name] = max(
-                    gap, comparison.gaps.get(name, gap), key=lambda gap: (gap.matters, gap.size)
-                )
-            fields = {name for name, gap in gaps.items() if gap.matters}
+            leeway = self._leeway(trial, result)
+            shared = [part for part in expected.samples if part in observed]
+            comparison.samples += max(1, len(set(shared) - {WHOLE}))
+            fields: set[str] = set()
+            for part in shared:
+                key = part.removeprefix("key ") if trial.position is None else expected.key
+                gaps = compare({part: expected.samples[part]}, observed, leeway)
+                comparison.add(gaps, (trial, key), key or self._outlook.inputs.names[trial.place])
+                fields |= {name for name, gap in gaps.items() if gap.matters}
             comparison.random |= fields & set(self._conditions.random_fields)
             differing[trial] = fields - comparison.random
         return differing

@@ -235,7 +235,8 @@ def test_check_gives_each_features_largest_difference_and_changes_nothing(projec
     write(project, text, 1)
     lines = project.run(*arguments, "--samples", 3, status=1).stdout.splitlines()
     rows = {line.split()[0]: line for line in lines}
-    assert rows["Changed:"] == "Changed: job." and "DIFFERS on 3 samples: largest difference 2.5" in rows["x"]
+    assert rows["Changed:"] == "Changed: job."
+    assert "DIFFERS on 2 of 3 samples, such as '2': largest difference 2.5" in rows["x"]  # 0 times 1.5 is 0
     assert "equal" in rows["same"] and "each time" in rows["noise"]
     assert project.files() == before
 

@@ -81,3 +81,32 @@ def test_a_raised_limit_that_admits_one_of_many_skipped_samples(tmp_path, capsys
         build_with(256)
         assert "may be stale" in capsys.readouterr().err
     assert build_with(256, rebuild=True).samples == 631
+
+
+def test_rebuild_says_in_every_run_that_a_probe_has_excused_a_changed_flag(tmp_path, capsys):
+    def build_with(strips, **flags):
+        def job(row):
+            return {"x": 0 if strips and row == 437 else row}
+
+        capsys.readouterr()
+        fc.build(job, tmp_path, inputs=fc.rows(range(700)), workers=0, **flags)
+        return capsys.readouterr().err
+
+    build_with(False)
+    assert "Warning" not in build_with(False, rebuild=True)
+    for _ in range(2):
+        assert "computes nothing for the job, because a change (strips: False → True)" in build_with(True, rebuild=True)
+    build_with(True, redo="strip")
+    assert fc.open(tmp_path)[437] == {"x": 0}
+    assert "Warning" not in build_with(True, rebuild=True)
+
+
+@pytest.mark.parametrize("word", ["return", "yield"])
+def test_check_counts_and_names_the_samples_that_differ(project, word):
+    for line in "n", "n + (n in (7, 31))":
+        project.write(f"def job(n):\n    n = int(n)\n    {word} fc.Sample(f'doc{{n}}', {{'x': {line}}})")
+        if line == "n":
+            (project.folder / "numbers").write_text("\n".join(map(str, range(40))))
+            project.build("--inputs", "@numbers")
+    said = project.run("check", "job.py:job", "--inputs", "@numbers", "--out", "cache", "--samples", 40, status=1)
+    assert "DIFFERS on 2 of 40 samples, such as 'doc7': largest difference 1" in said.stdout
