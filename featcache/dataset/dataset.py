@@ -334,7 +334,8 @@ class Dataset:
         from featcache.dataset.labels.table import read_labels
 
         table = read_labels(labels, on, types)
-        return Dataset(labelled(self._chain, view_rows.as_array(self._rows), table, same_rows=same_rows), self._rows)
+        chain = labelled(self._chain, view_rows.as_array(self._rows), table, same_rows=same_rows)
+        return Dataset(chain, self._rows)
 
     def _view(self, rows: Rows, function: Callable[..., Dataset], *arguments: object) -> Dataset:
         return Dataset(self._chain, rows, (function, (self, *arguments)))

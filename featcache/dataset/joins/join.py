@@ -113,7 +113,10 @@ def _fix(sides: Sequence[Dataset]) -> str:
     otherwise = "build both with ids as keys: fc.rows(source, key=...)"
     if any(FORM in side._chain.tag_names for side in sides):  # fc.cache numbers its items, whatever they hold
         otherwise = "give both datasets the same list of samples, in the same order, and cache them again"
-    return f"If row n is the same sample in both, pass same_rows=True. Otherwise {otherwise}."
+    fix = f"If row n is the same sample in both, pass same_rows=True. Otherwise {otherwise}."
+    if any(reader.source.footer.parents for side in sides for reader in side._chain.readers):
+        return f"If one was built from the other's samples, which have changed since, run that build again. {fix}"
+    return fix
 
 
 def _refuse_shared_features(sides: Sequence[Dataset]) -> None:

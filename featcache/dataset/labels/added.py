@@ -17,6 +17,7 @@ from featcache.dataset.rows import RowMap
 from featcache.dataset.source import as_kind, take
 from featcache.errors import UsageError
 from featcache.format import document
+from featcache.format.provenance.row_order import RowOrder
 from featcache.format.tags import FORM, VARIES, arrow_numbers, arrow_type, common_type, numpy_numbers
 from featcache.units import show_count, show_some
 
@@ -52,7 +53,16 @@ def labelled(chain: Chain, rows: Ints, table: LabelTable, *, same_rows: bool) ->
     """The chain with the table's tags, for a view of these rows."""
     _refuse_unseen(chain, table)
     on = table.on if table.on in chain.column_names else "key"
+    if on == "key" and same_rows:
+        _refuse_more_rows(chain, table)
     places = _places_in(table, chain, on)
+    if hidden := [repr(name) for name in table.types if name in chain.features]:
+        warnings.warn(
+            f"The samples have their own {show_some(hidden)}, which {table.name} does not replace: it only adds tags, "
+            "so batches will hold the stored values. To train on the table's, give the column another name, and "
+            "open the cache with that name in tags=.",
+            stacklevel=3,
+        )
     if on == "key" and numbering_of(chain) and not same_rows:
         warnings.warn(
             f"The keys of {chain.places} are only row numbers, so the labels are right only if {table.name} numbers "
@@ -93,6 +103,16 @@ def _refuse_unseen(chain: Chain, table: LabelTable) -> None:
                     f"Cannot set the tag {names[0]!r} on this join: the transform of {link.chain.places} reads it, and "
                     "would not see the new values. Call with_tags on that Dataset first, and then join."
                 )
+
+
+def _refuse_more_rows(chain: Chain, table: LabelTable) -> None:
+    order = RowOrder.parse(numbering_of(chain))
+    count = len(table.names_as("str"))
+    if order and count > order.length:
+        raise UsageError(
+            f"{table.name} has {count:,} rows, and {chain.places} was built from a dataset of {order.length:,}, "
+            "so they do not number the same rows. If that dataset was a split, give that split's rows, in its order."
+        )
 
 
 def _places_in(table: LabelTable, chain: Chain, on: str) -> np.ndarray:

@@ -230,3 +230,28 @@ def test_a_call_says_what_it_did_in_its_own_words(capsys):
     assert call(1) == ["cache holds 300 items; this process computed none."]
     with pytest.raises(fc.BuildError, match=r"cache is stale: the stored .* differ in: item\[0\]"):
         call(2)
+
+
+def test_a_whole_table_is_refused_as_the_rows_of_a_split():
+    split = cached("split", data.Subset(Holds(files=FILES), SHUFFLE[:160]))
+    with pytest.raises(fc.UsageError, match=r"has 200 rows, and .* a dataset of 160"):
+        split.with_tags({"key": range(200), "file": FILES}, same_rows=True)
+
+
+def test_labels_with_the_name_of_a_feature_warn_that_it_stays():
+    items = fc.cache(Holds("label", files=FILES), "items", workers=0)
+    with pytest.warns(UserWarning, match="their own 'label', which the table does not replace"):
+        items.with_tags({"key": range(200), "label": LABELS}, same_rows=True)
+
+
+def test_a_stage_whose_source_has_other_rows_now_is_to_be_built_again():
+    def second_stage():
+        fc.build(lambda item: {"y": item["x"]}, "second", inputs=fc.rows(fc.open("first")), workers=0)
+
+    cached("first", data.Subset(Holds(files=FILES), range(200)))
+    second_stage()
+    fc.cache(data.Subset(Holds(files=FILES), SHUFFLE), "first", workers=0, rebuild=True)
+    with pytest.raises(fc.UsageError, match="run that build again"):
+        fc.join([fc.open("first"), fc.open("second")])
+    second_stage()
+    assert list(fc.join([fc.open("first"), fc.open("second")])) == [{"x": row, "y": row} for row in SHUFFLE]
