@@ -115,7 +115,7 @@ class Progress:
         rate = (status.computed - history[0][1]) / max(now - history[0][0], 1e-3)
         done = f"{show_count(status.computed, 'sample')} done"
         if status.elsewhere:
-            done = f"{show_count(status.elsewhere, 'sample')} done by other nodes; on this one {status.computed:,} done"
+            done = f"{show_count(status.elsewhere, 'sample')} tried by other nodes; here {status.computed:,} done"
         parts = [done, f"{rate:,.{0 if rate >= 10 else 2}f} samples/s"]
         is_known = status.fraction > 1e-9
         if status.workers and not self._job_thread:

@@ -48,10 +48,10 @@ def show(
         try:
             view = dataset.subset([key])
         except KeyError:
-            _refuse_failed(cache, storage_options, key)
+            left_out = _why_absent(cache, storage_options, key)
             hint = f"For a place in the cache, write --index {key}." if key.isdigit() else "Or give --index N."
             example = show_text(dataset.key(0))
-            raise Error(f"No sample has the key {show_text(key)}. Keys look like {example}. {hint}") from None
+            raise Error(f"No sample has the key {show_text(key)}. Keys look like {example}. {hint}{left_out}") from None
     sample, tags = view[0], view.tags.to_pylist()[0]
     key, source = tags.pop("key"), tags.pop("input")
     tags = {name: value for name, value in tags.items() if value is not None}
@@ -69,16 +69,21 @@ def show(
         _draw(sample, str(key), tags, png)
 
 
-def _refuse_failed(cache: str, storage_options: dict[str, Json] | None, key: str) -> None:
+def _why_absent(cache: str, storage_options: dict[str, Json] | None, key: str) -> str:
+    """Raises if the sample failed. Otherwise, a sentence for the case that it may have been skipped."""
     from featcache.ledger.upkeep.info import Overview
 
-    for failure in Overview(open_store(cache, storage_options)).failures():
+    overview = Overview(open_store(cache, storage_options))
+    for failure in overview.failures():
         if key == (failure.input if failure.key is None else failure.key):
             command = show_command("info", public_url(cache), "--failures")
             raise Error(
                 f"{show_text(key)} is not in the cache, because it failed: {show_text(failure.cause.line)}\n"
                 f"`{command}` has the traceback."
             ) from None
+    if not (skipped := overview.skipped):
+        return ""
+    return f" The job skipped {show_count(skipped, 'sample')}, so it may be among those: `featcache info` says why."
 
 
 def _draw(sample: Features, key: str, tags: Tags, path: str) -> None:

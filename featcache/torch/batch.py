@@ -21,6 +21,7 @@ from featcache.torch.collating.convert import (
     as_tensor,
     conform,
     numbers_as_array,
+    warn_of_stored_padding,
     with_tensors,
 )
 from featcache.units import show_closest, show_some
@@ -130,6 +131,7 @@ class Collator:
                 self.forms[name] = _Form(kind, axes)
         self.parents = {path[:end] for path in schema for end in range(len(path))}
         self.seen = {""}
+        self.is_first = True
         # Of arrays as they are stored, by path and structure. The schema and the caller decide these, and no batch.
         self.paddings: dict[tuple[Hashable, ...], _Padding] = {}
         self.root = _Field((), "", self.forms.get("", _Form()), self.fills.get("", 0), named=False)
@@ -138,16 +140,19 @@ class Collator:
         if isinstance(samples, Mapping) or not len(samples):
             raise UsageError("collate takes a list of one or more samples, such as [ds[0], ds[1]].")
         batch = self._collate(list(samples), self.root).batch
-        self._check_names()
+        self._check(batch)
         return batch
 
     def columns(self, columns: Mapping[str, Column]) -> object:
         """The same batch from `Dataset.columns`."""
         batch = self._dict(columns, self.root)
-        self._check_names()
+        self._check(batch)
         return batch
 
-    def _check_names(self) -> None:
+    def _check(self, batch: object) -> None:
+        if self.is_first and not self.transformed:
+            self.is_first = False
+            warn_of_stored_padding(batch)
         if unknown := [name for name in (*self.forms, *self.fills) if name not in self.seen]:
             close = show_closest(unknown[0], self.seen)
             raise UsageError(

@@ -58,3 +58,8 @@ def test_a_key_that_failed_is_shown_with_its_cause(cli, tmp_path):
     fc.build(lambda row: {"x": 1 / (row["n"] - 251)}, tmp_path / "cache", inputs=rows, workers=0, max_failures=1)
     assert "because it failed: ZeroDivisionError" in cli("show", tmp_path / "cache", "doc251", status=1).stderr
     assert cli("info", tmp_path / "cache", "--failures").stdout.startswith("doc251 (a row of rows.jsonl): Zero")
+
+
+def test_a_missing_key_may_have_been_skipped(cli, tmp_path):
+    fc.build(lambda n: {"x": n} if n else fc.Skip("zero"), tmp_path / "cache", inputs=fc.rows(range(5)), workers=0)
+    assert "The job skipped 1 sample" in cli("show", tmp_path / "cache", "0", status=1).stderr

@@ -111,4 +111,4 @@ def test_a_line_tells_this_nodes_samples_from_the_others(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_FIRST_PAUSE", 0)
     with progress.Progress("Building") as shown:
         shown.show(progress.Status(7, 0, 0, 0.5, 0, 0, elsewhere=43))
-    assert capsys.readouterr().err.startswith("Building 50%: 43 samples done by other nodes; on this one 7 done, ")
+    assert capsys.readouterr().err.startswith("Building 50%: 43 samples tried by other nodes; here 7 done, ")

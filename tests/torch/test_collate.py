@@ -284,3 +284,14 @@ def test_a_fill_that_becomes_infinite_is_named(dtype, fits, overflows):
 def test_a_budget_without_its_tag_says_how_to_get_one(ds):
     with pytest.raises(fc.UsageError, match=r"no tag 'length'.*fc.Sample.*with_tags"):
         BudgetSampler(ds, "length", 10)
+
+
+@pytest.mark.parametrize(
+    ("masks", "warns"), [([[1, 0], [1, 1, 1]], True), ([[1], [1, 1, 1]], False), ([[1, 0, 0], [1, 1, 1]], False)]
+)
+def test_a_tokenizers_padding_to_the_longest_is_warned_of(tmp_path, masks, warns):
+    fc.build(lambda n: {"input_ids": masks[n], "attention_mask": masks[n]}, tmp_path, inputs=range(2), workers=0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert next(iter(loader(fc.open(tmp_path), 2)))["input_ids"].shape == (2, 3)
+    assert any("tokenizer's padding" in str(each.message) for each in caught) == warns

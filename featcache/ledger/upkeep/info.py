@@ -188,6 +188,10 @@ class Overview:
         elastic = [run for run in self._runs if not run.num_nodes and (run.id in shown or run.is_live)]
         return [*nodes.values(), *map(_node_facts, sorted(elastic, key=lambda run: run.host_name))]
 
+    @property
+    def skipped(self) -> int:
+        return self._ledger.counts().skipped if self._ledger else 0
+
     def _skips(self) -> list[tuple[str, int]]:
         counts: Counter[str] = Counter()
         firsts: dict[str, str] = {}
