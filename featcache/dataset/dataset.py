@@ -253,7 +253,9 @@ class Dataset:
     def tag(self, name: str) -> pa.ChunkedArray:
         """One column of `tags`, with text dictionary-encoded. It reads no other."""
         if name not in self._chain.column_names:
-            raise UsageError(f"There is no tag {name!r}. There are: {show_some(self._chain.column_names, limit=50)}.")
+            known = show_some(self._chain.column_names, limit=50)
+            hint = " That is a feature. To make it a tag, return fc.Sample(data=..., tags={...}), or use with_tags."
+            raise UsageError(f"There is no tag {name!r}. There are: {known}.{hint * (name in self.features)}")
         return self._column(name, dictionary=True)
 
     def columns(self, indices: Sequence[int], *, empty: Empty = np.empty) -> dict[str, Any]:

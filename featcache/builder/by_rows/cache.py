@@ -57,7 +57,7 @@ _IN_OUR_WORDS = {
 }
 _SEED_IT = (
     " If the dataset is a random split or shuffle, give that a seed, so that every rank and every run has the same: "
-    "random_split(..., generator=torch.Generator().manual_seed(0))."
+    "random_split(..., generator=torch.Generator().manual_seed(0)). Then pass rebuild=True once."
 )
 
 

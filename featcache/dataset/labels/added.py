@@ -54,7 +54,7 @@ def labelled(chain: Chain, rows: Ints, table: LabelTable, *, same_rows: bool) ->
     _refuse_unseen(chain, table)
     on = table.on if table.on in chain.column_names else "key"
     if on == "key" and same_rows:
-        _refuse_more_rows(chain, table)
+        _check_row_count(chain, table)
     places = _places_in(table, chain, on)
     if hidden := [repr(name) for name in table.types if name in chain.features]:
         warnings.warn(
@@ -105,9 +105,17 @@ def _refuse_unseen(chain: Chain, table: LabelTable) -> None:
                 )
 
 
-def _refuse_more_rows(chain: Chain, table: LabelTable) -> None:
+def _check_row_count(chain: Chain, table: LabelTable) -> None:
+    """A shorter table may label only some rows. But one that counts from 0 without a gap is likely a stale list."""
     order = RowOrder.parse(numbering_of(chain))
-    count = len(table.names_as("str"))
+    names = table.names_as("str")
+    count = len(names)
+    if order and 1 < count < order.length and names.to_pylist() == list(map(str, range(count))):
+        warnings.warn(
+            f"{table.name} numbers {count:,} rows, and {chain.places} was built from a dataset of {order.length:,}. If "
+            "rows were removed since, the later ones get the wrong labels: call fc.cache again, with rebuild=True.",
+            stacklevel=4,
+        )
     if order and count > order.length:
         raise UsageError(
             f"{table.name} has {count:,} rows, and {chain.places} was built from a dataset of {order.length:,}, "

@@ -16,6 +16,22 @@ _WALKED = 20_000  # entries of a folder, after which no more are listed
 # What lies beside a sample's file under the same stem: in its folder, or in a folder of one of these names.
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".wav", ".flac", ".npy", ".npz", ".pt", ".txt", ".json", ".xml")
 _NEIGHBOURS = ("labels", "masks", "annotations", "Annotations")
+_TABLES = (
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".json",
+    ".jsonl",
+    ".parquet",
+    ".xlsx",
+    ".yaml",
+    ".npy",
+    ".npz",
+    ".pkl",
+    ".mat",
+    ".h5",
+)
+_MOST_TABLES = 16  # of one kind, in one folder
 
 
 def files_of(dataset: object, out: str, paths: Sequence[str]) -> list[list[str]]:
@@ -40,10 +56,25 @@ def files_of(dataset: object, out: str, paths: Sequence[str]) -> list[list[str]]
             if own := [file for file in below if has_one_each or os.path.splitext(file)[1] not in LOGS]:
                 groups.setdefault(own[0], own)
     each = max(1, SPREAD // max(1, len(groups)))
-    return [
+    chosen = [
         [own[at] for at in np.linspace(0, len(own) - 1, min(len(own), each)).round().astype(int)]
         for own in groups.values()
     ]
+    roots = [top for top in folders if any(_lies_in(own, top) for own in covered) and not _lies_in(os.getcwd(), top)]
+    known = {file for own in chosen for file in own}
+    return chosen + [[file] for root in roots for file in _tables_in(root) if file not in known]
+
+
+def _tables_in(root: str) -> list[str]:
+    """Such as labels.csv, directly in a folder that holds the samples' files. Many of one kind are samples."""
+    found: dict[str, list[str]] = {suffix: [] for suffix in _TABLES}
+    with suppress(OSError), os.scandir(root) as entries:
+        for entry in islice(entries, _WALKED):
+            if (suffix := os.path.splitext(entry.name)[1]) in found and not entry.name.startswith("."):
+                found[suffix].append(entry.path)
+    return sorted(
+        file for files in found.values() if len(files) <= _MOST_TABLES for file in files if os.path.isfile(file)
+    )
 
 
 def folders_among(texts: Sequence[str]) -> list[str]:

@@ -14,7 +14,14 @@ from featcache.job.describe.datasets import spread
 from featcache.job.describe.objects import SCALARS
 
 # How a row's name may be written as a key.
-_FORMS: list[Callable[[Any], object]] = [lambda name: name, os.path.basename, lambda name: Path(name).stem, Path]
+_FORMS: list[Callable[[Any], object]] = [
+    lambda name: name,
+    os.path.basename,
+    lambda name: Path(name).stem,
+    Path,
+    lambda name: "/".join(name.split("/")[-2:]),
+    lambda name: "/".join(name.split("/")[-3:]),
+]
 
 
 def entries_by_index(table: object, length: int) -> list[object]:

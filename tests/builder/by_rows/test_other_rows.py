@@ -255,3 +255,39 @@ def test_a_stage_whose_source_has_other_rows_now_is_to_be_built_again():
         fc.join([fc.open("first"), fc.open("second")])
     second_stage()
     assert list(fc.join([fc.open("first"), fc.open("second")])) == [{"x": row, "y": row} for row in SHUFFLE]
+
+
+def test_a_list_of_names_that_has_lost_a_row_warns():
+    items = cached("items", Holds(files=FILES))
+    with pytest.warns(UserWarning, match="numbers 199 rows"):
+        items.with_tags({"key": range(199), "file": FILES[1:]}, same_rows=True)
+
+
+class Graded(Holds):
+    def __getitem__(self, index):
+        return int(Path(self.root, "grades" + ".csv").read_text())
+
+
+@pytest.mark.parametrize("root", ["data", "outer"])
+@pytest.mark.parametrize("cache", ["cache", "{}/cache"])
+def test_a_table_in_the_folder_of_a_datasets_files_is_watched(root, cache):
+    files = FILES
+    if root == "outer":
+        Path(root).mkdir()
+        Path("data").rename("outer/data")
+        files = [f"outer/{file}" for file in FILES]
+    Path(root, "grades.csv").write_text("1")
+    dataset = Graded(root=root, files=files)
+    fc.cache(dataset, cache.format(root), workers=0)
+    Path(root, "grades.csv").write_text("2")
+    with pytest.raises(fc.BuildError, match="is stale"):
+        fc.cache(dataset, cache.format(root), workers=0)
+
+
+def test_a_corrected_label_is_found_by_a_path_below_the_root():
+    def dataset(labels):
+        return Holds(files=[f"root/{file}" for file in FILES], labels=dict(zip(FILES, labels)))
+
+    cached("cache", dataset(LABELS))
+    with pytest.raises(fc.BuildError, match=r"dataset\.labels changed"):
+        cached("cache", dataset(corrected(LABELS)))
