@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from featcache.builder.change.judge import open_questions
-from featcache.builder.change.review import Review, answer, ask, keep, show_change
+from featcache.builder.change.review import Review, answer, ask, distinct, keep, may_affect_few, show_change
 from featcache.builder.node import Node
 from featcache.builder.planning import Earlier, Outlook, look_up, served_features
 from featcache.builder.present import Present
@@ -71,8 +71,8 @@ def notice_changes(node: Node, outlook: Outlook, earlier: Earlier, settled: Sett
         outlook = _with_ids(node, outlook, {r.number: _next_id(node, r, earlier, planned) for r in outdated})
     for review in reviews:
         _tell(review)
-        if node.options.rebuild and not (review.is_strict or review.doubts or outlook.left.any()):
-            _tell_excused(review)
+        if node.stages.dataset is None:  # fc.cache says so after its probe in every run
+            _tell_excused(review, is_idle_rebuild=node.options.rebuild and not outlook.left.any())
     is_new = not earlier.has_only(outlook.plan)
     return outlook, Provenance(
         run=node.run,
@@ -250,7 +250,7 @@ def _tell(review: Review) -> None:
     for note in dict.fromkeys(review.notes):
         say(note)
     review.rebuilds = False
-    if found := list({d.name: d for some in review.doubts.values() for d in some}.values()):
+    if found := distinct(review.doubts):
         say(
             f"Warning: some samples of {review.identity.label} may be stale, because they were computed before a "
             f"change ({show_differences(found)}). Testing a few samples cannot prove that the rest are right. Pass "
@@ -258,14 +258,14 @@ def _tell(review: Review) -> None:
         )
 
 
-def _tell_excused(review: Review) -> None:
-    """Whoever passes --rebuild after changing a value may expect new results, also where a probe has excused it."""
-    excused = replace(review, rebuilds=True, is_strict=True).doubts
-    if found := list({d.name: d for some in excused.values() for d in some}.values()):
+def _tell_excused(review: Review, *, is_idle_rebuild: bool) -> None:
+    """Whoever passes --rebuild after changing any value may expect new results, though a probe has excused it."""
+    if found := [change for change in review.excused if is_idle_rebuild or may_affect_few(change)]:
         say(
-            f"Warning: --rebuild computes nothing for {review.identity.label}, because a change "
-            f"({show_differences(found)}) made no difference to the few samples that were tested. If it may affect "
-            "others, pass --redo LABEL, where LABEL is any new word."
+            f"Warning: the samples of {review.identity.label} are from before a change ({show_differences(found)}). "
+            "It made no difference to the few that were tested, so they are kept"
+            f"{', even with --rebuild' * is_idle_rebuild}. "
+            "If it may affect others, pass --redo LABEL, where LABEL is any new word. If not, pass --keep once."
         )
 
 

@@ -207,7 +207,7 @@ class _Runner:
             comparison.samples += max(1, len(set(shared) - {WHOLE}))
             fields: set[str] = set()
             for part in shared:
-                key = part.removeprefix("key ") if trial.position is None else expected.key
+                key = part.removeprefix("key ") if trial.position is None else expected.label
                 gaps = compare({part: expected.samples[part]}, observed, leeway)
                 comparison.add(gaps, (trial, key), key or self._outlook.inputs.names[trial.place])
                 fields |= {name for name, gap in gaps.items() if gap.matters}

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from featcache.builder.change.probe import Comparison, Conditions
 
 _LIMIT = re.compile(r"(?<![a-z])(max|min|limit|thr|cutoff)", re.IGNORECASE)
+_CHATTY = re.compile(r"verbose|quiet|debug|progress|(?<![a-z])(log|rank|main|master)", re.IGNORECASE)
 
 
 @dataclass
@@ -52,11 +53,32 @@ class Review:
 
     @property
     def doubts(self) -> dict[str, list[Difference]]:
+        return self._doubts(honours_keep=not self.rebuilds, is_strict=self.rebuilds and self.is_strict)
+
+    @property
+    def excused(self) -> list[Difference]:
+        """The changes to typed values for which only a probe speaks."""
+        doubted = {found.name for found in distinct(self._doubts(honours_keep=True, is_strict=False))}
+        return [
+            found for found in distinct(self._doubts(honours_keep=True, is_strict=True)) if found.name not in doubted
+        ]
+
+    def _doubts(self, *, honours_keep: bool, is_strict: bool) -> dict[str, list[Difference]]:
         verdicts = [*self.history.verdicts, *((self.mine.digest, verdict) for verdict in self.verdicts)]
         history = replace(
             self.history, verdicts=verdicts, fingerprints=self.history.fingerprints | {self.mine.digest: self.mine}
         )
-        return doubts(history, self.mine, honours_keep=not self.rebuilds, is_strict=self.rebuilds and self.is_strict)
+        return doubts(history, self.mine, honours_keep=honours_keep, is_strict=is_strict)
+
+
+def distinct(by_maker: dict[str, list[Difference]]) -> list[Difference]:
+    return list({found.name: found for some in by_maker.values() for found in some}.values())
+
+
+def may_affect_few(difference: Difference) -> bool:
+    """A switch, such as one for a rule of cleaning, or a limit. Most other typed values affect all samples or none."""
+    is_switch = difference.now is not None and difference.now.text in ("True", "False")
+    return _may_be_a_limit(difference) or (is_switch and not _CHATTY.search(difference.name.rpartition(".")[2]))
 
 
 def show_change(found: Sequence[Difference]) -> str:
@@ -104,7 +126,7 @@ def ask(review: Review, *, probes_unrecorded: bool) -> None:
 def keep(review: Review) -> None:
     """`--keep`: all that is open or in doubt is declared to stand."""
     found = [difference for question in review.questions for difference in question.differences]
-    found += [difference for some in review.doubts.values() for difference in some]
+    found += [*distinct(review.doubts), *review.excused]
     if review.outdated or review.questions or found:
         names = list(dict.fromkeys(difference.name for difference in found))
         makers = [maker for maker in review.history.makers if maker != review.mine.digest]

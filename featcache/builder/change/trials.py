@@ -42,6 +42,7 @@ class Trial(NamedTuple):
 class Expected(NamedTuple):
     key: Optional[str]  # of a trial that is one sample, unless it was skipped
     samples: Samples
+    label: str = ""  # that sample's stored key, also where a key is a result
 
 
 def _spread(total: int, count: int) -> Ints:
@@ -143,8 +144,8 @@ class Holdings:
             key, tags = stored.key_and_tags(row)
             features = stored.features(self._producer, row)
             if is_named_late:
-                return Expected(None, {WHOLE: {SKIPPED: False}, "sample": with_tags(features, tags | {"key": key})})
-            return Expected(key, {WHOLE: {SKIPPED: False}, "sample": features})
+                features = with_tags(features, tags | {"key": key})
+            return Expected(None if is_named_late else key, {WHOLE: {SKIPPED: False}, "sample": features}, key)
         if trial.place not in self._inputs:
             return None
         samples: Samples = {}

@@ -83,7 +83,7 @@ def test_a_raised_limit_that_admits_one_of_many_skipped_samples(tmp_path, capsys
     assert build_with(256, rebuild=True).samples == 631
 
 
-def test_rebuild_says_in_every_run_that_a_probe_has_excused_a_changed_flag(tmp_path, capsys):
+def test_every_run_warns_of_a_changed_flag_that_only_a_probe_has_excused(tmp_path, capsys):
     def build_with(strips, **flags):
         def job(row):
             return {"x": 0 if strips and row == 437 else row}
@@ -94,11 +94,15 @@ def test_rebuild_says_in_every_run_that_a_probe_has_excused_a_changed_flag(tmp_p
 
     build_with(False)
     assert "Warning" not in build_with(False, rebuild=True)
-    for _ in range(2):
-        assert "computes nothing for the job, because a change (strips: False → True)" in build_with(True, rebuild=True)
+    for rebuild in False, False, True:
+        said = build_with(True, rebuild=rebuild)
+        assert "Warning: the samples of the job are from before a change (strips: False → True)" in said
+        assert ("even with --rebuild" in said) == rebuild
     build_with(True, redo="strip")
     assert fc.open(tmp_path)[437] == {"x": 0}
     assert "Warning" not in build_with(True, rebuild=True)
+    assert "Warning" in build_with(False)
+    assert "Warning" not in build_with(False, keep=True) + build_with(False)
 
 
 @pytest.mark.parametrize("word", ["return", "yield"])
