@@ -23,6 +23,7 @@ from featcache.job import identity
 from featcache.job.api import Job
 from featcache.job.release1.errata import erratum_in
 from featcache.ledger.entries import ABSENT, places_in
+from featcache.ledger.heartbeat import read_runs
 from featcache.ledger.ledger import Ledger, ledger_of
 from featcache.ledger.receipts.focus import Focus, sharing_of
 from featcache.ledger.revisions import Reviser, revise, view_of
@@ -132,7 +133,9 @@ def settle_producers(node: Node, inputs: Inputs, earlier: Earlier) -> identity.S
             settled = identity.reconcile(producers, node.stages, flags)
         except BuildError as error:
             jobs = "" if plan.job == node.stages.name else f" (by {plan.job}, and this is {node.stages.name})"
-            raise BuildError(f"{url} holds a different job{jobs}: {error} Nothing was changed.") from None
+            is_running = node.store and any(run.is_live for run in read_runs(node.store))
+            running = " Other nodes are building it now. To join them, give this node their command." * bool(is_running)
+            raise BuildError(f"{url} holds a different job{jobs}: {error} Nothing was changed.{running}") from None
         if not options.prune:
             _refuse_lost_inputs(url, plan, inputs)
     return settled

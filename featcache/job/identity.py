@@ -210,6 +210,8 @@ def reconcile(old: Sequence[Identity], stages: Stages, flags: Flags) -> Settled:
             continue
         if not flags.keep:
             changes += [f"  {identity.label}, {line}" for line in changed]
+        elif changed:
+            say(f"--keep: keeping the results of {identity.label}, though new ones may differ: {'; '.join(changed)}.")
         settled.producers.append(dataclasses.replace(identity, id=known.id, kept=known.kept or bool(changed)))
     if changes:
         raise BuildError(

@@ -8,7 +8,7 @@ from featcache.builder.node import Node
 from featcache.builder.planning import Outlook
 from featcache.builder.selection import listed_differently
 from featcache.errors import BuildError
-from featcache.format.plan import highest_plans, read_plan
+from featcache.format.plan import Plan, highest_plans, read_plan
 from featcache.job.identity import differences
 from featcache.storage import Store
 from featcache.units import show_some
@@ -20,13 +20,23 @@ def refuse_another_plan(outlook: Outlook, store: Store) -> None:
     rival = next((name for name in highest_plans(store)[1] if outlook.plan.digest not in name), None)
     if rival is None:
         return
-    theirs = {producer.name: producer for producer in read_plan(store, rival).producers}
-    changes = [line for own in outlook.plan.producers for line in differences(theirs.get(own.name, own), own)]
+    changes = _changes(read_plan(store, rival), outlook.plan)
     named = f" ({show_some(list(dict.fromkeys(changes)), limit=3)})" if changes else ""
     raise BuildError(
         f"Another node is building {store.url} with a different job, settings, inputs or file sizes{named}, so this "
         "node stops. Give all nodes the same command and data, and run it again. Finished work is kept."
     )
+
+
+def _changes(theirs: Plan, mine: Plan) -> list[str]:
+    known = {producer.name: producer for producer in theirs.producers}
+    changes = [line for own in mine.producers for line in differences(known.get(own.name, own), own)]
+    if odd := known.keys() ^ {own.name for own in mine.producers}:
+        changes.append(f"only one has the feature {show_some(sorted(map(repr, odd)))}")
+    counts = [f"{len(plan.selection.positions):,}" if plan.selection else "all" for plan in (theirs, mine)]
+    if counts[0] != counts[1]:
+        changes.append(f"it selects {counts[0]} samples, and this node {counts[1]}")
+    return changes
 
 
 def refuse_other_listings(node: Node, outlook: Outlook, *, in_full: bool) -> None:

@@ -12,6 +12,7 @@ from featcache.builder.elastic import line
 from featcache.builder.node import Node
 from featcache.builder.planning import Outlook
 from featcache.builder.tasks import Leftovers
+from featcache.ledger.heartbeat import read_run
 from featcache.ledger.spans import Mask, mask_of
 from featcache.storage import Store
 from featcache.worker.protocol import Work
@@ -40,6 +41,15 @@ class Remainder:
             if new := sorted(theirs - set(ledger.contexts)):
                 ledger = ledger.with_contexts([*ledger.contexts, *new])
         return Remainder(self._node, replace(self.outlook, ledger=ledger), self._first)
+
+    def failed_on_broken_nodes(self, store: Store) -> Mask:
+        """The inputs with new failures on a node that then ended with an error, as one that lacks some data does."""
+        ledger = self.outlook.ledger
+        runs, numbers = ledger.receipts.runs
+        owners = numbers[ledger.failed.receipt]
+        beats = {number: read_run(store, runs[number]) for number in np.unique(owners).tolist()}
+        broken = [number for number, beat in beats.items() if beat and beat.state == "failed"]
+        return mask_of(ledger.failed.place[np.isin(owners, broken)], len(ledger.plan)) & ~self._first._failed
 
     def work(self, place: int) -> Work:
         work = self._leftovers.of(place)

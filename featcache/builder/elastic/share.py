@@ -74,9 +74,9 @@ def _on_the_board(coordinator: Coordinator) -> Iterator[None]:
 
 
 def _with_the_rest_done(node: Node, remainder: Remainder, store: Store, heart: Heartbeat) -> Remainder:
-    """Every node has done what it claimed, but parts of one input that were listed differently do not add up."""
+    """Every node has done what it claimed. But one may have been broken, or parts of an input may not add up."""
     refuse_another_plan(remainder.outlook, store)
-    places = np.flatnonzero(~remainder.outlook.ledger.tried)
+    places = np.flatnonzero(~remainder.outlook.ledger.tried | remainder.failed_on_broken_nodes(store))
     if not len(places):
         return remainder
     say(f"The nodes left {show_count(len(places), 'input')} unfinished, so this node builds the rest.")

@@ -178,6 +178,48 @@ def test_all_nodes_fail_once_everything_was_tried_and_a_rerun_retries(project):
     assert project.calls() == {"c 5": 1, "failed 95": 1}
 
 
+def test_the_failures_of_a_node_that_lacks_the_data_are_retried_by_another(project):
+    job = """
+def job(n):
+    if os.environ["NODE"] == "broken":
+        time.sleep(0.02)
+        raise FileNotFoundError("no map")
+    return work(n)
+"""
+    prepare(project, job, range(400), "hold-a")
+    healthy = start(project, "a")
+    has_called(project, "a")
+    assert "attempts all failed" in finish(start(project, "broken", "--shard-size", 1), 1)
+    (project.folder / "hold-a").unlink()
+    said = finish(healthy)
+    assert "this node builds the rest" in said and keys(project) == [[n] for n in range(400)]
+
+
+def test_a_node_with_other_settings_is_told_what_the_running_ones_have(project):
+    job = """
+@dataclass
+class job(fc.Job):
+    scale: int = 1
+    most: int = field(default=9, compare=False)
+
+    def samples(self, n):
+        return [fc.Sample(str(n), n, {"n": n})]
+
+    def select(self, table):
+        return table["n"].to_numpy() < self.most
+
+    def compute(self, n):
+        return work(n)
+"""
+    prepare(project, job, range(9), "hold-a")
+    first = start(project, "a")
+    has_called(project, "a")
+    assert "Other nodes are building it now" in finish(start(project, "b", "--set", "scale=2"), 1)
+    finish(start(project, "c", "--set", "most=2"))
+    (project.folder / "hold-a").unlink()
+    assert "it selects 2 samples, and this node 9" in finish(first, 1)
+
+
 def test_nodes_that_compute_different_values_index_nothing(project):
     job = """
 SCALE = int(open(os.environ["NODE"]).read())
