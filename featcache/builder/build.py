@@ -103,6 +103,8 @@ def build(
         report = build_node(made, options)
         if not (report.complete or limit or num_nodes):
             say(_ONLY_A_SHARE)
+        if report.complete and not report.samples:
+            say("Warning: the cache is empty, since the job gave no sample. Check its settings and inputs.")
         return report
     except BuildError as error:
         if "--rebuild" in str(error):

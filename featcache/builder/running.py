@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from featcache.builder.node import Node
 from featcache.builder.planning import Outlook
 from featcache.builder.tasks import worker_config, writing_to
@@ -33,6 +35,8 @@ def announce(node: Node, outlook: Outlook) -> None:
     text = f"{node.stages.name}: {share}, {own - left:,} done, {left:,} to do"
     if outlook.changed:
         text += f" ({outlook.changed:,} changed)"
+    if retried := len(np.unique(outlook.ledger.failed.place[outlook.left[outlook.ledger.failed.place]])):
+        text += f" ({retried:,} with failures to retry)"
     if node.options.limit:
         text += f"; stopping after the first {show_count(node.options.limit, 'sample')}"
     if left and node.pool.is_inline:

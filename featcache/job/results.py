@@ -81,6 +81,6 @@ def _check_count(found: int, count: int, subject: str) -> None:
         raise Miscounted(
             f"{subject} {show_count(found, 'result')} for a batch of {show_count(count, 'input')}. A function of "
             "batches must give one result for each input, since each is stored under its input's key. To leave an "
-            "input out, return a list with an fc.Skip in its place. To split inputs or pack them together, drop "
-            "batch_size and yield the samples from a function of a row or of a whole file."
+            "input out, return a list with an fc.Skip in its place. To split an input, drop batch_size and yield "
+            "its samples. To pack rows together, make each file an input, and yield its blocks."
         )

@@ -100,10 +100,12 @@ def _index_afresh(
 
     So the last to write has either seen all that the others saw, or notices their files afterwards.
     """
+    served_before = 0
     while True:
         before = store.entries(layout.MANIFESTS)
         plans = highest_plans(store)
         ledger = _caught_up(store, ledger)
+        served_before = served_before or (ledger.served.footer.rows if ledger.served else 0)
         write_summary(store, ledger.all_receipts)
         shown = ledger if limit is None else _front(store, ledger, budget, limit)
         counts = shown.counts()
@@ -137,7 +139,19 @@ def _index_afresh(
             # The copy above may have replaced it. Put it back: if a build has begun since, nobody can index it again.
             store.copy(newer, layout.MANIFEST)
         elif highest_plans(store) == plans and not (rivals and report.complete):
+            _tell_losses(shown, counts, served_before)
             return report
+
+
+def _tell_losses(ledger: Ledger, counts: Counts, served_before: int) -> None:
+    if counts.failed_inputs:
+        names = ledger.plan.show(ledger.failed.place[ledger.failed.of_input])
+        say(f"Failed, and left out whole: {counts.failed_inputs:,} of {show_count(counts.inputs, 'input')} ({names}).")
+    if counts.samples < served_before:
+        say(
+            f"The cache shrinks from {served_before:,} to {show_count(counts.samples, 'sample')}. If you did not mean "
+            "that, build again with the earlier inputs and settings."
+        )
 
 
 def _front(store: Store, ledger: Ledger, budget: FailureBudget, limit: int) -> Ledger:

@@ -74,7 +74,7 @@ def too_many_failures(ledger: Ledger, counts: Counts, store: Store, share: Mask 
     lines = [f"{show_count(counts.failures, 'failure')} ({', '.join(failed)}):"]
     lines += show_groups(grouped(ledger.failures(share)), trace=True)
     if _is_indexed(store):
-        lines.append("fc.open still serves the samples of an earlier build.")
+        lines.append("fc.open still serves the samples that were last indexed.")
     if ledger.counts().samples:
         fix = (
             f"The finished work ({show_count(counts.samples, 'sample')}) is kept. Run the build again to retry only "

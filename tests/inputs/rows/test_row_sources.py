@@ -213,6 +213,39 @@ def test_a_batch_of_the_wrong_length_stops_the_build(job, workers):
     assert not Path("cache/manifest.parquet").exists()
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("carries", [True, False])
+def test_a_buffer_that_is_carried_from_row_to_row_is_warned_of(capfd, carries, workers):
+    buffer, seen = [], []
+
+    def pack(row):
+        seen.append(row)
+        buffer.extend(range(row % 7 + 3))
+        while len(buffer) >= 5:
+            yield {"ids": buffer[:5]}
+            del buffer[:5]
+        if not carries:
+            buffer.clear()
+
+    fc.build(pack, "cache", inputs=fc.rows(range(2000)), workers=workers)
+    assert capfd.readouterr().err.count("carry `buffer` over") == carries
+
+
+def test_a_build_says_what_its_cache_lacks(capfd):
+    def job(n, least=0):
+        yield from [{"x": 1 / (n - 3)}] * (n >= least)
+
+    def said(least):
+        fc.build(job, "cache", inputs=range(5), settings={"least": least}, workers=0, max_failures=1, rebuild=True)
+        return capfd.readouterr().err
+
+    first = said(0)
+    assert "left out whole: 1 of 5 inputs (3)" in first and "shrinks" not in first
+    assert "(1 with failures to retry)" in said(0)
+    assert "shrinks from 4 to 1 sample" in said(4)
+    assert "the cache is empty" in said(9)
+
+
 def test_compute_batch_may_drop_its_bad_items_with_a_warning(capfd):
     class Drops(fc.Job):
         batch_size = 8
