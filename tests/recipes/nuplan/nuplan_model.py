@@ -84,15 +84,19 @@ class Goal(Builder):
 
 
 class Together(Builder):
-    """Waits until two processes have each been given a scenario."""
+    """Waits for a second process, and stays within twice its count, so that no share depends on who is quicker."""
 
     name = "together"
 
     def get_features_from_scenario(self, scenario):
         self.note(scenario)
-        while len(os.listdir(os.environ["NUPLAN_CALLS"])) < 2:
+        while self.is_ahead():
             time.sleep(0.01)
         return Feature(0)
+
+    def is_ahead(self):
+        counts = {path.name: len(path.read_text().split()) for path in Path(os.environ["NUPLAN_CALLS"]).iterdir()}
+        return counts.pop(f"{self.name}-{os.getpid()}") > 2 * sum(counts.values())
 
 
 class Model:
