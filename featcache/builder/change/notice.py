@@ -71,7 +71,7 @@ def notice_changes(node: Node, outlook: Outlook, earlier: Earlier, settled: Sett
         outlook = _with_ids(node, outlook, {r.number: _next_id(node, r, earlier, planned) for r in outdated})
     for review in reviews:
         _tell(review)
-        if node.stages.dataset is None:  # fc.cache says so after its probe in every run
+        if node.stages.dataset is None:  # else --rebuild is strict, and excuses nothing
             _tell_excused(review, is_idle_rebuild=node.options.rebuild and not outlook.left.any())
     is_new = not earlier.has_only(outlook.plan)
     return outlook, Provenance(
