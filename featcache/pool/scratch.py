@@ -9,6 +9,8 @@ import re
 import shutil
 import tempfile
 
+import psutil
+
 from featcache.storage.local import writing
 
 
@@ -34,13 +36,5 @@ def _remove_abandoned(machine: str) -> None:
     own = re.compile(rf"featcache-{machine}-(\d{{1,9}})-\w+")
     with contextlib.suppress(OSError), os.scandir(tempfile.gettempdir()) as entries:
         for entry in entries:
-            if (found := own.fullmatch(entry.name)) and _has_ended(int(found[1])):
+            if (found := own.fullmatch(entry.name)) and not psutil.pid_exists(int(found[1])):
                 shutil.rmtree(entry.path, ignore_errors=True)
-
-
-def _has_ended(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)  # which sends nothing
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False

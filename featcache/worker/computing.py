@@ -15,7 +15,7 @@ from featcache.format.receipt import ALL_PRODUCERS
 from featcache.format.shard_writer import Features, copied
 from featcache.job.api import Skip
 from featcache.job.blocks import Skipped
-from featcache.job.describe.leftovers import Leftovers
+from featcache.job.describe.buffers import BufferWatch
 from featcache.worker.batching import Batcher
 from featcache.worker.gathering import bursts
 from featcache.worker.glimpse import Glimpses
@@ -93,7 +93,7 @@ class Computer:
         self._visitor = Visitor(around)
         self._outbox = outbox
         self._glimpses = Glimpses()
-        self._leftovers = Leftovers(around.stages.job) if around.greeting.number == 0 else None  # one warning is enough
+        self._buffers = BufferWatch(around.stages.job) if around.greeting.number == 0 else None  # one warning is enough
         self._batcher = Batcher(around, self)
         self._randomness = around.randomness
         self._cutter = Cutter(around, todo, self._glimpses, self._batcher.flush, self._leave)
@@ -104,8 +104,8 @@ class Computer:
                 self._visitor.visit(work, self._build_copy if work.fetch else self._build)
             except InputFailed as failure:
                 self._fail_input(work, failure.cause)
-            if self._leftovers:
-                self._leftovers.note_end_of_input()
+            if self._buffers:
+                self._buffers.note_end_of_input()
             if self._slot.order or self._slot.computed >= self._max_samples:
                 self._obey(may_leave=True)
         self._batcher.flush()

@@ -157,8 +157,10 @@ class _CachedRows(DatasetRows):
             raise BuildError(f"{self.place} has {before:,} items, and the dataset only {now:,}. {choices}")
         insides = insides_of(self.original)
         can_tell = (insides.columns or insides.tables) and (now == before or not insides.parts)
+        if not can_tell:
+            return
         order = order_of(self.original, before)
-        if not can_tell or (earlier and order.agrees_with(earlier)):
+        if earlier and order.agrees_with(earlier):
             return
         names = changed_columns(self.original, earlier) if earlier else []
         what = f"{show_some(names)} changed" if names else "a list or a table that it reads from differs"

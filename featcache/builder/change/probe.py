@@ -158,13 +158,15 @@ class _Runner:
                 if sample.features
             }
             return samples if result.keys is None else samples | {WHOLE: keys_seen(result.keys)}
-        if not result.samples or self._is_another_sample(self._expected[number][trial].key, trial, result):
+        is_named_late = self._node.stages.function_computes  # then a key is compared as a result
+        key = None if is_named_late else self._expected[number][trial].key
+        if not result.samples or self._is_another_sample(key, trial, result):
             return "the input lists other samples now"
         sample = result.samples[0]
         if sample.features is None:
             return {WHOLE: {SKIPPED: True}}
         features = decoded(sample.features[producer])
-        if self._node.stages.function_computes:
+        if is_named_late:
             features = with_tags(features, sample.tags | {"key": sample.key})
         return {WHOLE: {SKIPPED: False}, "sample": features}
 
@@ -207,7 +209,7 @@ class _Runner:
             comparison.samples += max(1, len(set(shared) - {WHOLE}))
             fields: set[str] = set()
             for part in shared:
-                key = part.removeprefix("key ") if trial.position is None else expected.label
+                key = part.removeprefix("key ") if trial.position is None else expected.key
                 gaps = compare({part: expected.samples[part]}, observed, leeway)
                 comparison.add(gaps, (trial, key), key or self._outlook.inputs.names[trial.place])
                 fields |= {name for name, gap in gaps.items() if gap.matters}

@@ -205,7 +205,6 @@ def show_fields(fields: Collection[str], comparison: Comparison) -> str:
 
 
 def _may_be_a_limit(difference: Difference) -> bool:
-    """A job that skips by a limit may now keep a few of its skipped samples, and nothing shows which to try."""
     return difference.kind is Kind.SCALAR and bool(_LIMIT.search(difference.name.rpartition(".")[2]))
 
 
@@ -227,6 +226,7 @@ def _conclude(review: Review, question: Question, comparison: Comparison) -> Non
         return
     unknown = comparison.random | comparison.unsure | comparison.stale
     if not (unknown or comparison.problem):
+        # A job that skips by a limit may now keep a few of its skipped samples, and nothing shows which to try.
         if comparison.has_other_skips and (limits := list(filter(_may_be_a_limit, question.differences))):
             review.verdicts.append(verdict._replace(result=Result.UNKNOWN, names=[limit.name for limit in limits]))
             return

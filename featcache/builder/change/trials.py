@@ -42,7 +42,6 @@ class Trial(NamedTuple):
 class Expected(NamedTuple):
     key: Optional[str]  # of a trial that is one sample, unless it was skipped
     samples: Samples
-    label: str = ""  # that sample's stored key, also where a key is a result
 
 
 def _spread(total: int, count: int) -> Ints:
@@ -145,7 +144,7 @@ class Holdings:
             features = stored.features(self._producer, row)
             if is_named_late:
                 features = with_tags(features, tags | {"key": key})
-            return Expected(None if is_named_late else key, {WHOLE: {SKIPPED: False}, "sample": features}, key)
+            return Expected(key, {WHOLE: {SKIPPED: False}, "sample": features})
         if trial.place not in self._inputs:
             return None
         samples: Samples = {}

@@ -12,7 +12,7 @@ from featcache.builder.elastic import line
 from featcache.builder.node import Node
 from featcache.builder.planning import Outlook
 from featcache.builder.tasks import Leftovers
-from featcache.ledger.heartbeat import read_run
+from featcache.ledger.heartbeat import read_runs
 from featcache.ledger.spans import Mask, mask_of
 from featcache.storage import Store
 from featcache.worker.protocol import Work
@@ -45,11 +45,11 @@ class Remainder:
     def failed_on_broken_nodes(self, store: Store) -> Mask:
         """The inputs with new failures on a node that then ended with an error, as one that lacks some data does."""
         ledger = self.outlook.ledger
+        ended = {run.id for run in read_runs(store) if run.state == "failed"} if self._failed.any() else set()
         runs, numbers = ledger.receipts.runs
-        owners = numbers[ledger.failed.receipt]
-        beats = {number: read_run(store, runs[number]) for number in np.unique(owners).tolist()}
-        broken = [number for number, beat in beats.items() if beat and beat.state == "failed"]
-        return mask_of(ledger.failed.place[np.isin(owners, broken)], len(ledger.plan)) & ~self._first._failed
+        is_broken = np.array([run in ended for run in runs], bool)
+        places = ledger.failed.place[is_broken[numbers[ledger.failed.receipt]]]
+        return mask_of(places, len(ledger.plan)) & ~self._first._failed
 
     def work(self, place: int) -> Work:
         work = self._leftovers.of(place)

@@ -108,15 +108,17 @@ def _refuse_unseen(chain: Chain, table: LabelTable) -> None:
 def _check_row_count(chain: Chain, table: LabelTable) -> None:
     """A shorter table may label only some rows. But one that counts from 0 without a gap is likely a stale list."""
     order = RowOrder.parse(numbering_of(chain))
+    if order is None:
+        return
     names = table.names_as("str")
     count = len(names)
-    if order and 1 < count < order.length and names.to_pylist() == list(map(str, range(count))):
+    if 1 < count < order.length and names.to_pylist() == list(map(str, range(count))):
         warnings.warn(
             f"{table.name} numbers {count:,} rows, and {chain.places} was built from a dataset of {order.length:,}. If "
             "rows were removed since, the later ones get the wrong labels: call fc.cache again, with rebuild=True.",
             stacklevel=4,
         )
-    if order and count > order.length:
+    if count > order.length:
         raise UsageError(
             f"{table.name} has {count:,} rows, and {chain.places} was built from a dataset of {order.length:,}, "
             "so they do not number the same rows. If that dataset was a split, give that split's rows, in its order."

@@ -12,7 +12,7 @@ from featcache.progress import say
 _INPUTS = 64  # after each of which it looks
 
 
-class Leftovers:
+class BufferWatch:
     """A log or a memo only grows, and scratch space is emptied. A buffer is left with more at one time than another."""
 
     def __init__(self, job: Job) -> None:
