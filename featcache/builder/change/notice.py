@@ -71,8 +71,7 @@ def notice_changes(node: Node, outlook: Outlook, earlier: Earlier, settled: Sett
         outlook = _with_ids(node, outlook, {r.number: _next_id(node, r, earlier, planned) for r in outdated})
     for review in reviews:
         _tell(review)
-        if node.stages.dataset is None:  # else --rebuild is strict, and excuses nothing
-            _tell_excused(review, is_idle_rebuild=node.options.rebuild and not outlook.left.any())
+        _tell_excused(node, review, has_work=bool(outlook.left.any()))
     is_new = not earlier.has_only(outlook.plan)
     return outlook, Provenance(
         run=node.run,
@@ -107,6 +106,11 @@ def _looked_up_again(node: Node, outlook: Outlook, present: Present, plan: Plan)
     return look_up(node, outlook.inputs, present, plan, outlook.share, outlook.ledger.all_receipts)
 
 
+def _is_strict(node: Node) -> bool:
+    """Whether --rebuild computes again after any change to a typed value. `fc.cache` has no --redo to offer."""
+    return node.stages.dataset is not None
+
+
 def _review(
     node: Node, outlook: Outlook, earlier: Earlier, reviews: list[Review], planned: set[str], unconfirmed: set[str]
 ) -> None:
@@ -114,7 +118,7 @@ def _review(
     for review in reviews:
         is_planned = review.identity.id in planned or any(run.plan > earlier.number for run in review.history.all_runs)
         review.rebuilds = node.options.rebuild or not is_planned  # an older plan's results are used only if they stand
-        review.is_strict = node.options.rebuild and node.stages.dataset is not None  # fc.cache has no --redo
+        review.is_strict = node.options.rebuild and _is_strict(node)
         is_unconfirmed = review.identity.id in unconfirmed
         ask(review, probes_unrecorded=has_work or review.rebuilds or is_unconfirmed)
         _reject_running_code(node, review)
@@ -258,14 +262,16 @@ def _tell(review: Review) -> None:
         )
 
 
-def _tell_excused(review: Review, *, is_idle_rebuild: bool) -> None:
+def _tell_excused(node: Node, review: Review, *, has_work: bool) -> None:
     """Whoever passes --rebuild after changing any value may expect new results, though a probe has excused it."""
+    is_idle_rebuild = node.options.rebuild and not has_work and not _is_strict(node)
+    remedy = "--rebuild" if _is_strict(node) else "--redo LABEL, where LABEL is any new word"
     if found := [change for change in review.excused if is_idle_rebuild or may_affect_few(change)]:
         say(
             f"Warning: the samples of {review.identity.label} are from before a change ({show_differences(found)}). "
             "It made no difference to the few that were tested, so they are kept"
             f"{', even with --rebuild' * is_idle_rebuild}. "
-            "If it may affect others, pass --redo LABEL, where LABEL is any new word. If not, pass --keep once."
+            f"If it may affect others, pass {remedy}. If not, pass --keep once."
         )
 
 

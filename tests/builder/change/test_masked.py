@@ -1,5 +1,7 @@
 """Changes that stand beside something harmless, which must not hide them."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -101,6 +103,37 @@ def test_every_run_warns_of_a_changed_flag_that_only_a_probe_has_excused(tmp_pat
     build_with(True, redo="strip")
     assert fc.open(tmp_path)[437] == {"x": 0}
     assert "Warning" not in build_with(True, rebuild=True)
+    assert "Warning" in build_with(False)
+    assert "Warning" not in build_with(False, keep=True) + build_with(False)
+
+
+@pytest.mark.parametrize("source", ["cache", "dataset"])
+def test_every_run_from_a_cache_or_a_dataset_warns_of_such_a_flag(tmp_path, capsys, source):
+    fc.build(lambda row: {"n": row}, tmp_path / "first", inputs=fc.rows(range(700)), workers=0)
+
+    def build_with(strips, **flags):
+        def job(row):
+            return {"x": 0 if strips and row["n"] == 437 else row["n"]}
+
+        class Rows:
+            def __len__(self):
+                return 700
+
+            def __getitem__(self, index):
+                return job({"n": index})
+
+        capsys.readouterr()
+        if source == "cache":
+            fc.build(job, tmp_path / "out", inputs=fc.rows(fc.open(tmp_path / "first")), workers=0, **flags)
+        else:
+            fc.cache(Rows(), tmp_path / "out", workers=0, **flags)
+        return capsys.readouterr().err
+
+    build_with(False)
+    for _ in range(3):
+        assert re.search(r"Warning: .* before a change .*strips: False → True.*pass (--)?rebuild", build_with(True))
+    assert "Warning" not in build_with(True, rebuild=True) + build_with(True)
+    assert fc.open(tmp_path / "out")[437]["x"] == 0
     assert "Warning" in build_with(False)
     assert "Warning" not in build_with(False, keep=True) + build_with(False)
 
