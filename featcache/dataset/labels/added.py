@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from featcache.dataset.chain import Chain, Ints, Segment
 from featcache.dataset.joins.reader import Join
+from featcache.dataset.labels.numbered import check_names, check_row_count
 from featcache.dataset.labels.table import LabelTable
 from featcache.dataset.numbering import numbering_of
 from featcache.dataset.rows import RowMap
@@ -53,8 +54,10 @@ def labelled(chain: Chain, rows: Ints, table: LabelTable, *, same_rows: bool) ->
     """The chain with the table's tags, for a view of these rows."""
     _refuse_unseen(chain, table)
     on = table.on if table.on in chain.column_names else "key"
-    if on == "key" and same_rows:
-        _check_row_count(chain, table)
+    if on == "key" and (order := RowOrder.parse(numbering_of(chain))):
+        if same_rows:
+            check_row_count(table, order, chain.places)
+        check_names(table, order, chain.places)
     places = _places_in(table, chain, on)
     if hidden := [repr(name) for name in table.types if name in chain.features]:
         warnings.warn(
@@ -103,26 +106,6 @@ def _refuse_unseen(chain: Chain, table: LabelTable) -> None:
                     f"Cannot set the tag {names[0]!r} on this join: the transform of {link.chain.places} reads it, and "
                     "would not see the new values. Call with_tags on that Dataset first, and then join."
                 )
-
-
-def _check_row_count(chain: Chain, table: LabelTable) -> None:
-    """A shorter table may label only some rows. But one that counts from 0 without a gap is likely a stale list."""
-    order = RowOrder.parse(numbering_of(chain))
-    if order is None:
-        return
-    names = table.names_as("str")
-    count = len(names)
-    if 1 < count < order.length and names.to_pylist() == list(map(str, range(count))):
-        warnings.warn(
-            f"{table.name} numbers {count:,} rows, and {chain.places} was built from a dataset of {order.length:,}. If "
-            "rows were removed since, the later ones get the wrong labels: call fc.cache again, with rebuild=True.",
-            stacklevel=4,
-        )
-    if count > order.length:
-        raise UsageError(
-            f"{table.name} has {count:,} rows, and {chain.places} was built from a dataset of {order.length:,}, "
-            "so they do not number the same rows. If that dataset was a split, give that split's rows, in its order."
-        )
 
 
 def _places_in(table: LabelTable, chain: Chain, on: str) -> np.ndarray:

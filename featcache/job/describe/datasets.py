@@ -35,6 +35,11 @@ def is_dataset(value: object) -> bool:
     return any(cls.__name__ == "Dataset" and cls.__module__.startswith("torch.") for cls in type(value).__mro__)
 
 
+def _is_subset(value: object) -> bool:
+    """One of torch's, whose row i is known to be `dataset[indices[i]]`."""
+    return is_dataset(value) and type(value).__getitem__.__qualname__ == "Subset.__getitem__"  # type: ignore[index]
+
+
 def holds_datasets(value: object) -> bool:
     return isinstance(value, (list, tuple)) and 0 < len(value) <= _PARTS and all(map(is_dataset, value))
 
@@ -45,6 +50,7 @@ class Column(NamedTuple):
     name: str  # as the dataset's code would write it
     entries: list[object]  # some of them, spread evenly
     part: tuple[int, ...]  # in a concatenation, the place of the dataset that holds it
+    whole: Any
 
 
 class Insides(NamedTuple):
@@ -52,13 +58,14 @@ class Insides(NamedTuple):
     texts: list[str]  # the other text
     parts: list[object]  # the datasets that it puts end to end
     tables: dict[str, Any]  # by name, the dicts and other pandas tables, in which it may look a row up
+    subsets: list[Any]  # the outermost first
     length: int
 
 
 def insides_of(dataset: object, first: int | None = None) -> Insides:
     """With `first`, as if it had only so many rows."""
     length = length_of(dataset)
-    found = Insides([], [], [], {}, length)
+    found = Insides([], [], [], {}, [], length)
     seen: set[int] = set()
 
     def visit(name: str, value: Any, lengths: frozenset[int], part: tuple[int, ...], depth: int) -> None:
@@ -77,10 +84,12 @@ def insides_of(dataset: object, first: int | None = None) -> Insides:
                 return
             if _is_column(value) and (not depth or len(value) in lengths):
                 end = first if first and len(value) == length else len(value)
-                found.columns.append(Column(name, spread(value, end), part))
+                found.columns.append(Column(name, spread(value, end), part, value))
                 return
             if isinstance(value, dict) or (package_of(value) == "pandas" and hasattr(value, "loc")):
                 found.tables[name] = value
+            if _is_subset(value):
+                found.subsets.append(value)
             if _is_indexed(value):  # it may wrap a longer one
                 lengths |= {length_of(value)}
             for inner, each in _members(name, value):
@@ -138,9 +147,19 @@ def spread(column: Any, end: int) -> list[object]:
     if _is_hugging_faces(column):
         # Its rows may be whole images, and it reads a few at a time slowly.
         return list(column.with_format("arrow")[: end : -(-end // _PARTS)].to_pylist())
+    return _entries(column, slice(0, end, step))
+
+
+def entries_at(column: Any, rows: list[int]) -> list[object]:
+    if _is_hugging_faces(column):
+        return []
+    return [_entries(column, slice(row, row + 1))[0] for row in rows]
+
+
+def _entries(column: Any, rows: slice) -> list[object]:
     if package_of(column) == "pandas":
-        return list(getattr(column, "iloc", column)[:end:step].to_numpy().tolist())
-    some = column[:end:step]
+        return list(getattr(column, "iloc", column)[rows].to_numpy().tolist())
+    some = column[rows]
     if hasattr(some, "to_pylist"):
         return list(some.to_pylist())
     return list(some.rows() if hasattr(some, "rows") else some)

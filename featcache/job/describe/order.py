@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from featcache.format.provenance.row_order import NOT_FOUND, RowOrder
+from featcache.format.provenance.row_order import NOT_FOUND, RowOrder, mark_of, marked_rows
 from featcache.job.describe.checksums import hashed
 from featcache.job.describe.dataset_files import files_named, folders_among
-from featcache.job.describe.datasets import Column, Insides, insides_of, leaves_of, length_of
+from featcache.job.describe.datasets import Column, Insides, entries_at, insides_of, leaves_of, length_of
 from featcache.job.describe.label_tables import entries_by_index, entries_by_name
 
 Series = list[list[object]]  # for some rows, the plain values in one field
 _FIELDS = 16  # of an entry that is taken apart
+_NAME_LISTS = 4  # whose marks are kept, since each takes 2.5 kB of every footer
 _DIGITS = 12  # of a digest, since a wide table has many
 
 
@@ -36,7 +38,11 @@ def order_of(dataset: object, first: int | None = None) -> RowOrder:
         labels.append(hashed(type(dataset).__name__)[:_DIGITS])
     is_seen = any(_tells_rows_apart(_leaves(column.entries), length) for column in lists)
     folders = _folders(lists, folders_among(insides.texts), length)
-    return RowOrder(length, is_seen, tuple(sorted(selectors)), tuple(sorted(labels)), tuple(sorted(folders)))
+    marks: set[str] = set()
+    with suppress(Exception):  # any object may resist, and then tells nothing
+        marks = set() if first else _marks(insides)
+    digests = selectors, labels, folders, marks
+    return RowOrder(length, is_seen, *(tuple(sorted(some)) for some in digests))
 
 
 def changed_columns(dataset: object, earlier: RowOrder) -> list[str]:
@@ -113,6 +119,32 @@ def _folders(lists: list[Column], known: list[str], length: int) -> set[str]:
             continue
         found.add(hashed(ascii(sorted(folders)))[:_DIGITS])
     return {NOT_FOUND} if has_counters and not (found or has_ids) else found
+
+
+def _marks(insides: Insides) -> set[str]:
+    """Of the lists of names in which it is clear which entry is which row."""
+    rows, length = marked_rows(insides.length), insides.length
+    for subset in insides.subsets:
+        if len(subset) != length:
+            return set()
+        length = length_of(subset.dataset)
+        rows = [int(subset.indices[row]) % length for row in rows]
+    lists = [each for each in _lists_of(insides) if all(each.whole is not s.indices for s in insides.subsets)]
+    if insides.parts or any(_reorders(series, length) for each in lists for series in _series_of(each.entries)):
+        return set()
+    found = set()
+    for column in (each for each in lists if len(each.whole) == length):
+        for series in _series_of(entries_at(column.whole, rows)):
+            names = [entry[0] for entry in series if len(entry) == 1 and isinstance(entry[0], str)]
+            if len(names) == len(rows) and _may_select(series, length):
+                found.add("".join(map(mark_of, names)))
+    return set(sorted(found)[:_NAME_LISTS])
+
+
+def _reorders(series: Series, length: int) -> bool:
+    """Whether it may be a shuffle or a resampling of the rows."""
+    indices = [entry[0] for entry in series if len(entry) == 1 and type(entry[0]) is int and entry[0] < length]
+    return len(indices) == len(series) < 2 * len(set(indices)) and indices != sorted(set(indices))
 
 
 def _is_counter(name: str, length: int) -> bool:
