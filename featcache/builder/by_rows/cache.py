@@ -29,6 +29,7 @@ from featcache.inputs.rows.source import Finding
 from featcache.job.api import Sample
 from featcache.job.blocks import MapStyleDataset
 from featcache.job.describe.datasets import insides_of, length_of
+from featcache.job.describe.names import moved_since
 from featcache.job.describe.order import changed_columns, order_of
 from featcache.job.fingerprint.reach import BehindRows
 from featcache.job.fingerprint.values import is_plain
@@ -84,7 +85,7 @@ def cache(
     if transform is not None and not callable(transform):
         raise UsageError(f"transform must be a function of one item; got {transform!r}.")
     started = time.monotonic()
-    source = _CachedRows(dataset, path, is_pinned=version is not None, is_decided=keep or rebuild)
+    source = _CachedRows(dataset, path, is_pinned=version is not None, keep=keep, rebuild=rebuild)
     job: Any = partial(cached_dataset)
     job.version = version
     try:
@@ -126,7 +127,7 @@ def _in_our_words(message: str) -> str:
 
 
 class _CachedRows(DatasetRows):
-    def __init__(self, given: Any, path: object, *, is_pinned: bool, is_decided: bool) -> None:
+    def __init__(self, given: Any, path: object, *, is_pinned: bool, keep: bool, rebuild: bool) -> None:
         is_maker = isinstance(given, type) or (callable(given) and not hasattr(given, "__getitem__"))
         self._maker = DatasetMaker(given) if is_maker else None
         original = given() if is_maker else given
@@ -138,23 +139,41 @@ class _CachedRows(DatasetRows):
         super().__init__(original, None)
         self.place = public_url(str(path))
         self._is_pinned = is_pinned
-        self._is_decided = is_decided  # what to do about a change
+        self._keeps = keep
+        self._rebuilds = rebuild
         with users_code("The dataset raised an error while featcache inspected it."):
             self.dataset = Items(self._maker or original, length_of(original))
             if self._maker:
                 self._maker.order = self.order
 
     def inputs(self, finding: Finding) -> Inputs:
-        if finding.earlier_numbering not in ("", self.order) and not self._is_decided:
-            self._refuse_other_rows(sum(finding.earlier.values()), RowOrder.parse(finding.earlier_numbering))
+        if on_any_node(finding.earlier_numbering) not in ("", on_any_node(self.order)) and not self._rebuilds:
+            earlier = RowOrder.parse(finding.earlier_numbering)
+            if earlier:
+                self._refuse_moved_rows(earlier)
+            if not self._keeps:
+                self._refuse_other_rows(sum(finding.earlier.values()), earlier)
         return super().inputs(finding)
+
+    def _refuse_moved_rows(self, earlier: RowOrder) -> None:
+        """Items are stored by their numbers, so keeping them would give each of these rows another's item."""
+        if move := moved_since(earlier, insides_of(self.original)):
+            raise BuildError(
+                f"The dataset has other rows than {self.place} was built from, or has them in another order: "
+                f"{move.name!r} was row {move.before}, and is row {move.now}. Pass rebuild=True to compute the items "
+                "again. They cannot be kept, since they are stored by their numbers; fc.open reads them as they are. "
+                f"Nothing was changed.{_SEED_IT * (earlier.length == length_of(self.original))}"
+            )
 
     def _refuse_other_rows(self, before: int, earlier: RowOrder | None) -> None:
         """Another fold or a few corrected labels would get past a probe, which sees only a few items."""
         now = length_of(self.original)
         choices = "Pass rebuild=True to compute them again, or keep=True if the stored ones are still right."
         if now < before:
-            raise BuildError(f"{self.place} has {before:,} items, and the dataset only {now:,}. {choices}")
+            raise BuildError(
+                f"{self.place} has {before:,} items, and the dataset only {now:,}. Pass rebuild=True to compute them "
+                "again, or keep=True if only the last ones were removed."
+            )
         insides = insides_of(self.original)
         can_tell = (insides.columns or insides.tables) and (now == before or not insides.parts)
         if not can_tell:

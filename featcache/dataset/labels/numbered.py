@@ -10,10 +10,9 @@ import pyarrow.compute as pc
 
 from featcache.dataset.labels.table import LabelTable
 from featcache.errors import UsageError
-from featcache.format.provenance.row_order import RowOrder, mark_of, marked_rows
+from featcache.format.provenance.row_names import SEARCHED, extension_of, find_move, marked_rows
+from featcache.format.provenance.row_order import RowOrder
 from featcache.format.tags import arrow_numbers
-
-_SEARCHED = 500_000  # rows of a table in which a name is looked for, if it is not in its own row
 
 
 def check_row_count(table: LabelTable, order: RowOrder, place: str) -> None:
@@ -34,27 +33,42 @@ def check_row_count(table: LabelTable, order: RowOrder, place: str) -> None:
 
 
 def check_names(table: LabelTable, order: RowOrder, place: str) -> None:
-    """Refuses a table that has the dataset's names, but under other numbers."""
-    texts = {name: column for name, column in table.columns.items() if table.types[name] == "str"}
-    if not (texts and order.names):
-        return
+    """Refuses a table that has the dataset's names under other numbers, and warns of one that has other files."""
+    lists = _lists_of_names(table, order) if order.names else {}
+    if move := find_move(order.names, order.length, list(lists.values())):
+        raise UsageError(
+            f"In {table.name}, {move.name!r} has the number {move.now}. But that was the name of row {move.before} in "
+            f"the dataset that {place} was built from, so the labels would go to the wrong samples. Take the names "
+            "from the dataset itself, in its order. If its files have changed, call fc.cache again with rebuild=True. "
+            "If the column names other samples on purpose, add one with their own names."
+        )
+    files = [names for names in order.names if names.extension and names.depth == 1]
+    astray = [
+        (column, next(iter(listed.values())), names, names.astray(order.length, listed))
+        for column, listed in lists.items()
+        for names in files
+    ]
+    for column, name, names, rows in astray if all(rows for *_, rows in astray) else ():
+        if extension_of(name) == names.extension:
+            warnings.warn(
+                f"The column {column!r} of {table.name} names other files than the dataset that {place} was built "
+                f"from: row {(row := next(iter(rows)))} was not {lists[column][row]!r}. If they are the files of "
+                "another split, the labels go to the wrong samples. Take the names from the dataset itself.",
+                stacklevel=4,
+            )
+            return
+
+
+def _lists_of_names(table: LabelTable, order: RowOrder) -> dict[str, dict[str, str]]:
+    """Of each column of text that holds no classes, the first rows and the marked ones."""
     keys = table.names_as("str")
-    rows = marked_rows(order.length)
-    places = pc.index_in(arrow_numbers(np.array(rows)).cast(pa.string()), value_set=keys)
-    astray = []  # for a column and a list of the dataset: by their marks, the rows whose names differ
-    for column, values in texts.items():
-        names = {row: name for row, name in zip(rows, values.take(places).to_pylist()) if name}
-        if 2 * len(set(names.values())) > len(names):  # else it holds classes
-            for marks in order.marks:
-                astray.append((column, {marks[row]: row for row in names if mark_of(names[row]) != marks[row]}))
-    if not all(wrong for _, wrong in astray):  # one column is right, so another may name each sample's partner
-        return
-    for column, wrong in astray:
-        for at, name in enumerate(texts[column][:_SEARCHED].to_pylist()):
-            if name and not name.isdigit() and (row := wrong.get(mark_of(name))) is not None:
-                raise UsageError(
-                    f"In {table.name}, {name!r} has the number {keys[at].as_py()}. But it was row {row} of the dataset "
-                    f"that {place} was built from, so the labels would go to the wrong samples. Take the names from "
-                    "the dataset itself, in its order. If its files have changed, call fc.cache again with "
-                    f"rebuild=True. If {column!r} names other samples on purpose, add a column with their own names."
-                )
+    marked = arrow_numbers(np.array(marked_rows(order.length))).cast(pa.string())
+    places = pc.index_in(marked, value_set=keys).drop_null()
+    lists = {}
+    for column, values in table.columns.items():
+        if table.types[column] == "str" and 2 * pc.count_distinct(values.take(places)).as_py() > len(places):
+            rows = keys[:SEARCHED].to_pylist() + keys.take(places).to_pylist()
+            names = values[:SEARCHED].to_pylist() + values.take(places).to_pylist()
+            if listed := {row: name for row, name in zip(rows, names) if name}:
+                lists[column] = listed
+    return lists

@@ -153,7 +153,9 @@ def spread(column: Any, end: int) -> list[object]:
 def entries_at(column: Any, rows: list[int]) -> list[object]:
     if _is_hugging_faces(column):
         return []
-    return [_entries(column, slice(row, row + 1))[0] for row in rows]
+    if len(rows) <= SPREAD:
+        return [_entries(column, slice(row, row + 1))[0] for row in rows]
+    return list(map(_entries(column, slice(max(rows) + 1)).__getitem__, rows))
 
 
 def _entries(column: Any, rows: slice) -> list[object]:

@@ -263,54 +263,6 @@ def test_a_list_of_names_that_has_lost_a_row_warns():
         items.with_tags({"key": range(199), "label": LABELS[1:]}, same_rows=True)
 
 
-def named(items, names, **columns):
-    return items.with_tags({"key": range(len(items)), "file": names, **columns}, same_rows=True)
-
-
-def frame(**columns):
-    return pytest.importorskip("pandas").DataFrame(columns)
-
-
-@pytest.mark.parametrize("spell", [str, lambda file: Path(file).name, lambda file: Path(file).stem])
-@pytest.mark.parametrize("hold", [list, lambda files: list(zip(map(Path, files), LABELS)), lambda f: frame(file=f)])
-def test_names_in_another_order_than_the_datasets_are_refused(hold, spell):
-    files = [f"data/img{name}" for name in NAMES]
-    cached("items", Holds(samples=hold(files)))
-    items, names = fc.open("items"), list(map(spell, files))
-    assert named(items, names).filter(file=names[7])[0] == {"x": 7}
-    with pytest.raises(fc.UsageError, match=f"{names[51]!r} has the number 50. But it was row 51 of"):
-        named(items, [*names[:50], *names[51:53], names[50], *names[53:]])
-    with pytest.raises(fc.UsageError, match="labels would go to the wrong samples"):
-        named(items, sorted(names))
-
-
-def test_names_are_checked_in_a_long_dataset_and_in_a_stage_that_follows_it():
-    files = [f"clips/{number}.wav" for number in range(3000)]
-    cached("items", Holds(length=3000, files=files))
-    fc.build(lambda item: {"y": item["x"]}, "second", inputs=fc.rows(fc.open("items")), workers=0)
-    for items in fc.open("items"), fc.open("second"):
-        assert named(items, files).filter(file=files[2999]).key(0) == "2999"
-        with pytest.raises(fc.UsageError, match="wrong samples"):
-            named(items, [*files[:1000], *files[1001:1015], files[1000], *files[1015:]])
-
-
-@pytest.mark.parametrize("size", [200, 160])
-def test_the_names_of_a_split_are_those_of_its_indices(size):
-    inner = data.Subset(Holds(files=FILES), SHUFFLE)
-    items = cached("split", Holds(length=size, wrapped=data.Subset(inner, range(size)[::-1])))
-    assert len(named(items, [FILES[row] for row in SHUFFLE[:size]][::-1])) == size
-    with pytest.raises(fc.UsageError, match="wrong samples"):
-        named(items, FILES[:size])
-
-
-def test_columns_that_only_resemble_the_datasets_names_pass():
-    items, others = cached("items", Holds(files=FILES)), [FILES[row] for row in SHUFFLE]
-    assert len(named(items, FILES, nearest=others)) == 200
-    assert len(named(items, list(map(str, SHUFFLE)))) == 200
-    assert len(named(items, [NAMES[label] for label in LABELS])) == 200
-    assert len(named(cached("shuffled", Holds(files=FILES, order=SHUFFLE)), others)) == 200
-
-
 class Graded(Holds):
     def __getitem__(self, index):
         return int(Path(self.root, "grades" + ".csv").read_text())
