@@ -162,3 +162,9 @@ def test_integers_that_json_would_round_are_refused(cache, tmp_path):
     (tmp_path / "ids.jsonl").write_text("\n".join(map(json.dumps, rows)))
     with pytest.raises(fc.UsageError, match="holds 9007199254740993, which would be rounded"):
         fc.open(cache).with_tags(tmp_path / "ids.jsonl")
+
+
+def test_a_csv_may_have_semicolons(tmp_path):
+    fc.build(lambda name: {"x": 1}, tmp_path / "cache", inputs=["ant", "bee"], workers=0)
+    (tmp_path / "labels.csv").write_text('key;note\r\nbee;"a;b"\r\nant;1,5\r\n')
+    assert fc.open(tmp_path / "cache").with_tags(tmp_path / "labels.csv").tags["note"].to_pylist() == ["1,5", "a;b"]

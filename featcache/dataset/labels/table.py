@@ -212,7 +212,8 @@ def _parse(name: str, data: bytes, suffix: str) -> pa.Table:
             return table
         return json.read_json(pa.BufferReader(data), reading, json.ParseOptions(explicit_schema=pa.schema(texts)))
     reading = csv.ReadOptions(block_size=_BLOCK)
-    delimiter = _DELIMITERS[suffix]
+    is_european = suffix == ".csv" and re.match(rb"[^,\n]*;[^,\n]*\n", data)  # as Excel saves in many countries
+    delimiter = ";" if is_european else _DELIMITERS[suffix]
     stray_line = _stray_quote(data, delimiter)
     if stray_line and suffix == ".csv":
         raise UsageError(
