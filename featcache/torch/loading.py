@@ -24,6 +24,7 @@ from featcache.torch.budget import BudgetSampler
 from featcache.torch.epoch import EpochSampler, whole
 from featcache.torch.memory import SHM, SlabReceiver, Slabs, SlabSender
 from featcache.torch.passes import ahead
+from featcache.torch.passes.agreement import Agreement
 from featcache.torch.passes.cursor import FREE_LOOKS, Advance, Place
 from featcache.torch.passes.foresight import Foreseeing, with_foresight
 from featcache.torch.passes.watch import choose_epoch
@@ -354,6 +355,8 @@ class _Pass:
         # A first batch from further on joins what lies behind only once those before it have come.
         progress.behind = progress.taken if progress.taken > self.first else progress.taken - 1
         self.cursor.advance(progress)
+        if progress.taken == self.agreement.step:
+            self.agreement.check()
         return batch
 
     def _before_first_batch(self) -> None:
@@ -363,3 +366,7 @@ class _Pass:
         if not resumes and self.sampler._start() != self.progress.start:
             self._begin()
         self.cursor.looks += 1
+        sampler, steps = self.sampler, self.progress.steps
+        order = sampler._size, sampler._settings, self.loader.batch_size
+        share = sampler._rank_and_size() if sampler.shuffle else (0, 1)
+        self.agreement = Agreement(order, self.progress.start.epoch, steps, share)

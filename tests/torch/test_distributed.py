@@ -152,3 +152,16 @@ def test_the_store_at_which_these_processes_meet_listens_on_loopback_alone(tmp_p
         "print({each.laddr.ip for each in psutil.Process().net_connections() if each.status == 'LISTEN'})"
     )
     assert python("-c", script, cwd=tmp_path) == "{'127.0.0.1'}\n"
+
+
+def test_ranks_that_shuffle_differently_are_warned_and_no_others(tmp_path):
+    script, env = Path(__file__).with_name("disagreeing_run.py"), {**os.environ, **ON_THE_CPU}
+    ranks = [
+        subprocess.Popen([sys.executable, script, str(rank), tmp_path / "store"], env=env, stdout=subprocess.PIPE)
+        for rank in range(2)
+    ]
+    found = [json.loads(rank.communicate()[0]) for rank in ranks][1]
+    for name, words in ("seed + rank", "not seed + rank"), ("a loop on rank 0", "in epoch 0, and rank 0's in epoch 1"):
+        said, samples = found.pop(name)
+        assert words in said and samples < 200
+    assert found == {name: ["", 200] for name in found} and len(found) == 5

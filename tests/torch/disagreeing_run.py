@@ -1,0 +1,51 @@
+"""One of two ranks, which trains in several right and wrong ways, and prints what it was warned of in each."""
+
+import json
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+
+from featcache.torch import loader
+
+rank = int(sys.argv[1])
+dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=rank, world_size=2)
+
+
+def new(seed, **options):
+    return loader(range(200), 5, shuffle=True, seed=seed, **options)
+
+
+def train(*loaders, sets_epoch=False, meets=True, alone=lambda: None):
+    """The warnings, and the fewest samples that an epoch had."""
+    counts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for epoch in range(2):
+            if rank == 0:
+                alone()
+            if sets_epoch:
+                loaders[0].set_epoch(epoch)
+            seen = torch.zeros(200)
+            for batch, *_ in zip(*loaders):
+                seen[batch] = 1
+                if meets:
+                    dist.all_reduce(torch.zeros(1))
+            dist.all_reduce(seen)
+            counts.append(int(seen.count_nonzero()))
+    return " ".join(str(each.message) for each in caught), min(counts)
+
+
+looped, mended, peeked = new(1), new(2), new(3)
+found = {
+    "seed + rank": train(new(10 + rank)),
+    "a loop on rank 0": train(looped, alone=lambda: list(looped)),
+    "and then set_epoch": train(mended, alone=lambda: list(mended), sets_epoch=True),
+    "a peek on rank 0": train(peeked, alone=lambda: next(iter(peeked))),
+    "two loaders": train(new(4), new(5)),
+    "ranks at their own pace": train(new(6), meets=False),
+    "all samples on each rank": train(new(20 + rank, num_replicas=1)),
+}
+print(json.dumps(found))
+dist.destroy_process_group()
