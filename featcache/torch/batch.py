@@ -21,9 +21,9 @@ from featcache.torch.collating.convert import (
     as_tensor,
     conform,
     numbers_as_array,
-    warn_of_stored_padding,
     with_tensors,
 )
+from featcache.torch.collating.tokens import warn_of_padded_tokens
 from featcache.units import show_closest, show_some
 
 if TYPE_CHECKING:
@@ -150,9 +150,9 @@ class Collator:
         return batch
 
     def _check(self, batch: object) -> None:
-        if self.is_first and not self.transformed:
+        if self.is_first:
             self.is_first = False
-            warn_of_stored_padding(batch)
+            warn_of_padded_tokens(batch, self.fills, is_as_stored=not self.transformed)
         if unknown := [name for name in (*self.forms, *self.fills) if name not in self.seen]:
             close = show_closest(unknown[0], self.seen)
             raise UsageError(

@@ -295,3 +295,23 @@ def test_a_tokenizers_padding_to_the_longest_is_warned_of(tmp_path, masks, warns
         warnings.simplefilter("always")
         assert next(iter(loader(fc.open(tmp_path), 2)))["input_ids"].shape == (2, 3)
     assert any("tokenizer's padding" in str(each.message) for each in caught) == warns
+
+
+@pytest.mark.parametrize(
+    ("fill", "warning"),
+    [
+        ({"input_ids": 9}, "labels is padded with 0"),
+        (9, "fill=9 also pads attention_mask"),
+        ({"input_ids": 9, "labels": -100}, None),
+        ({"labels": 0}, None),
+    ],
+)
+@pytest.mark.parametrize("transform", [None, dict])
+def test_padding_that_a_language_model_would_take_for_data_is_warned_of(tmp_path, fill, warning, transform):
+    fields = "input_ids", "attention_mask", "labels"
+    fc.build(lambda n: dict.fromkeys(fields, [1] * n), tmp_path, inputs=[2, 3], workers=0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        next(iter(loader(fc.open(tmp_path, transform=transform), 2, fill=fill)))
+    said = "".join(str(each.message) for each in caught)
+    assert warning in said if warning else not said

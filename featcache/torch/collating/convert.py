@@ -109,18 +109,3 @@ def as_filler(fill: float, name: str, dtype: np.dtype[Any], is_bfloat16: bool) -
             advice = f"Give it one from {low} to {high}. With fill={{'FIELD': {fill!r}}}, the other fields get 0."
             raise UsageError(f"{name!r} is {dtype}, which cannot hold {fill!r} as padding. {advice}")
     return fill
-
-
-def warn_of_stored_padding(batch: object) -> None:
-    """A tokenizer that pads to its batch's longest text leaves padding that our masks take for data."""
-    if not isinstance(batch, dict):
-        return
-    theirs, ours = batch.get("attention_mask"), batch.get("attention_mask_mask")
-    if not (isinstance(theirs, torch.Tensor) and isinstance(ours, torch.Tensor) and theirs.shape == ours.shape):
-        return
-    if (ours & (theirs == 0)).any():
-        warnings.warn(
-            "The samples were stored with the tokenizer's padding, so masks such as input_ids_mask count it as data. "
-            "Use attention_mask, or build again without the tokenizer's padding=.",
-            stacklevel=1,
-        )
