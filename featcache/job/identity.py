@@ -160,6 +160,11 @@ def differences(old: Identity, new: Identity) -> list[str]:
     return found
 
 
+def unreadable_in(identity: Identity) -> set[str]:
+    """The settings that stand for files which could not be read."""
+    return {name for name, text in identity.settings.items() if text == _UNREADABLE}
+
+
 def _said(code: str) -> str:
     return "no version" if code.startswith(SOURCE) else re.sub(r"(, source)? [0-9a-f]{24}$", "", code)
 
@@ -185,7 +190,7 @@ def reconcile(old: Sequence[Identity], stages: Stages, flags: Flags) -> Settled:
     changes = []
     for identity in identities(stages, flags.seed):
         known = before.pop(identity.name, None)
-        if known and _UNREADABLE in identity.settings.values():
+        if known and unreadable_in(identity):
             identity = _with_last_contents(identity, known)
         seen = _labels(known) if known else inherited
         given = flags.redo[identity.name]
@@ -231,7 +236,7 @@ def reconcile(old: Sequence[Identity], stages: Stages, flags: Flags) -> Settled:
 
 def _with_last_contents(identity: Identity, known: Identity) -> Identity:
     """A file that cannot be read now keeps the digest that it had, to be compared when it is back."""
-    gone = [name for name, text in identity.settings.items() if text == _UNREADABLE and name in known.settings]
+    gone = sorted(unreadable_in(identity) & known.settings.keys())
     settings = identity.settings | {name: known.settings[name] for name in gone}
     return with_own_id(dataclasses.replace(identity, settings=settings))
 

@@ -9,7 +9,7 @@ from featcache.builder.planning import Outlook
 from featcache.builder.selection import listed_differently
 from featcache.errors import BuildError
 from featcache.format.plan import Plan, highest_plans, read_plan
-from featcache.job.identity import differences
+from featcache.job.identity import differences, unreadable_in
 from featcache.storage import Store
 from featcache.units import show_some
 
@@ -31,6 +31,8 @@ def refuse_another_plan(outlook: Outlook, store: Store) -> None:
 def _changes(theirs: Plan, mine: Plan) -> list[str]:
     known = {producer.name: producer for producer in theirs.producers}
     changes = [line for own in mine.producers for line in differences(known.get(own.name, own), own)]
+    for own in mine.producers:
+        changes += [f"it cannot read {name}" for name in unreadable_in(known.get(own.name, own)) - unreadable_in(own)]
     if odd := known.keys() ^ {own.name for own in mine.producers}:
         changes.append(f"only one has the feature {show_some(sorted(map(repr, odd)))}")
     counts = [f"{len(plan.selection.positions):,}" if plan.selection else "all" for plan in (theirs, mine)]

@@ -6,6 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ from featcache.dataset.wrappers import skipped_wrapper
 from featcache.recipes.nuplan import config
 from featcache.recipes.nuplan.builders import find_builders
 from featcache.recipes.nuplan.devkit import BareScenario, devkit_module
+from featcache.recipes.nuplan.log import log_name
 from featcache.recipes.nuplan.matching import cached_name, check_builders
-from featcache.units import show_some
+from featcache.units import show_count, show_some
 
 Item = tuple[dict[str, Any], dict[str, Any], list[Any]]
 _DEVKIT_CLASSES = {
@@ -126,9 +128,14 @@ def split_by_log(
     else:
         logs = config.read_splits(splits)
     present = _counts(dataset, "log").keys()
-    found = {name: sorted(present & set(some)) for name, some in logs.items()}
+    found = {name: sorted(present & {log_name(str(log)) for log in some}) for name, some in logs.items()}
     if present and not any(found.values()):
         raise fc.UsageError(f"No split names any log of the dataset, such as {min(present)}. Check the splitter file.")
+    for one, other in combinations(found, 2):
+        if both := sorted({*found[one]} & {*found[other]}):
+            warnings.warn(f"The splits {one!r} and {other!r} share the samples of {show_some(both)}.", stacklevel=2)
+    if len(found) > 1 and (unnamed := sorted(present - {log for some in found.values() for log in some})):
+        warnings.warn(f"No split names {show_count(len(unnamed), 'cached log')}: {show_some(unnamed)}.", stacklevel=2)
     return {name: dataset.filter(log=some) if some else dataset.subset([]) for name, some in found.items()}
 
 

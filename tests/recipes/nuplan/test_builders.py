@@ -181,6 +181,14 @@ def test_splits_follow_the_splitter_file(logs, dataset, tmp_path):
         split_by_log(dataset.filter(log=names[0]), {"train": names[1:]})
 
 
+def test_splits_that_overlap_or_leave_a_log_out_warn(logs, dataset):
+    names = [log.name for log in logs]
+    with pytest.warns(UserWarning, match=f"'train' and 'val' share the samples of {logs[0].stem}"):
+        assert len(split_by_log(dataset, {"train": names, "val": names[:1]})["train"]) == len(dataset)
+    with pytest.warns(UserWarning, match=f"No split names 1 cached log: {logs[0].stem}"):
+        split_by_log(dataset, {"train": names[1:], "val": [names[0] + "x"]})
+
+
 def types_of(batch):
     return [scenario.scenario_type for _, _, [scenario] in batch]
 

@@ -73,3 +73,20 @@ def test_a_filter_takes_its_logs_from_the_splitter(file, tmp_path):
     assert dataset.tags["log"].to_pylist() == [logs[1]] * 3
     with pytest.raises(fc.UsageError, match=r"needs the split test, but the splits with logs in .* are: train, val"):
         NuPlan(filter=file("log_names: ${splitter.log_splits.test}"), splitter=splitter)
+
+
+def test_names_that_select_nothing_are_told_of_and_a_log_may_be_named_by_its_file(tmp_path, capfd):
+    logs = write_logs(tmp_path / "logs", logs=2, seconds=40, agents=1)
+    whole = build(tmp_path / "whole", tmp_path / "logs", Keys).filter(log=logs[1].stem)
+    kind = next(name for name in whole.tags["type"].to_pylist() if name != "unknown")
+    city = whole.tags["map"][0].as_py()
+    names = {"scenario_types": [kind, kind[1:]], "map_names": [city, "vegas"], "log_names": [logs[1].name]}
+    assert set(build(tmp_path / "cache", tmp_path / "logs", Keys, **names).tags["log"].to_pylist()) == {logs[1].stem}
+    said = capfd.readouterr().err
+    assert f"scenario_types names {kind[1:]!r}, which no scenario has. Did you mean {kind!r}?" in said
+    assert "map_names names 'vegas', which" in said
+
+
+def test_maps_in_a_bucket_are_to_be_copied():
+    with pytest.raises(fc.UsageError, match="map_root must be a local folder"):
+        NuPlan(native=["vector_map"], map_root="s3://bucket/maps")

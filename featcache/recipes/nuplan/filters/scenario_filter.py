@@ -24,7 +24,8 @@ from featcache.recipes.nuplan import config
 from featcache.recipes.nuplan.filters import motion
 from featcache.recipes.nuplan.filters.thinning import UNTAGGED, thin
 from featcache.recipes.nuplan.filters.windows import FrameRanges, frame_ranges, read_windows
-from featcache.recipes.nuplan.log import Log
+from featcache.recipes.nuplan.log import Log, log_name
+from featcache.units import show_closest, show_some
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -119,6 +120,8 @@ class ScenarioFilter:
             if getattr(self, name) is None:
                 setattr(self, name, default)
         self._check()
+        if self.log_names and any(log_name(str(name)) != name for name in self.log_names):  # they are files' names
+            self.log_names = [log_name(str(name)) for name in self.log_names]
         self.windows = None if self.expand_scenarios else read_windows(self.scenario_mapping)
         self._tokens = None if self.scenario_tokens is None else _tokens(self.scenario_tokens, "scenario_tokens")
         self._token_set = None if self.token_set_path is None else _read_token_set(self.token_set_path)
@@ -238,6 +241,8 @@ class ScenarioFilter:
     def _select(self, table: pa.Table) -> NDArray[np.bool_]:
         if not len(table):
             return np.zeros(0, bool)
+        for name, tag in ("scenario_types", "type"), ("map_names", "map"):
+            _tell_absent(name, getattr(self, name), table[tag])
         mask: NDArray[np.bool_] = table["_candidate"].to_numpy()
         if self._given(*_LIMITS):
             mask = thin(
@@ -250,6 +255,14 @@ class ScenarioFilter:
             )
         passes: NDArray[np.bool_] = table["_passes"].to_numpy()
         return mask & passes
+
+
+def _tell_absent(option: str, wanted: list[str] | None, column: pa.ChunkedArray) -> None:
+    """A misspelt name would only make the cache smaller."""
+    present = set(column.unique().to_pylist()) if wanted else set()
+    if absent := [name for name in wanted or () if name not in present]:
+        names = show_some(list(map(repr, absent)))
+        say(f"Warning: {option} names {names}, which no scenario has.{show_closest(absent[0], present)}")
 
 
 def _tokens(tokens: list[str], source: str) -> dict[str, None]:

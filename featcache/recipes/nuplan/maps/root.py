@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 def find_index(folder: str, version: str) -> Path:
+    if "://" in str(folder):
+        raise fc.UsageError("map_root must be a local folder, and not a URL. Copy the maps to each node.")
     index = Path(folder).expanduser() / f"{version}.json"
     if not index.is_file():
         raise fc.UsageError(f"map_root should be the folder of nuPlan's maps, but there is no {index}.")
