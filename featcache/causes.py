@@ -84,6 +84,11 @@ def death_of(status: int) -> str:
 _BLOCK_OF_ROWS = re.compile(r".+\.(jsonl?|ndjson|[ct]sv|parquet|tar|zip)(\.\w+)?/\d+")
 
 
+def file_of(name: str) -> str:
+    """For an input that is a block of rows, its file. Else empty."""
+    return name.rpartition("/")[0] if _BLOCK_OF_ROWS.fullmatch(name) else ""
+
+
 class Failure(NamedTuple):
     input: str
     key: Optional[str]  # None where the input itself failed
@@ -102,8 +107,7 @@ class FailureKind:
 def label(failure: Failure) -> str:
     if failure.key is None or failure.key == failure.input:
         return failure.input
-    if _BLOCK_OF_ROWS.fullmatch(failure.input):  # its number is its first row's, and not the failed one's
-        file = failure.input.rpartition("/")[0]
+    if file := file_of(failure.input):  # the block's number is its first row's, and not the failed one's
         return failure.key if failure.key.startswith(f"{file}/") else f"{failure.key} (a row of {file})"
     if failure.key.isdecimal() and failure.input.isdecimal():  # likewise, for rows that are in no file
         return failure.key

@@ -14,20 +14,18 @@ import numpy as np
 
 from featcache.errors import BuildError, CacheError, CorruptError, UsageError
 from featcache.format import layout, manifest
-from featcache.format.fingerprint import show_differences
 from featcache.format.manifest import Footer
 from featcache.format.many_files import map_files
 from featcache.format.plan import highest_plans, newest_digests
-from featcache.format.provenance.reader import read_all_provenance
 from featcache.format.receipt import Receipt, each_receipt
 from featcache.ledger.front import front_of
 from featcache.ledger.heartbeat import read_runs, show_runs
-from featcache.ledger.history import history_of
 from featcache.ledger.ledger import Counts, Ledger, ledger_of
 from featcache.ledger.merge.footer import footer_of
+from featcache.ledger.merge.mixtures import refuse_mixtures, tell_of_replaced_forms, warn_of_other_listings
 from featcache.ledger.merge.rows import write_rows
 from featcache.ledger.receipts.summary import write_summary
-from featcache.ledger.report import MAKE_NODES_ALIKE, FailureBudget, Report, too_many_failures
+from featcache.ledger.report import FailureBudget, Report, too_many_failures
 from featcache.ledger.served import Served, digest_of, read_served
 from featcache.ledger.shares import share_of
 from featcache.progress import say
@@ -114,8 +112,8 @@ def _index_afresh(
             raise BuildError(_unfinished(store, ledger, counts))
         if not allowed and not allow_partial:
             raise BuildError(too_many_failures(ledger, counts, store))
-        _refuse_mixtures(store, ledger)
-        _warn_of_other_listings(ledger)
+        refuse_mixtures(store, ledger)
+        warn_of_other_listings(ledger)
         is_complete = allowed and not counts.unfinished
         report = Report(counts.samples, 0, counts.skipped, counts.failures, is_complete, partial=not is_complete)
         if limit and ledger.served and ledger.served.footer.rows > counts.samples:
@@ -140,10 +138,13 @@ def _index_afresh(
             store.copy(newer, layout.MANIFEST)
         elif highest_plans(store) == plans and not (rivals and report.complete):
             _tell_losses(shown, counts, served_before)
+            tell_of_replaced_forms(shown, footer)
             return report
 
 
 def _tell_losses(ledger: Ledger, counts: Counts, served_before: int) -> None:
+    if counts.damaged_files:
+        say(f"Damaged, with an unknown number of rows lost: {counts.damaged_files:,} of {counts.files:,} files.")
     if counts.failed_inputs:
         names = ledger.plan.show(ledger.failed.place[ledger.failed.of_input])
         say(f"Failed, and left out whole: {counts.failed_inputs:,} of {show_count(counts.inputs, 'input')} ({names}).")
@@ -205,42 +206,6 @@ def is_indexed(store: Store, ledger: Ledger) -> bool:
         receipts = ledger.all_receipts.plus(each_receipt(store, [name.decode() for name in unseen.tolist()]))
         ledger = ledger_of(ledger.plan, receipts, ledger.contexts, served)
     return not ledger.counts().unfinished and served.footer.digest == footer_of(store, ledger, 0).digest
-
-
-def _refuse_mixtures(store: Store, ledger: Ledger) -> None:
-    """There is no job here to probe with, so this goes by the verdicts that the nodes have left."""
-    provenance = read_all_provenance(store)
-    for number, producer in enumerate(ledger.plan.producers):
-        history = history_of(ledger, number, provenance)
-        for one, other, reason in history.conflicts():
-            raise BuildError(
-                f"{store.url} mixes two kinds of result for {producer.label}: those of {history.whose(one)} and "
-                f"of {history.whose(other)} differ in {reason}. {MAKE_NODES_ALIKE}"
-            )
-        if uncompared := history.uncompared():
-            say(
-                f"Warning: the runs that built {producer.label} differ ({show_differences(uncompared)}), and none has "
-                "compared their samples. To compare them, run `featcache build` once more."
-            )
-
-
-def _warn_of_other_listings(ledger: Ledger) -> None:
-    """Only for `index`. A build knows its job's context, and has listed every input under it."""
-    if ledger.contexts is not None or ledger.plan.selection:
-        return
-    receipts = ledger.receipts
-    settings = [pattern.context.partition(":")[2] for pattern in receipts.pattern_list]  # none without a `samples`
-    if len(set(settings) - {""}) < 2:
-        return
-    closing = ledger.entries.at(ledger.entries.closed > 0)
-    names, numbers = np.unique(settings, return_inverse=True)
-    own = numbers[receipts.pattern_numbers[closing.receipt]]
-    listed = [len(np.unique(closing.place[own == number])) for number in range(len(names))]
-    if max(listed) < len(np.unique(closing.place)):
-        say(
-            "Warning: some inputs were listed with other compare=False settings than the rest. If such a setting "
-            "chooses samples, the cache mixes two choices: build again with the same settings on all nodes."
-        )
 
 
 def _unfinished(store: Store, ledger: Ledger, counts: Counts) -> str:

@@ -13,7 +13,7 @@ from typing import NamedTuple, Optional
 
 import numpy as np
 
-from featcache.causes import Cause, Failure
+from featcache.causes import Cause, Failure, file_of
 from featcache.format.plan import Plan, current_plan
 from featcache.format.receipt import ALL_PRODUCERS, LISTING, Receipt
 from featcache.ledger.entries import (
@@ -69,6 +69,8 @@ class Counts(NamedTuple):
     skipped: int
     failed_inputs: int  # none of whose samples is served, or counted here
     failed_samples: int
+    damaged_files: int = 0  # of rows. Each is one failed input, however many rows it lost
+    files: int = 0  # in the whole cache, counted only if some are damaged
 
     @property
     def failures(self) -> int:
@@ -156,6 +158,8 @@ class Ledger:
         if share is None:
             share = np.ones(len(self.plan), bool)
         of_input = self.failed.of_input[share[self.failed.place]]
+        lost = self.failed.place[self.failed.of_input & share[self.failed.place]]
+        damaged = sum(bool(file_of(self.plan.name(place))) for place in lost[self.plan.sizes[lost] == 1].tolist())
         return Counts(
             inputs=int(share.sum()),
             unfinished=int((share & ~self.tried).sum()),
@@ -163,6 +167,8 @@ class Ledger:
             skipped=int(self.skipped.counts_between(self.line)[share].sum()),
             failed_inputs=int(of_input.sum()),
             failed_samples=int((~of_input).sum()),
+            damaged_files=damaged,
+            files=len({file_of(self.plan.name(place)) for place in range(len(self.plan))}) if damaged else 0,
         )
 
     def failures(self, share: Mask | None = None) -> Iterator[Failure]:

@@ -39,7 +39,11 @@ class FailureBudget(NamedTuple):
         """
         if not self.fraction:
             return counts.failures <= self.most
-        return self.covers(counts.failed_inputs, inputs) and self.covers(counts.failed_samples, counts.tried_samples)
+        return (
+            self.covers(counts.failed_inputs, inputs)
+            and self.covers(counts.failed_samples, counts.tried_samples)
+            and self.covers(counts.damaged_files, counts.files)
+        )
 
     def covers(self, failures: int, among: int) -> bool:
         return failures <= self.most + self.fraction * among + 1e-9
@@ -67,8 +71,10 @@ def _is_indexed(store: Store) -> bool:
 
 def too_many_failures(ledger: Ledger, counts: Counts, store: Store, share: Mask | None = None) -> str:
     failed = []
-    if counts.failed_inputs:
-        failed.append(f"{counts.failed_inputs:,} of {show_count(counts.inputs, 'input')}")
+    if counts.damaged_files:
+        failed.append(f"{counts.damaged_files:,} of {show_count(counts.files, 'file')}")
+    if others := counts.failed_inputs - counts.damaged_files:
+        failed.append(f"{others:,} of {show_count(counts.inputs, 'input')}")
     if counts.failed_samples:
         failed.append(f"{counts.failed_samples:,} of {show_count(counts.tried_samples, 'sample')}")
     lines = [f"{show_count(counts.failures, 'failure')} ({', '.join(failed)}):"]

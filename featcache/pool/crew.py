@@ -17,6 +17,7 @@ from featcache.progress import say
 from featcache.worker.protocol import REPORTED, Failed, Slot, Work
 
 _TOLD_FAULTS = 5  # failures and deaths that are printed as they happen
+_TOLD_KINDS = 10
 _QUIET_SECONDS = 5.0  # between two lines on one topic
 
 
@@ -141,16 +142,23 @@ class Notices:
     """Keeps a long build's log short."""
 
     def __init__(self, *, tells_faults: bool) -> None:
+        self._tells_faults = tells_faults
         self._faults = 0 if tells_faults else _TOLD_FAULTS
+        self._kinds: set[str] = set()
         self._states: dict[str, int] = {}
         self._quiet_until: dict[str, float] = {}
 
-    def fault(self, text: str) -> None:
+    def fault(self, text: str, kind: str = "") -> None:
+        """Routine failures must not hide one of a new `kind`."""
         self._faults += 1
+        if kind and kind not in self._kinds and self._tells_faults and len(self._kinds) < _TOLD_KINDS:
+            self._kinds.add(kind)
+            if self._faults > _TOLD_FAULTS:
+                say(text)
         if self._faults < _TOLD_FAULTS:
             say(text)
         elif self._faults == _TOLD_FAULTS:
-            say(f"{text} (Further faults are not printed as they happen.)")
+            say(f"{text} (Further faults are printed only if they have a new cause.)")
 
     def once(self, topic: str, text: str, state: int = 0) -> None:
         """Print `text`, unless this topic was last printed with the same `state`, or only a moment ago."""

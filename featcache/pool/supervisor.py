@@ -343,7 +343,7 @@ class Supervisor:
     def _on_failed(self, failed: Failed) -> None:
         if self.failures.add(failed):
             name = label(Failure(*failed))
-            self._notices.fault(f"Failed: {show_text(name)}: {show_text(failed.cause.line)}")
+            self._notices.fault(f"Failed: {show_text(name)}: {show_text(failed.cause.line)}", failed.cause.kind)
 
     def _on_exit(self, member: Member, status: int) -> None:
         slot = member.slot

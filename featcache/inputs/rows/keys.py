@@ -62,6 +62,11 @@ def key_text(value: Any, column: KeyColumn) -> str:
             value = value.isoformat()
         elif isinstance(value, (str, int, uuid.UUID)) and not isinstance(value, bool):
             value = str(value)
+    if isinstance(value, float) and value.is_integer():
+        raise Error(
+            f"The row's {column!r} is the float {value!r}, but a key must be an integer or text. Convert the column "
+            "to integers. pandas turns it into floats when one value is missing."
+        )
     if not isinstance(value, str) or not value:
         raise Error(
             f"The row's {column!r} is {value!r:.80}, but a key must be a whole number or text that is not empty. "

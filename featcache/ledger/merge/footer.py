@@ -52,6 +52,21 @@ def footer_of(store: Store, ledger: Ledger, unfinished: int) -> Footer:
     return footer
 
 
+def schema_of_whole_shards(ledger: Ledger) -> Schema | None:
+    """Of the shards all of whose rows are served. None if there are no others."""
+    found: Schema = {}
+    has_others = False
+    for number, all_pieces in enumerate(ledger.pieces):
+        pieces = all_pieces.within(ledger.built)
+        served = np.bincount(pieces.receipts, pieces.ends - pieces.starts, len(ledger.receipts))
+        has_others |= bool(((served > 0) & (served < ledger.receipts.rows)).any())
+        whole = np.flatnonzero((served > 0) & (served == ledger.receipts.rows))
+        serves = np.tile(np.arange(len(ledger.pieces)) == number, (len(whole), 1))
+        if len(whole):
+            found |= _shards(ledger, whole, serves)[2][ledger.plan.producers[number].id]
+    return found if has_others else None
+
+
 def _numbering(plan: Plan) -> str:
     """Files and blocks of rows may have numbers for names, as a range's items do. Unlike those, they have a size."""
     looks_counted = len(plan) and plan.sizes[0] and plan.name(0).isdecimal()

@@ -1,0 +1,56 @@
+"""A corpus with something wrong in it: what may be left out, and what a repair leaves behind."""
+
+import os
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import featcache as fc
+
+
+def write(path, **columns):
+    pq.write_table(pa.table(columns), path)
+
+
+def build(folder, job, key=None, **options):
+    return fc.build(job, folder / "cache", inputs=fc.rows(f"{folder}/*.parquet", key=key), workers=0, **options)
+
+
+def same(row):
+    return dict(row)
+
+
+def test_a_share_of_failures_counts_a_damaged_file_among_the_files(tmp_path, capsys):
+    for part in "abc":
+        write(tmp_path / f"{part}.parquet", n=range(1000))
+    os.truncate(tmp_path / "b.parquet", 100)
+    with pytest.raises(fc.BuildError, match=r"1 failure \(1 of 3 files\)"):
+        build(tmp_path, same, max_failures="30%")
+    assert build(tmp_path, same, max_failures="34%").samples == 2000
+    assert "unknown number of rows lost: 1 of 3 files" in capsys.readouterr().err
+
+
+def test_ids_that_have_become_floats_are_to_be_converted(tmp_path):
+    write(tmp_path / "a.parquet", id=[1.0, 2.0])
+    with pytest.raises(fc.BuildError, match=r"is the float 1.0.* Convert the column to integers"):
+        build(tmp_path, same, key="id")
+
+
+@pytest.mark.parametrize("is_repaired", [True, False])
+def test_a_replaced_none_that_still_shapes_the_batches_is_told_of(tmp_path, capsys, is_repaired):
+    write(tmp_path / "a.parquet", label=[None if row == 61 else 1 for row in range(300)])
+    build(tmp_path, same)
+    write(tmp_path / "a.parquet" if is_repaired else tmp_path / "b.parquet", label=[1] * 300)
+    build(tmp_path, same)
+    assert ("give the loader stack='label'" in capsys.readouterr().err) == is_repaired
+
+
+def test_many_routine_failures_hide_no_other_cause(tmp_path, capsys):
+    def job(row):
+        raise fc.Error("The disk is gone." if row["n"] > 250 else f"Row {row['n']} has no route.")
+
+    write(tmp_path / "a.parquet", n=range(300))
+    build(tmp_path, lambda row: job(row) if row["n"] % 10 == 9 else row, max_failures=30)
+    said = capsys.readouterr().err
+    assert (said.count("has no route"), said.count("The disk is gone")) == (5, 1)
