@@ -74,7 +74,8 @@ def run(stages: Stages | None, control: socket.socket, scratch: str) -> NoReturn
     except ConnectionError:
         pass
     except BaseException:
-        traceback.print_exc()
+        if not _is_abandoned(control):  # else another build may have removed the scratch folder
+            traceback.print_exc()
     finally:
         for pid in workers:
             kill_group(pid)
@@ -82,6 +83,12 @@ def run(stages: Stages | None, control: socket.socket, scratch: str) -> NoReturn
             os.waitpid(pid, 0)
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
+
+
+def _is_abandoned(control: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(control, select.POLLHUP)
+    return bool(poll.poll(0))
 
 
 def _prepared(stages: Stages | None, control: socket.socket, scratch: str) -> Stages | UsageError:
