@@ -58,6 +58,11 @@ def numbering(dataset: Dataset) -> str:
     return numbering_of(dataset._chain)
 
 
+def rows_digest(dataset: Dataset) -> str:
+    """Which rows of its caches it has. Unlike its digest, that is the same for each node's own build."""
+    return view_rows.RowMap(dataset._rows).digest
+
+
 def sources(dataset: Dataset) -> list[Source]:
     """The caches that it has samples of."""
     chain = dataset._chain

@@ -16,6 +16,7 @@ from torch.utils.data.distributed import DistributedSampler
 
 from featcache.errors import UsageError
 from featcache.torch.passes import ahead, callers, cursor, watch
+from featcache.torch.passes.agreement import Agreement
 from featcache.torch.passes.cursor import Item, Place
 from featcache.torch.passes.ranks import Neighbours, launched_as
 from featcache.torch.shuffle import Ints
@@ -182,11 +183,13 @@ class EpochSampler(DistributedSampler[Item]):
         items = self._share(start)
         count = self._count(start)
         watched = watch.watch(self._cursor, self, start, count, self.num_replicas) if count else None
+        agreement = Agreement(self, start, None)
         if watched is None:
             yield from self._cursor.follow(start, items, self.num_replicas)
         else:
             yield from ahead.for_stock_loader(self, start, items)
             watched.is_drawn = True
+        agreement.check(and_place=False)  # Nothing tells how far rank 0's workers have drawn ahead.
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A loaded position is kept if it lies in this epoch."""

@@ -25,8 +25,10 @@ from featcache.torch.epoch import EpochSampler, whole
 from featcache.torch.memory import SHM, SlabReceiver, Slabs, SlabSender
 from featcache.torch.passes import ahead
 from featcache.torch.passes.agreement import Agreement
+from featcache.torch.passes.callers import count_as_done
 from featcache.torch.passes.cursor import FREE_LOOKS, Advance, Place
 from featcache.torch.passes.foresight import Foreseeing, with_foresight
+from featcache.torch.passes.repeats import note_finished
 from featcache.torch.passes.watch import choose_epoch
 from featcache.torch.sampler import Sampler
 
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 
 Indices = list[int]
 _TOGETHER = 8  # samples, from which it pays to decode their records together
+_LATEST_CHECK = 100  # the step by which a rank has compared its order with rank 0's
 
 
 class MapStyle(Protocol):
@@ -306,6 +309,9 @@ class _Pass:
         left = self.sampler._count(start)
         steps = left // size if self.loader.drop_last else (left + size - 1) // size
         self.progress = Advance(start, size * self.sampler.num_replicas, steps, self)
+        self.checks_at = min(steps // 2 + 2, _LATEST_CHECK)
+        if start.position:
+            count_as_done(self.sampler, len(self.loader) - steps)
         self.first = self._first_step(steps)
         order = [range(self.first, self.first + 1), range(self.first), range(self.first + 1, steps)]
         parts = [self._cut(part) for part in (order if self.first else [range(steps)])]
@@ -347,6 +353,7 @@ class _Pass:
         if progress.taken == progress.steps:
             if not progress.ended:
                 self.cursor.finish(progress)
+                note_finished(self.sampler, progress.start.epoch)
             self.batches = iter(())  # lets the workers go
             raise StopIteration
         # A batch that raises is passed over by a caller who goes on, and by no state before that.
@@ -355,8 +362,8 @@ class _Pass:
         # A first batch from further on joins what lies behind only once those before it have come.
         progress.behind = progress.taken if progress.taken > self.first else progress.taken - 1
         self.cursor.advance(progress)
-        if progress.taken == self.agreement.step:
-            self.agreement.check()
+        if progress.taken == self.checks_at:
+            self.agreement.check(and_place=True)
         return batch
 
     def _before_first_batch(self) -> None:
@@ -366,7 +373,4 @@ class _Pass:
         if not resumes and self.sampler._start() != self.progress.start:
             self._begin()
         self.cursor.looks += 1
-        sampler, steps = self.sampler, self.progress.steps
-        order = sampler._size, sampler._settings, self.loader.batch_size
-        share = sampler._rank_and_size() if sampler.shuffle else (0, 1)
-        self.agreement = Agreement(order, self.progress.start.epoch, steps, share)
+        self.agreement = Agreement(self.sampler, self.progress.start, self.loader.batch_size)

@@ -16,7 +16,7 @@ from tests.manual import blocks_for, run
 
 torch = pytest.importorskip("torch")
 
-from featcache.torch import Sampler  # noqa: E402
+from featcache.torch import Sampler, loader  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("startup")
 ROOT = Path(__file__).parents[2]
@@ -155,13 +155,39 @@ def test_the_store_at_which_these_processes_meet_listens_on_loopback_alone(tmp_p
 
 
 def test_ranks_that_shuffle_differently_are_warned_and_no_others(tmp_path):
+    fc.build(lambda n: {"n": n}, tmp_path / "cache", inputs=range(200), workers=0)
     script, env = Path(__file__).with_name("disagreeing_run.py"), {**os.environ, **ON_THE_CPU}
     ranks = [
-        subprocess.Popen([sys.executable, script, str(rank), tmp_path / "store"], env=env, stdout=subprocess.PIPE)
-        for rank in range(2)
+        subprocess.Popen(
+            [sys.executable, script, rank, "store", "cache"], cwd=tmp_path, env=env, stdout=subprocess.PIPE
+        )
+        for rank in "01"
     ]
     found = [json.loads(rank.communicate()[0]) for rank in ranks][1]
-    for name, words in ("seed + rank", "not seed + rank"), ("a loop on rank 0", "in epoch 0, and rank 0's in epoch 1"):
+    wrong = {
+        "seed + rank": "not seed + rank",
+        "a DataLoader": "not seed + rank",
+        "a share of a share": "already has its own share",
+        "a loop on rank 0": "start of epoch 0, and rank 0's at the start of epoch 1",
+        "a state on rank 0": "rank 0's at position 3 of epoch 0",
+    }
+    for name, words in wrong.items():
         said, samples = found.pop(name)
-        assert words in said and samples < 200
-    assert found == {name: ["", 200] for name in found} and len(found) == 5
+        assert words in said and samples < 200, name
+    assert found == {name: ["", 200] for name in found} and len(found) == 6
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("batch_size", [3, 16, 40])
+def test_lightning_finishes_and_validates_an_epoch_that_it_resumes_with_other_batches(tmp_path, ds, batch_size):
+    """To Lightning, another world size is the same: the loader has another length."""
+    pytest.importorskip("lightning")
+    from tests.torch.lightning_run import Model, trainer
+
+    view = ds[:80]
+    trainer(tmp_path, "stopped", "auto", max_steps=3).fit(Model(tmp_path, "stopped"), loader(view, 8, shuffle=True))
+    loaders = loader(view, batch_size, shuffle=True), loader(view, 80)
+    resumed = trainer(tmp_path, "resumed", "auto", every=0, max_epochs=2)
+    resumed.fit(Model(tmp_path, "resumed"), *loaders, ckpt_path=tmp_path / "stopped" / "step=3.ckpt")
+    assert ids(tmp_path, 0, stage="train") == expected(view, 0) + expected(view, 1)
+    assert len(ids(tmp_path, 0, stage="val", run="resumed")) == 2 * 80

@@ -6,6 +6,8 @@ import warnings
 
 import pytest
 
+import featcache as fc
+
 torch = pytest.importorskip("torch")
 
 from torch.utils.data import DataLoader, RandomSampler  # noqa: E402
@@ -168,3 +170,16 @@ def test_a_state_that_counts_a_look_says_so(ds, make):
     del running
     with pytest.warns(UserWarning, match="save before you peek"):
         assert batches.sampler.state_dict() == state
+
+
+@pytest.mark.parametrize(("epochs", "sets_epoch", "warns"), [(1, False, True), (1, True, False), (2, False, False)])
+def test_a_new_loader_for_each_epoch_is_told_that_it_repeats_the_order(tmp_path, epochs, sets_epoch, warns):
+    fc.build(lambda n: {"n": n}, tmp_path, inputs=range(9), workers=0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for turn in range(3):
+            batches = loader(fc.open(tmp_path), 3, shuffle=True)
+            if sets_epoch:
+                batches.set_epoch(turn)
+            assert sum(len(batch["n"]) for _ in range(epochs) for batch in batches) == 9 * epochs
+    assert any("each new loader starts at epoch 0" in str(each.message) for each in caught) == warns

@@ -2,7 +2,8 @@
 
 accelerate, Fabric, Lightning and transformers wrap or rebuild a loader and tell its sampler nothing, so a sampler reads
 what it must know from the call stack. Nothing of theirs is imported or patched, and a loader that one of them has
-wrapped stays right when it is used directly. All that is assumed of their insides is in this module and in `watch`.
+wrapped stays right when it is used directly. The one thing that is changed is Lightning's count of batches, on a
+resume. All that is assumed of their insides is in this module and in `watch`.
 """
 
 from __future__ import annotations
@@ -118,6 +119,22 @@ def lightning_epoch() -> int | None:
         if frame.f_code.co_name == "setup_data":
             return int(frame.f_locals["self"].epoch_progress.current.processed)
     return None
+
+
+def count_as_done(sampler: object, batches: int) -> None:
+    """Tell a Lightning that is resuming how many batches of the epoch lie behind it.
+
+    It ends an epoch, and validates, when its own count reaches the loader's length. With another world size or batch
+    size, the saved count would end the epoch too early, or never reach that length.
+    """
+    for frame in _frames(*_LIGHTNING):
+        loop: Any = frame.f_locals.get("self")
+        loaders = list(getattr(getattr(loop, "_combined_loader", None), "flattened", []))
+        if frame.f_code.co_name == "setup_data" and len(loaders) == 1 and layers(loaders[0], sampler):
+            counts = loop.epoch_loop.batch_progress.current
+            shift = batches - counts.processed if counts.processed else 0
+            for name in ("ready", "started", "processed", "completed"):
+                setattr(counts, name, getattr(counts, name) + shift)
 
 
 def check_evaluation(sampler: object, is_even: bool) -> None:
