@@ -12,6 +12,7 @@ from featcache.errors import BuildError
 from featcache.format.encoding.columns import FEWEST_TOGETHER, MOST_TOGETHER, Columns, columns_of
 from featcache.format.shard_writer import Features
 from featcache.job.blocks import Deferred, all_at_hand, fresh_copies
+from featcache.job.describe.batches import BatchWatch
 from featcache.job.results import Miscounted
 from featcache.job.stages import Reordered
 from featcache.progress import say
@@ -64,6 +65,7 @@ class Batcher:
         self._caught = around.caught
         self._abort = around.abort
         self._has_miscounted = False
+        self._watch = BatchWatch() if around.stages.function_computes and around.greeting.number == 0 else None
         self._recorder = recorder
         self.samples: list[ListedSample] = []
         self._last: _Waiting | None = None  # the last of `_in_order`, while it may grow
@@ -112,7 +114,10 @@ class Batcher:
             items = all_at_hand(listed)
             for sample, spare in zip(samples, fresh_copies(items)):
                 sample.data = spare  # for a second try, since a job may change its items
-            results = iter(self._stages.compute_batch(items))
+            computed = self._stages.compute_batch(items)
+            results = iter(computed)
+            if self._watch:
+                self._watch.note(computed)
         except Reordered:
             self.goes_singly = True
             say(_REORDERS)
