@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from featcache.causes import file_of
 from featcache.errors import BuildError
 from featcache.format import layout, manifest
 from featcache.format.chunks.chunk_file import Damage
@@ -133,6 +134,12 @@ def _repeated(file: IO[bytes], count: int) -> Ints:
     return joined([np.flatnonzero(np.isin(block, twice))[:64] + n * _HASHES for n, block in enumerate(blocks())])
 
 
+def _origin(name: str, called: str = "") -> str:
+    """A block of rows has the name of its first row, which need not be the one that is meant."""
+    file = file_of(name)
+    return show_text(f"{file} (row {name.rpartition('/')[2]} or a later one)" if file else called + name)
+
+
 def _refuse_repeats(file: str, rows: Ints) -> None:
     """Raises if two of these rows have the same key, and not only the same hash."""
     seen: dict[str, str] = {}
@@ -142,8 +149,8 @@ def _refuse_repeats(file: str, rows: Ints) -> None:
             for row in table.take(arrow_numbers(rows[rows // ROW_GROUP == group] % ROW_GROUP)).to_pylist():
                 if row["key"] in seen:
                     raise BuildError(
-                        f"Two samples have the key {row['key']!r}: one from the input {show_text(seen[row['key']])} "
-                        f"and one from {show_text(row['input'])}. A key must be unique in the cache: put the input's "
+                        f"Two samples have the key {row['key']!r}: one from {_origin(seen[row['key']], 'the input ')} "
+                        f"and one from {_origin(row['input'])}. A key must be unique in the cache: put the input's "
                         "name in it, or leave one of the inputs out and pass --prune. With fc.rows, an input is a "
                         "block of rows: take the keys from another column, or remove the repeated rows."
                     )

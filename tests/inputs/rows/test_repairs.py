@@ -54,3 +54,9 @@ def test_many_routine_failures_hide_no_other_cause(tmp_path, capsys):
     build(tmp_path, lambda row: job(row) if row["n"] % 10 == 9 else row, max_failures=30)
     said = capsys.readouterr().err
     assert (said.count("has no route"), said.count("The disk is gone")) == (5, 1)
+
+
+def test_a_repeated_key_is_not_blamed_on_the_first_row_of_its_block(tmp_path):
+    write(tmp_path / "a.parquet", id=[5 if row == 117 else row for row in range(300)])
+    with pytest.raises(fc.BuildError, match=r"key '5'.* and one from a.parquet \(row 11\d or a later one\)"):
+        build(tmp_path, same, key="id")
