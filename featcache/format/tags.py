@@ -22,9 +22,11 @@ if TYPE_CHECKING:
 MAX_KEY = 16_384  # characters
 MAX_TAG = 1 << 20  # characters
 KEY_HASH = "__key_hash"
-# The tags of fc.cache: what an item was, and whether it came out otherwise when it was read again.
+# The tags of fc.cache: what an item was, and for a few items, whether it varies when read again, and a file it reads.
 FORM = "item_form"
 VARIES = "item_varies"
+READS = "item_reads"
+ITEM_TAGS = (FORM, VARIES, READS)
 TYPES = ("bool", "int", "float", "str")  # each can hold the ones before it, but see `exact_type`
 _DTYPES = {"bool": np.bool_, "int": np.int64, "float": np.float64}
 EXACT_IN_FLOAT = 1 << 53  # up to here, a float64 holds every integer

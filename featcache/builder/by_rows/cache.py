@@ -13,6 +13,7 @@ from typing import Any
 from featcache.builder.build import FLAGS_IN_PYTHON, build
 from featcache.builder.by_rows.item_form import ItemMaker, UnknownClass
 from featcache.builder.by_rows.items import DatasetMaker, Items
+from featcache.builder.by_rows.opened import first_unwatched
 from featcache.causes import users_code
 from featcache.dataset import dataset as datasets
 from featcache.dataset.chain import Restorer
@@ -21,7 +22,7 @@ from featcache.dataset.stored import numbering
 from featcache.errors import BuildError, UsageError
 from featcache.format.plan import on_any_node
 from featcache.format.provenance.row_order import RowOrder
-from featcache.format.tags import FORM, VARIES
+from featcache.format.tags import FORM, READS, VARIES
 from featcache.inputs.find import Inputs
 from featcache.inputs.rows.api import GivenRows
 from featcache.inputs.rows.datasets import DatasetRows, check_map_style
@@ -112,6 +113,7 @@ def cache(
     work = f"this process computed {report.computed:,} in {took}" if report.computed else "this process computed none"
     say(f"{source.place} holds {show_count(len(stored), 'item')}; {work}.")
     _warn_if_frozen(stored)
+    _warn_if_unwatched(stored, source.watched)
     return _with_forms(stored, opener, source, transform)
 
 
@@ -139,6 +141,7 @@ class _CachedRows(DatasetRows):
         super().__init__(original, None)
         self.place = public_url(str(path))
         self._is_pinned = is_pinned
+        self.watched: list[list[str]] = []  # the dataset's files, as far as they were found
         self._keeps = keep
         self._rebuilds = rebuild
         with users_code("The dataset raised an error while featcache inspected it."):
@@ -201,7 +204,12 @@ class _CachedRows(DatasetRows):
     def behind(self, out: str) -> BehindRows:
         values, files, _ = super().behind(out)
         maker = {"the function that makes the dataset": self._maker.function} if self._maker else {}
-        return BehindRows({**values, **maker}, files, self._is_pinned)
+
+        def noted_files(paths: list[str]) -> list[list[str]]:
+            self.watched = files(paths)
+            return self.watched
+
+        return BehindRows({**values, **maker}, noted_files, self._is_pinned)
 
 
 def _warn_if_frozen(stored: Dataset) -> None:
@@ -210,6 +218,17 @@ def _warn_if_frozen(stored: Dataset) -> None:
             "The dataset gives a different item each time, or draws random numbers. The cache holds one draw of each "
             "item, so its augmentation is now frozen: every epoch sees the same. Take what is random out of the "
             "dataset, and give it to fc.cache as transform=.",
+            stacklevel=3,
+        )
+
+
+def _warn_if_unwatched(stored: Dataset, watched: list[list[str]]) -> None:
+    opened = stored.tag(READS).drop_null().to_pylist() if READS in stored[:1].tags.column_names else []
+    if file := first_unwatched(opened, watched):
+        warnings.warn(
+            f"The dataset reads files such as {file}, but none of its attributes shows which. So fc.cache will not "
+            "notice when they change. To have them checked, give the dataset a list of its items' paths, as in "
+            "self.files, or their folder, as in self.image_folder.",
             stacklevel=3,
         )
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
 
 from featcache.builder.by_rows.item_form import features_of
+from featcache.builder.by_rows.opened import noting_files
 from featcache.builder.change.compare import Leeway, compare
 from featcache.builder.change.probe import FIRST_CALLS, decoded
 from featcache.errors import Error
 from featcache.format.chunks.values import flatten
 from featcache.format.plan import on_any_node
-from featcache.format.tags import FORM, VARIES
+from featcache.format.tags import FORM, READS, VARIES
 from featcache.job import generators
 from featcache.job.api import Sample
 from featcache.job.blocks import MapStyleDataset, Tags
@@ -82,7 +84,10 @@ class Items:
         if index in self._read_twice:
             features = copy.deepcopy(features)  # a dataset may fill the same buffers again, or change its own data
             states = _global_states()
-            second, _ = features_of(dataset[index])
+            with noting_files() as opened:
+                second, _ = features_of(dataset[index])
+            if opened:
+                tags[READS] = max(opened, key=os.path.getsize)
             # A dataset that seeds itself for each item leaves the same states behind both times.
             if not _are_alike(features, second) or _global_states() != states:
                 tags[VARIES] = True

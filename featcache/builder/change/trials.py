@@ -12,7 +12,7 @@ import numpy as np
 from featcache.builder.change.compare import Samples
 from featcache.builder.stored import Stored, row_at
 from featcache.format.document import digest, utf8
-from featcache.format.tags import VARIES
+from featcache.format.tags import READS, VARIES
 from featcache.job.blocks import Tags
 from featcache.ledger.ledger import Ledger
 from featcache.ledger.spans import Ints, Spans
@@ -177,6 +177,6 @@ def with_tags(features: dict[str, object], tags: Tags) -> dict[str, object]:
                 value = float(value) if not value.lstrip("-").isdecimal() else int(value)
         if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
             value = int(value)
-        if value is not None and value == value and name != VARIES:
+        if value is not None and value == value and name not in (VARIES, READS):
             spelled[name] = as_stored(str(value))
     return features | {TAGS: spelled} if spelled else features

@@ -18,7 +18,7 @@ from featcache.dataset.rows import RowMap
 from featcache.dataset.source import Source, as_kind, take
 from featcache.errors import UsageError
 from featcache.format import document
-from featcache.format.tags import FORM, VARIES, arrow_type, numpy_numbers, widest
+from featcache.format.tags import ITEM_TAGS, arrow_type, numpy_numbers, widest
 
 Clash = Literal["refuse", "first", "last"]
 CLASH_FIX = "Pass clash='first' or clash='last' to fc.join, to choose which side's values to keep"
@@ -129,7 +129,7 @@ class Join:
         if rows is None:
             rows = np.arange(self.source.footer.rows)
         column = _tag_of(having[0], name, rows, dictionary)
-        for other in having[1:] if self.clash == "refuse" and name not in (FORM, VARIES) else ():
+        for other in having[1:] if self.clash == "refuse" and name not in ITEM_TAGS else ():
             is_joined = np.logical_and.reduce([link.rows[rows] >= 0 for link in self.links])
             differing = rows[is_joined & _differ(column, _tag_of(other, name, rows, dictionary))]
             if len(differing):

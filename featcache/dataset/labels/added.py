@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from featcache.dataset.chain import Chain, Ints, Segment
 from featcache.dataset.joins.reader import Join
-from featcache.dataset.labels.numbered import check_names, check_row_count
+from featcache.dataset.labels.numbered import check_counted_once, check_names, check_row_count
 from featcache.dataset.labels.table import LabelTable
 from featcache.dataset.numbering import numbering_of
 from featcache.dataset.rows import RowMap
@@ -19,7 +19,7 @@ from featcache.dataset.source import as_kind, take
 from featcache.errors import UsageError
 from featcache.format import document
 from featcache.format.provenance.row_order import RowOrder
-from featcache.format.tags import FORM, VARIES, arrow_numbers, arrow_type, common_type, numpy_numbers
+from featcache.format.tags import ITEM_TAGS, arrow_numbers, arrow_type, common_type, numpy_numbers
 from featcache.units import show_count, show_some
 
 
@@ -59,6 +59,8 @@ def labelled(chain: Chain, rows: Ints, table: LabelTable, *, same_rows: bool) ->
             check_row_count(table, order, chain.places)
         check_names(table, order, chain.places)
     places = _places_in(table, chain, on)
+    if on == "key":
+        check_counted_once(table, chain, rows, places)
     if hidden := [repr(name) for name in table.types if name in chain.features]:
         warnings.warn(
             f"The samples have their own {show_some(hidden)}, which {table.name} does not replace: it only adds tags, "
@@ -128,7 +130,7 @@ def _places_in(table: LabelTable, chain: Chain, on: str) -> np.ndarray:
         shown = show_some([repr(names[place].as_py()) for place in unused[:5].tolist()], len(unused))
         problem = f"{len(unused):,} of {show_count(len(names), 'row')} of {table.name} match no sample's {on}: {shown}."
         if len(own) and not is_used.any():
-            tags = [repr(name) for name in chain.tag_names if name not in (FORM, VARIES, on)]
+            tags = [repr(name) for name in chain.tag_names if name not in (*ITEM_TAGS, on)]
             by_tag = f" To match by a tag ({show_some(tags)}), the column must have that tag's name." if tags else ""
             raise UsageError(
                 f"{problem} The samples have values such as {own[0].as_py()!r}. Write the column {table.on!r} in "

@@ -8,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from featcache.dataset.chain import Chain, Ints
 from featcache.dataset.labels.table import LabelTable
+from featcache.dataset.numbering import numbering_of
 from featcache.errors import UsageError
 from featcache.format.provenance.row_names import SEARCHED, extension_of, find_move, marked_rows
 from featcache.format.provenance.row_order import RowOrder
@@ -30,6 +32,23 @@ def check_row_count(table: LabelTable, order: RowOrder, place: str) -> None:
             f"{table.name} has {count:,} rows, and {place} was built from a dataset of {order.length:,}, "
             "so they do not number the same rows. If that dataset was a split, give that split's rows, in its order."
         )
+
+
+def check_counted_once(table: LabelTable, chain: Chain, rows: Ints, places: Ints) -> None:
+    """Each cache of a concatenation counts its rows from 0. `places` has the table's row for each of the chain's."""
+    numberings = [numbering_of(Chain([segment])) for segment in chain.segments] if len(chain.segments) > 1 else []
+    if len(set(numberings) - {""}) < 2:
+        return
+    taken = np.zeros(len(table.names), bool)
+    segments = np.searchsorted(chain.bounds, rows, side="right") - 1
+    for numbering in set(numberings) - {""}:
+        own = places[rows[np.isin(segments, [at for at, each in enumerate(numberings) if each == numbering])]]
+        if taken[own[own >= 0]].any():
+            raise UsageError(
+                f"{chain.places} each number their rows from 0, so a row of {table.name} would label several "
+                "different samples. Call with_tags on each Dataset, and then fc.concat."
+            )
+        taken[own[own >= 0]] = True
 
 
 def check_names(table: LabelTable, order: RowOrder, place: str) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 
-from featcache.job.describe.datasets import SPREAD, insides_of, leaves_of, length_of
+from featcache.job.describe.datasets import SPREAD, insides_of, leaves_of, length_of, with_all_texts
 
 LOGS = ("", ".log", ".txt", ".out", ".err", ".jsonl", ".csv", ".tsv")  # the suffixes of files that may be logs
 _WALKED = 20_000  # entries of a folder, after which no more are listed
@@ -43,7 +44,7 @@ def files_of(dataset: object, out: str, paths: Sequence[str]) -> list[list[str]]
     folders = folders_among([*texts, *paths])
     groups: dict[str, list[str]] = {}
     for column in columns:
-        rows = [[str(leaf) for leaf in leaves_of(entry) if _may_be_path(leaf)] for entry in column.entries]
+        rows = [[text for text in _texts_of(entry) if _may_be_path(text)] for entry in with_all_texts(column)]
         for place in range(len(rows[0]) if rows else 0):
             names = [own[place] for own in rows if place < len(own)]
             groups |= {group[0]: group for group in _named_by(names, folders)}
@@ -63,6 +64,12 @@ def files_of(dataset: object, out: str, paths: Sequence[str]) -> list[list[str]]
     roots = [top for top in folders if any(_lies_in(own, top) for own in covered) and not _lies_in(os.getcwd(), top)]
     known = {file for own in chosen for file in own}
     return chosen + [[file] for root in roots for file in _tables_in(root) if file not in known]
+
+
+def _texts_of(entry: object) -> list[str]:
+    """Each text's first word, as in a list file's line `a.png 3`, and then all of it."""
+    lines = [leaf.rstrip("\r\n") for leaf in leaves_of(entry) if isinstance(leaf, str)]
+    return [text for line in lines for text in (re.split(r"[\s,|]", line, maxsplit=1)[0], line)]
 
 
 def _tables_in(root: str) -> list[str]:

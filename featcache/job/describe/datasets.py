@@ -17,6 +17,7 @@ SPREAD = 1000  # rows that are looked at
 _DEPTH = 6
 _PARTS = 64  # of a container that is looked into, as a list of datasets is
 _ELEMENTS = 16  # of one row's array
+_BY_POSITION = {"iloc", "iat", "values", "to_numpy", "tolist", "index"}
 
 
 def length_of(dataset: Any) -> int:
@@ -35,9 +36,8 @@ def is_dataset(value: object) -> bool:
     return any(cls.__name__ == "Dataset" and cls.__module__.startswith("torch.") for cls in type(value).__mro__)
 
 
-def _is_subset(value: object) -> bool:
-    """One of torch's, whose row i is known to be `dataset[indices[i]]`."""
-    return is_dataset(value) and type(value).__getitem__.__qualname__ == "Subset.__getitem__"  # type: ignore[index]
+def _takes_known_rows(value: Any) -> bool:
+    return is_dataset(value) and value.__getitem__.__qualname__ in ("Subset.__getitem__", "ConcatDataset.__getitem__")
 
 
 def holds_datasets(value: object) -> bool:
@@ -58,15 +58,16 @@ class Insides(NamedTuple):
     texts: list[str]  # the other text
     parts: list[object]  # the datasets that it puts end to end
     tables: dict[str, Any]  # by name, the dicts and other pandas tables, in which it may look a row up
-    subsets: list[Any]  # the outermost first
+    views: dict[str, Any]  # by name, its Subsets and ConcatDatasets, the outermost first
     length: int
 
 
 def insides_of(dataset: object, first: int | None = None) -> Insides:
     """With `first`, as if it had only so many rows."""
     length = length_of(dataset)
-    found = Insides([], [], [], {}, [], length)
+    found = Insides([], [], [], {}, {}, length)
     seen: set[int] = set()
+    owners: list[type] = []  # of the datasets that were entered
 
     def visit(name: str, value: Any, lengths: frozenset[int], part: tuple[int, ...], depth: int) -> None:
         if isinstance(value, (str, os.PathLike)):
@@ -84,14 +85,16 @@ def insides_of(dataset: object, first: int | None = None) -> Insides:
                 return
             if _is_column(value) and (not depth or len(value) in lengths):
                 end = first if first and len(value) == length else len(value)
+                value = _in_order_of_use(value, owners[-1]) if owners else value
                 found.columns.append(Column(name, spread(value, end), part, value))
                 return
             if isinstance(value, dict) or (package_of(value) == "pandas" and hasattr(value, "loc")):
                 found.tables[name] = value
-            if _is_subset(value):
-                found.subsets.append(value)
+            if _takes_known_rows(value):
+                found.views[name] = value
             if _is_indexed(value):  # it may wrap a longer one
                 lengths |= {length_of(value)}
+                owners.append(type(value))
             for inner, each in _members(name, value):
                 visit(inner, each, lengths, part, depth + 1)
             # These come last, so that one which resists hides no attribute.
@@ -103,6 +106,17 @@ def insides_of(dataset: object, first: int | None = None) -> Insides:
 
     visit("dataset", dataset, frozenset(), (), 0)
     return found
+
+
+def _in_order_of_use(column: Any, owner: type) -> Any:
+    """A pandas table that was shuffled keeps its index, by which `df.loc[i]` and `df.file[i]` find the old order."""
+    index = getattr(column, "index", None) if package_of(column) == "pandas" else None
+    if index is None or index.dtype.kind not in "iu" or index.is_monotonic_increasing:
+        return column
+    methods = [each for cls in owner.__mro__ for each in vars(cls).values() if isinstance(each, FunctionType)]
+    used = {name for method in methods if method.__name__ != "__init__" for name in method.__code__.co_names}
+    has_all_rows = (index.min(), index.max()) == (0, len(index) - 1) and index.is_unique
+    return column.sort_index() if has_all_rows and not used & _BY_POSITION else column
 
 
 def _is_indexed(value: object) -> bool:
@@ -148,6 +162,18 @@ def spread(column: Any, end: int) -> list[object]:
         # Its rows may be whole images, and it reads a few at a time slowly.
         return list(column.with_format("arrow")[: end : -(-end // _PARTS)].to_pylist())
     return _entries(column, slice(0, end, step))
+
+
+def with_all_texts(column: Column) -> list[object]:
+    """Its entries. Of a Hugging Face dataset, which gave only a few, as many as of any other, but only short texts."""
+    whole = column.whole
+    if not (_is_hugging_faces(whole) and column.entries):
+        return column.entries
+    first: Any = column.entries[0]
+    names = [name for name, cell in first.items() if isinstance(cell, str) and " " not in os.path.basename(cell)]
+    if not names:
+        return column.entries
+    return list(whole.select_columns(names).with_format("arrow")[:: -(-len(whole) // SPREAD)].to_pylist())
 
 
 def entries_at(column: Any, rows: list[int]) -> list[object]:

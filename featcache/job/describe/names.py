@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
+from typing import Any
 
 from featcache.format.provenance.row_names import SEARCHED, Move, RowNames, find_move, marked_rows
 from featcache.format.provenance.row_order import RowOrder
-from featcache.job.describe.datasets import Insides, entries_at, length_of
+from featcache.job.describe.datasets import Insides, entries_at, insides_of
 from featcache.job.describe.series import Series, lists_of, may_select, series_of
 
 _LISTS = 4  # whose names are recorded, since each takes 2.5 kB of every footer
@@ -40,22 +41,37 @@ def moved_since(earlier: RowOrder, insides: Insides) -> Move | None:
 
 
 def _names_at(insides: Insides, rows: list[int]) -> list[list[str]]:
-    found = []
+    """For each list of names."""
+    found: list[list[str]] = []
     with suppress(Exception):  # any object may resist, and then tells nothing
         length = insides.length
-        for subset in insides.subsets:
-            if len(subset) != length:
-                return []
-            length = length_of(subset.dataset)
-            rows = [int(subset.indices[row]) % length for row in rows]
-        lists = [each for each in lists_of(insides) if all(each.whole is not s.indices for s in insides.subsets)]
-        if insides.parts or any(_reorders(series, length) for each in lists for series in series_of(each.entries)):
+        inner = tuple(f"{name}." for name in insides.views)
+        lists = [each for each in lists_of(insides) if not (each.part or each.name.startswith(inner))]
+        if any(_reorders(series, length) for each in lists for series in series_of(each.entries)):
             return []
         for column in lists:
             if len(column.whole) == length and any(_has_names(each, length) for each in series_of(column.entries)):
-                named = [each for each in series_of(entries_at(column.whole, rows)) if _has_names(each, length)]
+                fields = zip(series_of(column.entries), series_of(entries_at(column.whole, rows)))
+                named = [own for spread, own in fields if _has_names(spread, length)]
                 found += [[str(entry[0]) for entry in series] for series in named]
+        view = next(iter(insides.views.values()), None)
+        if view is not None and len(view) == length:
+            found += _names_in_concat(view, rows) if hasattr(view, "datasets") else _names_in_subset(view, rows)
     return found
+
+
+def _names_in_subset(subset: Any, rows: list[int]) -> list[list[str]]:
+    inner = insides_of(subset.dataset)
+    return _names_at(inner, [int(subset.indices[row]) % inner.length for row in rows])
+
+
+def _names_in_concat(concat: Any, rows: list[int]) -> list[list[str]]:
+    """The first list of each part, end to end."""
+    names: dict[int, str] = {}
+    for part, start, end in zip(concat.datasets, [0, *concat.cumulative_sizes], concat.cumulative_sizes):
+        if own := [row for row in rows if start <= row < end]:
+            names.update(zip(own, _names_at(insides_of(part), [row - start for row in own])[0]))
+    return [[names[row] for row in rows]]
 
 
 def _has_names(series: Series, length: int) -> bool:

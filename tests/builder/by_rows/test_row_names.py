@@ -107,3 +107,48 @@ def test_items_are_kept_for_rows_that_stay_in_place(files):
     cached("items", Holds(files=FILES))
     kept = fc.cache(Holds(length=len(files), files=files), "items", workers=0, keep=True)
     assert list(kept) == [{"x": row} for row in range(len(files))]
+
+
+def test_a_concatenation_has_the_names_of_its_parts():
+    def both(count):
+        return data.ConcatDataset([Holds(length=count, files=FILES[:count]), Holds(length=50, files=FILES[150:])])
+
+    items = cached("items", both(100))
+    assert len(named(items, FILES[:100] + FILES[150:])) == 150
+    with pytest.raises(fc.UsageError, match="wrong samples"):
+        named(items, FILES[150:] + FILES[:100])
+    with pytest.raises(fc.BuildError, match=r"'data/150.png' was row 100, and is row 120"):
+        fc.cache(both(120), "items", workers=0, keep=True)
+
+
+def test_row_numbers_do_not_run_through_concatenated_caches():
+    train, val = (
+        cached("train", Holds(length=150, files=FILES[:150])),
+        cached("val", Holds(length=50, files=FILES[150:])),
+    )
+    with pytest.raises(fc.UsageError, match="Call with_tags on each Dataset"), pytest.warns(match="match no sample"):
+        named(fc.concat([train, val]), FILES)
+    twice = fc.concat([train, train]).with_tags({"key": range(150), "file": FILES[:150]}, same_rows=True)
+    assert twice.tag("file").to_pylist() == FILES[:150] * 2
+
+
+class ByPosition(Holds):
+    def __getitem__(self, index):
+        return {self.feature: self.table.file.iloc[index]}
+
+
+class ByIndex(Holds):
+    def __getitem__(self, index):
+        return {self.feature: self.table.loc[index, "file"]}
+
+
+def test_a_shuffled_table_has_the_order_in_which_its_dataset_reads_it():
+    table = frame(file=FILES).iloc[SHUFFLE]
+    both = cached("position", ByPosition(table=table)), cached("index", ByIndex("y", table=table))
+    for items, feature in zip(both, "xy"):
+        names = [item[feature] for item in items]
+        assert len(named(items, names)) == 200
+    with pytest.raises(fc.UsageError, match="wrong samples"):
+        named(both[1], list(table.file))
+    with pytest.raises(fc.UsageError, match="same_rows=True"):
+        fc.join(both)
