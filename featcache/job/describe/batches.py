@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from featcache.job.api import Sample
 from featcache.progress import say
 
 _FEWEST = 4  # results of a batch that tells anything
-_WATCHED = 64  # batches
+_WATCHED = 32  # batches
+_SORTED = 0.85  # the rank correlation of length and place
 
 
 class _Sizes(NamedTuple):
@@ -65,11 +68,12 @@ def _padding(batches: list[_Sizes]) -> str:
 
 
 def _sorting(batches: list[_Sizes]) -> str:
-    """In a corpus that is sorted as a whole, the batches do not overlap."""
-    if not all(batch.each in (sorted(batch.each), sorted(batch.each, reverse=True)) for batch in batches):
-        return ""
-    telling = [batch.each for batch in batches if len(set(batch.each)) > _FEWEST]
+    """Texts that are sorted have tokens that nearly are. In a corpus that is sorted whole, batches do not overlap."""
+    telling = [batch.each for batch in batches if len(set(batch.each)) > _FEWEST + 1]
     if len(telling) < 3 or max(map(min, telling)) >= min(map(max, telling)):
+        return ""
+    trends = [np.corrcoef(np.argsort(each, kind="stable").argsort(), range(len(each)))[0, 1] for each in telling]
+    if min(trends) < _SORTED and max(trends) > -_SORTED:
         return ""
     return (
         "sort each batch by the length of {name}. Results are stored in the order in which they are returned, so they "

@@ -113,7 +113,7 @@ def _in_order_of_use(column: Any, owner: type) -> Any:
     index = getattr(column, "index", None) if package_of(column) == "pandas" else None
     if index is None or index.dtype.kind not in "iu" or index.is_monotonic_increasing:
         return column
-    methods = [each for cls in owner.__mro__ for each in vars(cls).values() if isinstance(each, FunctionType)]
+    methods = [method for _, method in inspect.getmembers(owner, inspect.isfunction)]
     used = {name for method in methods if method.__name__ != "__init__" for name in method.__code__.co_names}
     has_all_rows = (index.min(), index.max()) == (0, len(index) - 1) and index.is_unique
     return column.sort_index() if has_all_rows and not used & _BY_POSITION else column

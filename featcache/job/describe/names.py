@@ -52,7 +52,7 @@ def _names_at(insides: Insides, rows: list[int]) -> list[list[str]]:
         for column in lists:
             if len(column.whole) == length and any(_has_names(each, length) for each in series_of(column.entries)):
                 fields = zip(series_of(column.entries), series_of(entries_at(column.whole, rows)))
-                named = [own for spread, own in fields if _has_names(spread, length)]
+                named = [own for spread, own in fields if own and _has_names(spread, length)]
                 found += [[str(entry[0]) for entry in series] for series in named]
         view = next(iter(insides.views.values()), None)
         if view is not None and len(view) == length:

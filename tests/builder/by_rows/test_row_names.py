@@ -137,7 +137,7 @@ class ByPosition(Holds):
         return {self.feature: self.table.file.iloc[index]}
 
 
-class ByIndex(Holds):
+class ByIndex(ByPosition):
     def __getitem__(self, index):
         return {self.feature: self.table.loc[index, "file"]}
 
