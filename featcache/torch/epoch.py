@@ -194,6 +194,7 @@ class EpochSampler(DistributedSampler[Item]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A loaded position is kept if it lies in this epoch."""
         epoch = whole(epoch, "epoch", 0)
+        callers.load_missed_state()
         if callers.wrapper(self):  # It gives its own count of passes, which is weighed when the pass begins.
             self._cursor.refresh()
         else:

@@ -45,6 +45,14 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.05)
 
 
+class Estimating(Model):
+    """As for a schedule. Lightning then sets the loader up before it reads the checkpoint."""
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
 class BudgetModel(Model):
     """Makes its loader in a hook, where Lightning patches DataLoader's methods."""
 

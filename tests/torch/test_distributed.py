@@ -178,16 +178,17 @@ def test_ranks_that_shuffle_differently_are_warned_and_no_others(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("batch_size", [3, 16, 40])
-def test_lightning_finishes_and_validates_an_epoch_that_it_resumes_with_other_batches(tmp_path, ds, batch_size):
-    """To Lightning, another world size is the same: the loader has another length."""
+@pytest.mark.parametrize(("batch_size", "estimates"), [(3, False), (16, False), (40, False), (8, True), (16, True)])
+def test_lightning_finishes_and_validates_the_epoch_that_it_resumes(tmp_path, ds, batch_size, estimates):
+    """To Lightning, another batch size is like another world size: the loader has another length."""
     pytest.importorskip("lightning")
-    from tests.torch.lightning_run import Model, trainer
+    from tests.torch.lightning_run import Estimating, Model, trainer
 
     view = ds[:80]
     trainer(tmp_path, "stopped", "auto", max_steps=3).fit(Model(tmp_path, "stopped"), loader(view, 8, shuffle=True))
     loaders = loader(view, batch_size, shuffle=True), loader(view, 80)
     resumed = trainer(tmp_path, "resumed", "auto", every=0, max_epochs=2)
-    resumed.fit(Model(tmp_path, "resumed"), *loaders, ckpt_path=tmp_path / "stopped" / "step=3.ckpt")
+    model = (Estimating if estimates else Model)(tmp_path, "resumed")
+    resumed.fit(model, *loaders, ckpt_path=tmp_path / "stopped" / "step=3.ckpt")
     assert ids(tmp_path, 0, stage="train") == expected(view, 0) + expected(view, 1)
     assert len(ids(tmp_path, 0, stage="val", run="resumed")) == 2 * 80

@@ -183,3 +183,12 @@ def test_a_new_loader_for_each_epoch_is_told_that_it_repeats_the_order(tmp_path,
                 batches.set_epoch(turn)
             assert sum(len(batch["n"]) for _ in range(epochs) for batch in batches) == 9 * epochs
     assert any("each new loader starts at epoch 0" in str(each.message) for each in caught) == warns
+
+
+def test_accelerate_warns_if_it_skips_batches_after_a_loaded_position(ds):
+    accelerate = pytest.importorskip("accelerate")
+    batches = loader(ds[:40], 4, shuffle=True)
+    prepared = accelerate.Accelerator(cpu=True).prepare(batches)
+    batches.load_state_dict({**batches.state_dict(), "position": 8})
+    with pytest.warns(UserWarning, match="skips as many batches again"):
+        assert len(list(accelerate.skip_first_batches(prepared, 2))) == 6

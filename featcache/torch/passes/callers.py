@@ -2,8 +2,8 @@
 
 accelerate, Fabric, Lightning and transformers wrap or rebuild a loader and tell its sampler nothing, so a sampler reads
 what it must know from the call stack. Nothing of theirs is imported or patched, and a loader that one of them has
-wrapped stays right when it is used directly. The one thing that is changed is Lightning's count of batches, on a
-resume. All that is assumed of their insides is in this module and in `watch`.
+wrapped stays right when it is used directly. Only Lightning's resume is helped along, in two
+places. All that is assumed of their insides is in this module and in `watch`.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
 _TORCH = "torch.utils.data.dataloader"
 _FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
 _LIGHTNING = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+_BEFORE_EPOCH = ("setup_data", "on_advance_start")  # in Lightning's loop
 _TRAINER = "transformers.trainer"
 
 
@@ -121,6 +122,19 @@ def lightning_epoch() -> int | None:
     return None
 
 
+def load_missed_state() -> None:
+    """Lightning loads its loaders' states as it sets them up, so none if that was before it read the checkpoint.
+
+    `estimated_stepping_batches` does that. This takes the two steps that it missed, as it sets the first epoch.
+    """
+    for frame in _frames(*_LIGHTNING):
+        loop: Any = frame.f_locals.get("self")
+        is_missed = getattr(loop, "_combined_loader_states_to_load", None) and loop.restarting
+        if frame.f_code.co_name == "on_advance_start" and is_missed:
+            loop._load_combined_loader_states()
+            iter(loop._data_fetcher)
+
+
 def count_as_done(sampler: object, batches: int) -> None:
     """Tell a Lightning that is resuming how many batches of the epoch lie behind it.
 
@@ -130,7 +144,7 @@ def count_as_done(sampler: object, batches: int) -> None:
     for frame in _frames(*_LIGHTNING):
         loop: Any = frame.f_locals.get("self")
         loaders = list(getattr(getattr(loop, "_combined_loader", None), "flattened", []))
-        if frame.f_code.co_name == "setup_data" and len(loaders) == 1 and layers(loaders[0], sampler):
+        if frame.f_code.co_name in _BEFORE_EPOCH and len(loaders) == 1 and layers(loaders[0], sampler):
             counts = loop.epoch_loop.batch_progress.current
             shift = batches - counts.processed if counts.processed else 0
             for name in ("ready", "started", "processed", "completed"):

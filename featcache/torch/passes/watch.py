@@ -55,6 +55,12 @@ def choose_epoch(cursor: Cursor, sampler: object, counts_epochs: bool) -> None:
         if not counts_epochs and batching is None and cursor.looks and wrapper.passes - 1 in cursor.counts:
             cursor.use(cursor.epoch)  # Nothing tells the last pass from a look, and the wrapper has counted it.
         _follow_wrapper(cursor, wrapper, batching)
+        if cursor.resume and any(getattr(each, "skip_batches", 0) for each in callers.layers(wrapper.loader, sampler)):
+            warnings.warn(
+                "This epoch resumes from the loader's saved position, and skip_first_batches then skips as many "
+                "batches again, which are lost. With register_for_checkpointing, leave skip_first_batches out.",
+                stacklevel=1,
+            )
     elif counts_epochs and cursor.used:
         cursor.next_epoch()
 
