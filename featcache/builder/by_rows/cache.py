@@ -206,8 +206,9 @@ class _CachedRows(DatasetRows):
         maker = {"the function that makes the dataset": self._maker.function} if self._maker else {}
 
         def noted_files(paths: list[str]) -> list[list[str]]:
-            self.watched = files(paths)
-            return self.watched
+            groups = files(paths)
+            self.watched = [*groups, *([path] for path in map(os.path.expanduser, paths) if os.path.isfile(path))]
+            return groups
 
         return BehindRows({**values, **maker}, noted_files, self._is_pinned)
 
@@ -224,11 +225,11 @@ def _warn_if_frozen(stored: Dataset) -> None:
 
 def _warn_if_unwatched(stored: Dataset, watched: list[list[str]]) -> None:
     opened = stored.tag(READS).drop_null().to_pylist() if READS in stored[:1].tags.column_names else []
-    if file := first_unwatched(opened, watched):
+    if file := first_unwatched([own.split("\n") for own in opened], watched):
         warnings.warn(
             f"The dataset reads files such as {file}, but none of its attributes shows which. So fc.cache will not "
-            "notice when they change. To have them checked, give the dataset a list of its items' paths, as in "
-            "self.files, or their folder, as in self.image_folder.",
+            "notice when they change. To have them checked, keep their paths or their folder in an attribute, as in "
+            "self.files, self.image_folder or self.labels_path.",
             stacklevel=3,
         )
 

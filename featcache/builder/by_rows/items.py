@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -23,6 +22,7 @@ from featcache.job.blocks import MapStyleDataset, Tags
 from featcache.job.describe.order import order_of
 
 _READ_TWICE = 6  # items. A random flip, drawn from a generator that we cannot see, then goes unnoticed 1 time in 64.
+_NOTED_FILES = 8  # of each of those items
 _TOLERANCE = 1e-4  # of an array's largest magnitude
 
 
@@ -87,7 +87,7 @@ class Items:
             with noting_files() as opened:
                 second, _ = features_of(dataset[index])
             if opened:
-                tags[READS] = max(opened, key=os.path.getsize)
+                tags[READS] = "\n".join(list(dict.fromkeys(opened))[:_NOTED_FILES])
             # A dataset that seeds itself for each item leaves the same states behind both times.
             if not _are_alike(features, second) or _global_states() != states:
                 tags[VARIES] = True

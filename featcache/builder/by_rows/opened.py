@@ -44,14 +44,20 @@ def noting_files() -> Iterator[list[str]]:
     ]
 
 
-def first_unwatched(opened: Sequence[str], watched: Sequence[Sequence[str]]) -> str | None:
-    """Of one file for each of some items. `watched` has only some files of each group, so any like those counts."""
-    if len(set(opened)) < 2:  # all read the same, which is no item's own
-        return None
+def first_unwatched(opened: Sequence[Sequence[str]], watched: Sequence[Sequence[str]]) -> str | None:
+    """`opened` has the files of each of some items, and `watched` only some of each group, so any like those counts.
+
+    That does not hold for a file that all the items read, as they do a table of labels.
+    """
     groups = [(_folder_of(group), {os.path.splitext(file)[1].lower() for file in group}) for group in watched if group]
-    for file in filter(os.path.isfile, opened):
-        suffix, own = os.path.splitext(file)[1].lower(), _folder_of([file])
-        if not any(suffix in suffixes and own.startswith(folder) for folder, suffixes in groups):
+    for file in filter(os.path.isfile, dict.fromkeys(file for own in opened for file in own)):
+        suffix, folder = os.path.splitext(file)[1].lower(), _folder_of([file])
+        if len(opened) > 1 and all(file in own for own in opened):
+            alike = (each for group in watched for each in group if os.path.basename(each) == os.path.basename(file))
+            is_watched = any(_folder_of([each]) == folder for each in alike)
+        else:
+            is_watched = any(suffix in suffixes and folder.startswith(top) for top, suffixes in groups)
+        if not is_watched:
             return file
     return None
 

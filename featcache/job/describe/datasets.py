@@ -17,6 +17,7 @@ SPREAD = 1000  # rows that are looked at
 _DEPTH = 6
 _PARTS = 64  # of a container that is looked into, as a list of datasets is
 _ELEMENTS = 16  # of one row's array
+_SMALL_CELL = 1000  # characters, as an image's path has, and not its bytes
 _BY_POSITION = {"iloc", "iat", "values", "to_numpy", "tolist", "index"}
 
 
@@ -165,12 +166,12 @@ def spread(column: Any, end: int) -> list[object]:
 
 
 def with_all_texts(column: Column) -> list[object]:
-    """Its entries. Of a Hugging Face dataset, which gave only a few, as many as of any other, but only short texts."""
+    """Its entries. Of a Hugging Face dataset, which gave only a few, as many as of any other, if they are small."""
     whole = column.whole
     if not (_is_hugging_faces(whole) and column.entries):
         return column.entries
     first: Any = column.entries[0]
-    names = [name for name, cell in first.items() if isinstance(cell, str) and " " not in os.path.basename(cell)]
+    names = [name for name, cell in first.items() if len(repr(cell)) < _SMALL_CELL]
     if not names:
         return column.entries
     return list(whole.select_columns(names).with_format("arrow")[:: -(-len(whole) // SPREAD)].to_pylist())

@@ -104,5 +104,6 @@ def _tells_rows_apart(series: Series, length: int) -> bool:
     return not are_small and len(set(map(ascii, series))) > 0.9 * len(series)
 
 
-def _from_anywhere(text: str) -> str:
+def _from_anywhere(line: str) -> str:
+    text = line.rstrip("\r\n")  # a list file's last line gets its ending when more are appended
     return text.rpartition("/")[2] if "/" in text and " " not in text.rpartition("/")[2] else text

@@ -30,7 +30,8 @@ from featcache.job.fingerprint.syntax import Key, Step, may_name_a_file
 from featcache.job.generators import is_generator
 
 _SHORT = 200  # characters
-_END = 16 << 10  # bytes
+_PIECE = 16 << 10  # bytes
+_PIECES = 5
 _PARTS = 64  # of a configuration that is named part by part
 _PLACES = re.compile(
     r"(^|[._\[' ])(rank|world_size|num_nodes|nnodes|node_id|n(um)?_(workers|threads|jobs|gpus|cpus)|workers|host(name)?"
@@ -189,14 +190,17 @@ def columns_of(value: Any) -> dict[str, object]:
 
 
 def stamp_of_many(paths: list[str]) -> str:
-    """By each file's size, start and end."""
+    """By each file's size and five pieces. A mask or a raster is often blank at both ends."""
     found = []
     for path in paths:
         with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
-            start = file.read(_END)
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(len(start), size - _END))
-            found.append((size, crc32c(start + file.read())))
+            size = os.fstat(file.fileno()).st_size
+            starts = [(size - _PIECE) * step // (_PIECES - 1) for step in range(_PIECES)]
+            checksum = 0
+            for start in starts if size > _PIECE * _PIECES else range(0, size, _PIECE):
+                file.seek(start)
+                checksum = crc32c(file.read(_PIECE), checksum)
+            found.append((size, checksum))
     return ascii(found)
 
 

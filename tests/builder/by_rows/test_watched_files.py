@@ -64,3 +64,43 @@ def test_every_run_warns_of_files_that_no_attribute_shows(workers):
         with pytest.warns(UserWarning, match=r"reads files such as .*images/im\d+.bin, but none of its attributes"):
             assert fc.cache(Joins(IDS, root="."), "cache", workers=workers)[41] == "old"
     assert len(fc.cache(Joins(IDS, root=".", files=FILES), "cache", workers=workers, keep=True)) == 100
+
+
+def test_one_replaced_image_of_a_hugging_face_dataset_is_computed_again():
+    datasets, image = pytest.importorskip("datasets"), pytest.importorskip("PIL.Image")
+    files = [f"images/{name}.png" for name in IDS]
+    for file in files:
+        image.new("L", (2, 2)).save(file)
+    table = datasets.Dataset.from_dict({"id": IDS, "image": files}).cast_column("image", datasets.Image())
+    fc.cache(table, "cache", workers=0)
+    image.new("L", (2, 2), 7).save(files[41])
+    assert fc.cache(table, "cache", workers=0, rebuild=True)[41]["image"].getpixel((0, 0)) == 7
+
+
+def test_files_that_change_only_in_the_middle_are_noticed():
+    for middle in "ab":
+        for file in FILES[:5]:
+            Path(file).write_text("0" * 120_000 + middle * 60_000 + "0" * 120_000)
+        assert fc.cache(Lines(FILES[:5]), "cache", workers=0, rebuild=True)[2][150_000] == middle
+
+
+def test_a_list_file_without_a_last_line_ending_may_grow():
+    lines = [f"{file} 1\n" for file in FILES]
+    fc.cache(Lines([*lines[:49], lines[49].rstrip()]), "cache", workers=0)
+    assert len(fc.cache(Lines(lines), "cache", workers=0)) == 100
+
+
+class Labelled(Lines):
+    def __getitem__(self, index):
+        return super().__getitem__(index), Path("meta", "labels" + ".json").read_text()
+
+
+def test_a_file_that_all_items_read_is_watched_or_warned_of():
+    Path("meta").mkdir()
+    Path("meta/labels.json").write_text("1")
+    with pytest.warns(UserWarning, match=r"such as meta/labels.json"):
+        fc.cache(Labelled(FILES), "unnamed", workers=0)
+    fc.cache(Labelled(FILES, labels_path="meta/labels.json"), "named", workers=0)
+    Path("meta/labels.json").write_text("2")
+    with pytest.raises(fc.BuildError, match="is stale"):
+        fc.cache(Labelled(FILES, labels_path="meta/labels.json"), "named", workers=0)
