@@ -73,6 +73,17 @@ def users_code(failure: str) -> Iterator[None]:
         raise BuildError(f"{failure}\n{cause_of(error).text}") from None
 
 
+def add_advice_on_rows(error: TypeError, given: object) -> None:
+    """For a function that met text where it expected a row."""
+    if not str(error).startswith("string indices must be integers"):
+        return
+    first = given[0] if isinstance(given, list) and given else given
+    if isinstance(given, dict):
+        error.args = (f"{error}. The job was given one row. If it takes a list of rows, pass --batch-size N.",)
+    elif isinstance(first, str) and os.path.isfile(first):
+        error.args = (f"{error}. The job was given a file's path. To get the rows in a file, give it as --rows.",)
+
+
 def death_of(status: int) -> str:
     """How a process ended, to follow its name in a sentence. A negative status is the number of a signal."""
     if status >= 0:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Callable, Optional, overload
 
+from featcache.causes import add_advice_on_rows
 from featcache.errors import UsageError
 
 if TYPE_CHECKING:
@@ -152,4 +153,8 @@ class FunctionJob(Job):
         self.gives_many = gives_many  # whether it was seen to return several samples, though it is no generator
 
     def samples(self, item: object, /) -> object:
-        return self.function(item, **self.settings)
+        try:
+            return self.function(item, **self.settings)
+        except TypeError as error:
+            add_advice_on_rows(error, item)
+            raise

@@ -28,6 +28,7 @@ def padded_alike(lengths):
         (padded, LENGTHS, "seems to pad 'ids' to the longest of each batch"),
         (lambda lengths: tokens(sorted(lengths)), LENGTHS, "seems to sort each batch by the length of 'ids'"),
         (lambda lengths: tokens(sorted(lengths, key=lambda n: n % 7 - n)), LENGTHS, "seems to sort"),
+        (lambda lengths: tokens([min(n, 80) for n in sorted(lengths, reverse=True)]), LENGTHS, "seems to sort"),
         (tokens, LENGTHS, ""),
         (tokens, sorted(LENGTHS), ""),
         (lambda lengths: {"ids": padded_alike(lengths)}, LENGTHS, ""),

@@ -13,7 +13,8 @@ from featcache.progress import say
 
 _FEWEST = 4  # results of a batch that tells anything
 _WATCHED = 32  # batches
-_SORTED = 0.85  # the rank correlation of length and place
+_COMPARED = 64  # results of a batch, each with every other
+_SORTED = 0.8
 
 
 class _Sizes(NamedTuple):
@@ -21,6 +22,7 @@ class _Sizes(NamedTuple):
 
     each: list[int]
     has_filler: bool  # whether some value begins or ends with the same number twice
+    trend: float  # from -1 for longest first to 1 for shortest first. Equal lengths, as after truncation, do not count
 
 
 class BatchWatch:
@@ -54,7 +56,10 @@ def _sizes_of(values: list[Any]) -> _Sizes:
     ):
         raise TypeError
     ends = (len(value) > 2 and (value[-1] == value[-2] or value[0] == value[1]) for value in values)
-    return _Sizes(list(map(len, values)), any(ends))
+    sizes = list(map(len, values))
+    some = np.array(sizes[:: -(-len(sizes) // _COMPARED)])
+    signs = np.triu(np.sign(some - some[:, None]))
+    return _Sizes(sizes, any(ends), signs.sum() / max(1, np.count_nonzero(signs)))
 
 
 def _padding(batches: list[_Sizes]) -> str:
@@ -69,11 +74,10 @@ def _padding(batches: list[_Sizes]) -> str:
 
 def _sorting(batches: list[_Sizes]) -> str:
     """Texts that are sorted have tokens that nearly are. In a corpus that is sorted whole, batches do not overlap."""
-    telling = [batch.each for batch in batches if len(set(batch.each)) > _FEWEST + 1]
-    if len(telling) < 3 or max(map(min, telling)) >= min(map(max, telling)):
+    telling = [batch for batch in batches if len(set(batch.each)) > _FEWEST + 1]
+    if len(telling) < 3 or max(min(batch.each) for batch in telling) >= min(max(batch.each) for batch in telling):
         return ""
-    trends = [np.corrcoef(np.argsort(each, kind="stable").argsort(), range(len(each)))[0, 1] for each in telling]
-    if min(trends) < _SORTED and max(trends) > -_SORTED:
+    if not any(all(sign * batch.trend > _SORTED for batch in telling) for sign in (1, -1)):
         return ""
     return (
         "sort each batch by the length of {name}. Results are stored in the order in which they are returned, so they "

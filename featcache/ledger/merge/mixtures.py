@@ -8,6 +8,7 @@ from featcache.errors import BuildError
 from featcache.format.fingerprint import show_differences
 from featcache.format.manifest import Footer
 from featcache.format.provenance.reader import read_all_provenance
+from featcache.format.schema import NUMERIC, settle
 from featcache.ledger.history import history_of
 from featcache.ledger.ledger import Ledger
 from featcache.ledger.merge.footer import schema_of_whole_shards
@@ -55,13 +56,15 @@ def warn_of_other_listings(ledger: Ledger) -> None:
 
 def tell_of_replaced_forms(ledger: Ledger, footer: Footer) -> None:
     """The schema describes whole shards, so a repaired sample's old form goes on deciding that of batches."""
-    odd = [path for path, leaf in footer.schema.items() if len(path) == 1 and leaf.kind in ("mixed", "numeric")]
+    kinds = {path: leaf.kind for path, leaf in settle(footer.schema).items() if len(path) == 1}
+    odd = [path for path, kind in kinds.items() if kind in ("mixed", NUMERIC)]
     whole = schema_of_whole_shards(ledger) if odd else None
     if whole is None:
         return
-    if names := [repr(path[0]) for path in odd if path not in whole or whole[path].kind != footer.schema[path].kind]:
+    whole = settle(whole)
+    if names := [repr(path[0]) for path in odd if path not in whole or whole[path].kind != kinds[path]]:
         say(
             f"Warning: {show_some(names)} has values of several types, perhaps only in samples that were since "
             "replaced or dropped. Those still count, so batches hold it as a list or in the widest type. If all now "
-            f"have one type, give the loader stack={names[0]}, or build with --redo LABEL, where LABEL is any new word."
+            "have one type, name it in the loader's stack= or pad=, or build with --redo LABEL, with any new label."
         )

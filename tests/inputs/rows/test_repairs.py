@@ -37,13 +37,14 @@ def test_ids_that_have_become_floats_are_to_be_converted(tmp_path):
         build(tmp_path, same, key="id")
 
 
+@pytest.mark.parametrize(("bad", "good"), [(None, 1), ([1, None], [1, 1])])
 @pytest.mark.parametrize("is_repaired", [True, False])
-def test_a_replaced_none_that_still_shapes_the_batches_is_told_of(tmp_path, capsys, is_repaired):
-    write(tmp_path / "a.parquet", label=[None if row == 61 else 1 for row in range(300)])
+def test_a_replaced_none_that_still_shapes_the_batches_is_told_of(tmp_path, capsys, is_repaired, bad, good):
+    write(tmp_path / "a.parquet", label=[bad if row == 61 else good for row in range(300)])
     build(tmp_path, same)
-    write(tmp_path / "a.parquet" if is_repaired else tmp_path / "b.parquet", label=[1] * 300)
+    write(tmp_path / "a.parquet" if is_repaired else tmp_path / "b.parquet", label=[good] * 300)
     build(tmp_path, same)
-    assert ("give the loader stack='label'" in capsys.readouterr().err) == is_repaired
+    assert ("'label' has values of several types, perhaps only" in capsys.readouterr().err) == is_repaired
 
 
 def test_many_routine_failures_hide_no_other_cause(tmp_path, capsys):
@@ -60,3 +61,14 @@ def test_a_repeated_key_is_not_blamed_on_the_first_row_of_its_block(tmp_path):
     write(tmp_path / "a.parquet", id=[5 if row == 117 else row for row in range(300)])
     with pytest.raises(fc.BuildError, match=r"key '5'.* and one from a.parquet \(row 11\d or a later one\)"):
         build(tmp_path, same, key="id")
+
+
+def test_a_function_of_batches_that_gets_one_row_or_a_file_is_told_what_it_lacks(tmp_path):
+    def job(rows):
+        return [{"n": row["n"]} for row in rows]
+
+    write(tmp_path / "a.parquet", n=range(3))
+    with pytest.raises(fc.BuildError, match=r"was given one row. If it takes a list of rows, pass --batch-size N"):
+        build(tmp_path, job)
+    with pytest.raises(fc.BuildError, match="To get the rows in a file, give it as --rows"):
+        fc.build(job, tmp_path / "other", inputs=tmp_path / "a.parquet", workers=0)
