@@ -12,9 +12,9 @@ from featcache.format.document import digest
 from featcache.format.fingerprint import Fingerprint, Kind
 from featcache.inputs.find import Inputs
 from featcache.job import identity
-from featcache.job.describe.dataset_files import LOGS
 from featcache.job.fingerprint.reach import file_name, files_name
 from featcache.job.fingerprint.values import stamp_of, stamp_of_many
+from featcache.job.insides.dataset_files import LOGS
 from featcache.job.release1 import identity as release1
 
 # A change to these is no reason to list every input again.

@@ -19,7 +19,7 @@ from featcache.errors import BuildError, UsageError
 from featcache.format.document import digest
 from featcache.format.plan import Identity
 from featcache.job.api import Feature, FunctionJob
-from featcache.job.attributes import attributes_spelled
+from featcache.job.describe.attributes import attributes_spelled
 from featcache.job.describe.objects import member_name
 from featcache.job.fingerprint.values import is_number, is_plain, joined_name, parts_of, salted, text_of
 from featcache.job.release1 import identity as release1

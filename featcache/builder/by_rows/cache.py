@@ -29,11 +29,11 @@ from featcache.inputs.rows.datasets import DatasetRows, check_map_style
 from featcache.inputs.rows.source import Finding
 from featcache.job.api import Sample
 from featcache.job.blocks import MapStyleDataset
-from featcache.job.describe.datasets import insides_of, length_of
-from featcache.job.describe.names import moved_since
-from featcache.job.describe.order import changed_columns, order_of
 from featcache.job.fingerprint.reach import BehindRows
 from featcache.job.fingerprint.values import is_plain
+from featcache.job.insides.datasets import insides_of, length_of
+from featcache.job.insides.names import moved_since
+from featcache.job.insides.order import changed_columns, order_of
 from featcache.progress import reworded, say
 from featcache.storage.secrets import public_url
 from featcache.units import show_count, show_duration, show_some

@@ -19,7 +19,7 @@ from featcache.format.tags import FORM, READS, VARIES
 from featcache.job import generators
 from featcache.job.api import Sample
 from featcache.job.blocks import MapStyleDataset, Tags
-from featcache.job.describe.order import order_of
+from featcache.job.insides.order import order_of
 
 _READ_TWICE = 6  # items. A random flip, drawn from a generator that we cannot see, then goes unnoticed 1 time in 64.
 _NOTED_FILES = 8  # of each of those items

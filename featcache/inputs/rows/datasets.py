@@ -16,11 +16,11 @@ from featcache.inputs.rows.memos import ScanTask
 from featcache.inputs.rows.scan import Scan, ScannedBlock, scan_rows, table_of
 from featcache.inputs.rows.source import Finding, RowSource, as_inputs, blocks_of
 from featcache.job.blocks import Deferred, KeyedRow, MapStyleDataset, RowBlock
-from featcache.job.describe.dataset_files import files_of
-from featcache.job.describe.datasets import length_of
-from featcache.job.describe.order import order_of
 from featcache.job.fingerprint.reach import BehindRows
 from featcache.job.fingerprint.values import text_of
+from featcache.job.insides.dataset_files import files_of
+from featcache.job.insides.datasets import length_of
+from featcache.job.insides.order import order_of
 from featcache.units import show_count, show_size
 
 _LARGE = 256 << 20  # bytes

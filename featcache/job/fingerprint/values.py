@@ -22,12 +22,12 @@ from crc32c import crc32c
 
 from featcache.format.fingerprint import Kind, Value
 from featcache.job.describe.checksums import file_text
-from featcache.job.describe.datasets import holds_datasets, is_dataset
 from featcache.job.describe.describer import Describer
 from featcache.job.describe.objects import SCALARS, attributes_of, is_plumbing, package_of
 from featcache.job.fingerprint.source import SourceFile, short_digest
 from featcache.job.fingerprint.syntax import Key, Step, may_name_a_file
 from featcache.job.generators import is_generator
+from featcache.job.insides.datasets import holds_datasets, is_dataset
 
 _SHORT = 200  # characters
 _PIECE = 16 << 10  # bytes

@@ -22,7 +22,7 @@ from featcache.format.fingerprint import Fingerprint, Kind, differences, show_di
 from featcache.format.plan import Identity, read_plan
 from featcache.format.provenance import Provenance
 from featcache.format.provenance.reader import read_all_provenance
-from featcache.job.attributes import HAS_PARTS, attributes_spelled, walk_attributes
+from featcache.job.describe.attributes import HAS_PARTS, attributes_spelled, walk_attributes
 from featcache.job.fingerprint.reach import reaches_of
 from featcache.job.fingerprint.values import kind_of
 from featcache.job.generators import is_generator

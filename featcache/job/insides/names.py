@@ -9,8 +9,8 @@ from typing import Any
 
 from featcache.format.provenance.row_names import SEARCHED, Move, RowNames, find_move, marked_rows
 from featcache.format.provenance.row_order import RowOrder
-from featcache.job.describe.datasets import Insides, entries_at, insides_of
-from featcache.job.describe.series import Series, lists_of, may_select, series_of
+from featcache.job.insides.datasets import Insides, entries_at, insides_of
+from featcache.job.insides.series import Series, lists_of, may_select, series_of
 
 _LISTS = 4  # whose names are recorded, since each takes 2.5 kB of every footer
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from featcache.job.describe.datasets import spread
 from featcache.job.describe.objects import SCALARS
+from featcache.job.insides.datasets import spread
 
 # How a row's name may be written as a key.
 _FORMS: list[Callable[[Any], object]] = [

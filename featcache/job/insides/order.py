@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from featcache.format.provenance.row_order import NOT_FOUND, RowOrder
 from featcache.job.describe.checksums import hashed
-from featcache.job.describe.dataset_files import files_named, folders_among
-from featcache.job.describe.datasets import Column, Insides, insides_of, length_of
-from featcache.job.describe.label_tables import entries_by_index, entries_by_name
-from featcache.job.describe.names import row_names, subfolders
-from featcache.job.describe.series import Series, as_series, lists_of, may_select, series_of
+from featcache.job.insides.dataset_files import files_named, folders_among
+from featcache.job.insides.datasets import Column, Insides, insides_of, length_of
+from featcache.job.insides.label_tables import entries_by_index, entries_by_name
+from featcache.job.insides.names import row_names, subfolders
+from featcache.job.insides.series import Series, as_series, lists_of, may_select, series_of
 
 _DIGITS = 12  # of a digest, since a wide table has many
 

@@ -10,7 +10,7 @@ from itertools import islice
 
 import numpy as np
 
-from featcache.job.describe.datasets import SPREAD, insides_of, leaves_of, length_of, with_all_texts
+from featcache.job.insides.datasets import SPREAD, insides_of, leaves_of, length_of, with_all_texts
 
 LOGS = ("", ".log", ".txt", ".out", ".err", ".jsonl", ".csv", ".tsv")  # the suffixes of files that may be logs
 _WALKED = 20_000  # entries of a folder, after which no more are listed

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from featcache.job.describe.datasets import Column, Insides, leaves_of
+from featcache.job.insides.datasets import Column, Insides, leaves_of
 
 Series = list[list[object]]  # for some rows, the plain values in one field
 _FIELDS = 16  # of an entry that is taken apart
