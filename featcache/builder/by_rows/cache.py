@@ -112,8 +112,11 @@ def cache(
     took = show_duration(time.monotonic() - started)
     work = f"this process computed {report.computed:,} in {took}" if report.computed else "this process computed none"
     say(f"{source.place} holds {show_count(len(stored), 'item')}; {work}.")
-    _warn_if_frozen(stored)
-    _warn_if_unwatched(stored, source.watched)
+    tags = stored[:1].tags.column_names
+    if VARIES in tags:
+        _warn_of_frozen_items()
+    if READS in tags:
+        _warn_if_unwatched(stored, source.watched)
     return _with_forms(stored, opener, source, transform)
 
 
@@ -213,18 +216,17 @@ class _CachedRows(DatasetRows):
         return BehindRows({**values, **maker}, noted_files, self._is_pinned)
 
 
-def _warn_if_frozen(stored: Dataset) -> None:
-    if VARIES in stored[:1].tags.column_names:
-        warnings.warn(
-            "The dataset gives a different item each time, or draws random numbers. The cache holds one draw of each "
-            "item, so its augmentation is now frozen: every epoch sees the same. Take what is random out of the "
-            "dataset, and give it to fc.cache as transform=.",
-            stacklevel=3,
-        )
+def _warn_of_frozen_items() -> None:
+    warnings.warn(
+        "The dataset gives a different item each time, or draws random numbers. The cache holds one draw of each "
+        "item, so its augmentation is now frozen: every epoch sees the same. Take what is random out of the "
+        "dataset, and give it to fc.cache as transform=.",
+        stacklevel=3,
+    )
 
 
 def _warn_if_unwatched(stored: Dataset, watched: list[list[str]]) -> None:
-    opened = stored.tag(READS).drop_null().to_pylist() if READS in stored[:1].tags.column_names else []
+    opened = stored.tag(READS).drop_null().to_pylist()
     if file := first_unwatched([own.split("\n") for own in opened], watched):
         warnings.warn(
             f"The dataset reads files such as {file}, but none of its attributes shows which. So fc.cache will not "

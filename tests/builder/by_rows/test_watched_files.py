@@ -104,3 +104,12 @@ def test_a_file_that_all_items_read_is_watched_or_warned_of():
     Path("meta/labels.json").write_text("2")
     with pytest.raises(fc.BuildError, match="is stale"):
         fc.cache(Labelled(FILES, labels_path="meta/labels.json"), "named", workers=0)
+
+
+class Wraps(Reads):
+    def __getitem__(self, index):
+        return self.rows[index].upper()
+
+
+def test_a_dataset_that_reads_another_cache_gets_no_warning():
+    assert fc.cache(Wraps(fc.cache(Lines(FILES), "first", workers=0)), "second", workers=0)[41] == "OLD"

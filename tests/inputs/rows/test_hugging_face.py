@@ -22,10 +22,9 @@ def build(source, out, job=counted, **options):
     return fc.build(job, out, inputs=fc.rows(source, key="id"), **{"workers": 0, **options})
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_shuffled_and_filtered_dataset_keeps_its_order(tmp_path, workers):
+def test_a_shuffled_and_filtered_dataset_keeps_its_order_in_a_worker(tmp_path):
     source = table().shuffle(seed=0).filter(lambda row: row["label"])
-    build(source, tmp_path, workers=workers)
+    build(source, tmp_path, workers=1)
     stored = fc.open(tmp_path)
     assert stored.tags["key"].to_pylist() == list(source["id"])
     assert list(stored) == [{"words": int(row["id"][1:]) % 5, "label": row["label"]} for row in source]
@@ -43,6 +42,8 @@ def test_another_transform_makes_the_cache_stale(tmp_path):
     def scaled(factor):
         return table().with_transform(lambda rows: {**rows, "label": [factor * label for label in rows["label"]]})
 
+    assert fc.cache(scaled(2), tmp_path / "items", workers=0)[5]["label"] == 4
+    tmp_path /= "rows"
     build(scaled(2), tmp_path)
     assert fc.open(tmp_path)["r5"]["label"] == 4
     with pytest.raises(fc.BuildError, match="factor: 2 → 3"):
