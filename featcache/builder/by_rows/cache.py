@@ -32,7 +32,7 @@ from featcache.job.blocks import MapStyleDataset
 from featcache.job.fingerprint.reach import BehindRows
 from featcache.job.fingerprint.values import is_plain
 from featcache.job.insides.datasets import insides_of, length_of
-from featcache.job.insides.names import moved_since
+from featcache.job.insides.names import moved_since, row_names
 from featcache.job.insides.order import changed_columns, order_of
 from featcache.progress import reworded, say
 from featcache.storage.secrets import public_url
@@ -189,7 +189,8 @@ class _CachedRows(DatasetRows):
             return
         names = changed_columns(self.original, earlier) if earlier else []
         what = f"{show_some(names)} changed" if names else "a list or a table that it reads from differs"
-        may_be_shuffled = not (earlier and order.selectors and order.selectors == earlier.selectors)
+        has_same_names = earlier and earlier.names and list(earlier.names) == row_names(insides)
+        may_be_shuffled = not (has_same_names or (earlier and order.selectors and order.selectors == earlier.selectors))
         raise BuildError(
             f"The dataset has other rows than {self.place} was built from"
             f"{', or has them in another order' * may_be_shuffled}: {what}. {choices} Nothing was changed."

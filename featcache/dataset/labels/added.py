@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from featcache.dataset.chain import Chain, Ints, Segment
 from featcache.dataset.joins.reader import Join
-from featcache.dataset.labels.numbered import check_counted_once, check_names, check_row_count
+from featcache.dataset.labels.numbered import check_counted_once, check_named_once, check_names, check_row_count
 from featcache.dataset.labels.table import LabelTable
 from featcache.dataset.numbering import numbering_of
 from featcache.dataset.rows import RowMap
@@ -54,13 +54,16 @@ def labelled(chain: Chain, rows: Ints, table: LabelTable, *, same_rows: bool) ->
     """The chain with the table's tags, for a view of these rows."""
     _refuse_unseen(chain, table)
     on = table.on if table.on in chain.column_names else "key"
-    if on == "key" and (order := RowOrder.parse(numbering_of(chain))):
+    order = RowOrder.parse(numbering_of(chain))
+    if on == "key" and order:
         if same_rows:
             check_row_count(table, order, chain.places)
         check_names(table, order, chain.places)
     places = _places_in(table, chain, on)
     if on == "key":
         check_counted_once(table, chain, rows, places)
+    elif order:
+        check_named_once(table, order, places[: chain.bounds[1]])
     if hidden := [repr(name) for name in table.types if name in chain.features]:
         warnings.warn(
             f"The samples have their own {show_some(hidden)}, which {table.name} does not replace: it only adds tags, "

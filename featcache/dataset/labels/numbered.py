@@ -51,6 +51,19 @@ def check_counted_once(table: LabelTable, chain: Chain, rows: Ints, places: Ints
         taken[own[own >= 0]] = True
 
 
+def check_named_once(table: LabelTable, order: RowOrder, places: Ints) -> None:
+    """A row may label many samples on purpose. But files of one name in several folders are different samples."""
+    counts = np.bincount(places[places >= 0], minlength=1)
+    name = str(table.names[int(counts.argmax())].as_py()) if counts.max() > 1 else ""
+    in_folders = {names.extension for names in order.names if names.depth > 1}
+    if "/" not in name and extension_of(name) in in_folders - {""}:
+        warnings.warn(
+            f"The row {name!r} of {table.name} labels {counts.max():,} samples, and the dataset's files lie in several "
+            "folders. If those are different files of one name, put the folder in the names, as in cat/1.jpg.",
+            stacklevel=4,
+        )
+
+
 def check_names(table: LabelTable, order: RowOrder, place: str) -> None:
     """Refuses a table that has the dataset's names under other numbers, and warns of one that has other files."""
     lists = _lists_of_names(table, order) if order.names else {}

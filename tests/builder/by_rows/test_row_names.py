@@ -152,3 +152,17 @@ def test_a_shuffled_table_has_the_order_in_which_its_dataset_reads_it():
         named(both[1], list(table.file))
     with pytest.raises(fc.UsageError, match="same_rows=True"):
         fc.join(both)
+
+
+def test_a_label_for_a_name_that_several_folders_have_warns():
+    files = in_classes("cat", "dog")
+    items = cached("items", Holds(files=files))
+    assert len(named(items, files).with_tags({"file": files[:1], "age": [3]}, on="file").filter(age=3)) == 1
+    with pytest.warns(UserWarning, match=r"'0000.jpg' of the table labels 2 samples"):
+        named(items, [Path(file).name for file in files]).with_tags({"file": ["0000.jpg"], "age": [3]}, on="file")
+
+
+def test_a_corrected_number_is_not_taken_for_a_shuffle():
+    cached("items", Holds(table=frame(file=FILES, price=range(500, 700))))
+    with pytest.raises(fc.BuildError, match=r"was built from: dataset.table changed.* Nothing was changed.$"):
+        cached("items", Holds(table=frame(file=FILES, price=[9, *range(501, 700)])))
