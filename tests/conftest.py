@@ -45,6 +45,13 @@ def pytest_collection():
     return result
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _hide_what_earlier_modules_left():
+    """Tests import more libraries as they run. A build with `workers=0` would search all their objects, twice."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def startup(monkeypatch):
     """The interpreters that this test starts load tests/startup/sitecustomize.py."""
