@@ -83,8 +83,10 @@ class Relay:
         self.random, self.turn = random.Random(0), asyncio.Semaphore(connections)
 
     def choose_fault(self, first):
+        if self.rules.get("only", "") not in first:  # other requests take no draw, so their timing changes nothing
+            return ""
         draw = self.random.random()
-        for fault in FAULTS if self.rules.get("only", "") in first and self.rules.get("limit", 1) > 0 else ():
+        for fault in FAULTS if self.rules.get("limit", 1) > 0 else ():
             draw -= self.rules.get(fault, 0)
             if draw < 0:
                 self.rules["limit"] = self.rules.get("limit", float("inf")) - 1

@@ -105,7 +105,7 @@ def test_faults_on_the_way_give_no_wrong_value(bucket, ds, tmp_path, monkeypatch
     begin_with(monkeypatch, STOP)
     batches = iter(shuffled(ds()))
     seen = numbers(batches, 5)
-    bucket.proxy.set(flip=0.3, cut=0.2, busy=0.2, only="/x/")
+    bucket.proxy.set(flip=0.2, cut=0.2, busy=0.3, only="/x/")
     stopped_fetchers(1)[0].resume()
     until(lambda: len(copies(tmp_path)) == SHARDS)
     assert {r.fault for r in bucket.proxy.requests()} == {"", "flip", "cut", "busy"}
