@@ -157,8 +157,9 @@ class Ledger:
     def counts(self, share: Mask | None = None) -> Counts:
         if share is None:
             share = np.ones(len(self.plan), bool)
-        of_input = self.failed.of_input[share[self.failed.place]]
-        lost = self.failed.place[self.failed.of_input & share[self.failed.place]]
+        is_own = share[self.failed.place]
+        of_input = self.failed.of_input[is_own]
+        lost = self.failed.place[is_own][of_input]
         damaged = sum(bool(file_of(self.plan.name(place))) for place in lost[self.plan.sizes[lost] == 1].tolist())
         return Counts(
             inputs=int(share.sum()),

@@ -151,14 +151,13 @@ class Notices:
     def fault(self, text: str, kind: str = "") -> None:
         """Routine failures must not hide one of a new `kind`."""
         self._faults += 1
-        if kind and kind not in self._kinds and self._tells_faults and len(self._kinds) < _TOLD_KINDS:
+        is_new = self._tells_faults and kind and kind not in self._kinds and len(self._kinds) < _TOLD_KINDS
+        if is_new:
             self._kinds.add(kind)
-            if self._faults > _TOLD_FAULTS:
-                say(text)
-        if self._faults < _TOLD_FAULTS:
-            say(text)
-        elif self._faults == _TOLD_FAULTS:
+        if self._faults == _TOLD_FAULTS:
             say(f"{text} (Further faults are printed only if they have a new cause.)")
+        elif self._faults < _TOLD_FAULTS or is_new:
+            say(text)
 
     def once(self, topic: str, text: str, state: int = 0) -> None:
         """Print `text`, unless this topic was last printed with the same `state`, or only a moment ago."""

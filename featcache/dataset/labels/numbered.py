@@ -53,10 +53,12 @@ def check_counted_once(table: LabelTable, chain: Chain, rows: Ints, places: Ints
 
 def check_named_once(table: LabelTable, order: RowOrder, places: Ints) -> None:
     """A row may label many samples on purpose. But files of one name in several folders are different samples."""
+    in_folders = {names.extension for names in order.names if names.extension and names.depth > 1}
+    if not in_folders:
+        return
     counts = np.bincount(places[places >= 0], minlength=1)
     name = str(table.names[int(counts.argmax())].as_py()) if counts.max() > 1 else ""
-    in_folders = {names.extension for names in order.names if names.depth > 1}
-    if "/" not in name and extension_of(name) in in_folders - {""}:
+    if "/" not in name and extension_of(name) in in_folders:
         warnings.warn(
             f"The row {name!r} of {table.name} labels {counts.max():,} samples, and the dataset's files lie in several "
             "folders. If those are different files of one name, put the folder in the names, as in cat/1.jpg.",
@@ -75,17 +77,16 @@ def check_names(table: LabelTable, order: RowOrder, place: str) -> None:
             "If the column names other samples on purpose, add one with their own names."
         )
     files = [names for names in order.names if names.extension and names.depth == 1]
-    astray = [
-        (column, next(iter(listed.values())), names, names.astray(order.length, listed))
-        for column, listed in lists.items()
-        for names in files
-    ]
-    for column, name, names, rows in astray if all(rows for *_, rows in astray) else ():
-        if extension_of(name) == names.extension:
+    pairs = [(column, names, names.astray(order.length, lists[column])) for column in lists for names in files]
+    if not all(astray for *_, astray in pairs):  # some column has the dataset's files
+        return
+    for column, names, astray in pairs:
+        if extension_of(next(iter(lists[column].values()))) == names.extension:
+            row = next(iter(astray))
             warnings.warn(
                 f"The column {column!r} of {table.name} names other files than the dataset that {place} was built "
-                f"from: row {(row := next(iter(rows)))} was not {lists[column][row]!r}. If they are the files of "
-                "another split, the labels go to the wrong samples. Take the names from the dataset itself.",
+                f"from: row {row} was not {lists[column][row]!r}. If they are the files of another split, the labels "
+                "go to the wrong samples. Take the names from the dataset itself.",
                 stacklevel=4,
             )
             return
