@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import quote
 
@@ -263,8 +264,22 @@ class Gcs(_Buckets):
                 validate_response(reply.status, await reply.read(), name)
             return await _save_reply(reply, file)
 
+    async def write(self, name: str, data: bytes) -> None:
+        if not data.endswith(b"\r"):
+            await self.call("pipe_file", name, data)
+            return
+        # gcsfs would put a bare line feed and a MIME boundary after it, and a server may take both for the line's end.
+        from gcsfs.core import initiate_upload, upload_chunk
+
+        bucket, _, key = name.partition("/")
+        location = await initiate_upload(self.fs, bucket, key)
+        await upload_chunk(self.fs, location, data, 0, len(data), "application/octet-stream")
+
     async def upload(self, name: str, local: str) -> None:
-        await self.call("put_file", local, name, chunksize=PART)
+        if os.path.getsize(local) < PART:  # gcsfs sends these as it sends bytes
+            await self.write(name, Path(local).read_bytes())
+        else:
+            await self.call("put_file", local, name, chunksize=PART)
 
 
 class Http(Backend):

@@ -110,6 +110,18 @@ def test_publish(store, tmp_path):
     assert not staged.exists()
 
 
+def test_a_file_keeps_whatever_it_ends_with(store, tmp_path):
+    """Most files end with a checksum, and so with any byte. Uploads to GCS are MIME messages, which have lines."""
+    ends = [b"\r", b"\n", b"\r\n", b"\n\r", b"\r\r", b"\n--", b"\0"]
+    staged = Path(store.stage("staged", str(tmp_path)))
+    for number, end in enumerate(ends):
+        store.write(f"written/{number}", end + b"data" + end)
+        (staged / str(number)).write_bytes(end + b"data" + end)
+    store.publish(str(staged), "staged")
+    for folder in ("written", "staged"):
+        assert [store.read(f"{folder}/{number}") for number in range(len(ends))] == [e + b"data" + e for e in ends]
+
+
 def test_a_large_upload_takes_little_memory_and_repeats_only_failed_parts(s3, tmp_path):
     store, data = filled(s3), DATA * 500
     staged = Path(store.stage("shard", str(tmp_path)))
