@@ -12,8 +12,9 @@ from featcache.format.document import digest
 from featcache.format.fingerprint import Fingerprint, Kind
 from featcache.inputs.find import Inputs
 from featcache.job import identity
+from featcache.job.fingerprint.file_lists import stamp_of_many
 from featcache.job.fingerprint.reach import file_name, files_name
-from featcache.job.fingerprint.values import stamp_of, stamp_of_many
+from featcache.job.fingerprint.values import stamp_of
 from featcache.job.insides.dataset_files import LOGS
 from featcache.job.release1 import identity as release1
 
@@ -80,7 +81,7 @@ def present_of(node: Node, inputs: Inputs) -> Present:
     lists = node.reaches.listing.with_files(stamps)
     paths = node.reaches.listing.paths
     values = {
-        name: value.text
+        name: value.text.partition(" ")[0] if value.kind is Kind.FOLDER else value.text  # the same on every node
         for name, value in lists.values.items()
         if value.kind not in _NOT_OF_A_LISTING and (value.kind is not Kind.PLACE or name in paths)
     }

@@ -20,6 +20,7 @@ class Kind(str, enum.Enum):
     DATA = "data"  # weights, tables, long text: a change may touch only a few samples
     FILE = "file"  # the content of a file that some value names
     COLUMN = "column"  # of a table, whose columns' names are a value of their own
+    FOLDER = "folder"  # of a list's files, as two digests: of its spelling, and of its real path
     FUNCTION = "function"  # which of the user's functions or classes a name stands for
     SCALAR = "scalar"
     IMPORT = "import"  # which of a library's functions or classes a name stands for
@@ -28,6 +29,9 @@ class Kind(str, enum.Enum):
     PLACE = "place"  # a rank, a host or a path that exists
     CLOCK = "clock"  # made by a machine, as a time or a process id is, and not typed by a person
     ASIDE = "aside"  # in a method that nothing is seen to call
+
+
+_IDLE_ON_ONE_SIDE = (Kind.FILE, Kind.COLUMN, Kind.FOLDER, Kind.ASIDE, Kind.IMPORT)
 
 
 class Value(NamedTuple):
@@ -89,12 +93,17 @@ def differences(old: Fingerprint, new: Fingerprint, ignored: Collection[str] = (
             continue
         kinds = [value.kind for value in (before, now) if value]
         if len(kinds) == 1:
-            is_idle = kinds[0] in (Kind.FILE, Kind.COLUMN, Kind.ASIDE, Kind.IMPORT) or new.is_pinned or old.is_pinned
+            is_idle = kinds[0] in _IDLE_ON_ONE_SIDE or new.is_pinned or old.is_pinned
             is_part = bool(whole) and (kinds[0] is Kind.FUNCTION or name.partition(".")[0] in whole - {name})
             if is_idle or is_part or name in moved_values:
                 continue
         elif whole and set(kinds) == {Kind.FUNCTION, Kind.IMPORT}:
             continue
+        elif before and now and Kind.FOLDER in kinds:
+            (spelling, *real), (spelling_now, *real_now) = before.text.split(), now.text.split()
+            if spelling == spelling_now:
+                continue
+            kinds = [Kind.PLACE] if real == real_now else kinds
         found.append(Difference(name, min(kinds, key=list(Kind).index), before, now))
     return found
 

@@ -31,6 +31,7 @@ from featcache.job.api import Sample
 from featcache.job.blocks import MapStyleDataset
 from featcache.job.fingerprint.reach import BehindRows
 from featcache.job.fingerprint.values import is_plain
+from featcache.job.insides.dataset_files import DatasetFiles
 from featcache.job.insides.datasets import insides_of, length_of
 from featcache.job.insides.names import moved_since, row_names
 from featcache.job.insides.order import changed_columns, order_of
@@ -115,7 +116,7 @@ def cache(
     tags = stored[:1].tags.column_names
     if VARIES in tags:
         _warn_of_frozen_items()
-    if READS in tags:
+    if READS in tags and numbering(stored) == source.order:  # else the items were read from other folders
         _warn_if_unwatched(stored, source.watched)
     return _with_forms(stored, opener, source, transform)
 
@@ -209,10 +210,10 @@ class _CachedRows(DatasetRows):
         values, files, _ = super().behind(out)
         maker = {"the function that makes the dataset": self._maker.function} if self._maker else {}
 
-        def noted_files(paths: list[str]) -> list[list[str]]:
-            groups = files(paths)
-            self.watched = [*groups, *([path] for path in map(os.path.expanduser, paths) if os.path.isfile(path))]
-            return groups
+        def noted_files(paths: list[str]) -> DatasetFiles:
+            found = files(paths)
+            self.watched = [*found.groups, *([path] for path in map(os.path.expanduser, paths) if os.path.isfile(path))]
+            return found
 
         return BehindRows({**values, **maker}, noted_files, self._is_pinned)
 

@@ -8,7 +8,7 @@ from featcache.format.fingerprint import Difference, Fingerprint, Kind, differen
 from featcache.format.provenance import UNRECORDED, Result
 from featcache.ledger.history import SETTLING, ProducerHistory
 
-_MAY_TOUCH_FEW_SAMPLES = (Kind.DATA, Kind.FILE, Kind.COLUMN, Kind.FUNCTION)
+_MAY_TOUCH_FEW_SAMPLES = (Kind.DATA, Kind.FILE, Kind.COLUMN, Kind.FOLDER, Kind.FUNCTION)
 _TYPED = (Kind.SCALAR, Kind.IMPORT)
 
 

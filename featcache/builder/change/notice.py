@@ -257,7 +257,7 @@ def _tell(review: Review) -> None:
     if found := distinct(review.doubts):
         say(
             f"Warning: some samples of {review.identity.label} may be stale, because they were computed before a "
-            f"change ({show_differences(found)}). Testing a few samples cannot prove that the rest are right. Pass "
+            f"change ({review.show(found)}). Testing a few samples cannot prove that the rest are right. Pass "
             "--rebuild to compute them again, or --keep if they are still right."
         )
 

@@ -51,6 +51,14 @@ class Review:
             self.is_code = is_code
         self.against += makers
 
+    def changed_files(self, found: Sequence[Difference]) -> list[str]:
+        return list(dict.fromkeys(file for difference in found for file in self.reach.changed_files(difference)))
+
+    def show(self, found: Sequence[Difference]) -> str:
+        """Names the files of a list that have changed, in place of the list."""
+        named = [(one, self.changed_files([one])) for one in found]
+        return show_differences([one._replace(name=_show_files(files)) if files else one for one, files in named])
+
     @property
     def doubts(self) -> dict[str, list[Difference]]:
         return self._doubts(honours_keep=not self.rebuilds, is_strict=self.rebuilds and self.is_strict)
@@ -69,6 +77,10 @@ class Review:
             self.history, verdicts=verdicts, fingerprints=self.history.fingerprints | {self.mine.digest: self.mine}
         )
         return doubts(history, self.mine, honours_keep=honours_keep, is_strict=is_strict)
+
+
+def _show_files(files: list[str]) -> str:
+    return f"the file{'s' * (len(files) > 1)} {show_some(files)}"
 
 
 def distinct(by_maker: dict[str, list[Difference]]) -> list[Difference]:
@@ -100,6 +112,9 @@ def ask(review: Review, *, probes_unrecorded: bool) -> None:
     for question in open_questions(history, review.mine, honours_keep=not review.rebuilds):
         if question.code:
             review.reject(show_change(question.code), question.makers, is_code=True)
+        elif files := [file for file in review.changed_files(question.differences) if file in review.reach.row_files]:
+            # A probe would most likely try other rows.
+            review.reject(f"{_show_files(files)} changed since the samples were computed", question.makers)
         elif question.differences:
             review.questions.append(question)
         else:

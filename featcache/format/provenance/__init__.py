@@ -17,7 +17,7 @@ from featcache.units import show_command
 UNRECORDED = "unrecorded"  # in place of a fingerprint's digest: the samples' run left no provenance
 _OF_ONE_RUN = ("run", "rank", "started")
 # The values in which the nodes of one build commonly differ.
-_INCIDENTAL = (Kind.SCALAR, Kind.PLACE, Kind.CLOCK, Kind.DEVICE)
+_INCIDENTAL = (Kind.SCALAR, Kind.PLACE, Kind.FOLDER, Kind.CLOCK, Kind.DEVICE)
 
 
 class Result(str, enum.Enum):

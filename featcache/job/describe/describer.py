@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import io
+import json
 import marshal
 import os
 import random
@@ -13,7 +14,7 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,18 +34,21 @@ from featcache.job.describe.objects import (
     package_of,
     wrapped_by,
 )
+from featcache.job.describe.paths import files_in, folder_in
 from featcache.job.generators import global_name, is_generator, is_unseeded
 from featcache.storage.secrets import is_credential, may_be_credential, without_secrets
 
 _DEPTH = 40
 _MANY = 256  # items, above which a container is read in blocks
 TARGET = "_target_"
-_FILES = 1000
 _PRINTED_BY_TORCH = {"dtype", "Size", "layout", "memory_format"}
 
 
 class Describer:
-    """`code` is told of each function, class and module that a value holds, and gives the text for it."""
+    """`code` is told of each function, class and module that a value holds, and gives the text for it.
+
+    With `omits_folders`, the paths in a list are described without the folder that holds them, which is noted instead.
+    """
 
     PLUMBING = "plumbing"
 
@@ -54,9 +58,12 @@ class Describer:
         known: dict[int, tuple[object, str]] | None = None,
         *,
         hides_secrets: bool = True,
+        omits_folders: bool = False,
     ) -> None:
         self._code = code
         self._hides_secrets = hides_secrets
+        self._omits_folders = omits_folders
+        self._folder: str | None = None  # of the list that is being described
         self._known = {} if known is None else known  # arrays and large containers, which several describers may meet
         self._seen: dict[int, tuple[object, str]] = {}
         self._met: dict[int, Callable[[], None]] = {}
@@ -64,6 +71,7 @@ class Describer:
         self.has_generator = False
         self.targets: list[str] = []  # what a configuration names for Hydra to make
         self.files: list[str] = []  # some of each list of paths that exist
+        self.folders: list[str] = []  # that were omitted
 
     def leave_out(self, value: object, met: Callable[[], None] | None = None) -> None:
         """`met` is called where some other value holds this one."""
@@ -73,6 +81,8 @@ class Describer:
 
     def text(self, value: object, depth: int = 0) -> str:
         if type(value) in SCALARS:
+            if self._folder and isinstance(value, str):
+                value = value.removeprefix(self._folder)
             if isinstance(value, (str, bytes)) and len(value) > _MANY:
                 return hashed(value) if isinstance(value, str) else bytes_text(memoryview(value))
             return ascii(without_secrets(value) if self._hides_secrets and isinstance(value, str) else value)
@@ -186,9 +196,19 @@ class Describer:
         if isinstance(value, Mapping) and isinstance(value.get(TARGET), str):
             self.targets.append(value[TARGET])
         elif isinstance(value, (list, tuple)):
-            self.files += _files_in(value)
+            self.files += files_in(value)
+            if self._omits_folders and self._folder is None and (folder := folder_in(value)) is not None:
+                self.folders.append(folder)
+                self._folder = folder
+                try:
+                    return self._items(value, text)
+                finally:
+                    self._folder = None
+        return self._items(value, text)
+
+    def _items(self, value: Collection[object], text: Callable[[object], str]) -> str:
         if len(value) > _MANY:
-            if id(value) not in self._known and (plain := _plain_text(value)):
+            if id(value) not in self._known and (plain := _plain_text(value, self._folder)):
                 self._known[id(value)] = value, plain
             if id(value) in self._known:
                 return self._known[id(value)][1]
@@ -202,18 +222,6 @@ class Describer:
         return "[" + ", ".join(map(text, value)) + "]"
 
 
-def _files_in(items: Sequence[object]) -> list[str]:
-    """Up to a thousand, spread evenly, where the items are paths or begin with one, as `(path, label)` does."""
-
-    def path_of(item: object) -> str:
-        first = item[0] if isinstance(item, tuple) and item else item
-        return str(first) if isinstance(first, (str, os.PathLike)) else ""
-
-    if len(items) < 2 or "." not in path_of(items[0]) or not os.path.isfile(path_of(items[0])):
-        return []
-    return list(map(path_of, items[:: -(-len(items) // _FILES)]))
-
-
 def _is_secret_item(key: object, value: object) -> bool:
     return isinstance(key, str) and len(key) < 64 and may_be_credential(key) and is_credential(key, value)
 
@@ -225,7 +233,7 @@ def _is_plain(value: object, depth: int = 0) -> bool:
     return type(value) in SCALARS and not (isinstance(value, str) and without_secrets(value) != value)
 
 
-def _plain_text(container: Any) -> str | None:
+def _plain_text(container: Any, folder: str | None) -> str | None:
     """For one of numbers, text and lists and dicts of those, without a Python step for each."""
     try:
         if isinstance(container, Mapping):
@@ -236,11 +244,17 @@ def _plain_text(container: Any) -> str | None:
             items = list(map(os.fspath, items))
         if not all(map(_is_plain, items[:: len(items) // 64])):
             return None
-        # Version 2 is the last that does not tell equal strings from one string.
-        blocks = [crc32c(marshal.dumps(items[start : start + 4096], 2)) for start in range(0, len(items), 4096)]
+        blocks = [crc32c(_as_bytes(items[start : start + 4096], folder)) for start in range(0, len(items), 4096)]
     except (TypeError, ValueError):
         return None
     return hashed(ascii(blocks))
+
+
+def _as_bytes(items: list[Any], folder: str | None) -> bytes:
+    """Raises unless they are plain."""
+    if folder is None:
+        return marshal.dumps(items, 2)  # the last version that does not tell equal strings from one string
+    return json.dumps(items).replace(json.dumps(folder)[:-1], '"').encode()
 
 
 def _generator_state(generator: Any) -> object:

@@ -24,6 +24,7 @@ from featcache.job.fingerprint.syntax import Import, Key, NameChain, Step, dump
 from featcache.job.fingerprint.values import (
     Constant,
     columns_of,
+    folder_value,
     is_plain,
     joined_name,
     kind_of,
@@ -252,9 +253,8 @@ class Follower:
             self._note_whole(f"{name}.index", getattr(value, "index", None), level, is_in_table=True)
             for column, cells in columns.items():
                 where = joined_name(name, Key(column))
-                self.found.note(
-                    where, Value(Kind.COLUMN, salted(where, self._describe(where, cells, level).text(cells))), level
-                )
+                text = self._describe(where, cells, level, omits_folders=True).text(cells)
+                self.found.note(where, Value(Kind.COLUMN, salted(where, text)), level)
         elif depth < _NESTING and (parts := parts_of(value, is_own=is_own)) is not None:
             if depth and not self.agenda.is_new(value, level, "parts"):
                 return
@@ -285,7 +285,7 @@ class Follower:
                 self._target(value, level)
             elif may_be_path(value):
                 self.found.paths[name] = value
-        describer = self._describe(name, value, level)
+        describer = self._describe(name, value, level, omits_folders=True)
         text = describer.text(value)
         if text == describer.PLUMBING:
             return
@@ -295,9 +295,10 @@ class Follower:
         if describer.devices:
             self.found.note(f"{name}'s device", Value(Kind.DEVICE, ", ".join(sorted(describer.devices))), level)
 
-    def _describe(self, name: str, value: object, level: Level) -> Describer:
+    def _describe(self, name: str, value: object, level: Level, *, omits_folders: bool = False) -> Describer:
         """Follow all that a value holds. The describer keeps its text."""
-        describer = Describer(lambda code: self.code_text(f"a lambda in {name}", code, level), self._shared.hashed)
+        code = partial(self.code_text, f"a lambda in {name}", level=level)
+        describer = Describer(code, self._shared.hashed, omits_folders=omits_folders)
         describer.leave_out(self._job, partial(self._job_member, None, level))
         describer.text(value)
         self.found.has_generator |= describer.has_generator
@@ -305,6 +306,8 @@ class Follower:
             self._target(target, level)
         if describer.files and level is not Level.ASIDE:
             self.found.file_lists[name] = describer.files
+        if describer.folders:
+            self.found.note(f"the folder of {name}", folder_value(name, describer.folders), level)
         return describer
 
     def _target(self, target: str, level: Level) -> None:

@@ -13,13 +13,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from featcache.format.document import digest
-from featcache.format.fingerprint import ROOT, Fingerprint, Kind, Value
+from featcache.format.fingerprint import ROOT, Difference, Fingerprint, Kind, Value
 from featcache.job.api import Feature, FunctionJob, Job, overrides
 from featcache.job.callers_values import Binding
 from featcache.job.fingerprint import members
+from featcache.job.fingerprint.file_lists import changed_among
 from featcache.job.fingerprint.follow import Follower
 from featcache.job.fingerprint.found import Level, Memo
 from featcache.job.fingerprint.values import is_plain, salted
+from featcache.job.insides.dataset_files import DatasetFiles
 from featcache.job.load import importing, name_of
 from featcache.job.settings import CHOOSERS, TUNING, settings_in, version_of
 from featcache.job.stages import Stages
@@ -36,6 +38,13 @@ class Reach(NamedTuple):
     has_generator: bool
     may_probe: bool
     makes_sets: bool
+    row_files: frozenset[str] = frozenset()  # those of `file_lists` that each belong to one row of a dataset
+
+    def changed_files(self, difference: Difference) -> list[str]:
+        """Where the difference is in the stamp of a list, the files that it is due to."""
+        paths = next((own for name, own in self.file_lists.items() if files_name(name) == difference.name), [])
+        before, now = difference.before, difference.now
+        return changed_among(paths, before.text, now.text) if before and now else []
 
     def with_own_hash_seed(self) -> Reach:
         """For a job that runs in a process without PYTHONHASHSEED, which orders sets of text as no other does."""
@@ -45,8 +54,9 @@ class Reach(NamedTuple):
         return self._replace(fingerprint=replace(self.fingerprint, values=values))
 
     def with_files(self, stamps: Mapping[str, str | None]) -> Fingerprint:
-        names = [*map(file_name, self.paths), *map(files_name, self.file_lists)]
-        files = {name: Value(Kind.FILE, salted(name, text)) for name in names if (text := stamps.get(name))}
+        texts = {name: salted(name, text) for name in map(file_name, self.paths) if (text := stamps.get(name))}
+        texts |= {name: text for name in map(files_name, self.file_lists) if (text := stamps.get(name))}
+        files = {name: Value(Kind.FILE, text) for name, text in texts.items()}
         return Fingerprint(self.fingerprint.code, self.fingerprint.values | files, self.fingerprint.is_pinned)
 
 
@@ -69,7 +79,7 @@ class BehindRows(NamedTuple):
     """What decides the rows that a job is given, and is not in their stamps. It counts as a part of every producer."""
 
     values: Mapping[str, object] = {}
-    files: Callable[[list[str]], list[list[str]]] = lambda _: []  # some of those behind the rows, given some folders
+    files: Callable[[list[str]], DatasetFiles] = lambda _: DatasetFiles()  # given the paths that the code names
     is_pinned: bool = False  # the job's version speaks for their code, and for nothing else
 
 
@@ -155,10 +165,10 @@ class _Traversal:
             self._follower.value(where, value, Level.PINNED if rows.is_pinned else Level.CODE)
         reach = self._finish(roots, is_pinned=is_pinned, may_probe=rows.is_pinned or not (is_pinned or declined))
         stamped = {paths[0] for paths in reach.file_lists.values()}
-        groups = rows.files([path for name, path in reach.paths.items() if name not in of_the_job])
+        groups, of_rows = rows.files([path for name, path in reach.paths.items() if name not in of_the_job])
         if files := [file for group in groups if group[0] not in stamped for file in group]:
             reach.file_lists["the dataset"] = files
-        return reach
+        return reach._replace(row_files=of_rows)
 
     def listing(self) -> Reach:
         names = [name for name in ("samples", "select") if overrides(self._job, name)]

@@ -18,7 +18,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from crc32c import crc32c
 
 from featcache.format.fingerprint import Kind, Value
 from featcache.job.describe.checksums import file_text
@@ -30,8 +29,6 @@ from featcache.job.generators import is_generator
 from featcache.job.insides.datasets import holds_datasets, is_dataset
 
 _SHORT = 200  # characters
-_PIECE = 16 << 10  # bytes
-_PIECES = 5
 _PARTS = 64  # of a configuration that is named part by part
 _PLACES = re.compile(
     r"(^|[._\[' ])(rank|world_size|num_nodes|nnodes|node_id|n(um)?_(workers|threads|jobs|gpus|cpus)|workers|host(name)?"
@@ -154,6 +151,12 @@ def value_of(name: str, value: object, text: str) -> Value:
     return Value(kind, salted(name, text))
 
 
+def folder_value(name: str, folders: list[str]) -> Value:
+    """Where a list's files lie: as it is spelled, and without links."""
+    real = [os.path.realpath(folder) for folder in folders]
+    return Value(Kind.FOLDER, f"{salted(name, ascii(folders))} {salted(name, ascii(real))}")
+
+
 def parts_of(value: object, *, is_own: bool) -> dict[Step, object] | None:
     """The parts of a configuration or of one of the user's objects, to be named one by one. None for all else."""
     torch = sys.modules.get("torch")
@@ -187,21 +190,6 @@ def columns_of(value: Any) -> dict[str, object]:
         len(value.columns) <= _PARTS and value.columns.is_unique and all(type(name) is str for name in value.columns)
     )
     return {name: column.to_numpy() for name, column in value.items()} if is_named else {}
-
-
-def stamp_of_many(paths: list[str]) -> str:
-    """By each file's size and five pieces. A mask or a raster is often blank at both ends."""
-    found = []
-    for path in paths:
-        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            starts = [(size - _PIECE) * step // (_PIECES - 1) for step in range(_PIECES)]
-            checksum = 0
-            for start in starts if size > _PIECE * _PIECES else range(0, size, _PIECE):
-                file.seek(start)
-                checksum = crc32c(file.read(_PIECE), checksum)
-            found.append((size, checksum))
-    return ascii(found)
 
 
 def stamp_of(path: str) -> str | None:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,19 +36,25 @@ _TABLES = (
 _MOST_TABLES = 16  # of one kind, in one folder
 
 
-def files_of(dataset: object, out: str, paths: Sequence[str]) -> list[list[str]]:
-    """In groups, such as its images and its masks. Each is spread evenly, and together they have up to a thousand.
+class DatasetFiles(NamedTuple):
+    groups: Sequence[list[str]] = ()  # such as its images and its masks: each spread evenly, up to a thousand in all
+    of_rows: frozenset[str] = frozenset()  # those that belong to one row
 
-    `paths` are those that its code names. `out` is the cache.
-    """
+
+def files_of(dataset: object, out: str, paths: Sequence[str]) -> DatasetFiles:
+    """`paths` are those that its code names. `out` is the cache."""
     columns, texts, *_ = insides_of(dataset)
     folders = folders_among([*texts, *paths])
     groups: dict[str, list[str]] = {}
     for column in columns:
         rows = [[text for text in _texts_of(entry) if _may_be_path(text)] for entry in with_all_texts(column)]
+        tried: list[str] = []
         for place in range(len(rows[0]) if rows else 0):
             names = [own[place] for own in rows if place < len(own)]
-            groups |= {group[0]: group for group in _named_by(names, folders)}
+            if names != tried:  # as where each text is one word
+                groups |= {group[0]: group for group in _named_by(names, folders)}
+            tried = names
+    of_rows = frozenset(file for own in groups.values() for file in own)
     covered = {os.path.commonpath(list(map(os.path.dirname, map(os.path.abspath, own)))) for own in groups.values()}
     for folder in folders:
         # What holds the project or the cache holds logs and checkpoints too.
@@ -63,7 +70,8 @@ def files_of(dataset: object, out: str, paths: Sequence[str]) -> list[list[str]]
     ]
     roots = [top for top in folders if any(_lies_in(own, top) for own in covered) and not _lies_in(os.getcwd(), top)]
     known = {file for own in chosen for file in own}
-    return chosen + [[file] for root in roots for file in _tables_in(root) if file not in known]
+    tables = [[file] for root in roots for file in _tables_in(root) if file not in known]
+    return DatasetFiles(chosen + tables, of_rows)
 
 
 def _texts_of(entry: object) -> list[str]:

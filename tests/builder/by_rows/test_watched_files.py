@@ -1,6 +1,7 @@
 """Datasets that keep their files' names in less plain ways: the files are watched, or the caller is told."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -46,16 +47,6 @@ class Joins(Reads):
 
 def hugging_faces():
     return Table(pytest.importorskip("datasets").Dataset.from_dict({"file": FILES, "text": ["a b"] * 100}))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [lambda: Lines([f"{file} 1\n" for file in FILES]), hugging_faces, lambda: Joins(IDS, root=".", folder="images")],
-)
-def test_one_replaced_file_is_computed_again(make):
-    fc.cache(make(), "cache", workers=0)
-    Path(FILES[41]).write_text("new")
-    assert fc.cache(make(), "cache", workers=0, rebuild=True)[41] == "new"
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -113,3 +104,69 @@ class Wraps(Reads):
 
 def test_a_dataset_that_reads_another_cache_gets_no_warning():
     assert fc.cache(Wraps(fc.cache(Lines(FILES), "first", workers=0)), "second", workers=0)[41] == "OLD"
+
+
+class Pairs(Reads):
+    def __getitem__(self, index):
+        row = self.rows.iloc[index].to_dict() if hasattr(self.rows, "iloc") else self.rows[index]
+        file = row["file"] if isinstance(row, dict) else row[0] if isinstance(row, tuple) else row
+        return Path(file).read_text()
+
+
+FORMS = {
+    "texts": list,
+    "paths": lambda files: list(map(Path, files)),
+    "pairs": lambda files: [(file, 1) for file in files],
+    "dicts": lambda files: [{"label": 1, "file": file} for file in files],
+    "a table": lambda files: pytest.importorskip("pandas").DataFrame({"file": files, "label": 1}),
+}
+
+
+@pytest.mark.parametrize("copies", [1, 3])  # long lists are read in blocks
+@pytest.mark.parametrize("form", FORMS)
+def test_only_another_folder_is_a_reason_for_doubt(form, copies, capsys):
+    def warns(folder):
+        files = [f"{folder}/{name}.bin" for name in IDS] * copies
+        assert fc.cache(Pairs(FORMS[form](files)), "cache", workers=0)[41] == "old"
+        return "may be stale" in capsys.readouterr().err
+
+    shutil.copytree("images", "copy")
+    Path("link").symlink_to("images")
+    assert not any(map(warns, ["images", "./images", os.path.abspath("images"), "link"]))
+    assert warns("copy")
+
+
+def test_a_list_whose_files_are_gone_has_not_changed(capsys):
+    fc.cache(Lines(FILES), "cache", workers=0)
+    shutil.rmtree("images")
+    assert fc.cache(Lines(FILES), "cache", workers=0)[41] == "old"
+    assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Lines(FILES), lambda: Lines([f"{file} 1\n" for file in FILES]), hugging_faces]
+)
+def test_a_replaced_file_is_named_and_refused(make):
+    fc.cache(make(), "cache", workers=0)
+    Path(FILES[41]).write_text("new")
+    with pytest.raises(fc.BuildError, match=r"is stale: the file \S*images/im041.bin changed since"):
+        fc.cache(make(), "cache", workers=0)
+    assert fc.cache(make(), "cache", workers=0, keep=True)[41] == "old"
+    assert fc.cache(make(), "cache", workers=0)[41] == "old"
+    assert fc.cache(make(), "cache", workers=0, rebuild=True)[41] == "new"
+
+
+def test_a_file_that_is_known_only_by_its_folder_is_named_in_a_warning(capsys):
+    dataset = Joins(IDS, root=".", folder="images")
+    fc.cache(dataset, "cache", workers=0)
+    Path(FILES[41]).write_text("new")
+    fc.cache(dataset, "cache", workers=0)
+    assert "before a change (the file images/im041.bin changed)" in capsys.readouterr().err
+    assert fc.cache(dataset, "cache", workers=0, rebuild=True)[41] == "new"
+
+
+def test_a_new_folder_of_files_with_the_same_names_is_no_change_to_the_old():
+    shutil.copytree("images", "more")
+    Path("more/im041.bin").write_text("new")
+    fc.cache(Lines(FILES), "cache", workers=0)
+    assert fc.cache(Lines([*FILES, *(f"more/{name}.bin" for name in IDS)]), "cache", workers=0)[141] == "new"
