@@ -269,6 +269,15 @@ def unprepared_evaluation(make, folder):
     trainer(folder, make.ds, get_eval_dataloader=lambda self, _: make(False)).evaluate(make.ds[:VAL])
 
 
+def resume_with_larger_steps(make, folder):
+    stopped, resumed = (trainer(folder, make.ds, get_train_dataloader=lambda self: make()) for _ in range(2))
+    stopped.train()
+    dist.barrier()
+    resumed.args.gradient_accumulation_steps = 2
+    resumed.train(resume_from_checkpoint=str(folder / f"checkpoint-{STEPS + STOP}"))
+    return {"trained": len(resumed.model.seen)}
+
+
 def cells(ds):
     ours, stock, budget = (Make(ds, kind) for kind in ("loader", "stock", "budget"))
     ours_workers, stock_workers = Make(ds, "loader", 1, persistent=True), Make(ds, "stock", 1)
@@ -299,7 +308,7 @@ def cells(ds):
     yield "Trainer: train_dataset", partial(with_trainer, way="dataset"), stock
     yield "Trainer: _get_train_sampler", partial(with_trainer, way="sampler"), stock
     yield "cut short", cut_short, stock_workers
-    for run in (skip_with_no_epoch, other_ranks, unprepared_evaluation):
+    for run in (skip_with_no_epoch, other_ranks, unprepared_evaluation, resume_with_larger_steps):
         yield run.__name__, run, ours
 
 

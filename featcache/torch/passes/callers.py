@@ -12,7 +12,7 @@ import inspect
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -110,8 +110,26 @@ def trainer_epoch(sampler: object) -> int | None:
     for frame in _frames(_TRAINER):
         names = frame.f_locals
         if isinstance(names.get("epoch"), int) and layers(names.get("train_dataloader"), sampler):
+            _check_trainers_resume(names)
             return int(names["epoch"])
     return None
+
+
+def _check_trainers_resume(names: Mapping[str, Any]) -> None:
+    """Trainer works out where to go on from its count of steps. Its checkpoint also says where it really was."""
+    state, steps = getattr(names.get("self"), "state", None), names.get("num_update_steps_per_epoch")
+    is_resuming = names.get("resume_from_checkpoint") and names["epoch"] == names.get("epochs_trained")
+    if not (is_resuming and steps and state and state.epoch):
+        return
+    if abs(state.global_step - state.epoch * steps) >= 1:
+        resumed = state.global_step / steps
+        warnings.warn(
+            f"The checkpoint was saved after {state.epoch:.2f} epochs, but Trainer goes on as if after {resumed:.2f}, "
+            f"so it {'leaves out' if resumed > state.epoch else 'repeats'} the samples in between. It counts steps, "
+            "and a step now has another number of samples. Keep the product of the number of processes, "
+            "per_device_train_batch_size and gradient_accumulation_steps as it was.",
+            stacklevel=1,
+        )
 
 
 def lightning_epoch() -> int | None:
