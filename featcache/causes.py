@@ -79,7 +79,8 @@ def add_advice_on_rows(error: TypeError, given: object) -> None:
         return
     first = given[0] if isinstance(given, list) and given else given
     if isinstance(given, dict):
-        error.args = (f"{error}. The job was given one row. If it takes a list of rows, pass --batch-size N.",)
+        fix = "If it takes a list of rows, pass --batch-size N (in Python, batch_size=N)."
+        error.args = (f"{error}. The job was given one row. {fix}",)
     elif isinstance(first, str) and os.path.isfile(first):
         error.args = (f"{error}. The job was given a file's path. To get the rows in a file, give it as --rows.",)
 
@@ -98,6 +99,16 @@ _BLOCK_OF_ROWS = re.compile(r".+\.(jsonl?|ndjson|[ct]sv|parquet|tar|zip)(\.\w+)?
 def file_of(name: str) -> str:
     """For an input that is a block of rows, its file. Else empty."""
     return name.rpartition("/")[0] if _BLOCK_OF_ROWS.fullmatch(name) else ""
+
+
+def files_of_blocks(names: Iterable[str]) -> list[str]:
+    """Nothing unless all these inputs are blocks of rows."""
+    files = {}
+    for name in names:
+        if not (file := file_of(name)):
+            return []
+        files[file] = None
+    return list(files)
 
 
 class Failure(NamedTuple):

@@ -27,8 +27,9 @@ def report_of(
     counts = ledger.counts(own)
     if counts.unfinished:
         raise BuildError(_unfinished(ledger, own, store))
-    if judges_failures and not FailureBudget.parse(node.options.max_failures).allows(counts, len(ledger.plan)):
-        raise BuildError(too_many_failures(ledger, counts, store, own))
+    budget = FailureBudget.parse(node.options.max_failures)
+    if judges_failures and not budget.allows(counts, len(ledger.plan)):
+        raise BuildError(too_many_failures(ledger, counts, budget, store, own))
     written = ledger.receipts.rows_written_by(node.run)
     computed = min(written, counts.samples)  # a failed input's rows are not served
     return Report(counts.samples, computed, counts.skipped, counts.failures, complete=is_indexed)

@@ -12,7 +12,7 @@ import numpy as np
 
 from featcache.builder.node import Node
 from featcache.builder.present import Present
-from featcache.causes import users_code
+from featcache.causes import files_of_blocks, users_code
 from featcache.errors import BuildError, CorruptError, UsageError
 from featcache.format import layout
 from featcache.format.plan import Identity, Plan, Selection, highest_plans, read_plan
@@ -187,13 +187,16 @@ def _refuse_lost_inputs(url: str, earlier: Plan, inputs: Inputs) -> None:
     if all(np.array_equal(earlier.texts[part], column) for part, column in inputs.texts.items()):
         return
     lost = np.flatnonzero(places_in(inputs.texts, earlier.texts) == ABSENT)
-    if len(lost):
-        raise BuildError(
-            f"{url} holds {show_count(len(lost), 'input')} that this build was not given: {earlier.show(lost)}. "
-            "To add inputs, give the old ones too. If they are the same files under other names (such as "
-            f"{show_some(inputs.names[:1])}), pass the --root that the first build had. To drop them, pass --prune. "
-            "Nothing was changed."
-        )
+    if not len(lost):
+        return
+    files = files_of_blocks(map(earlier.name, lost))
+    what = f"rows of {show_count(len(files), 'file')}" if files else show_count(len(lost), "input")
+    raise BuildError(
+        f"{url} holds {what} that this build was not given: {show_some(files) if files else earlier.show(lost)}. "
+        "To add inputs, give the old ones too. If they are the same files under other names (such as "
+        f"{show_some(files_of_blocks(inputs.names[:1]) or inputs.names[:1])}), pass the --root that the first build "
+        "had. To drop them, pass --prune. Nothing was changed."
+    )
 
 
 def make_plan(node: Node, inputs: Inputs, producers: list[Identity], selection: Selection | None) -> Plan:

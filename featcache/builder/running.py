@@ -9,6 +9,7 @@ import numpy as np
 from featcache.builder.node import Node
 from featcache.builder.planning import Outlook
 from featcache.builder.tasks import worker_config, writing_to
+from featcache.causes import files_of_blocks
 from featcache.errors import BuildError
 from featcache.ledger.front import spare_failures
 from featcache.ledger.heartbeat import Heartbeat
@@ -76,10 +77,11 @@ def compute(
         is_spread = len(failures.inputs) >= min(4, inputs)
         hopeless = _HOPELESS_OVER_SEVERAL_INPUTS if is_spread else _HOPELESS_IN_ONE_INPUT
         if status.failed >= hopeless and not budget.covers(status.failed, max(expected, status.failed)):
+            files = files_of_blocks(sorted(failures.inputs))
+            which = f"{'rows of' if files else 'the inputs'} {show_some(files or sorted(failures.inputs), limit=3)}"
             supervisor.stop(
                 BuildError(
-                    f"Stopped: the first {status.failed:,} attempts all failed, on the inputs "
-                    f"{show_some(sorted(failures.inputs), limit=3)}.\n{failures.first.text}\n"
+                    f"Stopped: the first {status.failed:,} attempts all failed, on {which}.\n{failures.first.text}\n"
                     "Fix the job or its inputs. If only these inputs are bad, leave them out or raise --max-failures."
                 )
             )

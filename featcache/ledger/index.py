@@ -111,7 +111,7 @@ def _index_afresh(
         if counts.unfinished and not allow_partial:
             raise BuildError(_unfinished(store, ledger, counts))
         if not allowed and not allow_partial:
-            raise BuildError(too_many_failures(ledger, counts, store))
+            raise BuildError(too_many_failures(ledger, counts, budget, store))
         refuse_mixtures(store, ledger)
         warn_of_other_listings(ledger)
         is_complete = allowed and not counts.unfinished

@@ -69,7 +69,9 @@ def _is_indexed(store: Store) -> bool:
     return True
 
 
-def too_many_failures(ledger: Ledger, counts: Counts, store: Store, share: Mask | None = None) -> str:
+def too_many_failures(
+    ledger: Ledger, counts: Counts, budget: FailureBudget, store: Store, share: Mask | None = None
+) -> str:
     failed = []
     if counts.damaged_files:
         failed.append(f"{counts.damaged_files:,} of {show_count(counts.files, 'file')}")
@@ -77,7 +79,9 @@ def too_many_failures(ledger: Ledger, counts: Counts, store: Store, share: Mask 
         failed.append(f"{others:,} of {show_count(counts.inputs, 'input')}")
     if counts.failed_samples:
         failed.append(f"{counts.failed_samples:,} of {show_count(counts.tried_samples, 'sample')}")
-    lines = [f"{show_count(counts.failures, 'failure')} ({', '.join(failed)}):"]
+    allowed = f"{100 * budget.fraction:g}%" if budget.fraction else budget.most
+    over = f", more than --max-failures {allowed} allows" if allowed else ""
+    lines = [f"{show_count(counts.failures, 'failure')} ({', '.join(failed)}){over}:"]
     lines += show_groups(grouped(ledger.failures(share)), trace=True)
     if _is_indexed(store):
         lines.append("fc.open still serves the samples that were last indexed.")

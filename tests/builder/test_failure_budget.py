@@ -24,7 +24,10 @@ def logs(*shapes):
 
 def test_failed_inputs_are_held_against_inputs(tmp_path):
     inputs = logs(*[(200, 0), (200, -1)] * 2)
-    with pytest.raises(fc.BuildError, match=r"(?s)2 failures \(2 of 4 inputs\):.*\(400 samples\) is kept"):
+    with pytest.raises(
+        fc.BuildError,
+        match=r"(?s)2 failures \(2 of 4 inputs\), more than --max-failures 1% allows:.*\(400 samples\) is kept",
+    ):
         fc.build(Logs(), tmp_path, inputs=inputs, workers=1, max_failures="1%")
     with pytest.raises(fc.BuildError, match="2 of 4 inputs"):
         fc.index(tmp_path, max_failures="49%")

@@ -297,6 +297,12 @@ def test_a_tokenizers_padding_to_the_longest_is_warned_of(tmp_path, masks, warns
     assert any("tokenizer's padding" in str(each.message) for each in caught) == warns
 
 
+def test_tokens_that_are_each_a_batch_of_one_are_warned_of(tmp_path):
+    fc.build(lambda n: {"input_ids": np.ones((1, n), "i8")}, tmp_path, inputs=[2, 3], workers=0)
+    with pytest.warns(UserWarning, match=r"shape \(2, 1, 3\).*return_tensors"):
+        next(iter(loader(fc.open(tmp_path), 2)))
+
+
 @pytest.mark.parametrize(
     ("fill", "warning"),
     [

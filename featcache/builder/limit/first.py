@@ -36,7 +36,7 @@ def build_first(
         outlook.opening.write(store)
     announce(node, outlook)
     budget = FailureBudget.parse(node.options.max_failures)
-    outlook = _with_front_built(limit, spare_failures(budget, limit, len(outlook.plan)), node, outlook, store, heart)
+    outlook = _with_front_built(limit, budget, node, outlook, store, heart)
     note_outputs(node, outlook.present, provenance)
     compare_with_others(node, outlook, provenance)
     node.pool.close()
@@ -44,11 +44,14 @@ def build_first(
     return replace(report, computed=min(outlook.ledger.receipts.rows_written_by(node.run), report.samples))
 
 
-def _with_front_built(limit: int, spare: int, node: Node, outlook: Outlook, store: Store, heart: Heartbeat) -> Outlook:
+def _with_front_built(
+    limit: int, budget: FailureBudget, node: Node, outlook: Outlook, store: Store, heart: Heartbeat
+) -> Outlook:
     """One round of workers is nearly always enough. The first tries earlier failures again, as any build does."""
     front = front_of(outlook.ledger, limit)
     if front.is_reached and not front.ledger.counts().failures:
         return outlook
+    spare = spare_failures(budget, limit, len(outlook.plan))
     left = ~outlook.ledger.done
     fruitless = 0
     while True:
@@ -58,7 +61,7 @@ def _with_front_built(limit: int, spare: int, node: Node, outlook: Outlook, stor
         front = front_of(outlook.ledger, limit)
         counts = front.ledger.counts()
         if counts.failures > spare:
-            raise BuildError(too_many_failures(front.ledger, counts, store))
+            raise BuildError(too_many_failures(front.ledger, counts, budget, store))
         if front.is_reached:
             return outlook
         left = ~outlook.ledger.tried

@@ -41,7 +41,7 @@ def history(log: Log, anchor: int, poses: int, seconds: float, precise: bool) ->
     if len(frames) < 3:
         raise fc.Error(
             f"The log starts {len(frames) - 1} poses before this scenario, and a history needs 2. "
-            "Set a shorter past_horizon, or leave such samples out with --max-failures."
+            "A shorter past_horizon would keep it."
         )
     present = log.boxes(anchor)
     # Going back in time, a track without a box keeps its state from the next later frame.

@@ -1,4 +1,4 @@
-"""Padding that a language model would take for data. The fields are known by the names that transformers gives them."""
+"""Batches that a language model would misread. The fields are known by the names that transformers gives them."""
 
 from __future__ import annotations
 
@@ -29,6 +29,12 @@ def warn_of_padded_tokens(batch: object, fills: Mapping[str, float], *, is_as_st
         problems.append(
             f"labels is padded with {fills.get('', 0)}, which a loss counts as a real label. For transformers and "
             "cross_entropy, add 'labels': -100 to fill=. If your loss uses labels_mask, confirm with 'labels': 0."
+        )
+    tokens = batch.get("input_ids")
+    if isinstance(tokens, torch.Tensor) and tokens.ndim == 3 and tokens.shape[1] == 1:
+        problems.append(
+            f"input_ids has the shape {tuple(tokens.shape)}, where a model takes (batch, tokens). A tokenizer adds the "
+            "1 if it is given one text and return_tensors=. Leave that argument out."
         )
     for problem in problems:
         warnings.warn(problem, stacklevel=1)

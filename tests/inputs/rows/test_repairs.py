@@ -21,6 +21,19 @@ def same(row):
     return dict(row)
 
 
+def test_errors_name_files_and_not_their_blocks(tmp_path):
+    for part in "ab":
+        write(tmp_path / f"{part}.parquet", n=range(1000))
+    with pytest.raises(fc.BuildError, match=r"attempts all failed, on rows of a.parquet[.,]"):
+        fc.build(lambda row: row["absent"], tmp_path / "failed", inputs=fc.rows(f"{tmp_path}/*.parquet"), workers=0)
+    build(tmp_path, same)
+    os.rename(tmp_path / "b.parquet", tmp_path / "c.parquet")
+    with pytest.raises(
+        fc.BuildError, match=r"rows of 1 file that this build was not given: b.parquet\. .* a.parquet\)"
+    ):
+        build(tmp_path, same)
+
+
 def test_a_share_of_failures_counts_a_damaged_file_among_the_files(tmp_path, capsys):
     for part in "abc":
         write(tmp_path / f"{part}.parquet", n=range(1000))

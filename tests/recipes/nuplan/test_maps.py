@@ -190,6 +190,23 @@ def test_an_unreadable_map_fails_its_city_alone_until_it_is_back(maps, damage, m
     assert (report.samples, report.computed) == (3, 1)
 
 
+def test_nodes_that_start_together_name_the_map_that_one_lacks(maps, tmp_path, monkeypatch):
+    whole = maps.file(BOSTON).read_bytes()
+    maps.file(BOSTON).write_text("<html>")
+    maps.run(["vector_map"])
+    maps.file(BOSTON).write_bytes(whole)
+    theirs, maps.out, setup = maps.out / "plans", tmp_path / "shared", NuPlan.setup
+
+    def meet_the_other_node(job):
+        if (maps.out / "plans").is_dir():
+            shutil.copytree(theirs, maps.out / "plans", dirs_exist_ok=True)
+        setup(job)
+
+    monkeypatch.setattr(NuPlan, "setup", meet_the_other_node)
+    with pytest.raises(fc.BuildError, match=rf"Another node is building .*\(it cannot read map_contents.{BOSTON}\)"):
+        maps.run(["vector_map"], flags={"elastic": True})
+
+
 def test_an_index_must_be_whole_and_name_the_logs_city(maps):
     index = maps.root / "nuplan-maps-v1.0.json"
     index.write_text('{"us-ma-boston": {"version": "9.12.1817"}}')

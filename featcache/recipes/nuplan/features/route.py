@@ -92,10 +92,7 @@ def _known(city: City, route: Sequence[Any]) -> list[int]:
     for block in route:
         if block not in city.block_rows:
             cause = "is empty" if route == ("",) else f"names the roadblock {block!r}, which the map lacks"
-            raise fc.Error(
-                f"The scene's route {cause}, so planTF's builder fails on it too. "
-                "Leave such samples out with --max-failures."
-            )
+            raise fc.Error(f"The scene's route {cause}, so planTF's builder fails on it too.")
     return list(route)
 
 

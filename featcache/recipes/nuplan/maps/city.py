@@ -128,7 +128,7 @@ class City:
             raise self.lacks(f"usable {what} {layer.ids[rows[present.argmin()]]}")
 
     def lacks(self, what: str) -> fc.Error:
-        return fc.Error(f"{self._path} has no {what}. Mend the map, or leave such samples out with --max-failures.")
+        return fc.Error(f"{self._path} has no {what}. The samples that need it fail until the map is mended.")
 
 
 def _rows_of(wanted: Sequence[int | None], ids: Sequence[int | None]) -> Rows:
