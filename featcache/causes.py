@@ -103,7 +103,7 @@ def file_of(name: str) -> str:
 
 def files_of_blocks(names: Iterable[str]) -> list[str]:
     """Nothing unless all these inputs are blocks of rows."""
-    files = {}
+    files: dict[str, None] = {}
     for name in names:
         if not (file := file_of(name)):
             return []

@@ -189,7 +189,7 @@ def _refuse_lost_inputs(url: str, earlier: Plan, inputs: Inputs) -> None:
     lost = np.flatnonzero(places_in(inputs.texts, earlier.texts) == ABSENT)
     if not len(lost):
         return
-    files = files_of_blocks(map(earlier.name, lost))
+    files = files_of_blocks(map(earlier.name, lost.tolist()))
     what = f"rows of {show_count(len(files), 'file')}" if files else show_count(len(lost), "input")
     raise BuildError(
         f"{url} holds {what} that this build was not given: {show_some(files) if files else earlier.show(lost)}. "
