@@ -52,6 +52,14 @@ def _hide_what_earlier_modules_left():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def _leave_torch_unseeded():
+    """Else each worker of every later build would import torch, to take on the seed."""
+    yield
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
 @pytest.fixture
 def startup(monkeypatch):
     """The interpreters that this test starts load tests/startup/sitecustomize.py."""

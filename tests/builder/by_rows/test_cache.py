@@ -165,7 +165,7 @@ def test_the_files_that_a_dataset_reads_are_stamped(style):
 
     cache()
     Path("texts/0.dat").write_text("new")
-    with pytest.raises(fc.BuildError, match="the files in"):
+    with pytest.raises(fc.BuildError, match="the files in" if style == "nothing" else "texts/0.dat changed"):
         cache()
 
 
@@ -368,7 +368,7 @@ def test_files_beside_those_that_a_dataset_lists_are_stamped(pattern, folder):
     dataset = Segments([pattern.format(index) for index in range(3)], folder)
     fc.cache(dataset, "cache", workers=0)
     Path("data/labels/0.txt").write_text("new")
-    with pytest.raises(fc.BuildError, match="the files in the dataset"):
+    with pytest.raises(fc.BuildError, match="data/labels/0.txt changed"):
         fc.cache(dataset, "cache", workers=0)
 
 
