@@ -368,7 +368,7 @@ def test_files_beside_those_that_a_dataset_lists_are_stamped(pattern, folder):
     dataset = Segments([pattern.format(index) for index in range(3)], folder)
     fc.cache(dataset, "cache", workers=0)
     Path("data/labels/0.txt").write_text("new")
-    with pytest.raises(fc.BuildError, match="data/labels/0.txt changed"):
+    with pytest.raises(fc.BuildError, match=r"data/labels/0.txt changed"):
         fc.cache(dataset, "cache", workers=0)
 
 
