@@ -167,6 +167,7 @@ class EpochSampler(DistributedSampler[Item]):
 
     def __len__(self) -> int:
         """This rank's items in a whole epoch, also after a resume: Lightning and schedules count from its start."""
+        callers.check_trainers_resume(self)
         return self._count(self._epoch_start())
 
     def __iter__(self) -> Iterator[Item]:

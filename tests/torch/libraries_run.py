@@ -273,7 +273,7 @@ def resume_with_larger_steps(make, folder):
     stopped, resumed = (trainer(folder, make.ds, get_train_dataloader=lambda self: make()) for _ in range(2))
     stopped.train()
     dist.barrier()
-    resumed.args.gradient_accumulation_steps = 2
+    resumed.args.gradient_accumulation_steps = 3
     resumed.train(resume_from_checkpoint=str(folder / f"checkpoint-{STEPS + STOP}"))
     return {"trained": len(resumed.model.seen)}
 

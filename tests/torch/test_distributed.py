@@ -92,8 +92,8 @@ def test_every_library_trains_validates_and_resumes(tmp_path, cache):
     for rank in table.pop("unprepared_evaluation"):
         assert "return self.accelerator.prepare(loader(...))" in rank["error"]
     for rank in table.pop("resume_with_larger_steps"):
-        assert rank["trained"] == 8  # a third of an epoch's 24
-        assert "after 1.33 epochs, but Trainer goes on as if after 2.67, so it leaves out" in rank["warnings"][0]
+        assert rank["trained"] == 0 and len(rank["warnings"]) == 1
+        assert "after 1.33 epochs, but Trainer goes on as if after 4.00, so it leaves out" in rank["warnings"][0]
     assert len(table) == 47
     assert {name: faults(ranks) for name, ranks in table.items() if faults(ranks)} == {}
 

@@ -9,10 +9,14 @@ places. All that is assumed of their insides is in this module and in `watch`.
 from __future__ import annotations
 
 import inspect
+import json
+import math
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -110,22 +114,34 @@ def trainer_epoch(sampler: object) -> int | None:
     for frame in _frames(_TRAINER):
         names = frame.f_locals
         if isinstance(names.get("epoch"), int) and layers(names.get("train_dataloader"), sampler):
-            _check_trainers_resume(names)
             return int(names["epoch"])
     return None
 
 
-def _check_trainers_resume(names: Mapping[str, Any]) -> None:
-    """Trainer works out where to go on from its count of steps. Its checkpoint also says where it really was."""
-    state, steps = getattr(names.get("self"), "state", None), names.get("num_update_steps_per_epoch")
-    is_resuming = names.get("resume_from_checkpoint") and names["epoch"] == names.get("epochs_trained")
-    if not (is_resuming and steps and state and state.epoch):
-        return
-    if abs(state.global_step - state.epoch * steps) >= 1:
-        resumed = state.global_step / steps
+def check_trainers_resume(sampler: object) -> None:
+    """Trainer works out where to go on from its count of steps. Its checkpoint also says where it really was.
+
+    This is for when it asks for the length, since a Trainer that takes itself to be done begins no pass.
+    """
+    for frame in _frames(_TRAINER):
+        names = frame.f_locals
+        batches, checkpoint = names.get("train_dataloader"), names.get("resume_from_checkpoint")
+        if isinstance(checkpoint, str) and layers(batches, sampler) and "_featcache_checked" not in names:
+            names["_featcache_checked"] = True
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                saved = json.loads(Path(checkpoint, "trainer_state.json").read_text())
+                steps = len(names["train_dataloader"]) / names["self"].args.gradient_accumulation_steps
+                _compare_places(saved["global_step"], saved["epoch"], steps)
+            return
+
+
+def _compare_places(step: int, epochs: float, steps_of_an_epoch: float) -> None:
+    # Older releases of transformers round down.
+    if all(abs(step - epochs * rounded(steps_of_an_epoch)) >= 1 for rounded in (math.ceil, math.floor)):
+        resumed = step / max(1, math.ceil(steps_of_an_epoch))
         warnings.warn(
-            f"The checkpoint was saved after {state.epoch:.2f} epochs, but Trainer goes on as if after {resumed:.2f}, "
-            f"so it {'leaves out' if resumed > state.epoch else 'repeats'} the samples in between. It counts steps, "
+            f"The checkpoint was saved after {epochs:.2f} epochs, but Trainer goes on as if after {resumed:.2f}, "
+            f"so it {'leaves out' if resumed > epochs else 'repeats'} the samples in between. It counts steps, "
             "and a step now has another number of samples. Keep the product of the number of processes, "
             "per_device_train_batch_size and gradient_accumulation_steps as it was.",
             stacklevel=1,
