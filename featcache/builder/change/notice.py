@@ -73,6 +73,7 @@ def notice_changes(node: Node, outlook: Outlook, earlier: Earlier, settled: Sett
         _tell(review)
         _tell_excused(node, review, has_work=bool(outlook.left.any()))
     is_new = not earlier.has_only(outlook.plan)
+    _tell_of_a_narrower_selection(node, outlook.plan, earlier)
     return outlook, Provenance(
         run=node.run,
         rank=node.placement.rank,
@@ -86,6 +87,21 @@ def notice_changes(node: Node, outlook: Outlook, earlier: Earlier, settled: Sett
         started=time.time(),
         sharing=outlook.ledger.focus.sharing if outlook.ledger.focus else "",
     )
+
+
+def _tell_of_a_narrower_selection(node: Node, plan: Plan, earlier: Earlier) -> None:
+    """A mistyped filter on one node would otherwise end the others' build, and leave a small cache without a word."""
+    if not (plan.selection and earlier.plans):
+        return
+    mine, theirs = len(plan.selection.positions), earlier.plans[0].selection
+    if theirs and len(theirs.positions) <= mine:
+        return
+    if any(_is_live(node, run) for run in reversed(node.provenance()) if run.plan == earlier.number):
+        before = f"{len(theirs.positions):,}" if theirs else "all"
+        say(
+            f"Warning: a build that is still running selects {before} samples, and this one only {mine:,}. This one "
+            "takes its place. If you did not mean that, give all nodes the same settings, and build again."
+        )
 
 
 def _with_listings_checked(node: Node, outlook: Outlook) -> Outlook:

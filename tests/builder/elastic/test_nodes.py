@@ -100,6 +100,21 @@ def test_one_large_input_is_split_across_nodes(project):
     assert set(makers(project)) == {"a", "b"}
 
 
+def test_a_node_that_selects_fewer_samples_than_a_running_one_says_so(project):
+    selects = """
+    def select(self, table):
+        return np.arange(len(table)) < int(os.environ["MOST"])
+"""
+    prepare(project, LISTED + selects, [6], "hold-wide")
+    wide = start(project, "wide", MOST="5")
+    has_called(project, "wide")
+    narrow = start(project, "narrow", MOST="2")
+    assert any("still running selects 5 samples, and this one only 2." in line for line in narrow.stdout)
+    (project.folder / "hold-wide").unlink()
+    finish(narrow)
+    assert "Warning" not in finish(wide, 1)
+
+
 def test_a_frozen_node_is_replaced_and_changes_nothing_when_it_wakes(project):
     """Each run of the generator gives its samples in another order, so a mixture would repeat some and lose others."""
     generator = """
