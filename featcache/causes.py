@@ -82,7 +82,8 @@ def add_advice_on_rows(error: TypeError, given: object) -> None:
         fix = "If it takes a list of rows, pass --batch-size N (in Python, batch_size=N)."
         error.args = (f"{error}. The job was given one row. {fix}",)
     elif isinstance(first, str) and os.path.isfile(first):
-        error.args = (f"{error}. The job was given a file's path. To get the rows in a file, give it as --rows.",)
+        fix = "To get the rows in a file, give it as --rows (in Python, inputs=fc.rows(path))."
+        error.args = (f"{error}. The job was given a file's path. {fix}",)
 
 
 def death_of(status: int) -> str:

@@ -19,7 +19,7 @@ from featcache.dataset import dataset as datasets
 from featcache.dataset.chain import Restorer
 from featcache.dataset.dataset import Dataset
 from featcache.dataset.stored import numbering
-from featcache.errors import BuildError, UsageError
+from featcache.errors import BuildError, CacheError, UsageError
 from featcache.format.plan import on_any_node
 from featcache.format.provenance.row_order import RowOrder
 from featcache.format.tags import FORM, READS, VARIES
@@ -58,6 +58,8 @@ _IN_OUR_WORDS = {
     r"\bthe job\b": "the dataset",
     r"a different job": "a different dataset",
 }
+_FAILED_ITEMS = re.compile(r"Stopped: the first [\d,]+ attempts|^[\d,]+ failures? \(")
+_KEEP_THEM = "\nThe cache still holds all items from before the rebuild. To use those, pass keep=True."
 _SEED_IT = (
     " If the dataset is a random split or shuffle, give that a seed, so that every rank and every run has the same: "
     "random_split(..., generator=torch.Generator().manual_seed(0)). Then pass rebuild=True once."
@@ -90,9 +92,10 @@ def cache(
     source = _CachedRows(dataset, path, is_pinned=version is not None, keep=keep, rebuild=rebuild)
     job: Any = partial(cached_dataset)
     job.version = version
+    opener = partial(datasets.open, path, storage_options=storage_options)
     try:
         with reworded(_in_our_words):
-            report = build(
+            computed = build(
                 job,
                 path,
                 inputs=GivenRows(source, None),
@@ -103,15 +106,20 @@ def cache(
                 prune=keep or rebuild,
                 storage_options=storage_options,
                 elastic=True,
-            )
+            ).computed
     except (BuildError, UsageError) as error:
-        raise type(error)(source.advised(_in_our_words(str(error)))).with_traceback(None) from error.__cause__
-    opener = partial(datasets.open, path, storage_options=storage_options)
+        message = source.advised(_in_our_words(str(error)))
+        is_unfinished_rebuild = _FAILED_ITEMS.search(message) and _serves(opener, source.order)
+        if not (is_unfinished_rebuild and keep):
+            message += _KEEP_THEM if is_unfinished_rebuild else ""
+            raise type(error)(message).with_traceback(None) from error.__cause__
+        say(f"{message}\nkeep=True: using the items from before the rebuild, since it cannot be finished.")
+        computed = 0
     stored = opener()
     if on_any_node(numbering(stored)) != on_any_node(source.order):
         raise BuildError(f"Another process has just built {source.place} from a dataset with other rows.{_SEED_IT}")
     took = show_duration(time.monotonic() - started)
-    work = f"this process computed {report.computed:,} in {took}" if report.computed else "this process computed none"
+    work = f"this process computed {computed:,} in {took}" if computed else "this process computed none"
     say(f"{source.place} holds {show_count(len(stored), 'item')}; {work}.")
     tags = stored[:1].tags.column_names
     if VARIES in tags:
@@ -119,6 +127,14 @@ def cache(
     if READS in tags and numbering(stored) == source.order:  # else the items were read from other folders
         _warn_if_unwatched(stored, source.watched)
     return _with_forms(stored, opener, source, transform)
+
+
+def _serves(opener: Callable[[], Dataset], order: str) -> bool:
+    """Whether the cache was last indexed with a dataset of these rows."""
+    try:
+        return on_any_node(numbering(opener())) == on_any_node(order)
+    except CacheError:
+        return False
 
 
 def cached_dataset(item: Sample) -> Sample:
@@ -154,6 +170,11 @@ class _CachedRows(DatasetRows):
                 self._maker.order = self.order
 
     def inputs(self, finding: Finding) -> Inputs:
+        if finding.earlier and not length_of(self.original):
+            raise BuildError(
+                f"The dataset is empty: check that its files are where it looks for them. Without them, fc.open reads "
+                f"the items in {self.place}, as dicts. Nothing was changed."
+            )
         if on_any_node(finding.earlier_numbering) not in ("", on_any_node(self.order)) and not self._rebuilds:
             earlier = RowOrder.parse(finding.earlier_numbering)
             if earlier:

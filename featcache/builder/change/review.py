@@ -15,7 +15,7 @@ from featcache.builder.planning import Outlook
 from featcache.format.fingerprint import Difference, Fingerprint, Kind, differences, show_differences
 from featcache.format.plan import Identity
 from featcache.format.provenance import UNRECORDED, Result, Verdict, show_field
-from featcache.job.fingerprint.reach import Reach
+from featcache.job.fingerprint.reach import Reach, files_name
 from featcache.ledger.history import ProducerHistory
 from featcache.progress import say
 from featcache.units import show_count, show_some
@@ -55,9 +55,15 @@ class Review:
         return list(dict.fromkeys(file for difference in found for file in self.reach.changed_files(difference)))
 
     def show(self, found: Sequence[Difference]) -> str:
-        """Names the files of a list that have changed, in place of the list."""
-        named = [(one, self.changed_files([one])) for one in found]
-        return show_differences([one._replace(name=_show_files(files)) if files else one for one, files in named])
+        """Names the files of a list that have changed, in place of the list. Its stamp also changes as it grows."""
+        of_changed_lists = {files_name(one.name) for one in found}
+        shown = []
+        for one in found:
+            if files := self.changed_files([one]):
+                shown.append(one._replace(name=_show_files(files)))
+            elif one.name not in of_changed_lists:
+                shown.append(one)
+        return show_differences(shown)
 
     @property
     def doubts(self) -> dict[str, list[Difference]]:

@@ -170,3 +170,26 @@ def test_a_new_folder_of_files_with_the_same_names_is_no_change_to_the_old():
     Path("more/im041.bin").write_text("new")
     fc.cache(Lines(FILES), "cache", workers=0)
     assert fc.cache(Lines([*FILES, *(f"more/{name}.bin" for name in IDS)]), "cache", workers=0)[141] == "new"
+
+
+def test_a_longer_list_is_not_said_to_have_changed_files(capsys):
+    fc.cache(Lines(FILES[:50]), "cache", workers=0)
+    fc.cache(Lines(FILES), "cache", workers=0)
+    assert "before a change (dataset.rows changed)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lost", [1, 100])
+def test_a_rebuild_without_the_files_leaves_the_items_within_reach(lost):
+    fc.cache(Lines(FILES), "cache", workers=0, version=1)
+    for file in FILES:
+        Path(file).write_text("new")
+    for file in FILES[:lost]:
+        os.remove(file)
+    for flags in ({"rebuild": True}, {}):
+        with pytest.raises(fc.BuildError, match=r"still holds all items from before the rebuild.*keep=True"):
+            fc.cache(Lines(FILES), "cache", workers=0, version=2, **flags)
+    assert list(fc.cache(Lines(FILES), "cache", workers=0, version=2, keep=True)) == ["old"] * 100
+    with pytest.raises(fc.BuildError, match=r"is empty: .* fc.open reads"):
+        fc.cache(Lines([]), "cache", workers=0, rebuild=True)
+    with pytest.raises(fc.BuildError, match="FileNotFoundError"):
+        fc.cache(Lines(FILES), "another", workers=0, keep=True)
