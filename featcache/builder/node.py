@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from featcache.inputs.rows.source import RowSource
 
 _SAFE_FRACTION = 0.85  # of the memory that is really free; the rest is for the page cache and for other people
+_LATEST_RUNS = 8
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,11 @@ class Node:
         is_deciding = self.options.rebuild or self.options.keep or results & {Result.DIFFERS, Result.KEPT}
         if in_full or is_deciding or placement.recorded_nodes == 1:
             reader.read()
+        elif placement.is_elastic:  # no rank tells which runs were this node's, and what those probed
+            latest = {self.run, *(run.run for run in reader.runs()[-_LATEST_RUNS:])}
+            reader.read(lambda run, _: run in latest)
         else:
-            reader.read(lambda run, rank: run == self.run or (rank == placement.rank and not placement.is_elastic))
+            reader.read(lambda run, rank: run == self.run or rank == placement.rank)
         return reader.runs()
 
     def provenance_with(self, runs: Collection[str]) -> list[Provenance]:

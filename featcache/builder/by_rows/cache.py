@@ -19,7 +19,7 @@ from featcache.dataset import dataset as datasets
 from featcache.dataset.chain import Restorer
 from featcache.dataset.dataset import Dataset
 from featcache.dataset.stored import numbering
-from featcache.errors import BuildError, CacheError, UsageError
+from featcache.errors import BuildError, Error, UsageError
 from featcache.format.plan import on_any_node
 from featcache.format.provenance.row_order import RowOrder
 from featcache.format.tags import FORM, READS, VARIES
@@ -133,7 +133,7 @@ def _serves(opener: Callable[[], Dataset], order: str) -> bool:
     """Whether the cache was last indexed with a dataset of these rows."""
     try:
         return on_any_node(numbering(opener())) == on_any_node(order)
-    except CacheError:
+    except Error:
         return False
 
 

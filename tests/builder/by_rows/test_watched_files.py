@@ -193,3 +193,11 @@ def test_a_rebuild_without_the_files_leaves_the_items_within_reach(lost):
         fc.cache(Lines([]), "cache", workers=0, rebuild=True)
     with pytest.raises(fc.BuildError, match="FileNotFoundError"):
         fc.cache(Lines(FILES), "another", workers=0, keep=True)
+
+
+def test_a_moved_folder_is_probed_once(capsys):
+    fc.cache(Joins(IDS, root=".", folder="images"), "cache", workers=0)
+    for probes in (1, 0, 0):
+        capsys.readouterr()
+        fc.cache(Joins(IDS, root=os.getcwd(), folder="images"), "cache", workers=0)
+        assert capsys.readouterr().err.count("Probing") == probes
