@@ -42,10 +42,10 @@ def open_newest(store: Store, disk_cache: CacheDir, prefetch: bool | None = None
         if layout.copy_in(store):
             raise layout.unfinished_copy(store) from None
         raise CacheError(
-            f"{store.url} is not indexed: it has no {layout.MANIFEST}. If the build ended with an error, mend its "
-            "cause or allow its failures with --max-failures, and build again. If several nodes build it, run "
-            f"`{show_command('index', store.url)}` when all have finished. Under torchrun or another launcher, each "
-            "process builds only its share, unless you pass elastic=True (--elastic), which also indexes."
+            f"{store.url} is not indexed: it has no {layout.MANIFEST}. `{show_command('info', store.url)}` shows "
+            "whether a build is still running. If it ended with an error, mend the cause or allow the failures with "
+            "--max-failures, and build again. Under torchrun or another launcher, each process builds only its share: "
+            f"run `{show_command('index', store.url)}` when all have finished, or build with elastic=True (--elastic)."
         ) from None
     except CorruptError:
         layout.version_of(store)  # raises for a newer format, which may look like damage

@@ -22,7 +22,7 @@ from featcache.ledger.front import front_of
 from featcache.ledger.heartbeat import read_runs, show_runs
 from featcache.ledger.ledger import Counts, Ledger, ledger_of
 from featcache.ledger.merge.footer import footer_of
-from featcache.ledger.merge.mixtures import refuse_mixtures, tell_of_replaced_forms, warn_of_other_listings
+from featcache.ledger.merge.mixtures import refuse_mixtures, tell_of_mixed_forms, warn_of_other_listings
 from featcache.ledger.merge.rows import write_rows
 from featcache.ledger.receipts.summary import write_summary
 from featcache.ledger.report import FailureBudget, Report, too_many_failures
@@ -138,7 +138,7 @@ def _index_afresh(
             store.copy(newer, layout.MANIFEST)
         elif highest_plans(store) == plans and not (rivals and report.complete):
             _tell_losses(shown, counts, served_before)
-            tell_of_replaced_forms(shown, footer)
+            tell_of_mixed_forms(shown, footer)
             return report
 
 

@@ -135,11 +135,13 @@ def _places_in(table: LabelTable, chain: Chain, on: str) -> np.ndarray:
         if len(own) and not is_used.any():
             tags = [repr(name) for name in chain.tag_names if name not in (*ITEM_TAGS, on)]
             by_tag = f" To match by a tag ({show_some(tags)}), the column must have that tag's name." if tags else ""
+            by_name = (
+                " If the keys are numbers and the rows have names, first add each sample's name, from a list in the "
+                f"samples' order: with_tags({{'key': range(len(names)), {table.on!r}: names}}, same_rows=True)."
+            )
             raise UsageError(
                 f"{problem} The samples have values such as {own[0].as_py()!r}. Write the column {table.on!r} in "
-                f"that form, or match by another column with on=.{by_tag} If the keys are numbers and the rows have "
-                "names, first add each sample's name, from a list in the samples' order: "
-                f"with_tags({{'key': range(len(names)), {table.on!r}: names}}, same_rows=True)."
+                f"that form, or match by another column with on=.{by_tag}{by_name * (on == 'key')}"
             )
         warnings.warn(problem, stacklevel=4)
     return places

@@ -17,6 +17,8 @@ from featcache.progress import say
 from featcache.storage import Store
 from featcache.units import show_some
 
+_MIXED = ("mixed", NUMERIC)
+
 
 def refuse_mixtures(store: Store, ledger: Ledger) -> None:
     """There is no job here to probe with, so this goes by the verdicts that the nodes have left."""
@@ -54,17 +56,22 @@ def warn_of_other_listings(ledger: Ledger) -> None:
         )
 
 
-def tell_of_replaced_forms(ledger: Ledger, footer: Footer) -> None:
+def tell_of_mixed_forms(ledger: Ledger, footer: Footer) -> None:
     """The schema describes whole shards, so a repaired sample's old form goes on deciding that of batches."""
-    kinds = {path: leaf.kind for path, leaf in settle(footer.schema).items() if len(path) == 1}
-    odd = [path for path, kind in kinds.items() if kind in ("mixed", NUMERIC)]
+    odd = {path: leaf for path, leaf in settle(footer.schema).items() if len(path) == 1 and leaf.kind in _MIXED}
     whole = schema_of_whole_shards(ledger) if odd else None
-    if whole is None:
-        return
-    whole = settle(whole)
-    if names := [repr(path[0]) for path in odd if path not in whole or whole[path].kind != kinds[path]]:
+    served = odd if whole is None else settle(whole)
+    replaced = [path for path in odd if path not in served or served[path].kind != odd[path].kind]
+    for path, leaf in odd.items():
+        if path not in replaced and leaf.kind == "mixed" and leaf.dtype not in ("", "mixed") and leaf.low == ():
+            say(
+                f"{path[0]!r} is a number in some samples and not in others, so batches hold it as a list. If some "
+                f"are None by mistake, find them: [ds.key(i) for i, s in enumerate(ds) if s[{path[0]!r}] is None], "
+                "where ds = fc.open(...)."
+            )
+    if names := [repr(path[0]) for path in replaced]:
         say(
             f"Warning: {show_some(names)} has values of several types, perhaps only in samples that were since "
             "replaced or dropped. Those still count, so batches hold it as a list or in the widest type. If all now "
-            "have one type, name it in the loader's stack= or pad=, or build with --redo LABEL, with any new label."
+            "have one type, name it in the loader's stack= or pad=, or build with --redo and any new word."
         )

@@ -1,6 +1,7 @@
 """A corpus with something wrong in it: what may be left out, and what a repair leaves behind."""
 
 import os
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -58,6 +59,16 @@ def test_a_replaced_none_that_still_shapes_the_batches_is_told_of(tmp_path, caps
     write(tmp_path / "a.parquet" if is_repaired else tmp_path / "b.parquet", label=[good] * 300)
     build(tmp_path, same)
     assert ("'label' has values of several types, perhaps only" in capsys.readouterr().err) == is_repaired
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "is_told"), [(1, None, True), (1.5, None, True), (1, 2, False), ("a", None, False)]
+)
+def test_a_missing_number_is_told_of_with_a_way_to_find_it(tmp_path, capsys, good, bad, is_told):
+    write(tmp_path / "a.parquet", label=[bad if row == 61 else good for row in range(300)])
+    build(tmp_path, same)
+    ways = re.findall(r"find them: (.*), where", capsys.readouterr().err)
+    assert [eval(way, {"ds": fc.open(tmp_path / "cache")}) for way in ways] == [["a.parquet/61"]] * is_told
 
 
 def test_many_routine_failures_hide_no_other_cause(tmp_path, capsys):
