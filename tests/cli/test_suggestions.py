@@ -9,8 +9,8 @@ import pytest
 import featcache as fc
 
 
-def suggested(message):
-    return shlex.split(re.search(r"`(featcache [^`]*)`", str(message))[1])[1:]
+def suggested(message, place=0):
+    return shlex.split(re.findall(r"`(featcache [^`]*)`", str(message))[place])[1:]
 
 
 def test_a_path_with_a_space_and_a_quote_stays_one_word(tmp_path, cli):
@@ -18,7 +18,8 @@ def test_a_path_with_a_space_and_a_quote_stays_one_word(tmp_path, cli):
     fc.build(lambda n: {"n": n}, cache, inputs=[1], workers=0, node_rank=0, num_nodes=2)
     with pytest.raises(fc.CacheError) as unindexed:
         fc.open(cache)
-    assert suggested(unindexed.value) == ["index", str(cache)]
+    assert suggested(unindexed.value) == ["info", str(cache)]
+    assert suggested(unindexed.value, 1) == ["index", str(cache)]
 
     fc.build(lambda n: {"n": n}, cache, inputs=[1], workers=0)
     shutil.rmtree(cache / "shards")

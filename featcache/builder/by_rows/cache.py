@@ -172,7 +172,7 @@ class _CachedRows(DatasetRows):
     def inputs(self, finding: Finding) -> Inputs:
         if finding.earlier and not length_of(self.original):
             raise BuildError(
-                f"The dataset is empty: check that its files are where it looks for them. Without them, fc.open reads "
+                "The dataset is empty: check that its files are where it looks for them. Without them, fc.open reads "
                 f"the items in {self.place}, as dicts. Nothing was changed."
             )
         if on_any_node(finding.earlier_numbering) not in ("", on_any_node(self.order)) and not self._rebuilds:

@@ -298,7 +298,7 @@ class Follower:
     def _describe(self, name: str, value: object, level: Level, *, omits_folders: bool = False) -> Describer:
         """Follow all that a value holds. The describer keeps its text."""
         code = partial(self.code_text, f"a lambda in {name}", level=level)
-        describer = Describer(code, self._shared.hashed, omits_folders=omits_folders)
+        describer = Describer(code, self._shared.hashed, omits_folders=omits_folders and level is not Level.ASIDE)
         describer.leave_out(self._job, partial(self._job_member, None, level))
         describer.text(value)
         self.found.has_generator |= describer.has_generator

@@ -65,7 +65,7 @@ class Found:
     def note(self, name: str, value: Value, level: Level) -> None:
         if level is not Level.ASIDE:
             self.values[_free_name(self.values, name, value)] = value
-        elif name not in self.values and value.kind not in (Kind.CLOCK, Kind.PLACE, Kind.FOLDER, Kind.DEVICE):
+        elif name not in self.values and value.kind not in (Kind.CLOCK, Kind.PLACE, Kind.DEVICE):
             self.values[name] = value._replace(kind=Kind.ASIDE)
 
     def note_library(self, module: str, level: Level) -> bool:
