@@ -65,12 +65,13 @@ class Node:
         if reader is None:
             return []
         reader.skim()
-        results = {verdict.result for run in reader.runs() for own in run.producers for verdict in own.verdicts}
+        skimmed = reader.runs()
+        results = {verdict.result for run in skimmed for own in run.producers for verdict in own.verdicts}
         is_deciding = self.options.rebuild or self.options.keep or results & {Result.DIFFERS, Result.KEPT}
         if in_full or is_deciding or placement.recorded_nodes == 1:
             reader.read()
         elif placement.is_elastic:  # no rank tells which runs were this node's, and what those probed
-            latest = {self.run, *(run.run for run in reader.runs()[-_LATEST_RUNS:])}
+            latest = {self.run, *(run.run for run in skimmed[-_LATEST_RUNS:])}
             reader.read(lambda run, _: run in latest)
         else:
             reader.read(lambda run, rank: run == self.run or rank == placement.rank)
